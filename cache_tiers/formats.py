@@ -1,0 +1,58 @@
+"""The envelope of every stored document: a text line `casfs <kind> <version>`, then zstd around MessagePack."""
+
+import re
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import msgspec
+import zstandard
+
+from cache_tiers.errors import Damaged, Unsupported
+
+T = TypeVar("T")
+
+MAX_BODY = 2 << 30
+
+
+@dataclass(frozen=True)
+class Format(Generic[T]):
+    """One kind of document. A field with a default can be added within a version; readers skip unknown fields."""
+
+    kind: str
+    version: int
+    type: type[T]
+
+    def encode(self, value: T) -> bytes:
+        return self.seal(msgspec.msgpack.encode(value))
+
+    def decode(self, data: bytes, what: str) -> T:
+        """`what` names the document in errors."""
+        return self.parse(self.unseal(data, what), what)
+
+    def seal(self, body: bytes) -> bytes:
+        # The wide window lets tables that repeat each other's digests pay for them once.
+        settings = zstandard.ZstdCompressionParameters.from_level(
+            3, source_size=len(body), write_checksum=True, window_log=25, hash_log=20 if len(body) > 1 << 20 else 14
+        )
+        header = f"casfs {self.kind} {self.version}\n".encode()
+        return header + zstandard.ZstdCompressor(compression_params=settings).compress(body)
+
+    def unseal(self, data: bytes, what: str) -> bytes:
+        header = re.match(rb"casfs ([a-z-]+) (\d{1,9})\n", data)
+        if not header or header[1].decode() != self.kind:
+            raise Damaged(f"{what} is damaged: it is not a casfs {self.kind}")
+        if int(header[2]) != self.version:
+            raise Unsupported(f"{what} has format version {int(header[2])}, not {self.version}: upgrade casfs")
+        frame = memoryview(data)[header.end() :]
+        try:
+            if not 0 <= zstandard.frame_content_size(frame) <= MAX_BODY:
+                raise Damaged(f"{what} is damaged: its size is not stated, or is over {MAX_BODY >> 30} GiB")
+            return zstandard.ZstdDecompressor().decompress(frame)
+        except zstandard.ZstdError as error:
+            raise Damaged(f"{what} is damaged: {error}") from error
+
+    def parse(self, body: bytes, what: str) -> T:
+        try:
+            return msgspec.msgpack.decode(body, type=self.type)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise Damaged(f"{what} is damaged: {error}") from error

@@ -1,0 +1,78 @@
+"""Packed tables that say which chunks there are and where each lies, without a Python object for each chunk.
+
+A chunk's *row* is its place in a `ChunkTable`. `Locations` is a parallel table, kept apart so that it can be replaced.
+Numbers are little-endian, as on every machine that casfs runs on.
+"""
+
+from array import array
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from cache_tiers.digest import DIGEST_SIZE, Digest
+from cache_tiers.formats import Format
+from cache_tiers.packs import Location
+
+
+def pack_u32(values: Iterable[int]) -> bytes:
+    return array("I", values).tobytes()
+
+
+def view_u32(data: bytes) -> Sequence[int]:
+    return memoryview(data).cast("I")
+
+
+class ChunkTable:
+    def __init__(self, digests: bytes, sizes: bytes) -> None:
+        self._digests = digests
+        self.sizes = view_u32(sizes)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def digest(self, row: int) -> Digest:
+        return self._digests[row * DIGEST_SIZE : (row + 1) * DIGEST_SIZE]
+
+
+class LocationTables(msgspec.Struct, frozen=True):
+    """The stored form. `pack`, `offset` and `length` are u32 by row; `order` is the rows by (pack, offset)."""
+
+    packs: list[Digest]
+    pack: bytes
+    offset: bytes
+    length: bytes
+    order: bytes
+
+
+LOCATIONS = Format("locations", 1, LocationTables)
+
+
+class Locations:
+    def __init__(self, tables: LocationTables) -> None:
+        self.tables = tables
+        self.packs = tables.packs
+        self.pack = view_u32(tables.pack)
+        self.offset = view_u32(tables.offset)
+        self.length = view_u32(tables.length)
+        self.order = view_u32(tables.order)
+
+    @classmethod
+    def of(cls, rows: Sequence[Location]) -> "Locations":
+        """Packs are numbered as they first appear, so that `order` stays close to row order."""
+        numbers = {pack: number for number, pack in enumerate(dict.fromkeys(row.pack for row in rows))}
+        order = sorted(range(len(rows)), key=lambda row: (numbers[rows[row].pack], rows[row].offset))
+        return cls(
+            LocationTables(
+                packs=list(numbers),
+                pack=pack_u32(numbers[row.pack] for row in rows),
+                offset=pack_u32(row.offset for row in rows),
+                length=pack_u32(row.length for row in rows),
+                order=pack_u32(order),
+            )
+        )
+
+    def __len__(self) -> int:
+        return len(self.pack)
+
+    def __getitem__(self, row: int) -> Location:
+        return Location(self.packs[self.pack[row]], self.offset[row], self.length[row])

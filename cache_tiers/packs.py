@@ -1,0 +1,73 @@
+"""Packs: a header line, then chunks back to back, each one zstd frame or, when that is no smaller, raw."""
+
+import threading
+from typing import NamedTuple
+
+import zstandard
+
+from cache_tiers.digest import Buffer, Digest, digest_of
+from cache_tiers.errors import Damaged
+
+PACK_HEADER = b"casfs pack 1\n"
+PACK_SIZE = 32 << 20
+MAX_CHUNK = 1 << 20
+
+
+class Location(NamedTuple):
+    pack: Digest
+    offset: int
+    length: int
+
+
+class _Codecs(threading.local):
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=3)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_codecs = _Codecs()
+
+
+def pack_key(pack: Digest) -> str:
+    return f"packs/{pack.hex()[:2]}/{pack.hex()}"
+
+
+def encode_chunk(data: Buffer) -> bytes:
+    frame = _codecs.compressor.compress(data)
+    return frame if len(frame) < len(data) else bytes(data)
+
+
+def decode_chunk(stored: bytes, digest: Digest, size: int) -> bytes:
+    """Return a chunk's bytes, checked against its digest."""
+    data = stored
+    try:
+        if len(stored) != size and zstandard.frame_content_size(stored) == size:
+            data = _codecs.decompressor.decompress(stored)
+    except zstandard.ZstdError as error:
+        raise Damaged(f"chunk {digest.hex()[:16]} is damaged: {error}") from error
+    if len(data) != size or digest_of(data) != digest:
+        raise Damaged(f"chunk {digest.hex()[:16]} does not match its digest")
+    return data
+
+
+class PackBuilder:
+    """Collects encoded chunks into one pack, in the order given."""
+
+    def __init__(self) -> None:
+        self._parts = [PACK_HEADER]
+        self._spans: dict[Digest, tuple[int, int]] = {}
+        self.size = len(PACK_HEADER)
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def add(self, digest: Digest, stored: bytes) -> None:
+        self._spans[digest] = (self.size, len(stored))
+        self._parts.append(stored)
+        self.size += len(stored)
+
+    def finish(self) -> tuple[Digest, bytes, dict[Digest, Location]]:
+        """Return the pack's name, its bytes, and where each chunk lies."""
+        data = b"".join(self._parts)
+        pack = digest_of(data)
+        return pack, data, {digest: Location(pack, *span) for digest, span in self._spans.items()}

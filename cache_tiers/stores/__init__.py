@@ -1,0 +1,1 @@
+"""Stores: flat spaces of keys and bytes, behind one interface."""

@@ -1,0 +1,42 @@
+"""The interface of a store. A backend makes one attempt and classifies its failure; it never retries.
+
+Failures are `NotFound`, `Denied`, `Unavailable` (worth another attempt) or a plain `Error`. Methods block, and are safe
+to call from many threads. There is no conditional write: a `put` replaces the object whole, and the last one wins.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from typing import NamedTuple
+
+
+class ObjectInfo(NamedTuple):
+    key: str
+    size: int
+    modified: float
+
+
+class Store(ABC):
+    url: str
+    """What `--store` names, without any secret."""
+
+    @abstractmethod
+    def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
+        """Yield the range in pieces as they arrive. An object that ends inside the range raises `Damaged`."""
+
+    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        return b"".join(self.stream(key, start, length))
+
+    @abstractmethod
+    def put(self, key: str, data: bytes) -> None:
+        """Write atomically and durably."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """A missing key is no error."""
+
+    @abstractmethod
+    def stat(self, key: str) -> ObjectInfo: ...
+
+    @abstractmethod
+    def list(self, prefix: str) -> Iterator[ObjectInfo]:
+        """Yield every object under `prefix`, which is empty or ends in a slash."""

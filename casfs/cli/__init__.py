@@ -1,0 +1,68 @@
+"""The `casfs` command. Each subcommand's module is imported only when it is used, so that clients start fast."""
+
+import importlib
+import os
+import signal
+import sys
+
+import click
+
+from cache_tiers.errors import Error
+from casfs import __version__
+from casfs.cli.output import complain
+
+# Subcommand -> the module in this package that defines a function of that name.
+COMMANDS = {
+    "index": "index",
+    "images": "images",
+    "inspect": "images",
+    "diff": "images",
+    "rm": "care",
+    "gc": "care",
+    "verify": "care",
+    "mount": "mount",
+    "umount": "mount",
+    "mounts": "mount",
+    "run": "run",
+    "profile": "profile",
+    "checkpoint": "checkpoint",
+    "warm": "cache",
+    "cache": "cache",
+    "stats": "stats",
+    "doctor": "doctor",
+    "daemon": "daemon",
+    "shutdown": "daemon",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"casfs.cli.{COMMANDS[cmd_name]}"), cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="casfs")
+@click.option("--store", metavar="STORE", help="The same as the subcommand's --store.")
+@click.option("--cache-dir", metavar="DIR", help="The same as the subcommand's --cache-dir.")
+def casfs(store: str | None, cache_dir: str | None) -> None:
+    """Start containers before their images have arrived."""
+    if store:
+        os.environ["CASFS_STORE"] = store
+    if cache_dir:
+        os.environ["CASFS_CACHE_DIR"] = cache_dir
+
+
+def main() -> None:
+    try:
+        casfs(prog_name="casfs")
+    except (Error, OSError) as error:
+        complain(f"error: {error}")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,34 @@
+"""Options that several commands share. `store` reaches a command as an absolute path or a URL."""
+
+from pathlib import Path
+
+import click
+
+from casfs import settings
+
+
+def _store(context: click.Context, parameter: click.Parameter, value: str | None) -> str:
+    return settings.store_url(value)
+
+
+def _cache_dir(context: click.Context, parameter: click.Parameter, value: str | None) -> Path:
+    return settings.cache_dir(value)
+
+
+store_option = click.option(
+    "--store",
+    metavar="STORE",
+    envvar="CASFS_STORE",
+    show_envvar=True,
+    callback=_store,
+    help="A directory, s3://bucket/prefix or a read-only http(s) URL. Default: a directory in your data folder.",
+)
+cache_dir_option = click.option(
+    "--cache-dir",
+    metavar="DIR",
+    envvar="CASFS_CACHE_DIR",
+    show_envvar=True,
+    callback=_cache_dir,
+    help="The node cache, which selects its daemon. Default: /var/lib/casfs for root, else in your data folder.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

@@ -1,0 +1,47 @@
+"""Where settings come from: an option, then its CASFS_* variable, then the TOML file, then the default."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from cache_tiers.errors import Error
+
+
+def _config_path() -> Path | None:
+    if named := os.environ.get("CASFS_CONFIG"):
+        return Path(named)
+    home = "/etc" if os.geteuid() == 0 else os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    path = Path(home, "casfs", "config.toml").expanduser()
+    return path if path.exists() else None
+
+
+@functools.cache
+def from_file() -> dict[str, Any]:
+    """Return the TOML file's settings, named as Python parameters: `cache-size` and `cache_size` are one."""
+    if (path := _config_path()) is None:
+        return {}
+    import tomllib
+
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read the settings in {path}, which must be TOML in UTF-8: {error}") from error
+    return {key.replace("-", "_"): value for key, value in values.items()}
+
+
+def _data_dir() -> Path:
+    import platformdirs
+
+    return platformdirs.user_data_path("casfs")
+
+
+def store_url(given: str | None) -> str:
+    url = str(given or from_file().get("store") or _data_dir() / "store").strip()
+    return url if "://" in url else os.path.realpath(os.path.expanduser(url))
+
+
+def cache_dir(given: str | None) -> Path:
+    # Not under a cache folder, which cleaners may empty: writable layers live here too.
+    path = given or from_file().get("cache_dir") or ("/var/lib/casfs" if os.geteuid() == 0 else _data_dir() / "node")
+    return Path(os.path.realpath(os.path.expanduser(str(path))))

@@ -1,0 +1,51 @@
+"""What every source gives the indexer: images, as a config and a list of layers to stream."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from indexer.entries import Entry
+
+Advance = Callable[[int], None]
+"""Told how many more of a layer's `size` bytes have been read."""
+
+
+class Body(Protocol):
+    def read(self, size: int, /) -> bytes:
+        """Return `size` bytes, or fewer only at the end of the file."""
+
+
+class Layer(ABC):
+    label: str
+    """Names the layer in messages."""
+    size: int
+    """Bytes to read from the source, or 0 when that is not known."""
+    blob_digest: str | None
+    """`sha256:<hex>` of the bytes as the source holds them, when that is known before reading."""
+    diff_id: str | None
+    """`sha256:<hex>` of the plain tar, as the config states it. A folder has none."""
+
+    @abstractmethod
+    def entries(self, advance: Advance) -> Iterator[tuple[Entry, Body | None]]:
+        """Stream the entries in the layer's order. A file that is not empty has a body, valid until the next entry.
+
+        The iterator ends only once both digests have been checked against the bytes, and raises `Damaged` otherwise.
+        """
+
+
+@dataclass
+class SourceImage:
+    platform: str
+    """`os/architecture[/variant]`, or `indexer.platforms.ANY` for a folder."""
+    config: bytes
+    """The image config's JSON, byte for byte."""
+    layers: list[Layer]
+    """Lowest first."""
+
+
+@dataclass
+class Source:
+    default_name: str | None
+    """`NAME[:TAG]` to use when the user gives none."""
+    images: list[SourceImage]
