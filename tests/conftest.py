@@ -1,0 +1,113 @@
+"""Fixtures for every test: a safe environment, real servers, and nodes."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import hypothesis
+import psutil
+import pytest
+
+from tests.support.layers import busybox_image
+from tests.support.node import Node
+from tools import servers
+from tools.namespace import enter_private_mounts
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    enter_private_mounts()
+    # Nothing of the user's own set-up may reach a test, and boto3 must never look beyond loopback.
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "CASFS_")) or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
+            del os.environ[name]
+    os.environ.update(servers.S3(servers.free_port()).env, CASFS_CONFIG=os.devnull)
+
+
+@pytest.fixture(scope="session")
+def make_directory():
+    """Make directories whose paths are short enough for Unix sockets and open to other users, unlike tmp_path."""
+    root = Path(tempfile.mkdtemp(prefix="casfs-")).resolve()
+    root.chmod(0o755)
+
+    def make():
+        path = Path(tempfile.mkdtemp(prefix="", dir=root))
+        path.chmod(0o755)
+        return path
+
+    yield make
+    for mount in reversed(psutil.disk_partitions(all=True)):
+        if Path(mount.mountpoint).is_relative_to(root):
+            subprocess.run(["umount", "--lazy", "--no-canonicalize", mount.mountpoint], capture_output=True)
+    shutil.rmtree(root, ignore_errors=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_default_directories(make_directory):
+    """A test that names no store or cache must not use the machine's own."""
+    home = make_directory()
+    os.environ.update(CASFS_STORE=str(home / "store"), CASFS_CACHE_DIR=str(home / "cache"))
+
+
+@pytest.fixture
+def short_path(make_directory):
+    return make_directory()
+
+
+@pytest.fixture(scope="session")
+def minio(make_directory):
+    with servers.minio(make_directory()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(make_directory):
+    with servers.seaweedfs(make_directory()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def registry(make_directory):
+    with servers.registry(make_directory()) as server:
+        yield server
+
+
+@pytest.fixture
+def new_s3_store(monkeypatch):
+    """Point boto3, here and in subprocesses, at an S3 server, and return the URL of an empty store on it."""
+
+    def new(server):
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        return f"s3://{server.bucket}/{uuid.uuid4().hex}"
+
+    return new
+
+
+@pytest.fixture
+def s3_store(minio, new_s3_store):
+    return new_s3_store(minio)
+
+
+@pytest.fixture(scope="session")
+def busybox(make_directory):
+    """The source of a small image that runs."""
+    return busybox_image(make_directory() / "busybox")
+
+
+@pytest.fixture
+def make_node(make_directory):
+    """`make_node(store=None, env=None)` gives a node with an empty cache; its daemon ends with the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(contextlib.closing(Node(make_directory(), *args, **options)))
+
+
+@pytest.fixture
+def node(make_node):
+    return make_node()

@@ -1,0 +1,1 @@
+"""Set-up scripts, the benchmark, and the code that it shares with the tests."""
