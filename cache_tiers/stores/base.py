@@ -4,9 +4,16 @@ Failures are `NotFound`, `Denied`, `Unavailable` (worth another attempt) or a pl
 to call from many threads. There is no conditional write: a `put` replaces the object whole, and the last one wins.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
+
+from cache_tiers.errors import Error, NotFound, Unavailable
+
+PIECE = 256 << 10
+_PART = r"(?!\.\.?(?:/|\Z))[^/\x00-\x1f]+"
+_KEY = re.compile(rf"{_PART}(?:/{_PART})*")
 
 
 class ObjectInfo(NamedTuple):
@@ -40,3 +47,21 @@ class Store(ABC):
     @abstractmethod
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
         """Yield every object under `prefix`, which is empty or ends in a slash."""
+
+
+class NoStore(NotFound):
+    """The bucket or the directory itself is missing. The first `put` makes a directory, but never a bucket."""
+
+
+class Unreachable(Unavailable):
+    """No connection could be made: more often a wrong address than a passing fault."""
+
+
+def check_key(key: str) -> str:
+    if not _KEY.fullmatch(key):
+        raise Error(f"{key!r} is not a key of a store: it has an empty, `.` or `..` part, or a control character")
+    return key
+
+
+def check_prefix(prefix: str) -> str:
+    return prefix and check_key(prefix.removesuffix("/")) + "/"

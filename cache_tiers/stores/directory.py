@@ -1,0 +1,168 @@
+"""A store in a directory.
+
+A root daemon may open a store that a user can write, so no symlink below the top is followed and only plain files are
+read. What root writes there is given to the directory's owner.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Generator, Iterator, Sequence
+
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
+from cache_tiers.stores.base import PIECE, NoStore, ObjectInfo, Store, check_key, check_prefix
+
+STAGING = "tmp"
+"""Holds objects while they are written. It is listed only when asked for by name, as gc does."""
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOTCONN}
+
+
+class DirectoryStore(Store):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.url = os.path.abspath(path)
+
+    def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
+        with self._classified("read", key), self._file(key) as (file, status):
+            end = max(start, status.st_size) if length is None else start + length
+            while start < end:
+                if not (piece := os.pread(file, min(PIECE, end - start), start)):
+                    raise Damaged(f"{key} in the store {self.url} ends before byte {end}")
+                start += len(piece)
+                yield piece
+
+    def stat(self, key: str) -> ObjectInfo:
+        with self._classified("read", key), self._file(key) as (_, status):
+            return ObjectInfo(key, status.st_size, status.st_mtime)
+
+    def put(self, key: str, data: bytes) -> None:
+        *parents, name = check_key(key).split("/")
+        staged = os.urandom(16).hex()
+        with self._classified("write", key):
+            os.makedirs(self.url, exist_ok=True)
+            with self._folder([STAGING], make=True) as staging:
+                try:
+                    with open(
+                        os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=staging), "wb"
+                    ) as file:
+                        _give_to_owner(file.fileno(), staging)
+                        file.write(data)
+                        file.flush()
+                        os.fsync(file.fileno())
+                    self._place(staging, staged, parents, name)
+                except BaseException:
+                    with contextlib.suppress(OSError):
+                        os.unlink(staged, dir_fd=staging)
+                    raise
+
+    def _place(self, staging: int, staged: str, parents: Sequence[str], name: str) -> None:
+        while True:
+            try:
+                with self._folder(parents, make=True) as folder:
+                    os.rename(staged, name, src_dir_fd=staging, dst_dir_fd=folder)
+                    return os.fsync(folder)
+            except FileNotFoundError:
+                # Unless the staged file itself is gone, a `delete` has just removed the folder because it was empty.
+                os.stat(staged, dir_fd=staging, follow_symlinks=False)
+
+    def delete(self, key: str) -> None:
+        parts = check_key(key).split("/")
+        with contextlib.suppress(NotFound), self._classified("delete", key), self._folder(parts[:-1]) as folder:
+            os.unlink(parts[-1], dir_fd=folder)
+            # The order of gc's deletions must outlast a power cut.
+            os.fsync(folder)
+        with contextlib.suppress(OSError):
+            for depth in range(len(parts) - 2, 0, -1):
+                with self._folder(parts[:depth]) as folder:
+                    os.rmdir(parts[depth], dir_fd=folder)
+
+    def list(self, prefix: str) -> Iterator[ObjectInfo]:
+        with self._classified("list", prefix or "/"):
+            os.stat(self.url)
+            yield from self._walk(check_prefix(prefix))
+
+    def _walk(self, prefix: str) -> Iterator[ObjectInfo]:
+        found = []
+        with contextlib.suppress(FileNotFoundError), self._folder(prefix.split("/")[:-1]) as folder:
+            for name in sorted(os.listdir(folder)):
+                with contextlib.suppress(FileNotFoundError):
+                    found.append((prefix + name, os.stat(name, dir_fd=folder, follow_symlinks=False)))
+        for key, status in found:
+            if not stat.S_ISDIR(status.st_mode):
+                # Even a symlink is listed, so that gc stops at it and does not take what it hides for garbage.
+                yield ObjectInfo(key, status.st_size, status.st_mtime)
+            elif key != STAGING:
+                yield from self._walk(key + "/")
+
+    @contextlib.contextmanager
+    def _folder(self, names: Sequence[str], *, make: bool = False) -> Iterator[int]:
+        folder = os.open(self.url, _FOLDER)
+        try:
+            for name in names:
+                child = _enter(folder, name, make)
+                os.close(folder)
+                folder = child
+            yield folder
+        finally:
+            os.close(folder)
+
+    @contextlib.contextmanager
+    def _file(self, key: str) -> Iterator[tuple[int, os.stat_result]]:
+        *parents, name = check_key(key).split("/")
+        with self._folder(parents) as folder:
+            file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
+        try:
+            status = os.fstat(file)
+            if stat.S_ISDIR(status.st_mode):
+                raise FileNotFoundError
+            if not stat.S_ISREG(status.st_mode):
+                raise Damaged(f"{key} in the store {self.url} is not a plain file")
+            yield file, status
+        finally:
+            os.close(file)
+
+    @contextlib.contextmanager
+    def _classified(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._failure(error, verb, key) from error
+
+    def _failure(self, error: OSError, verb: str, key: str) -> Error:
+        message = f"cannot {verb} {key} in the store {self.url}: {error.strerror}"
+        if isinstance(error, PermissionError):
+            return Denied(f"{message}; check the directory's owner and mode")
+        if error.errno in _PASSING:
+            return Unavailable(message)
+        if os.path.exists(self.url) and not os.path.isdir(self.url):
+            return Error(f"the store {self.url} is not a directory: check --store")
+        if isinstance(error, FileNotFoundError) and verb != "write":
+            if os.path.isdir(self.url):
+                return NotFound(f"{key} is not in the store {self.url}")
+            return NoStore(f"the store directory {self.url} does not exist: check --store, or run `casfs index` first")
+        if error.errno in (errno.ELOOP, errno.ENOTDIR) and os.path.isdir(self.url):
+            return Damaged(f"cannot {verb} {key} in the store {self.url}: a symlink or a file is in its way")
+        return Error(message)
+
+
+def _enter(parent: int, name: str, make: bool) -> int:
+    try:
+        return os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=parent)
+    except FileNotFoundError:
+        if not make:
+            raise
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(name, dir_fd=parent)
+    os.fsync(parent)
+    folder = os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=parent)
+    _give_to_owner(folder, parent)
+    return folder
+
+
+def _give_to_owner(made: int, parent: int) -> None:
+    if os.geteuid() == 0 and (owner := os.fstat(parent)).st_uid != 0:
+        # NFS with root squashing, and user namespaces, refuse this.
+        with contextlib.suppress(OSError):
+            os.fchown(made, owner.st_uid, owner.st_gid)
