@@ -1,0 +1,142 @@
+"""From manifests to images: follow lists, choose platforms, and pair each layer with its diff ID."""
+
+import functools
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from cache_tiers.errors import Damaged, NotFound, Unsupported
+from indexer import limits, platforms
+from indexer.sources.base import Layer, SourceImage
+from indexer.sources.blob_layer import BlobLayer, check_digest
+from indexer.sources.blocks import Blocks
+from indexer.sources.manifests import CONFIG_TYPES, Config, Descriptor, Manifest, parse, read_whole, valid_digest
+from indexer.sources.options import SourceOptions, Warn
+
+
+class Blobs(ABC):
+    """Where a registry or a layout keeps what digests name. Its callers check the bytes."""
+
+    label: str
+
+    @abstractmethod
+    def read_blob(self, digest: str) -> Blocks: ...
+
+    def read_manifest(self, digest: str) -> Blocks:
+        return self.read_blob(digest)
+
+    def lacks(self, digest: str) -> bool:
+        """`docker save` lists every platform of an image, but holds only those that were pulled."""
+        return False
+
+
+class LayerBlob(NamedTuple):
+    size: int
+    digest: str | None
+    read: Callable[[], Blocks]
+
+
+class Offer(NamedTuple):
+    platform: str
+    load: Callable[[], SourceImage]
+
+
+def assemble(config: bytes, blobs: list[LayerBlob], label: str, warn: Warn) -> SourceImage:
+    limits.LAYERS.check(len(blobs), label)
+    parsed = parse(config, Config, f"the config of {label}")
+    diff_ids = (parsed.rootfs and parsed.rootfs.diff_ids) or []
+    if len(diff_ids) != len(blobs):
+        raise Damaged(f"{label} has {len(blobs)} layers but its config lists {len(diff_ids)}: build the image again")
+    layers: list[Layer] = []
+    for place, (blob, diff_id) in enumerate(zip(blobs, diff_ids, strict=True), 1):
+        valid_digest(diff_id, f"the config of {label}")
+        name = f"layer {place} ({(blob.digest or diff_id)[:19]})"
+        layers.append(BlobLayer(name, blob.size, blob.digest, diff_id, blob.read, warn))
+    return SourceImage(parsed.spelled(), config, layers)
+
+
+def select(offers: Iterable[Offer], label: str, options: SourceOptions) -> list[SourceImage]:
+    """Load the images that the options ask for. Of several for one platform the first counts, as in containerd."""
+    linux: dict[str, Offer] = {}
+    others: set[str] = set()
+    for offer in offers:
+        if offer.platform == platforms.ANY or offer.platform.startswith("linux/"):
+            linux.setdefault(offer.platform, offer)
+        else:
+            others.add(offer.platform)
+    if not linux:
+        held = f"is for {', '.join(sorted(others))}" if others else "holds no container image"
+        raise Unsupported(f"{label} {held}: name a Linux container image")
+    if options.all_platforms:
+        if others:
+            options.warn(f"skipping {', '.join(sorted(others))} in {label}: only Linux images can be mounted")
+        return [offer.load() for offer in linux.values()]
+    wanted = platforms.normalise(options.platform or platforms.this_platform())
+    chosen = platforms.choose(wanted, linux)
+    if chosen is None and not options.platform and len(linux) == 1:
+        (chosen,) = linux
+        options.warn(f"{label} is for {chosen}, and this machine is {wanted}")
+    if chosen is None:
+        raise NotFound(f"{label} has no image for {wanted}: give --platform one of {', '.join(linux)}")
+    return [linux[chosen].load()]
+
+
+class ManifestWalk:
+    """Finds the images under a manifest, reading no more documents than it must to learn their platforms."""
+
+    def __init__(self, blobs: Blobs, options: SourceOptions) -> None:
+        self._blobs = blobs
+        self._label = blobs.label
+        self._options = options
+        self._listed = 0
+
+    def images(self, top: Manifest) -> list[SourceImage]:
+        return select(self._offers(top), self._label, self._options)
+
+    def _offers(self, manifest: Manifest) -> Iterator[Offer]:
+        if manifest.schema_version != 2:
+            raise Unsupported(f"{self._label} has a schema 1 manifest: push it again with a current Docker or skopeo")
+        if manifest.config and (manifest.config.media_type or CONFIG_TYPES[0]) in CONFIG_TYPES:
+            image = self._image(manifest)
+            yield Offer(image.platform, lambda: image)
+        for child in filter(Descriptor.may_be_image, manifest.manifests or []):
+            self._listed += 1
+            limits.MANIFESTS.check(self._listed, self._label)
+            if child.platform is None or not child.platform.architecture:
+                yield from self._offers(self._manifest(child))
+            elif not self._blobs.lacks(valid_digest(child.digest, self._label)):
+                platform = child.platform.spelled()
+                yield Offer(platform, functools.partial(self._listed_image, child, platform))
+            elif self._options.all_platforms:
+                self._options.warn(f"skipping {child.platform.spelled()}, which {self._label} lists but does not hold")
+
+    def _listed_image(self, descriptor: Descriptor, platform: str) -> SourceImage:
+        for offer in self._offers(self._manifest(descriptor)):
+            image = offer.load()
+            image.platform = platform  # A config often leaves out the variant that the list states.
+            return image
+        raise Unsupported(f"{self._label} holds no container image for {platform}: name a Linux container image")
+
+    def _manifest(self, descriptor: Descriptor) -> Manifest:
+        data = self._document(descriptor, self._blobs.read_manifest, limits.MANIFEST_BYTES, "a manifest")
+        return parse(data, Manifest, f"a manifest of {self._label}")
+
+    def _image(self, manifest: Manifest) -> SourceImage:
+        assert manifest.config
+        config = self._document(manifest.config, self._blobs.read_blob, limits.CONFIG_BYTES, "the config")
+        return assemble(config, list(map(self._layer, manifest.layers or [])), self._label, self._options.warn)
+
+    def _layer(self, layer: Descriptor) -> LayerBlob:
+        if (layer.media_type or "").endswith("+encrypted"):
+            raise Unsupported(f"{self._label} has encrypted layers: decrypt it with `skopeo copy --decryption-key`")
+        digest = valid_digest(layer.digest, self._label)
+        limits.UNPACKED_BYTES.check(layer.size, f"a layer of {self._label}")
+        return LayerBlob(layer.size, digest, functools.partial(self._blobs.read_blob, digest))
+
+    def _document(self, descriptor: Descriptor, read: Callable[[str], Blocks], limit: limits.Limit, kind: str) -> bytes:
+        what = f"{kind} of {self._label}"
+        limit.check(descriptor.size, what)
+        data = read_whole(read(valid_digest(descriptor.digest, self._label)), limit, what)
+        check_digest(hashlib.sha256(data).hexdigest(), descriptor.digest, what)
+        return data

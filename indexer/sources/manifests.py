@@ -1,0 +1,101 @@
+"""The JSON documents of an image, in their OCI and Docker forms, with only the fields that indexing needs."""
+
+import codecs
+import contextlib
+import re
+from typing import TypeVar
+
+import msgspec
+
+from cache_tiers.errors import Damaged, Unsupported
+from indexer import platforms
+from indexer.limits import Limit
+from indexer.sources.blocks import Blocks
+
+T = TypeVar("T")
+
+MANIFEST_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+CONFIG_TYPES = (
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+    "application/octet-stream",
+)
+
+
+class Platform(msgspec.Struct):
+    os: str | None = None
+    architecture: str | None = None
+    variant: str | None = None
+
+    def spelled(self) -> str:
+        if not self.architecture:
+            return platforms.ANY
+        return platforms.normalise(f"{self.os or 'linux'}/{self.architecture}/{self.variant or ''}")
+
+
+class Descriptor(msgspec.Struct, rename="camel"):
+    digest: str
+    size: int
+    media_type: str | None = None
+    artifact_type: str | None = None
+    platform: Platform | None = None
+    annotations: dict[str, str] | None = None
+
+    def annotation(self, key: str) -> str | None:
+        return (self.annotations or {}).get(key)
+
+    def may_be_image(self) -> bool:
+        """Tell images and lists of them from the attestations and signatures that are listed beside them."""
+        return (
+            (not self.media_type or self.media_type in MANIFEST_TYPES)
+            and (not self.artifact_type or self.artifact_type in CONFIG_TYPES)
+            and self.annotation("vnd.docker.reference.type") is None
+            and (self.platform is None or self.platform.os != "unknown")
+        )
+
+
+class Manifest(msgspec.Struct, rename="camel"):
+    """An image's manifest, which has a config, or a list of manifests."""
+
+    schema_version: int = 2
+    config: Descriptor | None = None
+    layers: list[Descriptor] | None = None
+    manifests: list[Descriptor] | None = None
+
+
+class RootFS(msgspec.Struct):
+    diff_ids: list[str] | None = None
+
+
+class Config(Platform):
+    rootfs: RootFS | None = None
+
+
+def parse(data: bytes, shape: type[T], what: str, advice: str = "build or copy the image again") -> T:
+    try:
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Damaged(f"{what} is not valid ({error}): {advice}") from error
+
+
+def read_whole(blocks: Blocks, limit: Limit, what: str) -> bytes:
+    data = b""
+    with contextlib.closing(blocks):
+        for block in blocks:
+            data += block
+            limit.check(len(data), what)
+    return data
+
+
+def valid_digest(digest: str, where: str) -> str:
+    """Digests become paths and URLs, so none is used before it has passed here."""
+    if re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
+        return digest
+    if re.fullmatch(r"(?!sha256:)[a-z0-9]{1,20}:[0-9a-f]{32,}", digest):
+        raise Unsupported(f"{where} uses {digest.partition(':')[0]} digests: build the image with sha256")
+    raise Damaged(f"{where} has the malformed digest {digest[:80]!r}: expected sha256: and 64 hex digits")
