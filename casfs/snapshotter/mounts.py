@@ -1,0 +1,24 @@
+"""How containerd is to mount a snapshot."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+# With metacopy, a chmod would leave a file without data in the writable layer. With either feature, an attribute in an
+# ordinary layer could point the kernel at files that the layer has no right to. Distributions differ in their defaults.
+_OVERLAY = ["index=off", "metacopy=off", "redirect_dir=nofollow"]
+
+
+class Mount(NamedTuple):
+    type: str
+    source: str
+    options: list[str]
+
+
+def plan_mount(folder: Path, lower: list[Path], writable: bool) -> Mount:
+    """`folder` is the snapshot's own, and `lower` lists the trees beneath it from the top down."""
+    if not lower:
+        return Mount("bind", str(folder / "fs"), ["rw" if writable else "ro", "rbind"])
+    if len(lower) == 1 and not writable:
+        return Mount("bind", str(lower[0]), ["ro", "rbind"])
+    upper = [f"workdir={folder / 'work'}", f"upperdir={folder / 'fs'}"] if writable else []
+    return Mount("overlay", "overlay", [*_OVERLAY, *upper, "lowerdir=" + ":".join(map(str, lower))])

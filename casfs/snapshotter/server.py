@@ -1,0 +1,98 @@
+"""Serves the snapshotter on a Unix socket, from threads of its own."""
+
+import contextlib
+import fcntl
+import os
+import re
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from socket import AF_UNIX
+from socket import socket as Socket
+
+import grpc
+import structlog
+import tenacity
+
+from cache_tiers.errors import Error
+from casfs.snapshotter.node import LazyImages
+from casfs.snapshotter.service import handlers
+from casfs.snapshotter.snapshots import Snapshots
+
+log = structlog.get_logger()
+
+HANDOVER_SECONDS = 10
+"""How long to wait for the process that served this root before."""
+
+_MAX_SOCKET_PATH = 107
+# A request may wait on the store, and a node starts up to 110 pods at once.
+_THREADS = 128
+# Short, because reads of running containers wait while a reload stops this process. containerd repeats what was cut.
+_GRACE_SECONDS = 0.5
+
+
+def _claim_root(root: Path, stack: contextlib.ExitStack) -> None:
+    if re.search(r'[,:"\\]', str(root)):
+        raise Error(f'overlay cannot mount from {str(root)!r}: choose a --snapshotter-root without , : \\ or "')
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if (root / "metadata.db").exists():
+        raise Error(f"{root} belongs to containerd's own snapshotter: choose another --snapshotter-root")
+    lock = stack.enter_context((root / "lock").open("ab"))
+    patiently = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(BlockingIOError),
+        stop=tenacity.stop_after_delay(HANDOVER_SECONDS),
+        wait=tenacity.wait_fixed(0.02),
+    )
+    try:
+        patiently(fcntl.flock, lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except tenacity.RetryError as error:
+        raise Error(f"another casfs daemon serves {root}: stop it, or choose another --snapshotter-root") from error
+
+
+def _listen(server: grpc.Server, socket: Path) -> None:
+    if len(os.fsencode(socket)) > _MAX_SOCKET_PATH:
+        raise Error(f"the socket path {socket} is over {_MAX_SOCKET_PATH} bytes: give --snapshotter a shorter one")
+    socket.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # gRPC replaces whatever socket it finds, and containerd's own is an easy one to give by mistake.
+    with Socket(AF_UNIX) as probe:
+        if socket.exists() and (not socket.is_socket() or probe.connect_ex(str(socket)) == 0):
+            raise Error(f"{socket} is in use: give --snapshotter a path of its own")
+    try:
+        server.add_insecure_port(f"unix:{socket}")
+    except RuntimeError as error:
+        raise Error(f"cannot listen on {socket}: give --snapshotter a path that this user can write") from error
+    socket.chmod(0o600)
+
+
+def _unlock_when_idle(threads: ThreadPoolExecutor, claim: contextlib.ExitStack) -> None:
+    with claim:
+        threads.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def serve(socket: Path, root: Path, node: LazyImages, lazy: bool = True) -> Iterator[None]:
+    """Answer containerd while in the context. Without `lazy`, every new layer is pulled the ordinary way."""
+    socket, root = socket.absolute(), root.resolve()
+    with contextlib.ExitStack() as stack:
+        threads = ThreadPoolExecutor(_THREADS, "snapshotter")
+        try:
+            _claim_root(root, stack)
+            snapshots = Snapshots(root, node, lazy)
+            server = grpc.server(threads, [handlers(snapshots)])
+            _listen(server, socket)
+        except OSError as error:
+            raise Error(f"cannot start the snapshotter: {error}; check --snapshotter and --snapshotter-root") from error
+        # From here on, the lock goes only after the last request has ended, or with this process.
+        claim = stack.pop_all()
+    server.start()
+    threads.submit(snapshots.cleanup)
+    log.info("snapshotter listening", socket=str(socket), root=str(root), lazy=lazy)
+    try:
+        yield
+    finally:
+        server.stop(_GRACE_SECONDS).wait()
+        # A request may be waiting for the store, and must not keep the daemon from stopping.
+        unlocking = threading.Thread(target=_unlock_when_idle, args=(threads, claim), daemon=True)
+        unlocking.start()
+        unlocking.join(_GRACE_SECONDS)

@@ -1,0 +1,33 @@
+"""Measuring and deleting unpacked layers, with coreutils.
+
+A walk in Python would hold the interpreter that answers page faults, and a container can nest its folders deeper than
+Python recurses or a path may be long.
+"""
+
+import subprocess
+from pathlib import Path
+
+from cache_tiers.errors import Error
+
+
+def _run(*command: str | Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+
+
+def _total(tree: Path, unit: str) -> int:
+    # The exit status says nothing: files vanish under a running container, and du still adds up the rest.
+    done = _run("du", "--summarize", "--one-file-system", unit, tree)
+    if not done.stdout:
+        raise Error(f"cannot measure {tree} with GNU du: {done.stderr[:200]!r}")
+    return int(done.stdout.split()[0])
+
+
+def disk_usage(tree: Path) -> tuple[int, int]:
+    """Return allocated bytes and inodes. A file with many names counts once."""
+    return _total(tree, "--block-size=1"), _total(tree, "--inodes")
+
+
+def delete_tree(tree: Path) -> None:
+    done = _run("rm", "--recursive", "--force", "--one-file-system", tree)
+    if done.returncode:
+        raise Error(f"cannot delete {tree} with GNU rm: {done.stderr[:200]!r}")
