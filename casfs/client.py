@@ -1,0 +1,144 @@
+"""Talks to the daemon of a cache directory. Kept light: every command that starts a container imports it."""
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from cache_tiers.errors import Error, NotFound, Unavailable
+from casfs import protocol
+from casfs.cache_layout import CacheLayout
+
+Progress = Callable[[Any], None]
+
+_START_SECONDS = 60
+_ATTEMPTS = 20
+
+
+class NoDaemon(NotFound):
+    pass
+
+
+class Client:
+    """With `start`, a call starts the daemon when none runs; without, it raises `NoDaemon`."""
+
+    def __init__(self, cache_dir: Path, start: bool = True) -> None:
+        self.layout = CacheLayout(Path(cache_dir))
+        self._start = start
+
+    def call(self, op: str, on_progress: Progress | None = None, /, **args: Any) -> Any:
+        """Operations can be repeated safely, so one that a restart of the serving process cuts off is sent again."""
+        for _ in range(_ATTEMPTS):
+            with self._connect() as connection, contextlib.suppress(ConnectionError, EOFError):
+                connection.sendall(protocol.request(op, args))
+                while "progress" in (reply := _receive(connection)):
+                    if on_progress:
+                        on_progress(reply["progress"])
+                return protocol.result_of(reply)
+        raise Unavailable(f"the daemon keeps stopping before it answers: see {self.layout.log}")
+
+    @contextlib.contextmanager
+    def container_root(
+        self, store: str, image: str, *, prefetch: bool = True, record: bool = False, writable: bool = True, **more: Any
+    ) -> Iterator["ContainerRoot"]:
+        """Mount a root for one container. If this process dies, the daemon sees the lease lapse and cleans up."""
+        self.layout.claim()
+        self.layout.mounts.mkdir(mode=0o700, exist_ok=True)
+        mount_id = os.urandom(8).hex()
+        with (self.layout.mounts / f"{mount_id}.lease").open("w") as lease:
+            fcntl.flock(lease, fcntl.LOCK_EX)
+            try:
+                options = {"prefetch": prefetch, "record": record, "rw": writable, **more}
+                reply = self.call("mount", id=mount_id, store=store, image=image, **options)
+            except Error:
+                os.unlink(lease.name)
+                raise
+            root = ContainerRoot(reply)
+            try:
+                yield root
+            finally:
+                with contextlib.suppress(NoDaemon):
+                    root.late_warnings = Client(self.layout.root, start=False).call("release", id=mount_id)["warnings"]
+
+    def _connect(self) -> socket.socket:
+        if connection := self._try_connect():
+            return connection
+        if not self._start:
+            raise NoDaemon(f"no daemon is running for the cache {self.layout.root}: `casfs mount` starts one")
+        return self._start_daemon()
+
+    def _try_connect(self) -> socket.socket | None:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            self.layout.check_owner()
+            with protocol.socket_address(self.layout.root) as address:
+                connection.connect(address)
+        except (FileNotFoundError, ConnectionRefusedError):
+            connection.close()
+            return None
+        return connection
+
+    def _start_daemon(self) -> socket.socket:
+        import subprocess
+
+        from casfs.mounts.support import fuse_obstacle
+
+        if obstacle := fuse_obstacle():
+            raise Error(obstacle)
+        self.layout.claim()
+        with (self.layout.root / "start.lock").open("w") as starting, self.layout.log.open("a+") as log:
+            fcntl.flock(starting, fcntl.LOCK_EX)
+            if connection := self._try_connect():
+                return connection
+            log_start = log.tell()
+            # -P: the caller's directory must not decide what a root daemon imports.
+            command = [sys.executable, "-P", "-m", "casfs", "daemon", "--cache-dir", str(self.layout.root)]
+            daemon = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+            deadline = time.monotonic() + _START_SECONDS
+            while not (connection := self._try_connect()):
+                if daemon.poll() is not None or time.monotonic() > deadline:
+                    log.seek(log_start)
+                    reason = (log.read().strip().splitlines() or [f"see {self.layout.log}"])[-1]
+                    raise Error(f"the daemon did not start: {reason.removeprefix('casfs: error: ')}")
+                time.sleep(0.01)
+            return connection
+
+
+class ContainerRoot:
+    def __init__(self, reply: dict[str, Any]) -> None:
+        self.reply = reply
+        self.id: str = reply["id"]
+        self.path = Path(reply["target"])
+        self.directory = Path(reply["directory"])
+        """Private to this container, and removed with it."""
+        self.upper = self.directory / "upper"
+        self.digest: str = reply["digest"]
+        self.config: str = reply["config"]
+        self.warnings: list[str] = reply["warnings"]
+        self.late_warnings: list[str] = []
+        """What went wrong while it was mounted; set once it is released."""
+
+    def on_abandon(self, argv: list[str]) -> None:
+        """Have the daemon run `argv`, before it unmounts, if this process dies."""
+        (self.directory / "abandon.json").write_text(json.dumps(argv))
+
+
+def _receive(connection: socket.socket) -> dict[str, Any]:
+    length, _ = protocol.LENGTHS.unpack(_exactly(connection, protocol.LENGTHS.size))
+    message: dict[str, Any] = json.loads(_exactly(connection, length))
+    return message
+
+
+def _exactly(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (piece := connection.recv(size - len(data), socket.MSG_WAITALL)):
+            raise EOFError
+        data += piece
+    return data

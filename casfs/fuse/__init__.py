@@ -1,0 +1,1 @@
+"""The FUSE views of images, and sessions that outlive the process that serves them."""

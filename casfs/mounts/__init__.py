@@ -1,0 +1,1 @@
+"""Mounts: the system calls, the stacks that they build, and the table that remembers them."""

@@ -1,0 +1,1 @@
+"""Images on this node: opening them, reading their files through the tiers, and fetching ahead."""

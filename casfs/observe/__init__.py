@@ -1,0 +1,1 @@
+"""What operators see: the stats document and the ways to show it."""

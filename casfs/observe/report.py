@@ -1,0 +1,130 @@
+"""The stats document: what `/stats` serves and `casfs stats --json` prints.
+
+Counts start at zero when the serving process starts. Tier hits and misses count what containers asked for, once for each
+chunk of each FUSE read, and never prefetch. A read that waited for a prefetch under way is a miss in memory and on disk.
+"""
+
+import msgspec
+
+
+class Latency(msgspec.Struct):
+    """How long the chunk reads that this tier answered took."""
+
+    bounds: list[float]
+    """Upper bounds in seconds."""
+    counts: list[int]
+    """For each bound, not cumulative; one more at the end for what lay above them all."""
+    sum: float
+
+
+class TierStats(msgspec.Struct):
+    hits: int
+    """For `disk`, native opens are included. For `store`, chunk reads that waited for it and got their bytes."""
+    misses: int
+    """Passed on to the next tier; for `store`, chunk reads that ended in EIO."""
+    bytes: int
+    """For `memory` and `disk`, the size of the chunks (and natively opened files) that hit. For `shared` and `store`,
+    all that was downloaded from them, prefetch and indexes included."""
+    hit_rate: float
+    """hits / (hits + misses), or 0 when there were none."""
+    latency: Latency
+
+
+class PrefetchStats(msgspec.Struct):
+    """Stored (compressed) bytes fetched for a profile, by read-ahead or by guessing; not by `warm` or `--fill`."""
+
+    bytes: int
+    used: int
+    wasted: int
+    """Still unread when the image's last mount went."""
+
+
+class Usage(msgspec.Struct):
+    used: int
+    limit: int
+
+
+class MountStats(msgspec.Struct):
+    id: str
+    target: str
+    mode: str
+    """`kernel` or `fuse`."""
+    writable: bool
+    purpose: str
+    """`mount`, `container` (from `casfs run`) or `snapshot`."""
+
+
+class Moment(msgspec.Struct):
+    at: float
+    """Seconds since the image was asked for."""
+    what: str
+
+
+class Interval(msgspec.Struct):
+    start: float
+    end: float
+    what: str
+    """`wait` when a container waited; for a fetch, why: `demand`, `profile`, `readahead`, `guess`, `warm`, `fill`."""
+    bytes: int
+
+
+class ImageStats(msgspec.Struct):
+    name: str
+    """As it was last asked for."""
+    digest: str
+    store: str
+    size: int
+    resident: int
+    """How much of `size` can be read without the network."""
+    fetched: int
+    """Bytes of packs downloaded for it."""
+    waited_seconds: float
+    pinned: bool
+    mounts: list[MountStats]
+    started: float
+    """When it was asked for, in seconds since 1970."""
+    moments: list[Moment]
+    intervals: list[Interval]
+    """The first 500 of its first two minutes."""
+
+
+class DaemonStats(msgspec.Struct):
+    version: str
+    pid: int
+    holder_pid: int
+    started: float
+    restarts: int
+    """Of the serving process, reloads apart."""
+    resend: bool | None
+    """Whether the kernel can hand unanswered reads to a new serving process; None without root."""
+
+
+class Stats(msgspec.Struct):
+    tiers: dict[str, TierStats]
+    """`memory`, `disk`, `shared` (only with a shared cache) and `store`."""
+    native_opens: int
+    """Opens of whole cached files that the kernel served by itself. Back-to-back opens of one file may count once."""
+    fuse_reads: int
+    store_requests: int
+    waited_seconds: float
+    """The sum over chunk reads of the time spent waiting for the network."""
+    waiting: int
+    """Chunk reads that are waiting now."""
+    prefetch: PrefetchStats
+    prefetching: bool
+    """Whether any background work is left."""
+    retries: int
+    hedges: int
+    """Second requests, sent because the first was unusually slow."""
+    evictions: int
+    evicted_bytes: int
+    errors: dict[str, int]
+    """Always `store` (failed requests), `damaged` (chunks or files that failed their check), `disk` (failed cache
+    writes), `read` (reads answered with EIO) and `internal`."""
+    cache: Usage
+    memory: Usage
+    snapshotter: dict[str, int]
+    """Always `lazy`, `unindexed`, `store_unreachable` and `disabled`."""
+    images: list[ImageStats]
+    """Those that are mounted."""
+    daemon: DaemonStats
