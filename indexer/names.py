@@ -5,6 +5,7 @@ write, so a writer adds an event, writes the head that the history implies, and 
 changed meanwhile. Writers of one tag therefore agree in the end, and none loses another's platform.
 """
 
+import contextlib
 import os
 import re
 import time
@@ -114,6 +115,17 @@ def resolve(store: Store, ref: ImageRef, platform: str | None = None) -> Digest:
 
 def list_names(store: Store) -> list[ImageRef]:
     return sorted(ref_of_key(info.key) for info in store.list("names/"))
+
+
+def newest_images(store: Store, name: str, platform: str, limit: int = 3) -> list[Digest]:
+    """Return the images that were last published under any tag of `name`, newest first."""
+    found = []
+    with contextlib.suppress(NoStore):
+        heads = sorted(store.list(f"names/{quote_name(name)}/"), key=lambda info: -info.modified)
+        for info in heads[:limit]:
+            with contextlib.suppress(NotFound, Damaged):
+                found.append(resolve(store, ref_of_key(info.key), platform))
+    return list(dict.fromkeys(found))
 
 
 def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest]) -> None:
