@@ -1,0 +1,1 @@
+"""Saving an initialised container in the store, and restoring it."""

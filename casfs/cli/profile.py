@@ -1,0 +1,87 @@
+"""`casfs profile`: record what a start reads, and publish that."""
+
+import math
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from cache_tiers.errors import Error
+from casfs.cli.options import json_option
+from casfs.cli.output import print_json, printable, size, warn
+from casfs.cli.run import ContainerCommand, Seconds, container_options
+from casfs.client import Client
+from casfs.containers.container import Container
+from casfs.containers.process import plan_process
+from casfs.containers.readiness import succeeds, wait_until
+from casfs.containers.request import Request
+from casfs.containers.runtimes import find_runtime
+
+
+@click.command(cls=ContainerCommand)
+@container_options
+@click.option("--duration", type=Seconds(), help="Stop after this long. With --ready-cmd: give up after this long.")
+@click.option("--ready-cmd", metavar="COMMAND", help="Stop once this shell command, run on the host, succeeds.")
+@click.option("--replace", is_flag=True, help="Start a new profile, instead of adding to the one that is there.")
+@json_option
+def profile(
+    image: str,
+    request: Request,
+    store: str,
+    cache_dir: Path,
+    duration: float | None,
+    ready_cmd: str | None,
+    replace: bool,
+    as_json: bool,
+) -> None:
+    """Run a container, and publish what it reads as IMAGE's profile. Needs root.
+
+    Every later start fetches the profile ahead of the container. The container's output goes to standard error.
+    A command that fails publishes nothing.
+    """
+    runtime = find_runtime(request.runtime)
+    client = Client(cache_dir)
+    with client.container_root(store, image, prefetch=False, record=True) as root:
+        for warning in root.warnings:
+            warn(warning)
+        process = plan_process(root.config, request)
+        with Container(runtime, root, request, process) as container:
+            deadline = time.monotonic() + (duration or math.inf)
+            if ready_cmd and succeeds(ready_cmd, container, deadline):
+                raise Error("--ready-cmd succeeds before the container has started: stop whatever answers it")
+            container.boot(streams=(None, sys.stderr.fileno(), None))
+            _record(container, duration, ready_cmd)
+        summary = client.call(
+            "publish_profile",
+            store=store,
+            digest=root.digest,
+            name=None if "@" in image else image,
+            command=process.args,
+            reads=client.call("recorded", id=root.id),
+            replace=replace,
+        )
+    if as_json:
+        print_json(summary)
+    else:
+        click.echo(f"{printable(image)}: the profile holds {summary['files']} files, {size(summary['bytes'])}")
+
+
+def _record(container: Container, duration: float | None, ready_cmd: str | None) -> None:
+    """Return once the start is over, or raise if what was read is not that of a good start."""
+    deadline = time.monotonic() + (duration or math.inf)
+    if wait_until(container, lambda: ready_cmd is not None and succeeds(ready_cmd, container, deadline), deadline):
+        return
+    if container.interrupted:
+        problem = "the recording was interrupted: end a server's with --duration or --ready-cmd"
+    elif container.wait(0) is None:
+        if not ready_cmd:
+            return
+        problem = f"--ready-cmd did not succeed within {duration:g} s: check it, or give a longer --duration"
+    elif status := container.finish():
+        problem = f"the command exited with status {status}: try it with `casfs run`"
+    elif ready_cmd and not succeeds(ready_cmd, container, deadline):
+        problem = "the command ended before --ready-cmd succeeded: check both"
+    else:
+        return
+    raise Error(f"nothing was published, as {problem}")

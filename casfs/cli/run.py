@@ -1,0 +1,127 @@
+"""`casfs run`, and the options of every command that starts a container."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from casfs.cli.options import cache_dir_option, store_option
+from casfs.cli.output import complain, warn
+from casfs.client import Client
+from casfs.containers.request import Request, container_path, parse_env, parse_volumes
+from casfs.containers.runtimes import RUNTIMES, find_runtime
+
+
+class ContainerCommand(click.Command):
+    """Options may follow IMAGE, but whatever follows the first word of CMD is CMD's own, with or without `--`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [option for option in self.params if isinstance(option, click.Option) and not option.is_flag]
+        valued = {name for option in options for name in option.opts}
+        words = enumerate(args)
+        seen_image = False
+        for place, word in words:
+            if word == "--":
+                break
+            if word in valued:
+                next(words, None)
+            elif not word.startswith("-"):
+                if seen_image:
+                    return super().parse_args(ctx, [*args[:place], "--", *args[place:]])
+                seen_image = True
+        return super().parse_args(ctx, args)
+
+
+class Seconds(click.ParamType):
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        import humanfriendly
+
+        try:
+            seconds = humanfriendly.parse_timespan(str(value))
+        except humanfriendly.InvalidTimespan:
+            seconds = 0
+        if seconds <= 0:
+            self.fail(f"{value!r} is not a length of time, such as 30s or 5m", param, ctx)
+        return seconds
+
+
+_OPTIONS = [
+    click.argument("image"),
+    click.argument("command", nargs=-1, metavar="[-- CMD...]"),
+    click.option(
+        "--runtime",
+        type=click.Choice(RUNTIMES),
+        envvar="CASFS_RUNTIME",
+        show_envvar=True,
+        help="Default: the first of these on PATH.",
+    ),
+    click.option(
+        "-v", "--volume", "volumes", multiple=True, metavar="HOST:PATH[:ro]", help="Mount a path of the host."
+    ),
+    click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass on your own."),
+    click.option("--entrypoint", metavar="PROGRAM", help="Replace the image's entrypoint and drop its command."),
+    click.option("-u", "--user", metavar="USER[:GROUP]", help="Names from the image, or numbers."),
+    click.option("-w", "--workdir", metavar="PATH", help="The working directory."),
+    click.option(
+        "--gpus",
+        metavar="all|NAME,...",
+        help="Add GPUs from the node's CDI specification. Experimental: not yet run on a GPU.",
+    ),
+    store_option,
+    cache_dir_option,
+]
+
+
+def container_options(function: Callable[..., None]) -> Callable[..., None]:
+    """The command gets `image`, `store`, `cache_dir`, and the rest as one `request`."""
+
+    @functools.wraps(function)
+    def with_request(**given: Any) -> None:
+        fields = {name: given.pop(name) for name in Request._fields}
+        fields["env"] = parse_env(fields["env"])
+        fields["volumes"] = parse_volumes(fields["volumes"])
+        if fields["workdir"]:
+            fields["workdir"] = container_path(fields["workdir"], "the working directory")
+        function(request=Request(**fields), **given)
+
+    for option in reversed(_OPTIONS):
+        with_request = option(with_request)
+    return with_request
+
+
+def on_terminal() -> bool:
+    return os.isatty(0) and os.isatty(1)
+
+
+@click.command(cls=ContainerCommand)
+@container_options
+@click.option("--no-prefetch", is_flag=True, help="Do not fetch the image's profile ahead of the container.")
+@click.option("--no-tty", is_flag=True, help="Give the container no terminal, even when run from one.")
+def run(image: str, request: Request, store: str, cache_dir: Path, no_prefetch: bool, no_tty: bool) -> None:
+    """Run a container from IMAGE, and exit as it does. Needs root.
+
+    It has the host's network, and a writable layer that is removed when it ends.
+    """
+    runtime = find_runtime(request.runtime)
+    with Client(cache_dir).container_root(store, image, prefetch=not no_prefetch) as root:
+        from casfs.containers.container import Container
+        from casfs.containers.process import CannotExecute, plan_process
+
+        for warning in root.warnings:
+            warn(warning)
+        with Container(runtime, root, request, plan_process(root.config, request)) as container:
+            try:
+                container.boot(terminal=on_terminal() and not no_tty)
+                status = container.finish()
+            except CannotExecute as error:
+                complain(f"error: {error}")
+                status = error.status
+    for warning in root.late_warnings:
+        warn(warning)
+    sys.exit(status)

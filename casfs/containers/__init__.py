@@ -1,0 +1,1 @@
+"""Running a container from a mounted image, through an OCI runtime."""

@@ -1,0 +1,204 @@
+"""One container's life under its runtime: the bundle, the start, signals, the exit status and the clearing up."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cache_tiers.errors import Error
+from casfs.containers.process import Process, check_command, find_identity
+from casfs.containers.request import Request, Volume
+from casfs.containers.runtimes import Runtime
+from casfs.containers.spec import build_spec
+from casfs.containers.tree import Tree
+
+if TYPE_CHECKING:
+    from casfs.client import ContainerRoot
+
+NOTICES = "/run/casfs"
+_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+
+
+class Container:
+    """A context manager: nothing of the container outlives the block. `notice` marks one that is saved or restored."""
+
+    def __init__(
+        self, runtime: Runtime, root: "ContainerRoot", request: Request, process: Process, notice: str | None = None
+    ) -> None:
+        self.runtime = runtime
+        self.root = root
+        self.process = process
+        self.name = f"casfs-{os.urandom(6).hex()}"
+        self.bundle = Path(root.directory, self.name)
+        self.tree = Tree(str(root.path), request.volumes)
+        self.interrupted: int | None = None
+        """The last signal that asked the container to end."""
+        self.exits = contextlib.ExitStack()
+        self._request = request
+        self._notice = notice
+        self._state = self.bundle / "state"
+        self._pid_file = self.bundle / "pid"
+        self._child: subprocess.Popen[bytes] | None = None
+        self._status: int | None = None
+        self._prefix = [runtime.path, f"--root={self._state}", *runtime.flags(checkpointed=notice is not None)]
+        if request.gpus and runtime.sandboxed:
+            self._prefix.append("--nvproxy")
+
+    def __enter__(self) -> "Container":
+        self.bundle.mkdir(mode=0o700)
+        self.root.on_abandon(self.command("delete", "--force", self.name))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self.exits:
+            self.destroy()
+
+    def command(self, *arguments: str) -> list[str]:
+        return [*self._prefix, *arguments]
+
+    def control(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
+        return subprocess.run(
+            self.command(*arguments), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+
+    def boot(self, terminal: bool = False, streams: Sequence[int | None] = (None, None, None)) -> None:
+        check_command(self.process, self.tree)
+        options = []
+        if terminal and self.runtime.sandboxed:
+            from casfs.containers.terminal import Console
+
+            options = [f"--console-socket={self.exits.enter_context(Console(self.bundle)).address}"]
+        self.launch(["run", *options], terminal, streams)
+
+    def launch(self, action: list[str], terminal: bool, streams: Sequence[int | None]) -> None:
+        identity = find_identity(self.process.user, self.tree)
+        spec = build_spec(self.name, str(self.root.path), self.process, identity, self._volumes(), terminal)
+        if self._request.gpus:
+            from casfs.containers.gpus import add_gpus
+
+            add_gpus(spec, self._request.gpus)
+        (self.bundle / "config.json").write_text(json.dumps(spec))
+        command = self.command(*action, f"--bundle={self.bundle}", f"--pid-file={self._pid_file}", self.name)
+        self.exits.enter_context(self._forwarding_signals())
+        # In a session of its own, the runtime gets no second copy of a signal that the terminal sends to us.
+        self._child = subprocess.Popen(
+            command, stdin=streams[0], stdout=streams[1], stderr=streams[2], cwd=self.bundle, start_new_session=True
+        )
+
+    @property
+    def pid(self) -> int | None:
+        """The container's first process, or its sandbox, once the runtime has made it."""
+        try:
+            return int(self._pid_file.read_text())
+        except (OSError, ValueError):
+            return None
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Return the exit status as a shell gives it, or None if the container still runs after `timeout`."""
+        assert self._child is not None
+        try:
+            status = self._child.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return None
+        return self._status or (status if status >= 0 else 128 - status)
+
+    def finish(self) -> int:
+        status = self.wait()
+        assert status is not None
+        if status and self.pid is None and not self.interrupted:
+            raise Error(f"{self.runtime.name} could not start the container: see its message above")
+        return status
+
+    def destroy(self) -> None:
+        if self._child is None:
+            return
+        if self._child.poll() is None:
+            if self.pid is not None:
+                self.control("kill", self.name, "KILL")
+            if self.pid is None or self.wait(5) is None:
+                self._child.kill()
+                self._child.wait()
+        # A runtime that saw its container end has already cleared up, and starting it again would cost 10 ms or more.
+        if any(self._state.glob(f"{self.name}*")):
+            self.control("delete", "--force", self.name)
+
+    def _volumes(self) -> list[Volume]:
+        volumes = []
+        for path in ("/etc/hosts", "/etc/resolv.conf"):
+            if os.path.isfile(path):
+                copy = shutil.copyfile(path, self.bundle / os.path.basename(path))
+                copy.chmod(0o644)
+                volumes.append(Volume(str(copy), path, read_only=False))
+        if self._notice:
+            notices = self.bundle / "notices"
+            notices.mkdir()
+            notices.chmod(0o755)
+            (notices / self._notice).write_text(f"{os.urandom(16).hex()}\n")
+            (notices / self._notice).chmod(0o644)
+            volumes.append(Volume(str(notices), NOTICES, read_only=True))
+            # Unless /tmp is a mount, gVisor covers it with a tmpfs, in which the host could see no ready file.
+            if self.runtime.sandboxed and (tmp := self.tree.find("/tmp")):
+                volumes.append(Volume(tmp, "/tmp", read_only=False))
+        return list({volume.target: volume for volume in [*volumes, *self._request.volumes]}.values())
+
+    @contextlib.contextmanager
+    def _forwarding_signals(self) -> Iterator[None]:
+        # A signal that we were started to ignore, as under nohup, stays ignored.
+        numbers = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]
+        previous = {number: signal.signal(number, self._forward) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _forward(self, number: int, frame: object) -> None:
+        if self._child is None:
+            if number in _ENDING:
+                raise SystemExit(128 + number)
+        elif number == signal.SIGWINCH:
+            if self.runtime.sandboxed:
+                from casfs.containers.terminal import Console
+
+                Console.resize_all()
+            else:
+                self._child.send_signal(number)
+        elif self._child.returncode is None:
+            if number in _ENDING:
+                self.interrupted = number
+            if not self._deliver(number) and number in _ENDING:
+                self._status = 128 + number
+                self._child.kill()
+
+    def _deliver(self, number: int) -> bool:
+        """Return False if the container has not started yet."""
+        deadline = time.monotonic() + 1
+        while (pid := self.pid) is None or (
+            self.runtime.sandboxed and self.control("kill", self.name, str(number)).returncode
+        ):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        if not self.runtime.sandboxed:
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                if number in _ENDING and not _expects(pid, number):
+                    # The kernel drops a signal that PID 1 has no handler for, where any other process would end.
+                    self._status = 128 + number
+                    number = signal.SIGKILL
+                os.kill(pid, number)
+        return True
+
+
+def _expects(pid: int, number: int) -> bool:
+    """Whether the process catches, ignores, blocks or is waiting for the signal."""
+    lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+    masks = [int(line.split()[1], 16) for line in lines if line.startswith(("SigCgt:", "SigIgn:", "SigBlk:"))]
+    # An init such as tini sits in sigtimedwait, which unblocks the signals that it waits for.
+    return any(mask >> (number - 1) & 1 for mask in masks) or "sigtimedwait" in Path(f"/proc/{pid}/wchan").read_text()

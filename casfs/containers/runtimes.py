@@ -1,0 +1,36 @@
+"""The OCI runtimes that casfs drives, and where their command lines differ."""
+
+import os
+import shutil
+from typing import NamedTuple
+
+from cache_tiers.errors import Denied, NotFound
+
+RUNTIMES = ("runc", "crun", "runsc")
+
+
+class Runtime(NamedTuple):
+    name: str
+    path: str
+
+    @property
+    def sandboxed(self) -> bool:
+        """Whether the container's processes live in a kernel of their own, where the host cannot see them."""
+        return self.name == "runsc"
+
+    def flags(self, checkpointed: bool) -> list[str]:
+        if not self.sandboxed:
+            return []
+        # The root already has a writable layer. gVisor cannot save a container that uses the host's sockets.
+        return ["--overlay2=none", "--network=none" if checkpointed else "--network=host"]
+
+
+def find_runtime(name: str | None) -> Runtime:
+    if os.geteuid() != 0:
+        raise Denied("running a container needs root: use sudo, or read the image's files with `casfs mount`")
+    for candidate in [name] if name else RUNTIMES:
+        if path := shutil.which(candidate):
+            return Runtime(candidate, os.path.abspath(path))
+    raise NotFound(
+        f"{name or 'a container runtime'} is not on PATH: install {name or 'runc'} with your package manager"
+    )

@@ -1,0 +1,70 @@
+"""The OCI runtime specification of a container. Capabilities and masked paths are Docker's defaults."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from casfs.containers.process import Identity, Process
+from casfs.containers.request import Volume
+
+Spec = dict[str, Any]
+
+_CAPABILITIES = (
+    "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
+    " NET_RAW"
+)
+_MASKED = (
+    "/proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats /proc/sched_debug /proc/scsi"
+    " /proc/timer_list /proc/timer_stats /sys/devices/virtual/powercap /sys/firmware"
+)
+_READ_ONLY = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger"
+_SYSTEM_MOUNTS = [
+    ("/proc", "proc", "nosuid,noexec,nodev"),
+    ("/dev", "tmpfs", "nosuid,strictatime,mode=755,size=65536k"),
+    ("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
+    # No 64 MB limit as in Docker: PyTorch's data loaders pass their batches through here.
+    ("/dev/shm", "tmpfs", "nosuid,noexec,nodev,mode=1777"),
+    ("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
+    ("/sys", "sysfs", "nosuid,noexec,nodev,ro"),
+]
+
+
+def build_spec(
+    name: str, root: str, process: Process, identity: Identity, volumes: Sequence[Volume], terminal: bool
+) -> Spec:
+    capabilities = [f"CAP_{capability}" for capability in _CAPABILITIES.split()]
+    held = capabilities if identity.uid == 0 else []
+    env = ({"TERM": os.environ.get("TERM", "xterm")} if terminal else {}) | process.env
+    targets = {volume.target for volume in volumes}
+    mounts = [
+        {"destination": path, "type": kind, "source": kind, "options": options.split(",")}
+        for path, kind, options in _SYSTEM_MOUNTS
+        if path not in targets
+    ]
+    return {
+        "ociVersion": "1.0.2",
+        "root": {"path": root},
+        "hostname": os.uname().nodename,
+        "process": {
+            "terminal": terminal,
+            "user": {"uid": identity.uid, "gid": identity.gid, "additionalGids": identity.groups},
+            "args": process.args,
+            "env": [f"{variable}={value}" for variable, value in env.items()],
+            "cwd": process.cwd,
+            "capabilities": {"bounding": capabilities, "effective": held, "permitted": held},
+        },
+        "mounts": mounts + [_bind(volume) for volume in sorted(volumes, key=lambda volume: volume.target)],
+        "linux": {
+            "cgroupsPath": name,
+            # The runtime adds null, zero, random, tty and the like. A device node in an image opens nothing else.
+            "resources": {"devices": [{"allow": False, "access": "rwm"}]},
+            "namespaces": [{"type": kind} for kind in ("pid", "ipc", "uts", "mount")],
+            "maskedPaths": _MASKED.split(),
+            "readonlyPaths": _READ_ONLY.split(),
+        },
+    }
+
+
+def _bind(volume: Volume) -> Spec:
+    options = ["rbind", "rprivate", "ro" if volume.read_only else "rw"]
+    return {"destination": volume.target, "type": "bind", "source": volume.source, "options": options}

@@ -1,0 +1,64 @@
+"""A container's files as seen from the host. Symlinks resolve as they would inside, so none leads out."""
+
+import errno
+import os
+import stat
+from collections.abc import Sequence
+
+from cache_tiers.errors import Error
+from casfs.containers.request import Volume
+
+MAX_LINKS = 40
+MAX_TEXT = 16 << 20
+
+
+class Tree:
+    def __init__(self, root: str, volumes: Sequence[Volume] = ()) -> None:
+        self._root = root
+        self._volumes = {volume.target: volume.source for volume in volumes}
+
+    def find(self, path: str) -> str | None:
+        """Return the host's path for `path`, or None when the container has no such file."""
+        pending = path.split("/")[::-1]
+        walked: list[str] = []
+        links = 0
+        while pending:
+            name = pending.pop()
+            if name == "..":
+                del walked[-1:]
+            elif name not in ("", "."):
+                walked.append(name)
+                if (target := _link_target(self._on_host(walked))) is None:
+                    continue
+                if (links := links + 1) > MAX_LINKS:
+                    return None
+                walked = [] if target.startswith("/") else walked[:-1]
+                pending += target.split("/")[::-1]
+        found = self._on_host(walked)
+        return found if os.path.lexists(found) else None
+
+    def lines(self, path: str) -> list[str]:
+        """A missing file has no lines."""
+        if (found := self.find(path)) is None:
+            return []
+        status = os.lstat(found)
+        # Opening a device or a FIFO that an image put here would act on the host, or never return.
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_TEXT:
+            raise Error(f"the container's {path} is not a plain file of at most {MAX_TEXT >> 20} MiB: mend the image")
+        with open(found, encoding="utf-8-sig", errors="replace") as file:
+            return file.read().splitlines()
+
+    def _on_host(self, names: list[str]) -> str:
+        for depth in range(len(names), 0, -1):
+            if source := self._volumes.get("/" + "/".join(names[:depth])):
+                return os.path.join(source, *names[depth:])
+        return os.path.join(self._root, *names)
+
+
+def _link_target(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError as error:
+        if error.errno in (errno.EINVAL, errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            return None
+        raise
