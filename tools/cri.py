@@ -1,0 +1,109 @@
+"""containerd as kubelet uses it, for the tests and the benchmark: its configuration, and a client of CRI's images."""
+
+import contextlib
+import shlex
+import subprocess
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from casfs.snapshotter import DEFAULT_ROOT
+from casfs.snapshotter.protos import define
+from tools import servers
+
+NAMESPACE = "k8s.io"
+
+_messages = define(
+    {
+        "Empty": {},
+        "Text": {"value": (1, "string")},
+        "Number": {"value": (1, "uint64")},
+        "ImageRequest": {"image": (1, "Text")},
+        "FilesystemUsage": {"mountpoint": (2, "Text"), "used_bytes": (3, "Number")},
+        "ImageFsInfoResponse": {"image_filesystems": (1, "repeated FilesystemUsage")},
+    }
+)
+
+
+def snapshotter_socket(directory: Path) -> Path:
+    return directory / "casfs.sock"
+
+
+def snapshotter_root(directory: Path) -> Path:
+    return servers.Containerd(directory).root / DEFAULT_ROOT.name
+
+
+def daemon_options(directory: Path) -> list[str]:
+    """What `casfs daemon` needs to serve the containerd in `directory`."""
+    return ["--snapshotter", str(snapshotter_socket(directory)), "--snapshotter-root", str(snapshotter_root(directory))]
+
+
+@dataclass(frozen=True)
+class Cri(servers.Containerd):
+    snapshotter: str
+
+    def _call(self, method: str, request: Any, response_type: Any = _messages.Empty) -> Any:
+        with grpc.insecure_channel(f"unix:{self.socket}") as channel:
+            call = channel.unary_unary(f"/runtime.v1.ImageService/{method}")
+            return response_type.FromString(call(request.SerializeToString(), timeout=600))
+
+    def is_ready(self) -> bool:
+        with contextlib.suppress(grpc.RpcError):
+            self._call("ListImages", _messages.Empty())
+            return True
+        return False
+
+    def pull(self, reference: str) -> None:
+        self._call("PullImage", _messages.ImageRequest(image={"value": reference}))
+
+    def remove(self, reference: str) -> None:
+        self._call("RemoveImage", _messages.ImageRequest(image={"value": reference}))
+
+    def image_filesystem(self) -> tuple[Path, int]:
+        """Return where kubelet looks for free space, and the bytes that it takes the images to use."""
+        usage = self._call("ImageFsInfo", _messages.Empty(), _messages.ImageFsInfoResponse).image_filesystems[0]
+        return Path(usage.mountpoint.value), usage.used_bytes.value
+
+    def snapshots(self, *args: object, namespace: str = NAMESPACE) -> str:
+        return self.ctr("-n", namespace, "snapshots", "--snapshotter", self.snapshotter, *args)
+
+    def run(self, reference: str, *command: str, namespace: str = NAMESPACE, detached_as: str | None = None) -> str:
+        """Run a container to its end and return what it prints, or start it under a name."""
+        flags = ["--snapshotter", self.snapshotter, "--runc-root", self.directory / "runc"]
+        flags += ["--detach", "--null-io"] if detached_as else ["--rm", "--fifo-dir", self.directory / "fifo"]
+        name = detached_as or uuid.uuid4().hex
+        return self.ctr("-n", namespace, "run", *flags, reference, name, *command, timeout=600)
+
+    @contextlib.contextmanager
+    def tree(self, chain_id: str, namespace: str = NAMESPACE) -> Iterator[Path]:
+        """Mount a pulled image as a container would get it."""
+        key = uuid.uuid4().hex
+        with tempfile.TemporaryDirectory(dir=self.directory) as target, contextlib.ExitStack() as stack:
+            self.snapshots("prepare", key, chain_id, namespace=namespace)
+            stack.callback(self.snapshots, "rm", key, namespace=namespace)
+            subprocess.run(shlex.split(self.snapshots("mounts", target, key, namespace=namespace)), check=True)
+            stack.callback(subprocess.run, ["umount", target], check=True)
+            yield Path(target)
+
+
+@contextlib.contextmanager
+def cri_containerd(directory: Path, snapshotter: str = "casfs", stats_seconds: int = 10) -> Iterator[Cri]:
+    """Start containerd with CRI on `snapshotter`. For casfs, start that first, with `daemon_options(directory)`."""
+    config = f"""
+        [plugins."io.containerd.grpc.v1.cri"]
+        sandbox_image = "127.0.0.1:1/pause:none"
+        stats_collect_period = {stats_seconds}
+        cni.conf_dir = "{directory / "cni"}"
+        containerd.snapshotter = "{snapshotter}"
+    """
+    if snapshotter == "casfs":
+        config += f'[proxy_plugins.casfs]\ntype = "snapshot"\naddress = "{snapshotter_socket(directory)}"'
+    with servers.containerd(directory, config, cri=True):
+        cri = Cri(directory, snapshotter)
+        servers.wait_until(cri.is_ready, f"CRI (see {directory}/server.log)", 20)
+        yield cri
