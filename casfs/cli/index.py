@@ -1,0 +1,95 @@
+"""`casfs index`: store an image, and give it a name."""
+
+import dataclasses
+import gc
+import os
+import signal
+import time
+from pathlib import Path
+
+import click
+
+from cache_tiers.digest import format_digest
+from cache_tiers.errors import Error
+from casfs.cli.options import json_option, store_option
+from casfs.cli.output import complain, print_json, size, warn
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command(short_help="Store an image, so that nodes can start it lazily.")
+@click.argument("source")
+@click.argument("image", required=False)
+@click.option("--platform", metavar="OS/ARCH[/VARIANT]", help="Which platform to index. Default: this machine's.")
+@click.option("--all-platforms", is_flag=True, help="Index every platform; each node picks its own.")
+@click.option("--plain-http", is_flag=True, help="Speak HTTP to a registry that is not on loopback.")
+@click.option("--ca-file", type=_FILE, help="Also trust the authorities in this PEM file.")
+@click.option("--auth-file", type=_FILE, help="Registry credentials. Default: Podman's and Docker's own files.")
+@click.option("--repair", is_flag=True, help="Check every pack that the image uses, and store again what is damaged.")
+@json_option
+@store_option
+def index(
+    source: str,
+    image: str | None,
+    platform: str | None,
+    all_platforms: bool,
+    plain_http: bool,
+    ca_file: Path | None,
+    auth_file: Path | None,
+    repair: bool,
+    as_json: bool,
+    store: str,
+) -> None:
+    """Store SOURCE under the name IMAGE, adding only what the store lacks.
+
+    SOURCE is a registry reference, docker://REF, oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE or path:DIR.
+    A FILE of - is standard input. IMAGE is NAME[:TAG], by default the source's.
+    """
+    started = time.monotonic()
+    # Indexing makes several lasting objects for each file and hardly any cycles, so collecting often only costs time.
+    gc.set_threshold(100_000, 50, 100)
+    from cache_tiers.stores.opener import open_store
+    from casfs.cli.index_progress import choose_progress
+    from indexer.names import parse_image
+    from indexer.pipeline import index_source
+    from indexer.sources.opener import SourceOptions, open_source
+
+    ref = None if image is None else parse_image(image)
+    if ref and ref.digest:
+        raise Error(f"cannot name an image {ref}: the digest follows from its content, so give NAME[:TAG]")
+    target = open_store(store)
+    try:
+        with open_source(
+            source, SourceOptions(platform, all_platforms, plain_http, ca_file, auth_file, warn)
+        ) as opened:
+            try:
+                ref = ref or parse_image(opened.default_name or "")
+            except Error:
+                raise Error("this source suggests no usable name: give one, as in `casfs index SOURCE NAME`") from None
+            digests, summary = index_source(target, opened, ref, warn=warn, progress=choose_progress(), repair=repair)
+    except KeyboardInterrupt:
+        complain("interrupted")
+        # An ordinary exit would wait for the uploads under way. The store is as safe from this as from a kill.
+        os._exit(128 + signal.SIGINT)
+
+    platforms = {name: format_digest(digest) for name, digest in digests.items()}
+    seconds = round(time.monotonic() - started, 2)
+    if as_json:
+        head = {"image": str(ref), "digest": _main_digest(platforms), "platforms": platforms}
+        print_json(head | dataclasses.asdict(summary) | {"seconds": seconds})
+        return
+    for name, digest in platforms.items():
+        click.echo(f"{ref} {name} {digest}")
+    click.echo(
+        f"read {size(summary.bytes_read)}; files: {size(summary.bytes_new)} new, {size(summary.bytes_shared)} shared; "
+        f"added {size(summary.bytes_added)} to the store in {seconds:.1f} s"
+    )
+    if summary.images_mended:
+        click.echo(f"other images mended: {summary.images_mended}")
+
+
+def _main_digest(platforms: dict[str, str]) -> str:
+    """This machine's image if there is one, or else the first."""
+    from indexer.platforms import choose, this_platform
+
+    return platforms[choose(this_platform(), platforms) or next(iter(platforms))]
