@@ -1,0 +1,64 @@
+{{- $_ := required "set store to the store that holds your indexed images, such as s3://bucket/casfs" .Values.store }}
+# This pod only installs the host's service and keeps it up to date. Mounts do not depend on it.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name }}-installer
+  labels: {{- include "casfs.labels" (list . "installer") | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "casfs.labels" (list . "installer") | nindent 6 }}
+  minReadySeconds: 10
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: {{ .Values.installer.maxUnavailable }}
+  template:
+    metadata:
+      labels: {{- include "casfs.labels" (list . "installer") | nindent 8 }}
+    spec:
+      {{- include "casfs.pod" (list . .Values.installer) | nindent 6 }}
+      priorityClassName: {{ quote .Values.installer.priorityClassName }}
+      # The host's root is reached through PID 1. A hostPath volume of / would copy every mount of the node into the pod.
+      hostPID: true
+      # The pod's address is then the node's, where the daemon serves its metrics.
+      hostNetwork: true
+      containers:
+        - name: installer
+          image: {{ include "casfs.image" . }}
+          command: [casfs-host, install]
+          args:
+            - --root=/proc/1/root
+            - --every=60
+            - --ready-file=/tmp/ready
+            {{- if .Values.credentialsSecret }}
+            - --credentials=/credentials
+            {{- end }}
+          env:
+            # In the pod's spec and not in a ConfigMap, so that a change rolls out a few nodes at a time.
+            # Kubernetes reads $$ as $, and would expand $(NAME).
+            - name: CASFS_HOST_PLAN
+              value: {{ pick .Values "store" "s3" "daemon" "warm" "prefix" "containerd" "metrics" | toJson | replace "$" "$$" | quote }}
+            - name: CASFS_HOST_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.hostIP}
+          {{- if .Values.metrics.expose }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          {{- end }}
+          readinessProbe:
+            exec:
+              command: [test, -e, /tmp/ready]
+            periodSeconds: 5
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{ toJson .Values.installer.resources }}
+          securityContext:
+            privileged: true
+      {{- with .Values.credentialsSecret }}
+          volumeMounts:
+            - {name: credentials, mountPath: /credentials, readOnly: true}
+      volumes:
+        - name: credentials
+          secret:
+            secretName: {{ quote . }}
+            defaultMode: 0400
+      {{- end }}

@@ -1,0 +1,71 @@
+image:
+  # Required: where you pushed the image built from deploy/Containerfile.
+  repository: ""
+  # By default the chart's appVersion.
+  tag: ""
+  pullSecrets: []
+
+# Required: s3://bucket/prefix, a read-only http(s) URL, or a directory that every node has.
+store: ""
+s3:
+  region: ""
+  endpoint: ""
+
+# A Secret with any of AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_SESSION_TOKEN and CASFS_SHARED_CACHE.
+# Without one, the daemon uses the node's own role.
+credentialsSecret: ""
+
+# Keys of the daemon's TOML file: the long options of `casfs daemon`.
+daemon:
+  cache-size: 50G
+  memory-size: 256M
+  lazy: true
+  log-format: json
+
+# Images to keep on every node, such as {image: registry.example/team/model:v3, all: false}.
+# Without `all`, only what the image's profile reads is fetched.
+warm: []
+
+# Where releases go on the host. It must be writable and allow programs to run.
+prefix: /opt/casfs
+
+containerd:
+  # Edit containerd's configuration and restart it once. Turn this off if the node image has it already.
+  configure: true
+  config: /etc/containerd/config.toml
+  root: /var/lib/containerd
+
+metrics:
+  # Listen on the node's address instead of loopback. The port has no authentication, and shows image names.
+  expose: false
+  port: 9477
+
+monitoring:
+  # A PodMonitor and a PrometheusRule, for the Prometheus Operator. The first needs metrics.expose.
+  podMonitor: false
+  rules: false
+  # A ConfigMap that Grafana's sidecar loads.
+  dashboard: false
+  labels: {}
+
+installer:
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  priorityClassName: system-node-critical
+  maxUnavailable: 10%
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+
+# Placeholder pods that keep spare nodes running, and give way at once to any ordinary pod.
+buffer:
+  replicas: 0
+  # Below every ordinary pod (0), and not below the cluster autoscaler's cut-off (-10), or it would add no node.
+  priority: -5
+  # What one placeholder holds: the size of the pod that you want room for, such as {nvidia.com/gpu: 1}.
+  resources:
+    cpu: "1"
+    memory: 1Gi
+  nodeSelector: {}
+  tolerations: []

@@ -1,0 +1,115 @@
+"""The `casfs-host` command."""
+
+import shutil
+import signal
+import sys
+import time
+import tomllib
+from pathlib import Path
+
+import click
+
+from cache_tiers.errors import Error
+from casfs.cli.output import complain
+from deploy.installer import containerd, service
+from deploy.installer.host import Host
+from deploy.installer.plan import (
+    AWS_CONFIG,
+    CONFIG,
+    DEFAULT_PREFIX,
+    SECRET_KEYS,
+    UNIT,
+    Containerd,
+    daemon_settings,
+    host_files,
+    parse_plan,
+)
+from deploy.installer.warm import keep_warm
+
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+root_option = click.option("--root", type=_FOLDER, required=True, help="The host's /. In a pod: /proc/1/root.")
+
+
+def read_secrets(folder: Path | None) -> dict[str, str]:
+    if folder is None:
+        return {}
+    found = [folder / key for key in SECRET_KEYS if (folder / key).exists()]
+    secrets = {path.name: path.read_text(encoding="utf-8-sig", errors="replace").strip() for path in found}
+    if not secrets:
+        raise Error(f"the credentials in {folder} have none of the keys {', '.join(SECRET_KEYS)}")
+    if broken := [key for key, value in secrets.items() if not (value and value.isprintable() and value.isascii())]:
+        raise Error(f"the credential {broken[0]} must be one line of ASCII text")
+    if ("AWS_ACCESS_KEY_ID" in secrets) != ("AWS_SECRET_ACCESS_KEY" in secrets):
+        raise Error("the credentials need both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither")
+    return secrets
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+def casfs_host() -> None:
+    """Run casfs as a systemd service of a host, ahead of containerd."""
+
+
+@casfs_host.command()
+@root_option
+@click.option("--plan", "plan_json", envvar="CASFS_HOST_PLAN", required=True, help='JSON, such as {"store": "s3://b"}.')
+@click.option("--release", envvar="CASFS_HOST_RELEASE", type=_FOLDER, required=True, help="By default, this one.")
+@click.option("--credentials", type=_FOLDER, help="A folder with one file for each key, as a mounted Secret is.")
+@click.option("--node-ip", envvar="CASFS_HOST_IP", default="", help="The address for exposed metrics.")
+@click.option("--patience", type=click.FloatRange(0), default=30, help="Seconds for a new daemon to answer.")
+@click.option("--every", type=click.FloatRange(0), default=0, help="Repeat after so many seconds; 0 is once.")
+@click.option("--ready-file", type=click.Path(path_type=Path), help="Created once the service runs.")
+def install(
+    root: Path,
+    plan_json: str,
+    release: Path,
+    credentials: Path | None,
+    node_ip: str,
+    patience: float,
+    every: float,
+    ready_file: Path | None,
+) -> None:
+    """Install or upgrade casfs, point containerd at it, and warm the plan's images. Containers keep running."""
+    host, plan = Host(root), parse_plan(plan_json)
+    while True:
+        secrets = read_secrets(credentials)
+        service.install(host, plan, release, host_files(plan, secrets, node_ip), patience)
+        if plan.containerd.configure:
+            containerd.configure(host, plan.containerd.config, daemon_settings(plan, secrets, node_ip))
+        if ready_file:
+            ready_file.touch()
+        keep_warm(host, plan)
+        if not every:
+            return
+        time.sleep(every)
+
+
+@casfs_host.command()
+@root_option
+@click.option("--prefix", default=DEFAULT_PREFIX, help="Where casfs is installed.")
+@click.option("--containerd-config", default=Containerd().config)
+def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
+    """Take casfs off a drained node. The cache and the snapshotter's data stay."""
+    host = Host(root)
+    if (config := host.read(CONFIG)) is None or not host.path(f"{prefix}/current/NAME").exists():
+        raise Error(f"casfs is not installed under {prefix} on this host: check --root and --prefix")
+    original = containerd.original(host, containerd_config, tomllib.loads(config.decode("utf-8-sig")))
+    if host.succeeds("systemctl", "is-active", "--quiet", "casfs.service"):
+        # This refuses while a container runs from casfs.
+        host.run(f"{prefix}/current/bin/casfs", "shutdown")
+    if original is not None:
+        containerd.restore(host, containerd_config, original)
+    host.run("systemctl", "disable", "--now", "casfs.service")
+    for name in (UNIT, CONFIG, AWS_CONFIG, f"{prefix}/pinned.txt"):
+        host.write(name, None)
+    host.run("systemctl", "daemon-reload")
+    (host.path(prefix) / "current").unlink()
+    shutil.rmtree(host.path(f"{prefix}/releases"))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        casfs_host(prog_name="casfs-host")
+    except (Error, OSError, tomllib.TOMLDecodeError) as error:
+        complain(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,84 @@
+"""Bring the host's casfs service to a release and its settings, and go back to what ran before if that fails."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import structlog
+import tenacity
+
+from cache_tiers.errors import Error
+from deploy.installer.host import Host
+from deploy.installer.plan import CONFIG, UNIT, Plan
+from deploy.installer.releases import Releases
+
+log = structlog.get_logger()
+
+# Running containers and containerd's own records point into these.
+_FIXED = ("cache-dir", "snapshotter-root")
+# A reload keeps the listening sockets.
+_NEED_RESTART = ("listen", "snapshotter")
+
+Files = Mapping[str, bytes | None]
+
+
+def _settings(files: Files) -> dict[str, Any]:
+    try:
+        return tomllib.loads((files[CONFIG] or b"").decode("utf-8-sig"))
+    except ValueError as error:
+        raise Error(f"{CONFIG} on the host is not TOML ({error}): mend or remove it") from error
+
+
+def _write(host: Host, files: Files) -> None:
+    for name, content in files.items():
+        host.write(name, content, 0o644 if name == UNIT else 0o600)
+
+
+def _activate(host: Host, plan: Plan, verb: str, patience: float) -> None:
+    host.run("systemctl", "daemon-reload")
+    host.run("systemctl", "enable", "casfs.service")
+    host.run("systemctl", verb, "casfs.service")
+    answered = tenacity.Retrying(stop=tenacity.stop_after_delay(patience), wait=tenacity.wait_fixed(0.5), reraise=True)
+    answered(host.run, plan.casfs, "stats", "--json")
+
+
+def install(host: Host, plan: Plan, release: Path, files: Files, patience: float) -> None:
+    releases = Releases(host, plan.prefix)
+    previous, name = releases.current(), releases.add(release)
+    before = {path: host.read(path) for path in files}
+    active = host.succeeds("systemctl", "is-active", "--quiet", "casfs.service")
+    # The mark outlives an installer that is killed between writing the files and telling the daemon.
+    unfinished = f"{plan.prefix}/unfinished"
+    interrupted = host.read(unfinished) is not None
+    if active and previous == name and before == files and not interrupted:
+        return
+
+    old, new = _settings(before), _settings(files)
+    if active and (moved := [key for key in _FIXED if old.get(key, new[key]) != new[key]]):
+        raise Error(f"{moved[0]} cannot change under a running daemon: drain the node and uninstall casfs first")
+    same_sockets = all(old.get(key) == new[key] for key in _NEED_RESTART)
+    verb = "reload" if active and same_sockets and before[UNIT] == files[UNIT] and not interrupted else "restart"
+
+    host.write(unfinished, b"")
+    _write(host, files)
+    releases.switch(name)
+    try:
+        _activate(host, plan, verb, patience)
+    except Error as error:
+        if previous is None or before[UNIT] is None:
+            # With no release to go back to, a service that keeps failing would only delay containerd at each boot.
+            host.run("systemctl", "disable", "--now", "casfs.service")
+            _write(host, before)
+            outcome = "it is switched off"
+        else:
+            _write(host, before)
+            releases.switch(previous)
+            _activate(host, plan, "restart", patience)
+            outcome = f"{previous} runs again with its old settings"
+        host.write(unfinished, None)
+        raise Error(f"casfs {name} did not start, and {outcome}; see `journalctl -u casfs`: {error}") from error
+    host.write(unfinished, None)
+    if previous != name:
+        releases.prune(keep={previous, name})
+    log.info("casfs is running", release=name, previous=previous, by=verb)

@@ -1,0 +1,76 @@
+"""Build a release: one relocatable folder with casfs, Python and every shared library that they load.
+
+    python3 deploy/release.py PACKAGES RELEASE
+
+PACKAGES is a folder that `pip install --target` filled, with the Python that runs this script. A release asks nothing
+of its host but the kernel, `sh` and `readlink`. Building one needs glibc 2.34 or later.
+"""
+
+import argparse
+import hashlib
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+DEPLOY = Path(__file__).parent
+UNUSED_IN_STDLIB = shutil.ignore_patterns(
+    *("site-packages", "dist-packages", "sitecustomize.py", "test", "config-3*", "*.opt-?.pyc"),
+    *("idlelib", "ensurepip", "lib2to3", "turtledemo", "tkinter", "_tkinter*"),
+)
+
+
+def copy_python(release: Path) -> None:
+    (release / "libexec").mkdir()
+    shutil.copy2(sys.executable, release / "libexec/python")
+    shutil.copytree(sysconfig.get_path("stdlib"), release / "stdlib", ignore=UNUSED_IN_STDLIB)
+    shutil.copytree(DEPLOY / "launchers", release / "bin")
+    # This file also makes Python ignore PYTHONPATH, PYTHONHOME and the user's site folder.
+    (release / "bin/python3._pth").write_text("../stdlib\n../stdlib/lib-dynload\n../packages\n")
+
+
+def copy_libraries(release: Path) -> None:
+    """Copy what the interpreter and the extension modules link to, but for what wheels carry themselves."""
+    binaries = [sys.executable, *map(str, release.rglob("*.so"))]
+    listing = subprocess.run(["ldd", *binaries], capture_output=True, text=True).stdout
+    if missing := sorted(set(re.findall(r"(\S+) => not found", listing))):
+        sys.exit(f"cannot build a release without {', '.join(missing)}: install that first")
+    (release / "lib").mkdir()
+    for name, path in dict(re.findall(r"\t([^/\s]+) => (/.*) \(0x", listing)).items():
+        if not Path(path).is_relative_to(release):
+            shutil.copy2(path, release / "lib" / name)
+    # Process lists show the loader's name.
+    shutil.copy2(re.findall(r"\t(/\S+) \(0x", listing)[0], release / "libexec/casfs")
+
+
+def name_of(release: Path) -> str:
+    """The version and a digest of the content, so that two builds of one version never share a folder."""
+    digest = hashlib.sha256()
+    for path in sorted(release.rglob("*")):
+        if path.is_file() and path.suffix != ".pyc":
+            digest.update(bytes(path.relative_to(release)) + b"\0" + hashlib.sha256(path.read_bytes()).digest())
+    version = runpy.run_path(str(release / "packages/casfs/__init__.py"))["__version__"]
+    return f"{version}-{digest.hexdigest()[:12]}"
+
+
+def build(packages: Path, release: Path) -> None:
+    shutil.copytree(packages, release / "packages")
+    shutil.copytree(DEPLOY, release / "packages/deploy", ignore=shutil.ignore_patterns("chart", "launchers"))
+    copy_python(release)
+    copy_libraries(release)
+    (release / "NAME").write_text(name_of(release))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("packages", type=Path)
+    parser.add_argument("release", type=Path)
+    arguments = parser.parse_args()
+    if not (arguments.packages / "casfs").is_dir():
+        parser.error(f"casfs is not installed in {arguments.packages}: use pip install --target")
+    if arguments.release.exists():
+        parser.error(f"{arguments.release} exists already: name a new folder")
+    build(arguments.packages, arguments.release.absolute())

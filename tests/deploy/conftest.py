@@ -1,0 +1,94 @@
+"""A scratch root to install on: busybox, the real containerd program, and a systemctl that keeps a log."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).parents[2]
+
+# A release that holds a file named `broken` never comes up.
+SYSTEMCTL = """#!/bin/sh
+case "$1 $2" in
+  is-active*) exec test -e /active ;;
+esac
+echo "systemctl $*" >> /log
+case "$1 $2" in
+  "restart casfs.service" | "reload casfs.service") ! test -e /opt/casfs/current/broken && touch /active ;;
+  "try-restart containerd.service") ! test -e /containerd-fails ;;
+  disable*) rm -f /active ;;
+esac
+"""
+CASFS = """#!/bin/sh
+case "$1" in warm | shutdown) echo "casfs $*" >> /log ;; esac
+if [ -e /refuse ] && echo "$*" | grep -qf /refuse; then echo "casfs: error: refused" >&2; exit 1; fi
+"""
+
+
+def write_script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+class ScratchHost:
+    def __init__(self, directory):
+        self.directory = directory
+        self.root = directory / "root"
+        write_script(self.root / "bin/systemctl", SYSTEMCTL)
+        shutil.copy(shutil.which("busybox"), self.root / "bin")
+        subprocess.run(["chroot", self.root, "/bin/busybox", "--install", "-s", "/bin"], check=True)
+
+    def __truediv__(self, name):
+        return self.root / name
+
+    def add_containerd(self, config):
+        program = shutil.which("containerd")
+        libraries = re.findall(r"/\S+", subprocess.run(["ldd", program], capture_output=True, text=True).stdout)
+        subprocess.run(["cp", "--parents", "--dereference", *libraries, self.root], check=True)
+        shutil.copy(program, self.root / "bin")
+        path = self.root / "etc/containerd/config.toml"
+        path.parent.mkdir(parents=True)
+        path.write_bytes(config)
+        return path
+
+    def stub_release(self, name):
+        release = self.directory / name
+        write_script(release / "bin/casfs", CASFS)
+        (release / "NAME").write_text(name)
+        return release
+
+    def casfs_host(self, *args, error=None):
+        """Run the installer, which must succeed, or else fail with one line that has `error` in it."""
+        command = [sys.executable, "-m", "deploy.installer", *args, "--root", self.root]
+        done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=120)
+        if error is None:
+            assert done.returncode == 0, done.stderr
+        else:
+            assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
+            assert error in done.stderr
+
+    def install(self, release="1", *options, error=None, **plan):
+        release = self.stub_release(release) if isinstance(release, str) else release
+        plan = {"store": "/store", "containerd": {"configure": (self / "bin/containerd").exists()}, **plan}
+        self.casfs_host("install", "--release", release, "--plan", json.dumps(plan), *options, error=error)
+
+    def take_log(self):
+        """The commands since the last call, but for the two that precede every start."""
+        log = self.root / "log"
+        lines = log.read_text().splitlines() if log.exists() else []
+        log.unlink(missing_ok=True)
+        return [line for line in lines if line not in ("systemctl daemon-reload", "systemctl enable casfs.service")]
+
+    @property
+    def current(self):
+        return (self.root / "opt/casfs/current").readlink().name
+
+
+@pytest.fixture
+def host(short_path):
+    return ScratchHost(short_path)

@@ -1,0 +1,219 @@
+"""The installer's steps on a scratch root. Stub releases stand in for casfs; test_release.py uses a real one."""
+
+import configparser
+import os
+import subprocess
+import tomllib
+
+import pytest
+
+from cache_tiers.errors import Error
+from deploy.installer.containerd import with_casfs
+from deploy.installer.host import Host
+from deploy.installer.plan import daemon_settings, parse_plan
+
+RESTART, RELOAD = "systemctl restart casfs.service", "systemctl reload casfs.service"
+RESTART_CONTAINERD = "systemctl try-restart containerd.service"
+CRI = "io.containerd.grpc.v1.cri"
+NODE_CONFIG = f"""# Ours.
+version = 2
+
+[plugins."{CRI}".containerd.runtimes.runc]
+  runtime_type = "io.containerd.runc.v2" # keep
+  [plugins."{CRI}".containerd.runtimes.runc.options]
+    SystemdCgroup = true
+""".encode()
+
+
+def settings(host):
+    return tomllib.loads((host / "etc/casfs/config.toml").read_text())
+
+
+def test_casfs_starts_before_containerd_is_pointed_at_it_and_a_second_run_does_nothing(host):
+    config = host.add_containerd(NODE_CONFIG)
+    host.install()
+    assert host.take_log() == [RESTART, RESTART_CONTAINERD]
+    merged = tomllib.loads(Host(host.root).run("containerd", "config", "dump"))
+    assert merged["plugins"][CRI]["containerd"]["snapshotter"] == "casfs"
+    assert merged["plugins"][CRI]["containerd"]["runtimes"]["runc"]["options"]["SystemdCgroup"]
+    assert merged["proxy_plugins"]["casfs"]["address"] == settings(host)["snapshotter"]
+    assert set(NODE_CONFIG.splitlines()) < set(config.read_bytes().splitlines())
+
+    host.install()
+    assert host.take_log() == []
+
+
+def test_the_unit_passes_systemds_own_check(host):
+    host.install(prefix=str(host.directory / "prefix"))
+    # systemd-analyze looks for the program on this machine.
+    (host.directory / "prefix").symlink_to(Host(host.root).path(str(host.directory / "prefix")))
+    command = ["systemd-analyze", "verify", "--man=no", "--recursive-errors=no", "etc/systemd/system/casfs.service"]
+    done = subprocess.run(command, cwd=host.root, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_upgrades_reload_and_keep_one_release_back(host):
+    for name in "123":
+        host.install(name)
+    assert host.take_log() == [RESTART, RELOAD, RELOAD]
+    assert (host.current, sorted(os.listdir(host / "opt/casfs/releases"))) == ("3", ["2", "3"])
+
+
+def test_settings_reload_but_a_new_socket_restarts_and_the_cache_cannot_move(host):
+    host.install()
+    host.install(daemon={"lazy": False})
+    assert settings(host)["lazy"] is False
+    host.install(metrics={"port": 1234})
+    host.install(daemon={"cache_dir": "/elsewhere"}, error="cache-dir cannot change")
+    assert host.take_log() == [RESTART, RELOAD, RESTART]
+
+
+def test_a_release_that_does_not_come_up_is_rolled_back_with_its_settings(host):
+    host.install()
+    (host.stub_release("2") / "broken").touch()
+    host.install("2", store="/other", error="1 runs again")
+    assert (host.current, settings(host)["store"]) == ("1", "/store")
+    assert host.take_log() == [RESTART, RELOAD, RESTART]
+
+
+def test_a_first_install_that_does_not_answer_leaves_containerd_alone(host):
+    config = host.add_containerd(NODE_CONFIG)
+    (host / "refuse").write_text("stats")
+    host.install("1", "--patience=0", error="it is switched off")
+    assert config.read_bytes() == NODE_CONFIG
+    assert host.take_log() == [RESTART, "systemctl disable --now casfs.service"]
+
+
+def test_a_release_that_cannot_run_on_the_host_changes_nothing(host):
+    host.install()
+    (host / "refuse").write_text("version")
+    host.install("2", error="--version` failed on the host")
+    assert (host.current, os.listdir(host / "opt/casfs/releases"), host.take_log()) == ("1", ["1"], [RESTART])
+
+
+def test_an_interrupted_install_is_finished(host):
+    host.add_containerd(NODE_CONFIG)
+    host.install()
+    (host / "opt/casfs/unfinished").touch()
+    (host / "etc/containerd/config.toml.casfs-unfinished").touch()
+    host.install()
+    assert host.take_log() == [RESTART, RESTART_CONTAINERD] * 2
+
+
+def test_containerd_gets_its_old_configuration_back_if_it_fails_to_restart(host):
+    config = host.add_containerd(NODE_CONFIG)
+    (host / "containerd-fails").touch()
+    host.install(error="containerd keeps its old configuration")
+    assert config.read_bytes() == NODE_CONFIG
+    assert host.take_log()[-1] == "systemctl restart containerd.service"
+
+
+def test_an_import_that_overrides_the_snapshotter_is_noticed_before_a_restart(host):
+    config = host.add_containerd(original := b'version = 2\nimports = ["/etc/containerd/gpu.toml"]\n')
+    config.with_name("gpu.toml").write_bytes(NODE_CONFIG)
+    host.install(error="overrides the snapshotter")
+    assert (config.read_bytes(), host.take_log()) == (original, [RESTART])
+
+
+def test_credentials_are_private_and_a_change_reloads(host, tmp_path):
+    (tmp_path / "AWS_ACCESS_KEY_ID").write_bytes(b"\xef\xbb\xbfname\r\n")
+    host.install("1", "--credentials", tmp_path, error="need both")
+    (tmp_path / "AWS_SECRET_ACCESS_KEY").write_text("first\nrole_arn = other")
+    host.install("1", "--credentials", tmp_path, error="must be one line")
+    (tmp_path / "CASFS_SHARED_CACHE").write_text('rediss://:p"w@cache.example')
+    for secret in ("first", "se/c+o%nd"):
+        (tmp_path / "AWS_SECRET_ACCESS_KEY").write_text(secret)
+        host.install("1", "--credentials", tmp_path, s3={"region": "eu-west-1"})
+    (aws := configparser.RawConfigParser()).read(host / "etc/casfs/aws")
+    assert dict(aws["default"]) == {"region": "eu-west-1", "aws_access_key_id": "name", "aws_secret_access_key": secret}
+    assert settings(host)["shared-cache"] == 'rediss://:p"w@cache.example'
+    assert {path.stat().st_mode & 0o777 for path in (host / "etc/casfs").iterdir()} == {0o600}
+    assert host.take_log() == [RESTART, RELOAD]
+
+
+def test_the_warm_list_is_pinned_past_a_failure_and_unpinned_when_it_shrinks(host):
+    (host / "refuse").write_text("pin missing")
+    host.install(warm=[{"image": "missing"}, {"image": "a:1", "all": True}, {"image": "b"}])
+    assert host.take_log()[1:] == ["casfs warm --pin missing", "casfs warm --pin --all a:1", "casfs warm --pin b"]
+    (host / "refuse").unlink()
+    host.install(warm=[{"image": "b"}])
+    assert host.take_log() == ["casfs warm --unpin a:1", "casfs warm --unpin missing", "casfs warm --pin b"]
+
+
+def test_uninstall_waits_for_a_drained_node_and_then_restores_it(host):
+    config = host.add_containerd(NODE_CONFIG)
+    host.casfs_host("uninstall", error="not installed")
+    host.install()
+    installed = config.read_bytes()
+    config.write_bytes(installed + b"# later\n")
+    host.casfs_host("uninstall", error="by hand")
+    config.write_bytes(installed)
+    (host / "refuse").write_text("shutdown")
+    host.casfs_host("uninstall", error="refused")
+    assert config.read_bytes() == installed
+
+    (host / "refuse").unlink()
+    host.casfs_host("uninstall")
+    assert config.read_bytes() == NODE_CONFIG
+    assert [path for folder in ("etc", "opt") for path in (host / folder).rglob("*") if not path.is_dir()] == [config]
+
+
+def test_links_on_the_host_never_lead_out_of_its_root(tmp_path):
+    (tmp_path / "opt").symlink_to("/var/opt")
+    (tmp_path / "up").symlink_to("../../../etc")
+    (tmp_path / "loop").symlink_to("/loop")
+    assert Host(tmp_path).path("/opt/casfs") == tmp_path / "var/opt/casfs"
+    assert Host(tmp_path).path("/../up/casfs") == tmp_path / "etc/casfs"
+    with pytest.raises(Error, match="loop"):
+        Host(tmp_path).path("/loop/x")
+
+
+@pytest.mark.parametrize(
+    ("config", "plugin"),
+    [
+        (None, CRI),
+        (b"# nothing yet\n", CRI),
+        (b"\xef\xbb\xbf" + NODE_CONFIG.replace(b"\n", b"\r\n"), CRI),
+        (f'version = 2\n[plugins."{CRI}"]\ncontainerd = {{ snapshotter = "zfs" }}'.encode(), CRI),
+        (f'version = 2\n[plugins."{CRI}".cni]\n[debug]\n[plugins."{CRI}".containerd.runtimes]\n'.encode(), CRI),
+        (b'root = "/data"\n', "cri"),
+        (b"version = 3\n[plugins.'io.containerd.cri.v1.images']\nsnapshotter = 'x'\n", "io.containerd.cri.v1.images"),
+    ],
+)
+def test_each_form_of_containerds_configuration_is_edited_once(config, plugin):
+    edited = with_casfs(config, "/s.sock", "/root")
+    document = tomllib.loads(edited.decode())
+    section = document["plugins"][plugin]
+    assert section.get("containerd", section)["snapshotter"] == "casfs"
+    assert document["proxy_plugins"]["casfs"] == {
+        "type": "snapshot",
+        "address": "/s.sock",
+        "exports": {"root": "/root"},
+    }
+    assert with_casfs(edited, "/s.sock", "/root") == edited
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (b"version = ", "not TOML"),
+        (b"version = 9", "unknown version 9"),
+        (b"version = 2\nplugins = 1", "plugins"),
+        (f'version = 2\n[plugins."{CRI}".containerd]\ndiscard_unpacked_layers = true'.encode(), "discard_unpacked"),
+    ],
+)
+def test_a_configuration_that_cannot_be_edited_safely_is_refused(config, message):
+    with pytest.raises(Error, match=message):
+        with_casfs(config, "/s.sock", "/root")
+
+
+@pytest.mark.parametrize("text", ["", "{}", '{"store": "s", "stor": 1}', '{"store": "s", "prefix": "/a b"}'])
+def test_a_wrong_plan_is_refused(text):
+    with pytest.raises(Error, match="the plan is not valid"):
+        parse_plan(text)
+
+
+def test_metrics_stay_on_loopback_unless_exposed():
+    exposed = parse_plan('{"store": "s", "metrics": {"expose": true}}')
+    assert daemon_settings(parse_plan('{"store": "s"}'), {}, "192.0.2.1")["listen"] == "127.0.0.1:9477"
+    assert daemon_settings(exposed, {}, "2001:db8::1")["listen"] == "[2001:db8::1]:9477"
