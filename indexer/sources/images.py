@@ -21,10 +21,10 @@ class Blobs(ABC):
     label: str
 
     @abstractmethod
-    def read_blob(self, digest: str) -> Blocks: ...
+    def read_blob(self, digest: str, size: int) -> Blocks: ...
 
-    def read_manifest(self, digest: str) -> Blocks:
-        return self.read_blob(digest)
+    def read_manifest(self, digest: str, size: int) -> Blocks:
+        return self.read_blob(digest, size)
 
     def lacks(self, digest: str) -> bool:
         """`docker save` lists every platform of an image, but holds only those that were pulled."""
@@ -132,11 +132,13 @@ class ManifestWalk:
             raise Unsupported(f"{self._label} has encrypted layers: decrypt it with `skopeo copy --decryption-key`")
         digest = valid_digest(layer.digest, self._label)
         limits.UNPACKED_BYTES.check(layer.size, f"a layer of {self._label}")
-        return LayerBlob(layer.size, digest, functools.partial(self._blobs.read_blob, digest))
+        return LayerBlob(layer.size, digest, functools.partial(self._blobs.read_blob, digest, layer.size))
 
-    def _document(self, descriptor: Descriptor, read: Callable[[str], Blocks], limit: limits.Limit, kind: str) -> bytes:
+    def _document(
+        self, descriptor: Descriptor, read: Callable[[str, int], Blocks], limit: limits.Limit, kind: str
+    ) -> bytes:
         what = f"{kind} of {self._label}"
         limit.check(descriptor.size, what)
-        data = read_whole(read(valid_digest(descriptor.digest, self._label)), limit, what)
+        data = read_whole(read(valid_digest(descriptor.digest, self._label), descriptor.size), limit, what)
         check_digest(hashlib.sha256(data).hexdigest(), descriptor.digest, what)
         return data

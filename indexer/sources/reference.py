@@ -30,12 +30,13 @@ class Reference(NamedTuple):
         tag = self.tag or (self.digest and self.digest.replace(":", "-")[:19])
         return f"{name}:{tag}" if tag else name
 
-    def is_loopback(self) -> bool:
-        name = re.sub(r":\d+$", "", self.host).strip("[]")
-        try:
-            return ipaddress.ip_address(name).is_loopback
-        except ValueError:
-            return name == "localhost"
+
+def is_loopback(host: str) -> bool:
+    name = re.sub(r":\d+$", "", host).strip("[]")
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
 
 
 def canonical_host(host: str) -> str:

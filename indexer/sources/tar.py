@@ -24,6 +24,7 @@ from indexer.sources.tar_header import (
 )
 
 _END = bytes(BLOCK)
+_NO_ID = 0xFFFFFFFF
 _KINDS = {
     b"0": Kind.FILE,
     b"\0": Kind.FILE,
@@ -136,7 +137,8 @@ class TarReader:
             entry.target = self._target(entry, pax.get(b"linkpath") or text(header.link))
         elif kind in (Kind.CHAR, Kind.BLOCK):
             entry.major, entry.minor = number(header.major), number(header.minor)
-        if (uid | gid | entry.major | entry.minor) >> 32 or entry.size < 0 or abs(seconds) >> 63:
+        ids_fit = 0 <= uid < _NO_ID and 0 <= gid < _NO_ID
+        if not ids_fit or entry.major >> 12 or entry.minor >> 20 or entry.size < 0 or abs(seconds) >> 63:
             raise ValueError(f"{quoted(path)} has an owner, size, time or device number out of range")
         if pax:
             entry.xattrs = self._xattrs(path, pax)

@@ -1,0 +1,149 @@
+"""HTTP to a registry and the hosts that it names: TLS, proxies, redirects, and which failures are tried again.
+
+URLs can hold signatures, and proxies' URLs passwords. So errors here name only a host, and chain to no other error.
+"""
+
+import contextlib
+import re
+import ssl
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+from urllib.parse import urljoin, urlsplit
+
+import requests
+import requests.adapters
+import tenacity
+import urllib3
+
+from cache_tiers.errors import Error, Unavailable
+from indexer.sources.blocks import Blocks, read_blocks
+from indexer.sources.options import SourceOptions
+from indexer.sources.reference import is_loopback
+from indexer.sources.trust import tls_context
+
+T = TypeVar("T")
+
+ATTEMPTS = 6
+BACKOFF = tenacity.wait_exponential(multiplier=0.25) + tenacity.wait_random(0, 0.25)
+_PATIENCE_SECONDS = 120
+_LONGEST_PAUSE_SECONDS = 60
+_TIMEOUTS = (10, 30)
+_MOST_REDIRECTS = 10
+
+
+class NotTLS(Error):
+    """The other side answered our handshake with something else."""
+
+
+class Throttled(Unavailable):
+    def __init__(self, message: str, pause: int) -> None:
+        super().__init__(message)
+        self.pause = pause
+
+
+def with_retries(action: Callable[[], T]) -> T:
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(Unavailable),
+        stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_after_delay(_PATIENCE_SECONDS),
+        wait=_pause,
+        reraise=True,
+    )(action)
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    error = state.outcome and state.outcome.exception()
+    return max(BACKOFF(state), min(error.pause, _LONGEST_PAUSE_SECONDS) if isinstance(error, Throttled) else 0)
+
+
+class _Adapter(requests.adapters.HTTPAdapter):
+    def __init__(self, context: ssl.SSLContext) -> None:
+        super().__init__()
+        self._context = context
+
+    def build_connection_pool_key_attributes(self, *args: Any, **kwargs: Any) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(*args, **kwargs)
+        return host, {**pool, "ssl_context": self._context}
+
+
+class Transport:
+    """Speaks to an adapter, which threads can share: a session would add cookies and `.netrc` logins."""
+
+    def __init__(self, host: str, options: SourceOptions) -> None:
+        self._plain_http = options.plain_http
+        self._adapter = _Adapter(tls_context(host, options.ca_file))
+
+    def close(self) -> None:
+        self._adapter.close()
+
+    def send(self, request: requests.Request) -> requests.Response:
+        """Make one attempt, and follow its redirects. The caller closes the response."""
+        with _translated(request.url):
+            prepared = request.prepare()
+            for _ in range(_MOST_REDIRECTS):
+                url = str(prepared.url)
+                response = self._send_one(prepared, url)
+                if not response.is_redirect:
+                    return response
+                response.close()
+                target = urljoin(url, response.headers["Location"])
+                prepared.prepare_url(target, None)
+                if not same_origin(url, target):
+                    prepared.headers.pop("Authorization", None)
+                    prepared.prepare_method("GET")
+                    prepared.body = None
+                    prepared.headers.pop("Content-Length", None)
+        raise Error(f"{host_of(request.url)} redirects without end: check the registry's configuration")
+
+    def _send_one(self, request: requests.PreparedRequest, url: str) -> requests.Response:
+        local = is_loopback(host_of(url))
+        if not (url.startswith("https://") or (url.startswith("http://") and (local or self._plain_http))):
+            raise Error(f"the registry sends us to {host_of(url)} without TLS: add --plain-http to allow that")
+        request.headers.update({"User-Agent": "casfs", "Accept-Encoding": "identity"})
+        proxies = {} if local else requests.utils.get_environ_proxies(url)
+        with _translated(url):
+            response = self._adapter.send(request, stream=True, timeout=_TIMEOUTS, proxies=proxies)
+        if response.status_code in (408, 429, 500, 502, 503, 504):
+            response.close()
+            pause = re.fullmatch(r"[0-9]{1,6}", response.headers.get("Retry-After", ""))
+            advice = "log in for a higher rate limit, or wait" if response.status_code == 429 else "try again later"
+            raise Throttled(f"{host_of(url)} answers {response.status_code}: {advice}", int(pause[0]) if pause else 0)
+        return response
+
+
+def body_blocks(response: requests.Response) -> Blocks:
+    """Yield the body as it was sent: a gzip layer that is labelled `Content-Encoding: gzip` must stay compressed."""
+    with response, _translated(response.url):
+        yield from read_blocks(response.raw)
+
+
+def same_origin(one: str, other: str) -> bool:
+    return urlsplit(one)[:2] == urlsplit(other)[:2]
+
+
+def host_of(url: str) -> str:
+    return re.split(r"[/?#]", url.partition("://")[2])[0].rpartition("@")[2][:260]
+
+
+@contextlib.contextmanager
+def _translated(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+        raise _classify(error, host_of(url)) from None
+
+
+def _classify(error: BaseException, host: str) -> Error:
+    root = error
+    while cause := root.__cause__ or root.__context__:
+        root = cause
+    if isinstance(root, ssl.SSLCertVerificationError):
+        return Error(f"the certificate of {host} is not trusted ({root.verify_message}): give its CA with --ca-file")
+    if isinstance(error, ValueError):
+        return Error(f"cannot make a request to {host}, as a URL or a token is malformed: check HTTPS_PROXY and logins")
+    reason = getattr(root, "strerror", None) or ("timed out" if isinstance(root, TimeoutError) else "it broke off")
+    if isinstance(error, requests.exceptions.ProxyError):
+        return Unavailable(f"the proxy does not connect us to {host} ({reason}): check HTTPS_PROXY and NO_PROXY")
+    if isinstance(root, ssl.SSLError) and root.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        kind = NotTLS if isinstance(error, requests.exceptions.SSLError) else Unavailable
+        return kind(f"{host} does not answer in TLS: if it serves plain HTTP, add --plain-http")
+    return Unavailable(f"the connection to {host} failed ({reason}): check the address and the network")
