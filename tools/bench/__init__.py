@@ -1,0 +1,1 @@
+"""The benchmark: casfs beside containerd and a warm start, in one run. tools/benchmark starts it."""

@@ -1,0 +1,120 @@
+"""From an empty node to a finished command."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+from tools.bench import programs
+from tools.bench.baselines import containerd_pulls, warm
+from tools.bench.jobs import job
+from tools.bench.node import Start, cold_start, empty_node
+from tools.bench.programs import TORCH, Command
+from tools.bench.report import AGAINST_CONTAINERD, AGAINST_WARM
+from tools.bench.results import MB, Result
+from tools.bench.rig import Rig, note
+from tools.bench.stores import APP, REBUILT_APP, plain_store, profiled_store
+
+_OTHER_PROGRAMS = {"pandas": programs.PANDAS, "scipy": programs.SCIPY, "standard library": programs.STANDARD_LIBRARY}
+_CONTAINERS = 20
+
+
+def _beside_warm(rig: Rig, store: str, image: str, command: Command) -> tuple[list[Start], list[float]]:
+    starts, warms = [], []
+    for _ in range(rig.runs):
+        warms.append(warm(rig, image.partition(":")[2], command))
+        starts.append(cold_start(rig, store, image, command))
+        note(f"  casfs {starts[-1].seconds:.2f} s, warm {warms[-1]:.2f} s")
+    return starts, warms
+
+
+def _seconds(starts: list[Start]) -> list[float]:
+    return [start.seconds for start in starts]
+
+
+def _add_traffic(
+    result: Result, starts: list[Start], requests: int | None = None, megabytes: int | None = None
+) -> None:
+    result.figure("requests", [start.requests for start in starts], at_most=requests)
+    result.figure("fetched", [start.megabytes for start in starts], "MB", at_most=megabytes)
+
+
+def _add_containerd(rig: Rig, result: Result, starts: list[Start], at_least: float) -> None:
+    if rig.baseline_runs:
+        pulls = [pull.then_torch for pull in containerd_pulls(rig)]
+        result.ratio(AGAINST_CONTAINERD, pulls, _seconds(starts), at_least=at_least)
+
+
+@job("profile", "`import torch`, with a profile")
+def with_profile(rig: Rig, result: Result) -> None:
+    starts, warms = _beside_warm(rig, profiled_store(rig), APP, TORCH)
+    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.3)
+    _add_containerd(rig, result, starts, 6)
+    _add_traffic(result, starts, requests=30, megabytes=70)
+
+
+@job("no-profile", "`import torch`, with no profile")
+def without_profile(rig: Rig, result: Result) -> None:
+    starts, warms = _beside_warm(rig, plain_store(rig), APP, TORCH)
+    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=2.7)
+    _add_containerd(rig, result, starts, 2.5)
+    _add_traffic(result, starts, requests=120)
+    result.figure("daemon's memory peak, memory tier included", [start.daemon_peak for start in starts], "MB")
+
+
+@job("inherited", "`import torch` in `torch2`, on the profile inherited from `torch`")
+def inherited(rig: Rig, result: Result) -> None:
+    starts, warms = _beside_warm(rig, profiled_store(rig), REBUILT_APP, TORCH)
+    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.4)
+    _add_traffic(result, starts)
+
+
+@job("upgrade", "`import torch` in `torch2`, on a node that has run `torch`")
+def upgrade(rig: Rig, result: Result) -> None:
+    starts = []
+    for _ in range(rig.runs):
+        with empty_node(rig, profiled_store(rig)) as node:
+            node.start(APP, TORCH)
+            starts.append(node.start(REBUILT_APP, TORCH))
+    result.figure("time", _seconds(starts), "s")
+    _add_traffic(result, starts, megabytes=10)
+
+
+@job("other-programs", "Other programs in `torch`, which its profile does not cover")
+def other_programs(rig: Rig, result: Result) -> None:
+    for name, command in _OTHER_PROGRAMS.items():
+        warms, plain, uncovered = [], [], []
+        for _ in range(rig.runs):
+            warms.append(warm(rig, "torch", command))
+            plain.append(cold_start(rig, plain_store(rig), APP, command))
+            uncovered.append(cold_start(rig, profiled_store(rig), APP, command))
+        result.ratio(f"{name}: with no profile against warm", _seconds(plain), warms)
+        result.figure(f"{name}: requests with no profile", [start.requests for start in plain])
+        result.figure(f"{name}: fetched with no profile", [start.megabytes for start in plain], "MB")
+        result.ratio(f"{name}: with the profile against none", _seconds(uncovered), _seconds(plain), at_most=1.15)
+
+
+@job("read-all", "Reading every byte of `torch`")
+def read_all(rig: Rig, result: Result) -> None:
+    starts = [cold_start(rig, plain_store(rig), APP, programs.READ_ALL) for _ in range(rig.long_runs)]
+    if pulls := containerd_pulls(rig):
+        baseline = [pull.then_read_all for pull in pulls]
+        result.ratio("time against containerd's pull and the same read", _seconds(starts), baseline, at_most=1)
+        result.figure("fetched by containerd", [pull.traffic.bytes / MB for pull in pulls], "MB")
+    else:
+        result.figure("time", _seconds(starts), "s")
+    _add_traffic(result, starts)
+
+
+@job("many-containers", f"{_CONTAINERS} containers of one image at once")
+def many_containers(rig: Rig, result: Result) -> None:
+    cases = {
+        "`import torch`, with a profile": (profiled_store(rig), TORCH),
+        "pandas, with no profile": (plain_store(rig), programs.PANDAS),
+    }
+    for name, (store, command) in cases.items():
+        one = cold_start(rig, store, APP, command)
+        with empty_node(rig, store) as node, ThreadPoolExecutor(_CONTAINERS) as pool:
+            start = functools.partial(node.casfs, "run", APP, "--", *command)
+            for future in [pool.submit(start) for _ in range(_CONTAINERS)]:
+                future.result()
+            many = node.traffic().bytes / MB
+        result.ratio(f"{name}: fetched against one", [many], [one.megabytes], "MB", at_most=1.1)

@@ -1,0 +1,105 @@
+"""A node with an empty cache: a new cache directory and a new, idle daemon that has seen no image."""
+
+import contextlib
+import json
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from tools import servers
+from tools.bench.commands import CASFS, Done, peaks_by_pid, run
+from tools.bench.programs import Command
+from tools.bench.results import MB
+from tools.bench.rig import Rig
+
+
+class Start(NamedTuple):
+    seconds: float
+    requests: int
+    megabytes: float
+    """Like `requests`, with whatever the daemon went on to fetch in the background."""
+    daemon_peak: float
+
+
+class Node:
+    def __init__(self, rig: Rig, directory: Path, env: Mapping[str, str]) -> None:
+        self.rig = rig
+        self.directory = directory
+        self.env = env
+
+    def casfs(self, *args: object) -> Done:
+        return run(*CASFS, *args, env=self.env)
+
+    def stats(self) -> Any:
+        return json.loads(self.casfs("stats", "--json").output)
+
+    def processes(self) -> list[psutil.Process]:
+        holder = psutil.Process(int((self.directory / "cache/daemon.pid").read_text()))
+        return [holder, *holder.children(recursive=True)]
+
+    def peak(self) -> float:
+        """Return the sum of the memory peaks of the daemon's processes, in MB."""
+        return sum(peaks_by_pid(self.processes()).values())
+
+    def settle(self) -> None:
+        """Wait until the daemon has no background work left, and has stopped using the processor."""
+
+        def cpu_seconds() -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in self.processes())
+
+        def idle() -> bool:
+            before = cpu_seconds()
+            time.sleep(0.15)
+            return cpu_seconds() - before < 0.015 and not self.stats()["prefetching"]
+
+        servers.wait_until(idle, "the daemon to go idle", 300)
+
+    def traffic(self) -> servers.Traffic:
+        """Return what has crossed the link since the node started, or since the last call."""
+        self.settle()
+        return self.rig.store_link.take_counts()
+
+    def start(self, image: str, command: Command, *options: str) -> Start:
+        seconds = self.casfs("run", *options, image, "--", *command).seconds
+        traffic = self.traffic()
+        return Start(seconds, traffic.requests, traffic.bytes / MB, self.peak())
+
+    @contextlib.contextmanager
+    def mounted(self, image: str, *options: str) -> Iterator[tuple[Path, float]]:
+        """Give a fresh mount, and the seconds that `casfs mount` took."""
+        target = self.directory / "mnt"
+        target.mkdir(exist_ok=True)
+        yield target, self.casfs("mount", image, target, *options).seconds
+        self.casfs("umount", target)
+
+
+@contextlib.contextmanager
+def empty_node(rig: Rig, store: str, *daemon_options: str, linked: bool = True) -> Iterator[Node]:
+    with rig.scratch() as scratch:
+        cache = scratch / "cache"
+        node = Node(rig, scratch, {**rig.store_env(linked=linked), "CASFS_STORE": store, "CASFS_CACHE_DIR": str(cache)})
+
+        def started() -> bool:
+            return (cache / "control.sock").exists() and (cache / "daemon.pid").exists()
+
+        with servers.running([*CASFS, "daemon", *daemon_options], scratch, started, node.env, grace=10):
+            try:
+                node.traffic()
+                yield node
+            except Exception as error:
+                logs = [path for path in (scratch / "server.log", cache / "daemon.log") if path.exists()]
+                error.add_note("The daemon's log ends:\n" + "".join(log.read_text()[-3000:] for log in logs))
+                raise
+            finally:
+                with contextlib.suppress(RuntimeError, subprocess.TimeoutExpired):
+                    node.casfs("shutdown", "--force")
+
+
+def cold_start(rig: Rig, store: str, image: str, command: Command, *options: str) -> Start:
+    """Time `casfs run` whole, on an empty cache, behind the reference link."""
+    with empty_node(rig, store) as node:
+        return node.start(image, command, *options)

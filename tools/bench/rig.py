@@ -1,0 +1,89 @@
+"""What the jobs of one run share: the directory, the servers behind their links, and set-up kept between runs."""
+
+import contextlib
+import functools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tools import servers
+from tools.bench.commands import run
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Rig(contextlib.ExitStack):
+    """Servers start when a job first asks for them, and stop when the rig is closed."""
+
+    def __init__(self, directory: Path, runs: int, baseline_runs: int) -> None:
+        super().__init__()
+        self.directory = directory
+        self.runs = runs
+        self.baseline_runs = baseline_runs
+        """How many times containerd pulls. With none, the rows that need it are left out."""
+        self.long_runs = max(baseline_runs, 1)
+        """For measurements that take about as long as a pull."""
+        shutil.rmtree(directory / "scratch", ignore_errors=True)
+        shutil.rmtree(directory / "stores/data" / servers.BUCKET / "scratch", ignore_errors=True)
+        (directory / "scratch").mkdir(parents=True)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        path = Path(tempfile.mkdtemp(prefix="", dir=self.directory / "scratch"))
+        try:
+            yield path
+        finally:
+            run("find", path, "-xdev", "-delete")
+            os.sync()  # or the next measurement would pay for this one's writes
+
+    def prepared(self, name: str, build: Callable[[Path], object]) -> Path:
+        """Return the path `name` in the directory, after calling `build` on it unless an earlier run has."""
+        path = self.directory / name
+        marker = path.with_name(f"{path.name}.done")
+        if not marker.exists():
+            note(f"preparing {name}")
+            run("rm", "-rf", path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            build(path)
+            marker.touch()
+            os.sync()
+        return path
+
+    @functools.cached_property
+    def minio(self) -> servers.S3:
+        return self.enter_context(servers.minio(self.directory / "stores"))
+
+    @functools.cached_property
+    def store_link(self) -> servers.Link:
+        return self.enter_context(servers.slowlink(self.directory / "links/store", self.minio.port))
+
+    def store_env(self, *, linked: bool = True) -> dict[str, str]:
+        return servers.S3(self.store_link.port).env if linked else self.minio.env
+
+    @functools.cached_property
+    def registry(self) -> servers.Server:
+        return self.enter_context(servers.registry(self.directory / "registry"))
+
+    @functools.cached_property
+    def registry_link(self) -> servers.Link:
+        return self.enter_context(servers.slowlink(self.directory / "links/registry", self.registry.port))
+
+    def image(self, tag: str) -> str:
+        """Return a reference image as LAYOUT:TAG, for umoci; with `oci:` before it, for casfs and skopeo."""
+        self.prepared(f"tags/{tag}", lambda _: run(Path(__file__).parents[1] / "make-images", self.directory, tag))
+        return f"{self.directory / 'img'}:{tag}"
+
+    def bundle(self, tag: str) -> Path:
+        """Return a reference image as `umoci unpack` leaves it."""
+        return self.prepared(f"unpacked/{tag}", lambda path: run("umoci", "unpack", "--image", self.image(tag), path))
+
+    def pushed(self, tag: str) -> str:
+        """Return a reference image's name in the registry, through the link."""
+        copy = ["skopeo", "--insecure-policy", "copy", "--dest-tls-verify=false", f"oci:{self.image(tag)}"]
+        self.prepared(f"registry/{tag}", lambda _: run(*copy, f"docker://{self.registry.address}/bench:{tag}"))
+        return f"{self.registry_link.address}/bench:{tag}"
