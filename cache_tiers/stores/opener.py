@@ -19,9 +19,9 @@ def open_store(url: str, *, retry: bool = True) -> Store:
 
 def preload() -> None:
     """Do ahead of time whatever a first request needs, short of the network."""
-    from cache_tiers.stores import http, s3  # noqa: F401
+    from cache_tiers.stores import http, s3, s3_client  # noqa: F401
 
-    s3.preload()
+    s3_client.preload()
 
 
 def _backend(url: str) -> Store:

@@ -9,7 +9,7 @@ from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
 from cache_tiers.stores.base import PIECE, Unreachable
 
 CONNECTIONS = 96
-CONNECT_TIMEOUT = 3.0
+CONNECT_TIMEOUT = 5.0
 READ_TIMEOUT = 15.0
 
 
