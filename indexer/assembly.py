@@ -1,6 +1,6 @@
 """Turns an image's layers into packs in the store, and into the documents and layer records that point into them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
@@ -132,10 +132,15 @@ class Assembly:
                 self._summary.bytes_read += count
                 show(count)
 
-            for entry, body in layer.entries(advance):
-                if body is not None:
-                    entry.content = cut_file(body, entry.size, self._intake.add)
-                entries.append(entry)
+            stream = layer.entries(advance)
+            try:
+                for entry, body in stream:
+                    if body is not None:
+                        entry.content = cut_file(body, entry.size, self._intake.add)
+                    entries.append(entry)
+            finally:
+                if isinstance(stream, Generator):
+                    stream.close()  # After a failure here, this stops the download.
         self._intake.end_layer()
         self._summary.layers_read += 1
         return entries

@@ -12,11 +12,11 @@ from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.layout import ChunkTable, Locations
 from cache_tiers.packs import decode_chunk, pack_key
+from cache_tiers.spans import WINDOW
 from cache_tiers.stores.base import Store
 
-WINDOW = 4 << 20
 THIN = WINDOW // 2
-_ALLOWED = 4
+_ALLOWED = 3
 _ALLOWED_SHARE = 20
 """One more thin window is allowed for this many well-used ones."""
 _READS = 8

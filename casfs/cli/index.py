@@ -4,15 +4,18 @@ import dataclasses
 import gc
 import os
 import signal
+import sys
+import threading
 import time
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
 from cache_tiers.digest import format_digest
 from cache_tiers.errors import Error
 from casfs.cli.options import json_option, store_option
-from casfs.cli.output import complain, print_json, size, warn
+from casfs.cli.output import print_json, size, warn
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -46,6 +49,8 @@ def index(
     A FILE of - is standard input. IMAGE is NAME[:TAG], by default the source's.
     """
     started = time.monotonic()
+    signal.signal(signal.SIGINT, _stop)
+    signal.signal(signal.SIGTERM, _stop)
     # Indexing makes several lasting objects for each file and hardly any cycles, so collecting often only costs time.
     gc.set_threshold(100_000, 50, 100)
     from cache_tiers.stores.opener import open_store
@@ -58,19 +63,12 @@ def index(
     if ref and ref.digest:
         raise Error(f"cannot name an image {ref}: the digest follows from its content, so give NAME[:TAG]")
     target = open_store(store)
-    try:
-        with open_source(
-            source, SourceOptions(platform, all_platforms, plain_http, ca_file, auth_file, warn)
-        ) as opened:
-            try:
-                ref = ref or parse_image(opened.default_name or "")
-            except Error:
-                raise Error("this source suggests no usable name: give one, as in `casfs index SOURCE NAME`") from None
-            digests, summary = index_source(target, opened, ref, warn=warn, progress=choose_progress(), repair=repair)
-    except KeyboardInterrupt:
-        complain("interrupted")
-        # An ordinary exit would wait for the uploads under way. The store is as safe from this as from a kill.
-        os._exit(128 + signal.SIGINT)
+    with open_source(source, SourceOptions(platform, all_platforms, plain_http, ca_file, auth_file, warn)) as opened:
+        try:
+            ref = ref or parse_image(opened.default_name or "")
+        except Error:
+            raise Error("this source suggests no usable name: give one, as in `casfs index SOURCE NAME`") from None
+        digests, summary = index_source(target, opened, ref, warn=warn, progress=choose_progress(), repair=repair)
 
     platforms = {name: format_digest(digest) for name, digest in digests.items()}
     seconds = round(time.monotonic() - started, 2)
@@ -86,6 +84,14 @@ def index(
     )
     if summary.images_mended:
         click.echo(f"other images mended: {summary.images_mended}")
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    """Tidy up for a second at most. An ordinary exit would wait for uploads, and the store is safe from any kill."""
+    deadline = threading.Timer(1, os._exit, [128 + number])
+    deadline.daemon = True
+    deadline.start()
+    sys.exit(128 + number)
 
 
 def _main_digest(platforms: dict[str, str]) -> str:
