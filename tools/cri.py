@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import grpc
 from casfs.snapshotter import DEFAULT_ROOT
 from casfs.snapshotter.protos import define
 from tools import servers
+from tools.tree import Node, tree_dump
 
 NAMESPACE = "k8s.io"
 
@@ -24,6 +25,8 @@ _messages = define(
         "Text": {"value": (1, "string")},
         "Number": {"value": (1, "uint64")},
         "ImageRequest": {"image": (1, "Text")},
+        "Image": {"repo_tags": (2, "repeated string")},
+        "ListImagesResponse": {"images": (1, "repeated Image")},
         "FilesystemUsage": {"mountpoint": (2, "Text"), "used_bytes": (3, "Number")},
         "ImageFsInfoResponse": {"image_filesystems": (1, "repeated FilesystemUsage")},
     }
@@ -52,9 +55,13 @@ class Cri(servers.Containerd):
             call = channel.unary_unary(f"/runtime.v1.ImageService/{method}")
             return response_type.FromString(call(request.SerializeToString(), timeout=600))
 
+    def images(self) -> list[str]:
+        listed = self._call("ListImages", _messages.Empty(), _messages.ListImagesResponse)
+        return [tag for image in listed.images for tag in image.repo_tags]
+
     def is_ready(self) -> bool:
         with contextlib.suppress(grpc.RpcError):
-            self._call("ListImages", _messages.Empty())
+            self.images()
             return True
         return False
 
@@ -69,6 +76,9 @@ class Cri(servers.Containerd):
         usage = self._call("ImageFsInfo", _messages.Empty(), _messages.ImageFsInfoResponse).image_filesystems[0]
         return Path(usage.mountpoint.value), usage.used_bytes.value
 
+    def has_blob(self, digest: str) -> bool:
+        return (self.root / "io.containerd.content.v1.content/blobs" / digest.replace(":", "/")).exists()
+
     def snapshots(self, *args: object, namespace: str = NAMESPACE) -> str:
         return self.ctr("-n", namespace, "snapshots", "--snapshotter", self.snapshotter, *args)
 
@@ -80,15 +90,21 @@ class Cri(servers.Containerd):
         return self.ctr("-n", namespace, "run", *flags, reference, name, *command, timeout=600)
 
     @contextlib.contextmanager
-    def tree(self, chain_id: str, namespace: str = NAMESPACE) -> Iterator[Path]:
+    def tree(self, chain_id: str) -> Iterator[Path]:
         """Mount a pulled image as a container would get it."""
         key = uuid.uuid4().hex
         with tempfile.TemporaryDirectory(dir=self.directory) as target, contextlib.ExitStack() as stack:
-            self.snapshots("prepare", key, chain_id, namespace=namespace)
-            stack.callback(self.snapshots, "rm", key, namespace=namespace)
-            subprocess.run(shlex.split(self.snapshots("mounts", target, key, namespace=namespace)), check=True)
+            self.snapshots("prepare", key, chain_id)
+            stack.callback(self.snapshots, "rm", key)
+            subprocess.run(shlex.split(self.snapshots("mounts", target, key)), check=True)
             stack.callback(subprocess.run, ["umount", target], check=True)
             yield Path(target)
+
+    def dump(self, chain_id: str) -> dict[str, Node]:
+        with self.tree(chain_id) as tree:
+            nodes = tree_dump(tree)
+        # The root is made with the snapshot, so its time is the clock's.
+        return nodes | {".": replace(nodes["."], mtime_ns=0)}
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ import hashlib
 import uuid
 from typing import NamedTuple
 
+import requests
+
 from indexer.chains import chain_ids
 from tests.support.layers import oci_image, push
 
@@ -12,10 +14,17 @@ class Pushed(NamedTuple):
     source: str
     reference: str
     chain_ids: list[str]
+    blobs: list[str]
+
+    def downloaded_by(self, containerd):
+        return [containerd.has_blob(digest) for digest in self.blobs]
 
 
 def push_layers(layout, registry, *layers):
     name = uuid.uuid4().hex
     source = oci_image(layout, *layers, tag=name, config={"Env": ["PATH=/bin"]})
     diff_ids = [f"sha256:{hashlib.sha256(tar).hexdigest()}" for tar in layers]
-    return Pushed(source, push(source, registry, f"app:{name}"), chain_ids(diff_ids))
+    reference = push(source, registry, f"app:{name}")
+    url = f"{registry.url}/v2/app/manifests/{name}"
+    manifest = requests.get(url, headers={"Accept": "application/vnd.oci.image.manifest.v1+json"}, timeout=10).json()
+    return Pushed(source, reference, chain_ids(diff_ids), [blob["digest"] for blob in manifest["layers"]])
