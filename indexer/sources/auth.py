@@ -3,6 +3,7 @@
 import base64
 import re
 import threading
+from urllib.request import parse_http_list, parse_keqv_list
 
 import msgspec
 import requests
@@ -39,8 +40,8 @@ class Authorizer:
             # Looked up each time, because what a helper gives can expire too.
             self._credential = find_credential(self._reference, self._options)
             if bearer := re.search(r"(?i)\bbearer\s+(.*)", challenge):
-                fields = requests.utils.parse_dict_header(bearer[1])
-                self.header = f"Bearer {self._token({key.lower(): value or '' for key, value in fields.items()})}"
+                fields = parse_keqv_list(item for item in parse_http_list(bearer[1]) if re.fullmatch(r"\w+=.+", item))
+                self.header = f"Bearer {self._token({key.lower(): value for key, value in fields.items()})}"
             elif (basic := self._basic()) and re.search(r"(?i)\bbasic\b", challenge):
                 self.header = basic
             else:

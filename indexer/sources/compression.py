@@ -1,8 +1,10 @@
 """Decompression, chosen by the first bytes. Media types are often wrong, so Docker and containerd sniff too."""
 
+import gzip
 import itertools
 import re
 from collections.abc import Iterator
+from typing import cast
 
 import zstandard
 from isal import igzip, isal_zlib
@@ -18,6 +20,8 @@ _MAGIC = re.compile(
     rb"|(?P<xz>\xfd7zXZ\x00)"
     rb"|(?P<bzip2>BZh[1-9]1AY&SY)"
 )
+# isal's stubs declare its error as an instance.
+_FAILURES = (gzip.BadGzipFile, EOFError, cast(type[Exception], isal_zlib.error), zstandard.ZstdError)
 
 
 def sniff(start: bytes) -> str | None:
@@ -39,13 +43,13 @@ def decompress(compression: str | None, blocks: Iterator[bytes], label: str) -> 
         if compression is None:
             yield from blocks
         elif compression == "gzip":
-            yield from read_blocks(igzip.IGzipFile(fileobj=BlockFile(blocks), mode="rb"))
+            yield from read_blocks(igzip.open(BlockFile(blocks)))  # type: ignore[no-untyped-call]
         elif compression == "zstd":
             codec = zstandard.ZstdDecompressor(max_window_size=limits.ZSTD_WINDOW_BYTES.most)
             yield from read_blocks(codec.stream_reader(BlockFile(blocks), BLOCK_SIZE, read_across_frames=True))
         else:
             raise Unsupported(f"{label} is compressed with {compression}: use gzip, zstd or no compression")
-    except (igzip.BadGzipFile, EOFError, isal_zlib.error, zstandard.ZstdError) as error:
+    except _FAILURES as error:
         if "too much memory" in str(error):
             raise limits.ZSTD_WINDOW_BYTES.refusal(label) from error
         raise Damaged(f"{label} is not valid {compression} ({error}): build or copy the image again") from error

@@ -134,7 +134,7 @@ def _translated(url: str) -> Iterator[None]:
 
 def _classify(error: BaseException, host: str) -> Error:
     root = error
-    while cause := root.__cause__ or root.__context__:
+    while (cause := root.__cause__ or root.__context__) and not isinstance(cause, Error):
         root = cause
     if isinstance(root, ssl.SSLCertVerificationError):
         return Error(f"the certificate of {host} is not trusted ({root.verify_message}): give its CA with --ca-file")

@@ -1,0 +1,81 @@
+import base64
+import json
+import os
+
+import pytest
+
+from cache_tiers.errors import Error
+from indexer.sources.credentials import find_credential
+from indexer.sources.options import SourceOptions
+from indexer.sources.reference import parse_reference
+
+
+def auths(*pairs):
+    return {"auths": {key: {"auth": base64.b64encode(login.encode()).decode()} for key, login in pairs}}
+
+
+def save(path, document, encoding="utf-8"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(document, indent=1), encoding, newline="\r\n")
+    return path
+
+
+def find(text="r.example/team/app", **options):
+    return find_credential(parse_reference(text), SourceOptions(**options))
+
+
+@pytest.fixture
+def helper(tmp_path, monkeypatch):
+    def install(script):
+        program = tmp_path / "docker-credential-test"
+        program.write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+        save(tmp_path / ".docker/config.json", {"auths": {"r.example": {}}, "credHelpers": {"r.example": "test"}})
+
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    return install
+
+
+def test_each_place_overrides_the_one_before(tmp_path, monkeypatch):
+    assert find() is None
+    monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "named"))
+    for place in (".docker/config.json", ".config/containers/auth.json", "run/containers/auth.json", "named"):
+        save(tmp_path / place, auths(("r.example", f"{place}:p:w")), "utf-8-sig")
+        assert find().login == (place.encode(), b"p:w")
+    monkeypatch.setenv("DOCKER_AUTH_CONFIG", json.dumps({"auths": {"r.example": {"username": "u", "password": "p"}}}))
+    assert find().login == (b"u", b"p")
+    assert find(auth_file=save(tmp_path / "given", {})) is None
+
+
+def test_the_most_specific_key_counts(tmp_path):
+    keys = ["https://r.example/v2/", "r.example/team", "https://index.docker.io/v1/"]
+    save(tmp_path / ".docker/config.json", auths(*((key, f"{place}:pw") for place, key in enumerate(keys))))
+    assert [find(text).login[0] for text in ("r.example/teams/a", "r.example/team/a", "ubuntu")] == [b"0", b"1", b"2"]
+    assert find("r.example:5000/team/a") is None
+
+
+def test_helpers(helper):
+    helper("""echo '{"Username": "'$1-$(cat)'", "Secret": "s"}'""")
+    assert find().login == (b"get-r.example", b"s")
+    helper("""echo '{"Username": "<token>", "Secret": "hunter2"}'""")
+    assert (find().login, find().identity_token) == (None, "hunter2")
+    assert "hunter2" not in repr(find())
+
+
+@pytest.mark.parametrize(
+    ("script", "count"), [("echo credentials not found in keychain; exit 1", 0), ("echo hunter2", 1), ("exit 3", 1)]
+)
+def test_a_helper_that_gives_nothing(helper, script, count):
+    helper(script)
+    warnings = []
+    assert find(warn=warnings.append) is None
+    assert len(warnings) == count
+    assert "hunter2" not in str(warnings)
+
+
+@pytest.mark.parametrize("text", ['{"auths": {"r.example": {"auth": "hunter2"}}}', '{"auths": "hunter2"}', "hunter2"])
+def test_a_bad_file_is_named_but_not_quoted(tmp_path, text):
+    (tmp_path / "auth.json").write_text(text)
+    with pytest.raises(Error, match=r"auth\.json") as refusal:
+        find(auth_file=tmp_path / "auth.json")
+    assert "hunter2" not in str(refusal.value)

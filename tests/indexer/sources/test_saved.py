@@ -1,0 +1,246 @@
+import gzip
+import io
+import json
+import sys
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
+from indexer.entries import Kind
+from indexer.platforms import this_platform
+from tests.indexer.sources.reading import (
+    SourceOptions,
+    describe,
+    open_source,
+    read_source,
+    read_tar,
+    run,
+    skopeo_copy,
+    with_data,
+)
+from tests.support.layers import (
+    ARCHITECTURE,
+    directory,
+    file,
+    layer,
+    oci_image,
+    whiteout,
+    write_blob,
+    write_manifest,
+    write_tag,
+)
+
+LOWER = layer(directory("etc"), file("etc/motd", "hello" * 1000))
+UPPER = layer(whiteout("etc/motd"), file("new", "new"))
+LAYERS = [LOWER, UPPER, LOWER]
+EXPECTED = list(map(read_tar, LAYERS))
+INDEX = "application/vnd.oci.image.index.v1+json"
+
+
+@pytest.fixture
+def layout(tmp_path):
+    return tmp_path / "img"
+
+
+@pytest.fixture
+def image(layout):
+    return oci_image(layout, *LAYERS, tag="v1")
+
+
+def blob_path(layout, descriptor):
+    return layout / "blobs" / descriptor["digest"].replace(":", "/")
+
+
+def edit_manifest(layout, edit):
+    descriptor = write_manifest(layout, LOWER)
+    manifest = json.loads(blob_path(layout, descriptor).read_text())
+    edit(manifest)
+    return write_tag(layout, "edited", write_blob(layout, descriptor["mediaType"], manifest))
+
+
+@pytest.mark.parametrize(
+    ("options", "target", "name"),
+    [
+        ([], "oci-archive:{}/a.tar:v2", "a:v2"),
+        ([], "docker-archive:{}/a.tar:docker.io/library/app:v2", "app:v2"),
+        (["--dest-compress-format=zstd"], "oci:{}/z:r.example:5000/a/b:v2", "r.example:5000/a/b:v2"),
+    ],
+)
+def test_what_skopeo_writes(image, tmp_path, options, target, name):
+    target = target.format(tmp_path)
+    skopeo_copy(*options, image, target)
+    assert read_source(target) == EXPECTED
+    assert describe(target) == describe(":".join(target.split(":")[:2])) == (name, [this_platform()])
+
+
+def test_what_umoci_writes(tmp_path, layout):
+    (tmp_path / "f").write_text("odd length")
+    run("umoci", "init", "--layout", layout)
+    run("umoci", "new", "--image", f"{layout}:a")
+    assert read_source(f"oci:{layout}") == []
+    run("umoci", "insert", "--image", f"{layout}:a", tmp_path / "f", "/d/f")
+    run("umoci", "insert", "--image", f"{layout}:a", "--whiteout", "/d/f")
+    assert [[(entry.kind, entry.path, data) for entry, data in found] for found in read_source(f"oci:{layout}")] == [
+        [(Kind.FILE, b"d/f", b"odd length")],
+        [(Kind.WHITEOUT, b"d/f", b"")],
+    ]
+
+
+def test_what_buildah_writes(tmp_path):
+    buildah = ["buildah", "--root", tmp_path / "root", "--runroot", tmp_path / "run", "--storage-driver", "vfs"]
+    (tmp_path / "f").write_text("built")
+    container = run(*buildah, "from", "scratch").decode().strip()
+    run(*buildah, "copy", "-q", "--chown", "7:8", container, tmp_path / "f", "/f")
+    for format, target in [("oci", f"oci-archive:{tmp_path}/o.tar"), ("docker", f"docker-archive:{tmp_path}/d.tar")]:
+        run(*buildah, "commit", "-q", "--format", format, container, target)
+        (((entry, data),),) = read_source(target)
+        assert (entry.path, entry.uid, entry.gid, data) == (b"f", 7, 8, b"built")
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("piped", [False, True])
+def test_archives_compressed_or_piped(image, tmp_path, monkeypatch, compress, piped):
+    path = tmp_path / "a.tar"
+    skopeo_copy(image, f"docker-archive:{path}")
+    path.write_bytes(compress(path.read_bytes()))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(path.read_bytes())))
+    with (
+        open_source(f"docker-archive:{'-' if piped else path}", SourceOptions()) as source,
+        ThreadPoolExecutor() as pool,
+    ):
+        layers = source.images[0].layers
+        assert list(pool.map(lambda each: with_data(each.entries(lambda count: None)), layers)) == EXPECTED
+        assert [each.blob_digest for each in layers] == [each.diff_id for each in layers]
+        assert source.default_name == (None if piped else "a")
+
+
+def test_the_older_docker_layout_links_repeated_layers(image, tmp_path):
+    skopeo_copy(image, f"docker-archive:{tmp_path}/a.tar")
+    with tarfile.open(tmp_path / "a.tar") as old, tarfile.open(tmp_path / "b.tar", "w") as new:
+        (saved,) = json.load(old.extractfile("manifest.json"))
+        links = {member.linkname.removeprefix("../"): member.name for member in old if member.issym()}
+        saved["Layers"] = [links[name] for name in saved["Layers"]]
+        for member in old:
+            new.addfile(member, old.extractfile(member) if member.isfile() else None)
+        info, data = file("manifest.json", json.dumps([saved]))
+        new.addfile(info, io.BytesIO(data))
+    assert read_source(f"docker-archive:{tmp_path}/b.tar") == EXPECTED
+
+
+def test_the_newer_docker_layout(layout, tmp_path):
+    saved = []
+    for tag, layers in [("app:1", LAYERS), ("app:2", [UPPER])]:
+        descriptor = write_manifest(layout, *layers)
+        write_tag(layout, tag, descriptor)
+        manifest = json.loads(blob_path(layout, descriptor).read_text())
+        config, *blobs = (
+            str(blob_path(layout, d).relative_to(layout)) for d in [manifest["config"], *manifest["layers"]]
+        )
+        saved.append({"Config": config, "RepoTags": [tag], "Layers": blobs})
+    (layout / "manifest.json").write_text(json.dumps(saved))
+    run("tar", "-cf", tmp_path / "a.tar", "-C", layout, ".")
+    source = f"docker-archive:{tmp_path}/a.tar"
+    assert read_source(f"{source}:app:1") == read_source(f"{source}:app:1", all_platforms=True) == EXPECTED
+    with pytest.raises(Error, match=r"several images.*app:1, app:2"):
+        read_source(source)
+
+
+def test_tags(image, layout):
+    assert describe(image)[0] == describe(f"oci:{layout}/")[0] == "img:v1"
+    oci_image(layout, UPPER, tag="v2")
+    assert read_source(image) == EXPECTED
+    with pytest.raises(Error, match=r"several images.*v1, v2"):
+        describe(f"oci:{layout}")
+    with pytest.raises(NotFound, match=r"no image named 'v3'.*v1, v2"):
+        describe(f"oci:{layout}:v3")
+
+
+def write_list(layout, *architectures):
+    manifests = [
+        write_manifest(layout, layer(file(name)), architecture=name)
+        | {"platform": {"os": "linux", "architecture": name}}
+        for name in architectures
+    ]
+    attestation = write_manifest(layout, b"{}") | {"platform": {"os": "unknown", "architecture": "unknown"}}
+    listed = write_blob(layout, INDEX, {"schemaVersion": 2, "manifests": [attestation, *manifests]})
+    return write_tag(layout, "multi", listed), manifests
+
+
+def test_platforms(layout):
+    source, manifests = write_list(layout, "s390x", ARCHITECTURE)
+    assert describe(source)[1] == [this_platform()]
+    assert describe(source, all_platforms=True)[1] == ["linux/s390x", this_platform()]
+    assert read_source(source, platform="s390x")[0][0][0].path == b"s390x"
+    with pytest.raises(NotFound, match="no image for linux/riscv64: give --platform one of linux/s390x, linux/"):
+        describe(source, platform="linux/riscv64")
+    blob_path(layout, manifests[0]).unlink()
+    warnings = []
+    assert describe(source, all_platforms=True, warn=warnings.append)[1] == [this_platform()]
+    assert "skipping linux/s390x" in warnings[0]
+
+
+def test_the_only_platform_is_taken_with_a_warning(layout):
+    warnings = []
+    assert describe(write_list(layout, "s390x")[0], warn=warnings.append)[1] == ["linux/s390x"]
+    assert "is for linux/s390x" in warnings[0]
+
+
+def test_a_layer_is_not_opened_until_it_is_read(layout):
+    source = edit_manifest(layout, lambda manifest: blob_path(layout, manifest["layers"][0]).unlink())
+    assert describe(source)[0] == "img:edited"
+    with pytest.raises(NotFound, match="lacks the file"):
+        read_source(source)
+
+
+@pytest.mark.parametrize(
+    ("edit", "kind", "message"),
+    [
+        (lambda m: m["layers"][0].update(digest="sha256:../../x"), Damaged, "malformed digest"),
+        (lambda m: m["layers"][0].update(digest="sha512:" + "0" * 128), Unsupported, "sha512"),
+        (lambda m: m["layers"][0].update(mediaType="tar+gzip+encrypted"), Unsupported, "encrypted"),
+        (lambda m: m.update(layers=[]), Damaged, "0 layers but its config lists 1"),
+        (lambda m: m.update(layers=m["layers"] * 1001), Unsupported, "1,000 layers"),
+        (lambda m: m.update(layers="none"), Damaged, "not valid"),
+        (lambda m: m.update(schemaVersion=1), Unsupported, "schema 1"),
+        (lambda m: m.update(padding=" " * (4 << 20)), Unsupported, "bytes in a manifest"),
+        (
+            lambda m: m["config"].update(mediaType="application/vnd.cncf.helm.config.v1+json"),
+            Unsupported,
+            "no container",
+        ),
+    ],
+)
+def test_bad_manifests(layout, edit, kind, message):
+    with pytest.raises(kind, match=message):
+        describe(edit_manifest(layout, edit))
+
+
+def test_a_changed_config_is_noticed(layout):
+    source = edit_manifest(layout, lambda manifest: blob_path(layout, manifest["config"]).write_text("{}"))
+    with pytest.raises(Damaged, match=r"config .* does not match its digest"):
+        describe(source)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("oci:", "needs a path"),
+        ("oci:{}/missing:v1", "no folder"),
+        ("oci:{}", "use path:"),
+        ("oci:{}/layer.tar", "use oci-archive:"),
+        ("docker-archive:{}/missing.tar", "No such file"),
+        ("docker-archive:{}", "Is a directory"),
+        ("docker-archive:{}/layer.tar", "not a saved image"),
+        ("oci-archive:{}/text", "not a valid tar"),
+        ("{}/layer.tar", "use docker-archive:"),
+        ("docker-daemon:app:1", "docker save"),
+        ("https://localhost/app", "not a URL"),
+    ],
+)
+def test_mistaken_sources(tmp_path, text, message):
+    (tmp_path / "layer.tar").write_bytes(LOWER)
+    (tmp_path / "text").write_text("hello")
+    with pytest.raises(Error, match=message):
+        describe(text.format(tmp_path))
