@@ -142,7 +142,9 @@ class _Layer:
     def add(self, entry: Entry) -> None:
         self._path = entry.path
         if entry.kind is Kind.OPAQUE:
-            if directory := self._directory(entry.path):
+            if (directory := self._directory(entry.path)) is self._root:
+                self._note("ignored an opaque marker in the root, as containerd does")
+            elif directory:
                 directory.opaque = True
             return
         if not entry.path:
