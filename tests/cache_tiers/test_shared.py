@@ -177,13 +177,15 @@ def test_a_cluster_spreads_a_pack_and_survives_a_lost_server(make_directory, mak
         for slots in (range(8192), range(8192, 16384)):
             bus = servers.free_port()
             options = ["--cluster-enabled", "yes", "--cluster-port", bus, "--requirepass", "secret"]
+            rights = "+set +getrange +exists +del +ping +command +cluster|slots +asking"
+            options += f"--user casfs on >least ~casfs:* {rights}".split()
             server = stack.enter_context(servers.valkey(make_directory(), *options))
             admins.append(stack.enter_context(redis.Redis("127.0.0.1", server.port, password="secret")))
             admins[-1].cluster("addslots", *slots)
             admins[0].cluster("meet", "127.0.0.1", server.port, bus)
         servers.wait_until(lambda: all(each.cluster("info")["cluster_state"] == "ok" for each in admins), "the cluster")
 
-        tier = make_tier(f"redis://:secret@{server.address}")
+        tier = make_tier(f"redis://casfs:least@{server.address}")
         assert read(tier, store, 0, len(PACK)) == Tally(0, len(PACK), 2)
         assert all(each.dbsize() for each in admins)
         tier.forget(KEY, 15 * BLOCK, 2 * BLOCK)
