@@ -1,4 +1,8 @@
-"""A layer that is a tar blob. One thread reads, hashes and decompresses it while the caller's thread parses it."""
+"""A layer that is a tar blob.
+
+Reading and hashing the blob, decompressing it, and hashing the tar each have a thread, ahead of the caller's, which
+parses. In one thread they would take longer than all the rest of indexing, and leave the other cores idle.
+"""
 
 import contextlib
 import hashlib
@@ -32,27 +36,19 @@ class BlobLayer(Layer):
     warn: Warn
 
     def entries(self, advance: Advance) -> Iterator[tuple[Entry, Body | None]]:
-        with contextlib.closing(read_ahead(self._tar_blocks(advance))) as blocks:
+        blob = self._sized(advance)
+        if self.blob_digest not in (None, self.diff_id):  # A plain tar has one digest, and is hashed once.
+            blob = _checked(blob, self.blob_digest, self.label)
+        tar = read_ahead(self._decompressed(read_ahead(blob)))
+        with contextlib.closing(read_ahead(_checked(tar, self.diff_id, f"the tar in {self.label}"))) as blocks:
             yield from TarReader(BlockStream(blocks), self.label, self.warn).entries()
 
-    def _tar_blocks(self, advance: Advance) -> Blocks:
-        blob_hash, tar_hash = hashlib.sha256(), hashlib.sha256()
-        with contextlib.closing(self._blob_blocks(blob_hash.update, advance)) as blob:
-            compression, whole = peek(blob)
-            for block in decompress(compression, whole, self.label):
-                if compression:
-                    tar_hash.update(block)
-                yield block
-        check_digest(blob_hash.hexdigest(), self.blob_digest, self.label)
-        check_digest((tar_hash if compression else blob_hash).hexdigest(), self.diff_id, f"the tar in {self.label}")
-
-    def _blob_blocks(self, update: Callable[[bytes], None], advance: Advance) -> Blocks:
+    def _sized(self, advance: Advance) -> Blocks:
         left = self.size
         with contextlib.closing(self.read()) as blocks:
             for block in blocks:
                 if (left := left - len(block)) < 0:
                     break
-                update(block)
                 advance(len(block))
                 yield block
         if left:
@@ -60,3 +56,19 @@ class BlobLayer(Layer):
                 f"{self.label} is {'shorter' if left > 0 else 'longer'} than the {self.size:,} bytes "
                 "that its manifest states: build or copy the image again"
             )
+
+    def _decompressed(self, blob: Blocks) -> Blocks:
+        with contextlib.closing(blob):
+            compression, whole = peek(blob)
+            if compression and self.blob_digest and self.blob_digest == self.diff_id:
+                raise Damaged(f"{self.label} is {compression}, but its diff ID is the blob's digest: build it again")
+            yield from decompress(compression, whole, self.label)
+
+
+def _checked(blocks: Blocks, stated: str | None, what: str) -> Blocks:
+    found = hashlib.sha256()
+    with contextlib.closing(blocks):
+        for block in blocks:
+            found.update(block)
+            yield block
+    check_digest(found.hexdigest(), stated, what)

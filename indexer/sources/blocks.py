@@ -12,7 +12,7 @@ Blocks = Generator[bytes, None, None]
 
 BLOCK_SIZE = 2 << 20
 """Large, because a thread must win the GIL back after each call that hashes or decompresses a block."""
-_BLOCKS_AHEAD = 4
+_BLOCKS_AHEAD = 3
 
 
 class Stream(Protocol):

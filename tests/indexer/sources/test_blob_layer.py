@@ -98,3 +98,8 @@ def test_an_abandoned_layer_stops_reading():
     next(entries)
     entries.close()
     assert closed.wait(30)
+
+
+def test_a_compressed_blob_cannot_pass_for_its_tar():
+    with pytest.raises(Damaged, match="diff ID"):
+        read(BLOBS["gzip"], blob_digest=sha256(TAR))
