@@ -19,6 +19,8 @@ def under_runc(rig: Rig, tag: str, command: Command, root: Path | None = None) -
     bundle = rig.bundle(tag)
     spec = json.loads((bundle / "config.json").read_text())
     spec["process"].update(args=command, terminal=False, rlimits=[])
+    for capabilities in spec["process"]["capabilities"].values():
+        capabilities.append("CAP_DAC_OVERRIDE")  # containerd and casfs give it; umoci does not
     spec["root"] = {"path": str(root or bundle / "rootfs"), "readonly": True}
     # As under `casfs run`; setting up a network namespace would only slow the baseline.
     spec["linux"]["namespaces"] = [space for space in spec["linux"]["namespaces"] if space["type"] != "network"]
