@@ -15,10 +15,10 @@ from indexer.finder import Finder
 from indexer.hooks import choose_hooks
 from indexer.packing import PackWriter
 
-BATCH_BYTES = 8 << 20
-_BATCH_CHUNKS = 4096
-_WAITING = 6
-_LOOK_AHEAD = 4
+BATCH_BYTES = 16 << 20
+_BATCH_CHUNKS = 8192
+_WAITING = 3
+_LOOK_AHEAD = 3
 """How many batches' look-ups must have ended before the first of them is judged."""
 _FIRST_HOOKS = 4
 """For a layer's first batch, which in a small layer is the only one. Later batches have one each."""
@@ -83,12 +83,10 @@ class Intake:
         for batch in itertools.islice(self._waiting, _LOOK_AHEAD):
             for lookup in batch.lookups:
                 lookup.result()
-        new = {}
         for digest, data in self._waiting.popleft().chunks.items():
             if location := self._finder.find(digest):
                 self._places[digest] = location
             else:
-                new[digest] = data
+                self._writer.add(digest, data)
                 self.bytes_new += len(data)
-        if new:
-            self._writer.add(new)
+        self._writer.start_job()

@@ -6,7 +6,7 @@ from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.layout import Locations
 from cache_tiers.stores.base import Store
 from indexer import chains
-from indexer.documents import decode_erofs, decode_locations, image_key
+from indexer.documents import decode_locations, image_key
 from indexer.index import Index
 from indexer.layers import LayerRecord, load_layer, witness_key
 from indexer.soundness import Soundness
@@ -35,7 +35,7 @@ def known_layers(store: Store, pool: Executor, soundness: Soundness, layers: lis
 
 
 def known_image(store: Store, pool: Executor, image: SourceImage) -> tuple[Index, Locations] | None:
-    """Return the stored image that states the same layers, config and platform, if its documents are whole.
+    """Return the stored image that states the same layers, config and platform.
 
     That the source really has those layers is for `known_layers` to say.
     """
@@ -45,13 +45,12 @@ def known_image(store: Store, pool: Executor, image: SourceImage) -> tuple[Index
         chain = chains.lookup(store, chains.chain_ids(diff_ids)[-1])
         if chain is None or chain.image is None:
             return None
-        keys = [image_key(chain.image, "index"), image_key(chain.image, "locations"), image_key(chain.image, "erofs")]
+        keys = [image_key(chain.image, "index"), image_key(chain.image, "locations")]
         data = pool.map(store.get, keys)
         index = Index.decode(next(data), chain.image)
         if (index.tables.config, index.tables.platform) != (image.config, image.platform):
             return None
         locations = decode_locations(next(data), index)
-        decode_erofs(next(data), index)
     except (NotFound, Damaged):
         return None
     return index, locations

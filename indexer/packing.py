@@ -8,24 +8,35 @@ from concurrent.futures import Executor, Future
 import zstandard
 
 from cache_tiers.digest import Buffer, Digest
-from cache_tiers.packs import PACK_SIZE, Location, PackBuilder, encode_chunk, pack_key
+from cache_tiers.packs import PACK_SIZE, Location, PackBuilder, pack_key
 from cache_tiers.stores.base import Store
 
-# With the batch size and the look-ahead, these bound the indexer's memory.
-_COMPRESSING = min(len(os.sched_getaffinity(0)), 6) + 1
+# Compressing is most of the work. This is about as small as gzip, in well under the time of zstd's default level.
+_ZSTD = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, window_log=20, hash_log=15, min_match=6, write_content_size=True
+)
+
+# With the intake's look-ahead, these bound the indexer's memory.
+_JOB_BYTES = 4 << 20
+_COMPRESSING = min(len(os.sched_getaffinity(0)), 8) + 4
 _UPLOADING = 3
 
 Encoded = list[tuple[Digest, bytes]]
 
 
-def encode_batch(chunks: dict[Digest, Buffer]) -> Encoded:
-    """As `encode_chunk` on each, in one call: taking the GIL back after every small chunk would idle the core."""
-    if "multi_compress_to_buffer" not in zstandard.backend_features:  # Absent when built on the system's libzstd.
-        return [(digest, encode_chunk(data)) for digest, data in chunks.items()]
-    frames = zstandard.ZstdCompressor(level=3).multi_compress_to_buffer(list(chunks.values()))  # type: ignore[arg-type]
+def encode_batch(chunks: list[tuple[Digest, Buffer]]) -> Encoded:
+    """Give each chunk its stored form: one zstd frame or, when that is no smaller, itself."""
+    compressor = zstandard.ZstdCompressor(compression_params=_ZSTD)
+    frames: Iterable[bytes]
+    if "multi_compress_to_buffer" in zstandard.backend_features:  # Absent when built on the system's libzstd.
+        # In one call, because taking the GIL back after every small chunk would idle the core.
+        buffers = compressor.multi_compress_to_buffer([data for _, data in chunks])
+        frames = (buffers[place].tobytes() for place in range(len(chunks)))
+    else:
+        frames = (compressor.compress(data) for _, data in chunks)
     return [
-        (digest, frames[place].tobytes() if len(frames[place]) < len(data) else bytes(data))
-        for place, (digest, data) in enumerate(chunks.items())
+        (digest, frame if len(frame) < len(data) else bytes(data))
+        for (digest, data), frame in zip(chunks, frames, strict=True)
     ]
 
 
@@ -38,13 +49,24 @@ class PackWriter:
         self._places = places
         self._marked = marked
         self._pack = PackBuilder()
+        self._job: list[tuple[Digest, Buffer]] = []
+        self._job_bytes = 0
         self._compressing: deque[Future[Encoded]] = deque()
         self._uploading: deque[Future[None]] = deque()
         self.written: dict[Digest, int] = {}
         """The size of each pack closed so far."""
 
-    def add(self, chunks: dict[Digest, Buffer]) -> None:
-        self._compressing.append(self._pool.submit(encode_batch, chunks))
+    def add(self, digest: Digest, data: Buffer) -> None:
+        self._job.append((digest, data))
+        self._job_bytes += len(data)
+        if self._job_bytes >= _JOB_BYTES:
+            self.start_job()
+
+    def start_job(self) -> None:
+        """Start compressing what has been added. Until then it pins the blocks that it was cut from."""
+        if self._job:
+            self._compressing.append(self._pool.submit(encode_batch, self._job))
+            self._job, self._job_bytes = [], 0
         while self._compressing and (len(self._compressing) > _COMPRESSING or self._compressing[0].done()):
             self.add_encoded(self._compressing.popleft().result())
 
@@ -57,6 +79,7 @@ class PackWriter:
 
     def flush(self) -> None:
         """Give every chunk added so far its location."""
+        self.start_job()
         while self._compressing:
             self.add_encoded(self._compressing.popleft().result())
         if len(self._pack):

@@ -53,7 +53,8 @@ def index_source(
             summary.bytes_added += profiles.inherit(store, ref.name, stored.index, stored.locations, warn)
             digests[image.platform] = stored.digest
         writer.confirm()
-        names.publish_name(store, ref, digests)
+        if repair or not _is_named(store, ref, digests):
+            names.publish_name(store, ref, digests)
     return digests, summary
 
 
@@ -93,6 +94,12 @@ def store_image(
         if repair:
             built.summary.images_mended = mend_store(store, soundness, assembly.places, warn)
         return Stored(built.index.digest, built.index, built.locations, built.summary)
+
+
+def _is_named(store: Store, ref: names.ImageRef, digests: dict[str, Digest]) -> bool:
+    with contextlib.suppress(NotFound, Damaged):
+        return digests.items() <= names.load_name(store, ref).platforms.items()
+    return False
 
 
 def _previous(store: Store, ref: names.ImageRef, platform: str) -> Iterator[Digest]:

@@ -70,6 +70,7 @@ def index(
             raise Error("this source suggests no usable name: give one, as in `casfs index SOURCE NAME`") from None
         digests, summary = index_source(target, opened, ref, warn=warn, progress=choose_progress(), repair=repair)
 
+    gc.freeze()  # Spares the interpreter a last, slow collection on its way out.
     platforms = {name: format_digest(digest) for name, digest in digests.items()}
     seconds = round(time.monotonic() - started, 2)
     if as_json:

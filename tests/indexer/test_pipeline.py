@@ -74,6 +74,8 @@ def test_a_known_image_reads_no_layer_and_writes_only_its_name(store, image, tmp
     again, summary = index_into(store, source, "second")
     assert (again, summary.bytes_read, summary.bytes_added, summary.layers_skipped) == (digest, 0, 0, 2)
     assert {key.split("/")[0] for key in store.asked("put")} == {"gc", "history", "names"}
+    index_into(store, source, "second")
+    assert len(store.under("history/second/")) == 1
 
 
 def test_known_layers_with_another_config_make_another_image(store, image):
