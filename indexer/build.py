@@ -1,6 +1,5 @@
 """Makes an image's stored objects from its layers' entries. Equal input gives equal bytes."""
 
-import itertools
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 
@@ -36,6 +35,7 @@ def build_image(
     contents = _Contents(inode.entry.content for inode in inodes if inode.entry.content)
     tree = _Tree(inodes, contents.rows)
     del inodes
+    contents.rows.clear()
     body = msgspec.msgpack.encode(
         IndexTables(
             platform=platform,
@@ -68,17 +68,18 @@ class _Contents:
         self.chunk_sizes = array("I")
         self.ref_rows = array("I")
         self.ref_ends = array("Q")
-        distinct: dict[Digest, tuple[Content, int]] = {}
+        self.rows: dict[Digest, int] = {}
+        unsorted = bytearray()
         for content in contents:
-            if content.digest not in distinct:
-                distinct[content.digest] = content, len(self.ref_rows)
+            if content.digest not in self.rows:
+                self.rows[content.digest] = len(unsorted)
+                first, count, head = len(self.ref_rows), len(content.refs) // CHUNK_REF.size, content.head
+                unsorted += CONTENT.pack(content.digest, content.size, first, count, len(head), head)
                 self._add_refs(content)
-        self.rows = dict(zip(sorted(distinct), itertools.count()))
         self.table = bytearray()
-        for digest in self.rows:
-            content, first = distinct[digest]
-            count = len(content.refs) // CHUNK_REF.size
-            self.table += CONTENT.pack(digest, content.size, first, count, len(content.head), content.head)
+        for row, digest in enumerate(sorted(self.rows)):
+            offset, self.rows[digest] = self.rows[digest], row
+            self.table += unsorted[offset : offset + CONTENT.size]
 
     def _add_refs(self, content: Content) -> None:
         end = len(content.head)

@@ -4,7 +4,6 @@ The image is the superblock, the inodes in index order, then the blocks of direc
 beside their inode. A file is one hole of the right size, with xattrs that send overlayfs to `/<content digest>`.
 """
 
-import stat
 import struct
 from collections.abc import Sequence
 
@@ -108,7 +107,7 @@ def _leaf(inode: Numbered, number: int, xattrs: bytes) -> bytes:
         size = entry.content.size
         return _record(inode, number, _CHUNKED, size, max(size.bit_length() - _BLOCK_BITS, 0), xattrs) + _HOLE
     device = 0
-    if stat.S_ISCHR(inode.mode) or stat.S_ISBLK(inode.mode):
+    if entry.kind in (Kind.CHAR, Kind.BLOCK):
         device = entry.minor & 0xFF | entry.major << 8 | (entry.minor & ~0xFF) << 12
     return _record(inode, number, _PLAIN, 0, device, xattrs)
 
