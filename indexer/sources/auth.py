@@ -40,7 +40,7 @@ class Authorizer:
             # Looked up each time, because what a helper gives can expire too.
             self._credential = find_credential(self._reference, self._options)
             if bearer := re.search(r"(?i)\bbearer\s+(.*)", challenge):
-                fields = parse_keqv_list(item for item in parse_http_list(bearer[1]) if re.fullmatch(r"\w+=.+", item))
+                fields = parse_keqv_list([item for item in parse_http_list(bearer[1]) if re.match(r"\w+=.", item)])
                 self.header = f"Bearer {self._token({key.lower(): value for key, value in fields.items()})}"
             elif (basic := self._basic()) and re.search(r"(?i)\bbasic\b", challenge):
                 self.header = basic

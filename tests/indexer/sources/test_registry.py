@@ -179,6 +179,19 @@ def test_tls_and_basic_auth(image, keys, tmp_path):
             describe(reference, auth_file=login(tmp_path, server.address, username="me", password="wrong"))
 
 
+def test_a_client_certificate(image, keys, tmp_path):
+    tls = {"certificate": str(keys / "ca.crt"), "key": str(keys / "key"), "clientcas": [str(keys / "ca.crt")]}
+    with servers.registry(tmp_path / "registry", {"http": {"tls": tls}}) as server:
+        reference = f"{server.address}/app:1"
+        with pytest.raises(Unavailable, match="connection"):
+            describe(reference, ca_file=keys / "ca.crt")
+        folder = shutil.copytree(keys, tmp_path / ".config/containers/certs.d" / server.address)
+        shutil.copy(keys / "ca.crt", folder / "client.cert")
+        shutil.copy(keys / "key", folder / "client.key")
+        skopeo_copy("--dest-cert-dir", folder, image, f"docker://{reference}")
+        assert read_source(reference) == EXPECTED
+
+
 def signed_token(keys, scope):
     def encode(data):
         return base64.urlsafe_b64encode(data if isinstance(data, bytes) else json.dumps(data).encode()).rstrip(b"=")

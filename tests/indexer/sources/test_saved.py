@@ -31,6 +31,7 @@ from tests.support.layers import (
     write_manifest,
     write_tag,
 )
+from tools import servers
 
 LOWER = layer(directory("etc"), file("etc/motd", "hello" * 1000))
 UPPER = layer(whiteout("etc/motd"), file("new", "new"))
@@ -97,6 +98,25 @@ def test_what_buildah_writes(tmp_path):
         run(*buildah, "commit", "-q", "--format", format, container, target)
         (((entry, data),),) = read_source(target)
         assert (entry.path, entry.uid, entry.gid, data) == (b"f", 7, 8, b"built")
+
+
+def test_estargz_as_ctr_remote_writes_it(layout, short_path):
+    oci_image(layout, LOWER, tag="localhost/app:1")
+    run("tar", "-cf", short_path / "a.tar", "-C", layout, ".")
+    with servers.containerd(short_path / "containerd") as containerd:
+        containerd.ctr("image", "import", "--no-unpack", short_path / "a.tar")
+        containerd.ctr(
+            "image", "convert", "--estargz", "--oci", "localhost/app:1", "localhost/app:2", program="ctr-remote"
+        )
+        containerd.ctr("image", "export", short_path / "b.tar", "localhost/app:2")
+    for scheme in ("oci-archive", "docker-archive"):
+        ((landmark, *files, contents),) = read_source(f"{scheme}:{short_path}/b.tar")
+        assert (landmark[0].path, files, contents[0].path) == (
+            b".no.prefetch.landmark",
+            EXPECTED[0],
+            b"stargz.index.json",
+        )
+        assert describe(f"{scheme}:{short_path}/b.tar")[0] == "localhost/app:2"
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])

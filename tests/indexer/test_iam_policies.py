@@ -1,0 +1,46 @@
+"""The policies in docs/ci.md, as MinIO enforces them."""
+
+import re
+from pathlib import Path
+
+import boto3
+import pytest
+
+from tests.support.layers import file, layer, oci_image
+
+pytestmark = pytest.mark.conda
+
+
+def test_each_policy_allows_its_job(minio, s3_store, node, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/ci.md").read_text()
+    place = s3_store.removeprefix("s3://")
+    page = page.replace("example-images/casfs", place).replace("example-images", minio.bucket)
+    keys = [minio.env["AWS_ACCESS_KEY_ID"], minio.env["AWS_SECRET_ACCESS_KEY"]]
+    sts = boto3.Session(*keys, region_name="us-east-1").client("sts", endpoint_url=minio.url)
+
+    def role(policy):
+        granted = sts.assume_role(RoleArn="arn:aws:iam::111122223333:role/test", RoleSessionName="test", Policy=policy)
+        names = {
+            "ACCESS_KEY_ID": "AccessKeyId",
+            "SECRET_ACCESS_KEY": "SecretAccessKey",
+            "SESSION_TOKEN": "SessionToken",
+        }
+        env = {**minio.env, **{f"AWS_{name}": granted["Credentials"][field] for name, field in names.items()}}
+        return lambda *args, **options: node(*args, "--store", s3_store, env=env, **options)
+
+    def stored(prefix):
+        listing = minio.client().list_objects_v2(Bucket=minio.bucket, Prefix=f"{place.partition('/')[2]}/{prefix}")
+        return listing["KeyCount"]
+
+    reader, indexer, collector = map(role, re.findall(r"```json\n(.*?)```", page, re.DOTALL))
+    source = oci_image(tmp_path / "img", layer(file("f", "data")))
+    assert reader("index", source, "app", check=False).returncode
+    assert stored("") == 0
+    indexer("index", source, "app")
+    assert stored("gc/writers/") == 0
+    reader("verify", "app")
+    assert stored("packs/") == 1
+    collector("rm", "app")
+    for _ in range(2):
+        collector("gc", "--grace", "0s")
+    assert stored("packs/") == 0
