@@ -37,6 +37,7 @@ _KINDS = {
     b"5": Kind.DIRECTORY,
     b"6": Kind.FIFO,
 }
+_EXTENSIONS = {b"x", b"g", b"L", b"K", b"V"}
 _LONG_NAMES = {b"L": b"path", b"K": b"linkpath"}
 _XATTR = b"SCHILY.xattr."
 _ACLS = {b"SCHILY.acl.access": b"system.posix_acl_access", b"SCHILY.acl.default": b"system.posix_acl_default"}
@@ -76,7 +77,7 @@ class TarReader:
         self._earlier_header_bytes = self._header_bytes
         while (block := self._stream.read(BLOCK)) != _END and len(block) == BLOCK:
             header = parse_header(block)
-            if header.type not in b"xgLKV":
+            if header.type not in _EXTENSIONS:
                 return block, header, records + long_names
             data = self._read_extension(number(header.size))
             if header.type == b"x":
@@ -111,7 +112,7 @@ class TarReader:
         stored = _Stored(self._stream, entry.size, entry.path, self._label)
         if header.type == b"S":
             size, numbers = sparse.gnu_map(block, self._read_map_block)
-        elif entry.kind == Kind.FILE and (b"GNU.sparse.size" in pax or b"GNU.sparse.realsize" in pax):
+        elif pax and entry.kind == Kind.FILE and (b"GNU.sparse.size" in pax or b"GNU.sparse.realsize" in pax):
             start = self._stream.position
             size, numbers = sparse.pax_map(records, self._read_map_block)
             stored.left -= self._stream.position - start

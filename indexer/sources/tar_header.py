@@ -3,10 +3,12 @@
 Where dialects or readers disagree, this follows Go's archive/tar, which is what containerd unpacks layers with.
 """
 
+import functools
 import posixpath
 import re
 import struct
 from typing import NamedTuple
+from zlib import adler32
 
 from indexer.limits import quoted
 
@@ -14,6 +16,7 @@ BLOCK = 512
 Records = list[tuple[bytes, bytes]]
 
 _FIELDS = struct.Struct("100s8s8s8s12s12s8sc100s6s2x64x8s8s155s8x4s")
+_OCTAL = b"01234567"
 _TIME = re.compile(rb"(-?)(\d{1,19})(?:\.(\d*))?")
 
 
@@ -44,10 +47,11 @@ class Header(NamedTuple):
 
 def parse_header(block: bytes) -> Header:
     header = Header._make(_FIELDS.unpack(block))
-    unsigned = sum(block.replace(b"\0", b"")) - sum(header.checksum) + 8 * ord(" ")
+    # The low half of Adler-32 is a sum of bytes, far quicker than `sum`, and exact for up to 256 of them.
+    total = (adler32(block[:256], 0) & 0xFFFF) + (adler32(block[256:], 0) & 0xFFFF)
     stated = header.checksum.strip(b" \0")
-    if re.fullmatch(rb"[0-7]+", stated):
-        excess = unsigned - int(stated, 8)
+    if stated and not stated.strip(_OCTAL):
+        excess = total - sum(header.checksum) + 8 * ord(" ") - int(stated, 8)
         # Some old writers sum signed bytes.
         if not excess or excess == 256 * sum(byte > 127 for byte in block):
             return header
@@ -58,13 +62,14 @@ def text(field: bytes) -> bytes:
     return field.partition(b"\0")[0]
 
 
+@functools.lru_cache(1024)  # Modes, owners and times repeat from header to header.
 def number(field: bytes) -> int:
     """Read octal, or the big-endian two's complement that a set top bit announces."""
     if field[0] & 0x80:
         value = int.from_bytes(field, "big", signed=True)
         return value if field[0] & 0x40 else value + (1 << 8 * len(field) - 1)
     digits = field.strip(b" \0")
-    if digits.strip(b"01234567"):
+    if digits.strip(_OCTAL):
         raise ValueError(f"{quoted(field)} is not an octal number")
     return int(digits or b"0", 8)
 
@@ -100,6 +105,9 @@ def parse_records(data: bytes) -> Records:
 
 def clean_path(name: bytes) -> bytes:
     """Spell a name as `Entry.path` does. `..` at the root stays at the root."""
-    if b"\0" in name:
+    if 0 in name:
         raise ValueError(f"the name {quoted(name)} has a zero byte")
-    return posixpath.normpath(b"/" + name).lstrip(b"/")
+    path = name.removeprefix(b"./").strip(b"/")
+    if path.startswith(b".") or path.find(b"/.") >= 0 or path.find(b"//") >= 0:
+        return posixpath.normpath(b"/" + path).lstrip(b"/")
+    return path
