@@ -51,6 +51,7 @@ def with_casfs(config: bytes | None, socket: str, root: str) -> bytes:
             "containerd has discard_unpacked_layers on, so the images on this node could not start under another "
             "snapshotter: turn it off in the node image"
         )
+    # containerd 2.1 and later pull for a proxy snapshotter only on their local path, which annotations select.
     images.update(snapshotter="casfs", disable_snapshot_annotations=False)
     _table(document, ("proxy_plugins", "casfs")).update(type="snapshot", address=socket)
     _table(document, ("proxy_plugins", "casfs", "exports")).update(root=root)
