@@ -1,6 +1,8 @@
 """A store in an S3 bucket. Endpoint, region and credentials are boto3's own settings; boto3 renews what expires."""
 
+import base64
 import contextlib
+import hashlib
 import threading
 from collections.abc import Generator, Iterator
 
@@ -35,8 +37,9 @@ class S3Store(Store):
         yield from ranges.read_range(response, start, length, self._what(key))
 
     def put(self, key: str, data: bytes) -> None:
+        checksum = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
         with self._attempt("write", key) as client:
-            client.api.put_object(Bucket=self._bucket, Key=self._path(key), Body=data)
+            client.api.put_object(Bucket=self._bucket, Key=self._path(key), Body=data, ContentMD5=checksum)
 
     def delete(self, key: str) -> None:
         with self._attempt("delete", key) as client:

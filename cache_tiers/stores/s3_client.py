@@ -35,6 +35,8 @@ def _config() -> botocore.config.Config:
         read_timeout=ranges.READ_TIMEOUT,
         retries={"total_max_attempts": 1, "mode": "standard"},
         tcp_keepalive=True,
+        # A PUT carries a signed Content-MD5, which servers compute anyway. SHA-256 would be a second pass at both ends.
+        s3={"payload_signing_enabled": False},
         # Other makers' servers do not know the checksums that boto3 sends by default.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
@@ -84,7 +86,7 @@ class BucketClient:
         sent = self._sent.request
         if (scope := _SCOPE.match(sent.headers.get("Authorization", b""))) and sent.url.endswith(path):
             self._route = _Route(sent.url.removesuffix(path), scope[1].decode())
-        return body.__enter__()
+        return cast(BaseHTTPResponse, body.__enter__())
 
     def _note_request(self, request: AWSPreparedRequest, **_: object) -> None:
         self._sent.request = request
@@ -95,7 +97,8 @@ class BucketClient:
         request = AWSRequest("GET", route.base_url + path, stream_output=True)
         S3SigV4Auth(self.credentials.get_frozen_credentials(), "s3", route.region).add_auth(request)
         prepared = request.prepare()
-        prepared.headers.update(headers)
+        for name, value in headers.items():
+            prepared.headers[name] = value
         answer = self._pool.send(prepared)
         if answer.status_code in (200, 206):
             return cast(BaseHTTPResponse, answer.raw)
