@@ -20,7 +20,7 @@ from typing import get_args
 import msgspec
 
 from cache_tiers.digest import Digest
-from cache_tiers.errors import Error, NotFound
+from cache_tiers.errors import Damaged, Error, NotFound
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import Store
 from indexer.documents import Part, image_key
@@ -58,10 +58,8 @@ def load_marks(store: Store) -> Marks:
         return MARKS.decode(store.get(MARKS_KEY), f"{MARKS_KEY} in the store {store.url}")
     except NotFound:
         return Marks()
-
-
-def marked_packs(store: Store) -> set[Digest]:
-    return load_marks(store).packs()
+    except Damaged as error:
+        raise Damaged(f"{error}; delete it while no gc runs, and the next gc marks afresh") from error
 
 
 def running_collectors(store: Store, now: float) -> set[str]:

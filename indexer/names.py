@@ -117,17 +117,6 @@ def list_names(store: Store) -> list[ImageRef]:
     return sorted(ref_of_key(info.key) for info in store.list("names/"))
 
 
-def newest_images(store: Store, name: str, platform: str, limit: int = 3) -> list[Digest]:
-    """Return the images that were last published under any tag of `name`, newest first."""
-    found = []
-    with contextlib.suppress(NoStore):
-        heads = sorted(store.list(f"names/{quote_name(name)}/"), key=lambda info: -info.modified)
-        for info in heads[:limit]:
-            with contextlib.suppress(NotFound, Damaged):
-                found.append(resolve(store, ref_of_key(info.key), platform))
-    return list(dict.fromkeys(found))
-
-
 def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest]) -> None:
     """Point these platforms of a name at these images. Its other platforms stay, as matrix builds need.
 
@@ -139,14 +128,17 @@ def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest]) -> N
     _record(store, ref, wanted, _current(store, ref))
 
 
-def remove_name(store: Store, ref: ImageRef) -> dict[str, Digest]:
-    """Return what the name pointed to. The images stay until gc finds that their grace has passed."""
+def check_removable(store: Store, ref: ImageRef) -> None:
     if ref.digest is not None:
         raise Error(f"cannot remove {ref}: give NAME[:TAG]; gc removes an image once it has lost its last name")
-    try:
-        previous = load_name(store, ref).platforms
-    except Damaged:
-        previous = {}
+    with contextlib.suppress(Damaged):
+        load_name(store, ref)
+
+
+def remove_name(store: Store, ref: ImageRef) -> dict[str, Digest]:
+    """Return what the name pointed to. The images stay until gc finds that their grace has passed."""
+    check_removable(store, ref)
+    previous = _current(store, ref)
     _record(store, ref, {_REMOVED: None}, previous)
     return previous
 
@@ -196,7 +188,13 @@ def _record(store: Store, ref: ImageRef, changes: Mapping[str, Digest | None], p
         store.put(stem + quote_name(platform), EVENT.encode(event))
     written = None
     while (deciding := events_in_force(_history(store, ref))) != written:
-        events = [load_event(store, key) for key in deciding.values()]
+        try:
+            events = [load_event(store, key) for key in deciding.values()]
+        except NotFound:
+            # Another writer may have replaced the event, and gc removed it.
+            if events_in_force(_history(store, ref)) == deciding:
+                raise
+            continue
         if platforms := {event.platform: event.digest for event in events if event.digest}:
             store.put(name_key(ref), HEAD.encode(Head(platforms, max(event.time for event in events))))
         else:

@@ -60,11 +60,11 @@ def _rows_of(store: Store, ref: names.ImageRef) -> list[dict[str, Any]]:
         for platform, digest in sorted(head.platforms.items()):
             row = {"image": str(ref), "name": ref.name, "tag": ref.tag, "platform": platform, "size": None}
             rows.append(row | {"digest": format_digest(digest), "profile": False, "updated": moment(head.updated)})
-        for row in rows:
-            digest = head.platforms[row["platform"]]
-            row["size"] = load_index(store, digest).tables.size
+        for listed in rows:
+            digest = head.platforms[listed["platform"]]
+            listed["size"] = load_index(store, digest).tables.size
             with contextlib.suppress(NotFound):
-                row["profile"] = bool(store.stat(image_key(digest, "profile")))
+                listed["profile"] = bool(store.stat(image_key(digest, "profile")))
     except (NotFound, Damaged, Unsupported) as error:
         warn(f"{ref}: {error}")
     return rows
