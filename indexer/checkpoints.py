@@ -67,6 +67,10 @@ class Checkpoint(msgspec.Struct, frozen=True):
         """A later checkpoint of the same launch on the same kind of machine replaces this one."""
         return digest_of(msgspec.msgpack.encode((self.image, self.launch, self.machine), order="sorted")).hex()[:12]
 
+    @property
+    def image_by_digest(self) -> str:
+        return f"{self.name.partition('@')[0]}@{self.image.hex()}"
+
 
 CHECKPOINT = Format("checkpoint", 1, Checkpoint)
 CATALOG = Format("checkpoint-catalog", 1, list[Checkpoint])

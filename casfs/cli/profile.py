@@ -13,7 +13,6 @@ from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.run import ContainerCommand, Seconds, container_options
 from casfs.client import Client
 from casfs.containers.container import Container
-from casfs.containers.process import plan_process
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import Request
 from casfs.containers.runtimes import find_runtime
@@ -45,8 +44,7 @@ def profile(
     with client.container_root(store, image, prefetch=False, record=True) as root:
         for warning in root.warnings:
             warn(warning)
-        process = plan_process(root.config, request)
-        with Container(runtime, root, request, process) as container:
+        with Container(runtime, root, request) as container:
             deadline = time.monotonic() + (duration or math.inf)
             if ready_cmd and succeeds(ready_cmd, container, deadline):
                 raise Error("--ready-cmd succeeds before the container has started: stop whatever answers it")
@@ -57,7 +55,7 @@ def profile(
             store=store,
             digest=root.digest,
             name=None if "@" in image else image,
-            command=process.args,
+            command=container.process.args,
             reads=client.call("recorded", id=root.id),
             replace=replace,
         )

@@ -1,19 +1,23 @@
 """`casfs run`, and the options of every command that starts a container."""
 
+import contextlib
 import functools
+import importlib
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
+from cache_tiers.errors import Error
 from casfs.cli.options import cache_dir_option, store_option
 from casfs.cli.output import complain, warn
-from casfs.client import Client
+from casfs.client import Client, ContainerRoot
 from casfs.containers.request import Request, container_path, parse_env, parse_volumes
-from casfs.containers.runtimes import RUNTIMES, find_runtime
+from casfs.containers.runtimes import RUNTIMES, Runtime, find_runtime
 
 
 class ContainerCommand(click.Command):
@@ -95,33 +99,87 @@ def container_options(function: Callable[..., None]) -> Callable[..., None]:
     return with_request
 
 
-def on_terminal() -> bool:
-    return os.isatty(0) and os.isatty(1)
-
-
 @click.command(cls=ContainerCommand)
 @container_options
+@click.option(
+    "--restore",
+    type=click.Choice(["auto", "always", "never"]),
+    default="auto",
+    help="auto: restore a checkpoint that matches, else boot. always: fail rather than boot.",
+)
 @click.option("--no-prefetch", is_flag=True, help="Do not fetch the image's profile ahead of the container.")
 @click.option("--no-tty", is_flag=True, help="Give the container no terminal, even when run from one.")
-def run(image: str, request: Request, store: str, cache_dir: Path, no_prefetch: bool, no_tty: bool) -> None:
+def run(
+    image: str, request: Request, store: str, cache_dir: Path, restore: str, no_prefetch: bool, no_tty: bool
+) -> None:
     """Run a container from IMAGE, and exit as it does. Needs root.
 
     It has the host's network, and a writable layer that is removed when it ends.
     """
-    runtime = find_runtime(request.runtime)
-    with Client(cache_dir).container_root(store, image, prefetch=not no_prefetch) as root:
-        from casfs.containers.container import Container
-        from casfs.containers.process import CannotExecute, plan_process
+    terminal = os.isatty(0) and os.isatty(1) and not no_tty
+    start = _Start(Client(cache_dir), store, request, find_runtime(request.runtime), not no_prefetch, terminal)
+    with start.mounted(image, checkpoints=restore != "never") as root:
+        if restore == "always" or root.reply.get("checkpoints"):
+            status = start.restore_or_boot(image, root, insist=restore == "always")
+        else:
+            status = start.boot(root)
+    sys.exit(status)
 
-        for warning in root.warnings:
+
+class _Start(NamedTuple):
+    """Imports wait until the mount request is on its way, and an image with no checkpoint never pays for theirs."""
+
+    client: Client
+    store: str
+    request: Request
+    runtime: Runtime
+    prefetch: bool
+    terminal: bool
+
+    @contextlib.contextmanager
+    def mounted(self, image: str, checkpoints: bool) -> Iterator[ContainerRoot]:
+        threading.Thread(target=importlib.import_module, args=["casfs.containers.container"]).start()
+        with self.client.container_root(self.store, image, prefetch=self.prefetch, checkpoints=checkpoints) as root:
+            for warning in root.warnings:
+                warn(warning)
+            yield root
+        for warning in root.late_warnings:
             warn(warning)
-        with Container(runtime, root, request, plan_process(root.config, request)) as container:
+
+    def boot(self, root: ContainerRoot) -> int:
+        from casfs.containers.container import Container
+        from casfs.containers.process import CannotExecute
+
+        with Container(self.runtime, root, self.request) as container:
             try:
-                container.boot(terminal=on_terminal() and not no_tty)
-                status = container.finish()
+                container.boot(self.terminal)
             except CannotExecute as error:
                 complain(f"error: {error}")
-                status = error.status
-    for warning in root.late_warnings:
-        warn(warning)
-    sys.exit(status)
+                return error.status
+            return container.finish()
+
+    def restore_or_boot(self, image: str, root: ContainerRoot, insist: bool) -> int:
+        from casfs.checkpoints.resume import RestoreFailed, find_checkpoint, run_restored
+        from casfs.containers.container import RESTORED, Container
+
+        def give_up(error: Error) -> None:
+            if insist:
+                raise Error(f"{error}; --restore always forbids a boot: see `casfs checkpoint ls`") from error
+            complain(f"booting, as {error}")
+
+        same_image = f"{image.partition('@')[0]}@{root.digest}"
+        try:
+            checkpoint = find_checkpoint(root, self.request, self.runtime)
+        except Error as error:
+            give_up(error)
+            # The daemon held the image's profile back when it saw that there are checkpoints.
+            if self.prefetch:
+                self.client.call("prefetch", store=self.store, image=same_image)
+            return self.boot(root)
+        try:
+            with Container(self.runtime, root, self.request, RESTORED) as container:
+                return run_restored(self.client, self.store, checkpoint, container, self.prefetch, complain)
+        except RestoreFailed as error:
+            give_up(error)
+        with self.mounted(same_image, checkpoints=False) as unspoilt:
+            return self.boot(unspoilt)

@@ -9,19 +9,20 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cache_tiers.errors import Error
-from casfs.containers.process import Process, check_command, find_identity
+from casfs.client import ContainerRoot
+from casfs.containers.process import check_command, find_identity, plan_process
 from casfs.containers.request import Request, Volume
 from casfs.containers.runtimes import Runtime
 from casfs.containers.spec import build_spec
 from casfs.containers.tree import Tree
 
-if TYPE_CHECKING:
-    from casfs.client import ContainerRoot
-
 NOTICES = "/run/casfs"
+CHECKPOINTING = "checkpointing"
+RESTORED = "restored"
+"""The file in `NOTICES` before a container is saved, and the one after it is restored."""
+
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 
@@ -29,12 +30,10 @@ _FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 class Container:
     """A context manager: nothing of the container outlives the block. `notice` marks one that is saved or restored."""
 
-    def __init__(
-        self, runtime: Runtime, root: "ContainerRoot", request: Request, process: Process, notice: str | None = None
-    ) -> None:
+    def __init__(self, runtime: Runtime, root: ContainerRoot, request: Request, notice: str | None = None) -> None:
         self.runtime = runtime
         self.root = root
-        self.process = process
+        self.process = plan_process(root.config, request)
         self.name = f"casfs-{os.urandom(6).hex()}"
         self.bundle = Path(root.directory, self.name)
         self.tree = Tree(str(root.path), request.volumes)
@@ -125,8 +124,8 @@ class Container:
             if self.pid is None or self.wait(5) is None:
                 self._child.kill()
                 self._child.wait()
-        # A runtime that saw its container end has already cleared up, and starting it again would cost 10 ms or more.
-        if any(self._state.glob(f"{self.name}*")):
+        # A runtime that saw its container end has already cleared up, and a sandbox ends with the runsc that made it.
+        if not self.runtime.sandboxed and (self._state / self.name).exists():
             self.control("delete", "--force", self.name)
 
     def _volumes(self) -> list[Volume]:

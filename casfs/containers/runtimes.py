@@ -22,7 +22,8 @@ class Runtime(NamedTuple):
         if not self.sandboxed:
             return []
         # The root already has a writable layer. gVisor cannot save a container that uses the host's sockets.
-        return ["--overlay2=none", "--network=none" if checkpointed else "--network=host"]
+        # It sets no limits and has its own devices, so a cgroup would only be one more thing to clear up.
+        return ["--overlay2=none", "--ignore-cgroups", "--network=none" if checkpointed else "--network=host"]
 
 
 def find_runtime(name: str | None) -> Runtime:

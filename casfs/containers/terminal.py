@@ -10,15 +10,15 @@ import tty
 from pathlib import Path
 from typing import ClassVar
 
+from casfs.containers.rendezvous import listening_in
+
 
 class Console:
     _masters: ClassVar[set[int]] = set()
 
     def __init__(self, bundle: Path) -> None:
-        # A socket's path may have 107 bytes, which a deep cache directory would pass.
-        self._folder = os.open(bundle, os.O_PATH)
-        self.address = f"/proc/{os.getpid()}/fd/{self._folder}/console"
-        self._listener = socket.create_server(self.address, family=socket.AF_UNIX)
+        self._exits = contextlib.ExitStack()
+        self.address, self._listener = self._exits.enter_context(listening_in(bundle))
         self._modes = termios.tcgetattr(0)
         self._thread = threading.Thread(target=self._serve, daemon=True)
 
@@ -29,8 +29,7 @@ class Console:
     def __exit__(self, *exception: object) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._thread.join(2)
-        self._listener.close()
-        os.close(self._folder)
+        self._exits.close()
         with contextlib.suppress(termios.error):
             termios.tcsetattr(0, termios.TCSADRAIN, self._modes)
 

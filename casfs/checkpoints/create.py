@@ -1,0 +1,167 @@
+"""Makes a checkpoint: save, store, restore once as a rehearsal, and only then publish.
+
+The rehearsal proves that the checkpoint restores, and shows what a restore and the first work after it read.
+"""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from cache_tiers.errors import Error, Unavailable, Unsupported
+from cache_tiers.layout import Locations, pack_u32
+from cache_tiers.packs import pack_key
+from cache_tiers.stores.base import Store
+from cache_tiers.stores.opener import open_store
+from casfs.checkpoints.cuda import load_driver
+from casfs.checkpoints.machine import describe_machine
+from casfs.checkpoints.matching import describe_launch
+from casfs.checkpoints.ports import Address
+from casfs.checkpoints.restore import mounted_files, restore
+from casfs.checkpoints.save import Recipe, save
+from casfs.client import Client, ContainerRoot
+from casfs.containers.container import CHECKPOINTING, RESTORED, Container
+from casfs.containers.readiness import succeeds, wait_until
+from casfs.containers.request import Request
+from casfs.containers.runtimes import Runtime, find_runtime
+from indexer import marks, profiles
+from indexer.checkpoints import Checkpoint, catalog_key, checkpoints_of, profile_key, publish_checkpoint, record_key
+from indexer.documents import image_key, load_index, load_locations
+from indexer.pipeline import Stored, store_image
+from indexer.profile_reads import Read, chunk_rows, compact
+from indexer.sources.folder import folder_source
+
+_IDLE_REHEARSAL_SECONDS = 2.0
+_LIBRARY = re.compile(rb"\.so(\.[\d.]+)?$")
+
+
+class Created(NamedTuple):
+    checkpoint: Checkpoint
+    bytes_added: int
+
+
+class _Rehearsal(NamedTuple):
+    file_reads: list[Read]
+    root_reads: list[Read]
+    ports: list[Address]
+    worked: bool
+
+
+class Maker:
+    def __init__(
+        self, client: Client, store_url: str, request: Request, recipe: Recipe, warn: Callable[[str], None]
+    ) -> None:
+        self._client = client
+        self._url = store_url
+        self._request = request
+        self._recipe = recipe
+        self._warn = warn
+        self._runtime: Runtime = find_runtime(request.runtime)
+
+    def create(self, image: str) -> Created:
+        machine = describe_machine(self._runtime, with_gpus=bool(self._request.gpus))
+        if self._request.gpus:
+            if self._runtime.sandboxed:
+                raise Unsupported("the driver cannot reach a process inside runsc to save its GPU: use --runtime runc")
+            load_driver()
+        store = open_store(self._url)
+        with (
+            self._client.container_root(self._url, image, prefetch=False, record=True) as root,
+            marks.writing(store) as writer,
+        ):
+            folder = root.directory / "checkpoint"
+            folder.mkdir(mode=0o700)
+            with Container(self._runtime, root, self._request, CHECKPOINTING) as container:
+                saved = save(container, self._request, self._recipe, folder)
+            digest = bytes.fromhex(root.digest)
+            stored = self._store_files(store, writer, digest, folder)
+            launch = describe_launch(self._runtime.name, container.process, self._request)
+            size = stored.index.tables.size
+            checkpoint = Checkpoint(digest, image, launch, machine, stored.digest, size, time.time(), *saved)
+            rehearsal = self._rehearse(checkpoint)
+            root_reads = rehearsal.root_reads
+            if not rehearsal.worked:
+                # Pages of libraries are not in a checkpoint. Unseen work most likely needs those that the boot did.
+                root_reads += [read for read in self._recorded(root) if _LIBRARY.search(read.path)]
+            checkpoint = msgspec.structs.replace(checkpoint, ports=rehearsal.ports)
+            _publish_file_profile(store, stored, rehearsal.file_reads)
+            _publish(store, writer, checkpoint, root_reads)
+        return Created(checkpoint, stored.summary.bytes_added)
+
+    def _store_files(self, store: Store, writer: marks.Writer, image: bytes, folder: Path) -> Stored:
+        try:
+            earlier = [checkpoint.files for checkpoint in checkpoints_of(store, image)[:2]]
+        except Error:
+            earlier = []
+        # Memory often holds copies of the image's own files, such as weights.
+        (source,) = folder_source(folder, self._warn).images
+        return store_image(store, source, warn=self._warn, similar=[*earlier, image], writer=writer)
+
+    def _rehearse(self, checkpoint: Checkpoint) -> _Rehearsal:
+        with (
+            self._client.container_root(self._url, checkpoint.image_by_digest, prefetch=False, record=True) as root,
+            mounted_files(self._client, self._url, checkpoint, prefetch=False, record=True) as files,
+            Container(self._runtime, root, self._request, RESTORED) as container,
+        ):
+            try:
+                streams, ports = restore(container, checkpoint, files.path)
+            except Error as error:
+                raise Error(f"no checkpoint was made, as the saved container does not restore: {error}") from error
+            streams.connect(None, sys.stderr.fileno(), sys.stderr.fileno())
+            worked = self._first_work(container, ports.discover)
+            return _Rehearsal(self._recorded(files), self._recorded(root), ports.addresses, worked)
+
+    def _first_work(self, container: Container, discover_ports: Callable[[], None]) -> bool:
+        """Return whether the restored container was seen to do any."""
+        command = self._recipe.first_work
+        deadline = time.monotonic() + (self._recipe.timeout if command else _IDLE_REHEARSAL_SECONDS)
+
+        def answered() -> bool:
+            nonlocal worked
+            discover_ports()
+            worked = bool(command and succeeds(command, container, deadline))
+            return worked
+
+        worked = False
+        wait_until(container, answered, deadline)
+        status = container.wait(0)
+        if container.interrupted:
+            raise Error("no checkpoint was made, as casfs was interrupted")
+        if command and not worked:
+            why = f"within {self._recipe.timeout:g} s" if status is None else f"before it exited with status {status}"
+            raise Error(f"no checkpoint was made, as --first-work did not succeed on the restored container {why}")
+        if status:
+            self._warn(f"the container exited with status {status} when it was restored as a rehearsal")
+        return worked or status == 0
+
+    def _recorded(self, root: ContainerRoot) -> list[Read]:
+        return [
+            Read(os.fsencode(path), offset, size) for path, offset, size in self._client.call("recorded", id=root.id)
+        ]
+
+
+def _publish_file_profile(store: Store, files: Stored, reads: list[Read]) -> None:
+    """A restore reads its files nearly whole and in order, so their packs serve as they are, with no hot copy."""
+    reads = compact(files.index, reads)
+    rows = chunk_rows(files.index, reads)
+    profile = profiles.Profile([], reads, pack_u32(rows), Locations.of([files.locations[row] for row in rows]).tables)
+    store.put(image_key(files.digest, "profile"), profiles.PROFILE.encode(profile))
+
+
+def _publish(store: Store, writer: marks.Writer, checkpoint: Checkpoint, reads: list[Read]) -> None:
+    image = checkpoint.image
+    index = load_index(store, image)
+    profile = profiles.build(
+        store, index, load_locations(store, index), [checkpoint.launch.args], compact(index, reads)
+    )
+    needed = [image_key(image, "index"), *map(pack_key, profile.locations.packs)]
+    planned = [record_key(image, checkpoint.id), profile_key(image, checkpoint.id), catalog_key(image)]
+    if writer.claim(image, needed, planned):
+        raise Unavailable(f"gc removed part of {checkpoint.name} while its checkpoint was being made: run this again")
+    writer.confirm()
+    publish_checkpoint(store, checkpoint, profiles.PROFILE.encode(profile))

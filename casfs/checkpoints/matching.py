@@ -1,0 +1,46 @@
+"""Whether a checkpoint can stand in for a boot. The image is already the same: checkpoints are found by its digest."""
+
+from casfs.containers.process import Process
+from casfs.containers.request import Request
+from indexer.checkpoints import Launch, Machine
+
+
+def describe_launch(runtime: str, process: Process, request: Request) -> Launch:
+    volumes = [(volume.source, volume.target, volume.read_only) for volume in request.volumes]
+    return Launch(runtime, process.args, process.env, process.cwd, process.user, volumes, request.gpus or "")
+
+
+def launch_differences(saved: Launch, now: Launch) -> list[str]:
+    """Each is a clause about the checkpoint. Values of variables may be secret, so only their names appear."""
+    variables = sorted({name for name, _ in saved.env.items() ^ now.env.items()})
+    mounts = sorted({target for _, target, _ in set(saved.volumes) ^ set(now.volumes)})
+    clauses = [
+        (saved.runtime != now.runtime, f"was made with {saved.runtime}, not {now.runtime}"),
+        (saved.args != now.args, "has another command"),
+        (bool(variables), f"has another environment ({', '.join(variables)})"),
+        (bool(mounts), f"has other mounts ({', '.join(mounts)})"),
+        (saved.cwd != now.cwd, f"has the working directory {saved.cwd}"),
+        (saved.user != now.user, f"has the user {saved.user or 'root'}"),
+        (saved.gpus != now.gpus, f"was made with --gpus {saved.gpus}" if saved.gpus else "was made without --gpus"),
+    ]
+    return [clause for differs, clause in clauses if differs]
+
+
+def machine_differences(saved: Machine, now: Machine) -> list[str]:
+    if saved.architecture != now.architecture:
+        return [f"was made on the architecture {saved.architecture}, not {now.architecture}"]
+    # Programs choose their code paths once, at start-up, so the node needs every feature that they may have seen.
+    lacking = sorted(set(saved.cpu_features) - set(now.cpu_features))
+    clauses = [
+        (
+            saved.runtime_version != now.runtime_version,
+            f"was made with another runtime version ({saved.runtime_version}; this node has {now.runtime_version})",
+        ),
+        (bool(lacking), f"needs CPU features that this node lacks ({' '.join(lacking[:8])})"),
+        (saved.gpu_models != now.gpu_models, f"needs other GPUs ({', '.join(saved.gpu_models)})"),
+        (
+            saved.gpu_driver != now.gpu_driver,
+            f"needs the GPU driver {saved.gpu_driver}, not {now.gpu_driver or 'none'}",
+        ),
+    ]
+    return [clause for differs, clause in clauses if differs]

@@ -1,0 +1,31 @@
+"""The processes of a container that shares the host's kernel, as /proc shows them."""
+
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+
+from casfs.containers.container import Container
+
+
+def container_pids(container: Container) -> list[int]:
+    """Return the host's IDs for them."""
+    pids: list[int] = json.loads(container.control("ps", "--format=json", container.name).stdout or "null") or []
+    return pids
+
+
+def inner_pid(pid: int) -> int:
+    """Return the ID that the process has inside its container, which a restore keeps."""
+    return int(
+        re.findall(r"^NSpid:.*\s(\d+)$", Path(f"/proc/{pid}/status").read_text(errors="replace"), re.MULTILINE)[0]
+    )
+
+
+def open_files(pid: int) -> list[tuple[str, bool]]:
+    """Return what each descriptor names inside the container, and whether it is open for writing."""
+    files = []
+    for link in Path(f"/proc/{pid}/fd").glob("*"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            files.append((os.readlink(link), bool(link.lstat().st_mode & 0o200)))
+    return files

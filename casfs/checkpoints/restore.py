@@ -1,0 +1,64 @@
+"""Brings a checkpoint back to life. The runtime reads it from a mount, so its memory streams in."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from cache_tiers.errors import Error
+from casfs.checkpoints.layer import apply_layer
+from casfs.checkpoints.obstacles import explain
+from casfs.checkpoints.ports import Ports
+from casfs.checkpoints.streams import Streams
+from casfs.client import Client, ContainerRoot
+from casfs.containers.container import Container
+from indexer.checkpoints import Checkpoint
+
+MEMORY = "memory"
+LAYER = "layer"
+
+
+@contextlib.contextmanager
+def mounted_files(
+    client: Client, store: str, checkpoint: Checkpoint, *, prefetch: bool = True, record: bool = False
+) -> Iterator[ContainerRoot]:
+    image = f"checkpoint/{checkpoint.id}@{checkpoint.files.hex()}"
+    with client.container_root(store, image, prefetch=prefetch, record=record, writable=False) as files:
+        yield files
+
+
+def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[Streams, Ports]:
+    """Return once the container runs, with its streams yet to be connected. After a failure the root is spoilt."""
+    try:
+        apply_layer(files / LAYER, container.root.path)
+    except OSError as error:
+        raise Error(f"its writable layer could not be put back: {error.strerror}") from error
+    streams, ports = Streams(), Ports(container)
+    container.exits.callback(streams.close)
+    container.exits.callback(ports.close)
+    work = container.bundle / "work"
+    log = container.bundle / "restore.json"
+    options = [] if container.runtime.sandboxed else [f"--work-path={work}", "--file-locks"]
+    action = [f"--log={log}", "--log-format=json", "restore", f"--image-path={files / MEMORY}", *options]
+    container.launch(action, terminal=False, streams=streams.theirs)
+    streams.handed_over()
+    if not _comes_up(container, log):
+        raise Error(explain(streams.unread_errors(), work / "restore.log"))
+    if checkpoint.gpu_processes:
+        from casfs.checkpoints.cuda import resume_gpus
+
+        resume_gpus(container, checkpoint.gpu_processes)
+    ports.publish(checkpoint.ports)
+    return streams, ports
+
+
+def _comes_up(container: Container, log: Path) -> bool:
+    while container.pid is None and container.wait(0.004) is None:
+        pass
+    if container.pid is None or not container.runtime.sandboxed:
+        return container.pid is not None
+    # runsc names its sandbox before it restores into it. `state` waits for a restore that is under way.
+    while container.wait(0.01) is None:
+        if json.loads(container.control("state", container.name).stdout or "{}").get("status") == "running":
+            return True
+    return not (log.exists() and '"level":"error"' in log.read_text(errors="replace"))

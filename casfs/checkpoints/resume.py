@@ -1,0 +1,59 @@
+"""The restoring half of `casfs run`: choose a checkpoint, run the container from it, or say why it must boot."""
+
+import base64
+import contextlib
+import sys
+from collections.abc import Callable
+
+from cache_tiers.errors import Error
+from casfs.checkpoints.choice import choose
+from casfs.checkpoints.matching import describe_launch
+from casfs.checkpoints.restore import mounted_files, restore
+from casfs.checkpoints.sockets import spell
+from casfs.client import Client, ContainerRoot
+from casfs.containers.container import Container
+from casfs.containers.process import plan_process
+from casfs.containers.request import Request
+from casfs.containers.runtimes import Runtime
+from indexer.checkpoints import Checkpoint, decode_catalog
+
+
+class RestoreFailed(Error):
+    """The container never ran, and its root may hold part of the checkpoint's writable layer."""
+
+
+def find_checkpoint(root: ContainerRoot, request: Request, runtime: Runtime) -> Checkpoint:
+    data = root.reply.get("checkpoints")
+    catalog = decode_catalog(base64.b64decode(data), bytes.fromhex(root.digest)) if data else []
+    return choose(catalog, describe_launch(runtime.name, plan_process(root.config, request), request), runtime)
+
+
+def run_restored(
+    client: Client,
+    store: str,
+    checkpoint: Checkpoint,
+    container: Container,
+    prefetch: bool,
+    say: Callable[[str], None],
+) -> int:
+    """Return the container's exit status."""
+    with contextlib.ExitStack() as mounts:
+        try:
+            files = mounts.enter_context(mounted_files(client, store, checkpoint, prefetch=prefetch))
+            if prefetch:
+                client.call("prefetch", store=store, image=checkpoint.image_by_digest, checkpoint=checkpoint.id)
+            streams, _ = restore(container, checkpoint, files.path)
+        except Error as error:
+            if container.interrupted:
+                return 128 + container.interrupted
+            raise RestoreFailed(f"checkpoint {checkpoint.id} did not restore: {error}") from error
+        say(f"restored checkpoint {checkpoint.id}{network_note(checkpoint)}")
+        streams.connect(sys.stdin.fileno(), sys.stdout.fileno(), sys.stderr.fileno())
+    return container.finish()
+
+
+def network_note(checkpoint: Checkpoint) -> str:
+    if checkpoint.launch.runtime != "runsc":
+        return ""
+    listening = f", and is reached on {', '.join(map(spell, checkpoint.ports))}" if checkpoint.ports else ""
+    return f" (under runsc it can make no outgoing connection{listening})"

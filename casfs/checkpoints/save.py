@@ -1,0 +1,91 @@
+"""Boots a container, waits until it is ready, and saves its memory and its writable layer into a folder."""
+
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cache_tiers.errors import Error
+from casfs.checkpoints.cuda import suspend_gpus
+from casfs.checkpoints.layer import save_layer
+from casfs.checkpoints.obstacles import explain, find_obstacle
+from casfs.checkpoints.ports import Address, Ports
+from casfs.checkpoints.restore import LAYER, MEMORY
+from casfs.checkpoints.streams import Streams
+from casfs.containers.container import Container
+from casfs.containers.process import check_command
+from casfs.containers.readiness import succeeds, wait_until
+from casfs.containers.request import Request
+
+_SETTLE_SECONDS = 2.0
+
+
+class Recipe(NamedTuple):
+    """When to save a container, and how to try the result."""
+
+    ready_file: str | None
+    ready_cmd: str | None
+    first_work: str | None
+    timeout: float
+    ports: Sequence[Address]
+
+
+class Saved(NamedTuple):
+    ports: list[Address]
+    gpu_processes: list[int]
+
+
+def save(container: Container, request: Request, recipe: Recipe, folder: Path) -> Saved:
+    deadline = time.monotonic() + recipe.timeout
+    streams, ports = Streams(), Ports(container)
+    container.exits.callback(streams.close)
+    container.exits.callback(ports.close)
+
+    def ready() -> bool:
+        if recipe.ready_cmd:
+            ports.discover()
+            return succeeds(recipe.ready_cmd, container, deadline)
+        return container.tree.find(recipe.ready_file or "") is not None
+
+    check_command(container.process, container.tree)
+    if recipe.ready_file and container.tree.find(recipe.ready_file):
+        raise Error(f"{recipe.ready_file} exists before the container has started: remove it, or choose another")
+    if recipe.ready_cmd and succeeds(recipe.ready_cmd, container, deadline):
+        raise Error("--ready-cmd succeeds before the container has started: stop whatever answers it")
+    ports.publish(recipe.ports)
+    container.boot(streams=streams.theirs)
+    streams.handed_over()
+    streams.connect(None, sys.stderr.fileno(), sys.stderr.fileno())
+    if not wait_until(container, ready, deadline):
+        raise Error(f"no checkpoint was made, as {_why_not_ready(container, recipe)}")
+    ports.discover()
+    # The connection that --ready-cmd made may take a moment to close.
+    settled = time.monotonic() + _SETTLE_SECONDS
+    if not wait_until(container, lambda: not find_obstacle(container, request.volumes), settled):
+        obstacle = find_obstacle(container, request.volumes) or _why_not_ready(container, recipe)
+        raise Error(f"no checkpoint was made, as {obstacle}")
+    gpu_processes = suspend_gpus(container) if request.gpus else []
+    _dump(container, folder / MEMORY)
+    container.destroy()
+    save_layer(container.root.upper, folder / LAYER)
+    return Saved(ports.addresses, gpu_processes)
+
+
+def _why_not_ready(container: Container, recipe: Recipe) -> str:
+    if container.interrupted:
+        return "casfs was interrupted"
+    if (status := container.wait(0)) is not None:
+        return f"the container exited with status {status} first: it must keep running once it is ready"
+    sign = "--ready-cmd did not succeed" if recipe.ready_cmd else f"{recipe.ready_file} did not appear"
+    return f"{sign} within {recipe.timeout:g} s: check it, or give a longer --timeout"
+
+
+def _dump(container: Container, folder: Path) -> None:
+    folder.mkdir(mode=0o700)
+    work = container.bundle / "work"
+    # Compressed by the runtime, memory would neither deduplicate nor stream.
+    options = ["--compression=none"] if container.runtime.sandboxed else [f"--work-path={work}", "--file-locks"]
+    done = container.control("checkpoint", f"--image-path={folder}", *options, container.name)
+    if done.returncode:
+        raise Error(f"{container.runtime.name} could not save the container: {explain(done.stderr, work / 'dump.log')}")

@@ -1,0 +1,42 @@
+"""Reads the socket tables of /proc/net, from Linux or gVisor."""
+
+import ipaddress
+import re
+import struct
+from typing import NamedTuple
+
+_ROW = re.compile(r"^\s*\d+: (\w+):(\w{4}) (\w+):(\w{4}) (\w\w)(?:\s+\S+){5}\s+(\d+)", re.MULTILINE)
+_LISTENING = 0x0A
+_UNCONNECTED = 0x07
+
+
+class Socket(NamedTuple):
+    local: tuple[str, int]
+    remote: tuple[str, int]
+    state: int
+    inode: int
+
+    @property
+    def listening(self) -> bool:
+        return self.state == _LISTENING
+
+    @property
+    def connected(self) -> bool:
+        return self.state not in (_LISTENING, _UNCONNECTED)
+
+
+def parse_sockets(table: str) -> list[Socket]:
+    return [
+        Socket((_address(near), int(port, 16)), (_address(far), int(far_port, 16)), int(state, 16), int(inode))
+        for near, port, far, far_port, state, inode in _ROW.findall(table)
+    ]
+
+
+def spell(address: tuple[str, int]) -> str:
+    host, port = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _address(text: str) -> str:
+    words = [int(text[start : start + 8], 16) for start in range(0, len(text), 8)]
+    return str(ipaddress.ip_address(struct.pack(f"={len(words)}I", *words)))

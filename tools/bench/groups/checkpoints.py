@@ -1,0 +1,190 @@
+"""From an empty node to a restored container's first answer."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import requests
+
+from tools import servers
+from tools.bench.commands import CASFS, run
+from tools.bench.jobs import job
+from tools.bench.node import Node, empty_node
+from tools.bench.programs import python
+from tools.bench.results import MB, Result
+from tools.bench.rig import Rig, note
+from tools.bench.stores import APP, copy_store, index, kept_store, plain_store
+
+_SERVER = "text-server"
+_EXAMPLE = Path(__file__).parents[3] / "examples" / _SERVER
+_PORT = 18931
+"""The environment is part of a checkpoint, which is kept between runs, so this cannot be any free port."""
+_URL = f"http://127.0.0.1:{_PORT}/?text="
+_SERVER_OPTIONS = ("-e", f"PORT={_PORT}", _SERVER)
+_IMPORTED_TORCH = python(
+    "import os, time, torch\n"
+    "open('/tmp/ready', 'w').close()\n"
+    "while os.path.exists('/run/casfs/checkpointing'): time.sleep(0.01)\n"
+    "print(torch.ones(3).sum(), flush=True)"
+)
+_TARGETS = {"runsc": 0.6, "runc": 0.8}
+
+Child = subprocess.Popen[str]
+
+
+class Answer(NamedTuple):
+    seconds: float
+    text: str
+
+
+@contextlib.contextmanager
+def _started(command: Sequence[str], env: Mapping[str, str]) -> Iterator[Child]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command, env={**os.environ, **env}, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.terminate()
+
+
+def _failure(child: Child) -> RuntimeError:
+    return RuntimeError(f"{child.args!r} ended with no answer:\n{child.communicate()[1][-3000:]}")
+
+
+def _first_line(child: Child) -> str:
+    if not (child.stdout and (line := child.stdout.readline())):
+        raise _failure(child)
+    return line
+
+
+def _first_response(child: Child) -> str:
+    with requests.Session() as session:
+        session.trust_env = False
+        while child.poll() is None:
+            if servers.accepts(_PORT):
+                response = session.get(_URL + "The quickest way to start a container is", timeout=300)
+                response.raise_for_status()
+                return response.text
+            time.sleep(0.02)
+    raise _failure(child)
+
+
+def _answer(node: Node, listen: Callable[[Child], str], *arguments: str) -> Answer:
+    started = time.perf_counter()
+    with _started([*CASFS, "run", *arguments], node.env) as child:
+        text = listen(child)
+        return Answer(time.perf_counter() - started, text)
+
+
+def _restored(rig: Rig, store: str, listen: Callable[[Child], str], *arguments: str) -> tuple[Answer, servers.Traffic]:
+    with empty_node(rig, store) as node:
+        return _answer(node, listen, "--restore", "always", *arguments), node.traffic()
+
+
+def _add_traffic(result: Result, runtime: str, traffic: Sequence[servers.Traffic]) -> None:
+    result.figure(f"{runtime}: requests", [each.requests for each in traffic])
+    result.figure(f"{runtime}: fetched", [each.bytes / MB for each in traffic], "MB")
+
+
+def _same(answers: Sequence[Answer]) -> None:
+    if len(texts := {answer.text for answer in answers}) != 1:
+        raise RuntimeError(f"a restored container answered differently from a booted one: {texts}")
+
+
+def _make_checkpoints(rig: Rig, store: str, *arguments: str) -> None:
+    with empty_node(rig, store, linked=False) as node:
+        for runtime in _TARGETS:
+            node.casfs("checkpoint", "create", "--runtime", runtime, "--ready-file", "/tmp/ready", *arguments)
+
+
+def _torch_store(rig: Rig) -> str:
+    def fill(store: str) -> None:
+        copy_store(rig, plain_store(rig), store)
+        _make_checkpoints(rig, store, APP, "--", *_IMPORTED_TORCH)
+
+    return kept_store(rig, "checkpoints", fill)
+
+
+@job("restore", "A process that has imported torch, restored on an empty node")
+def restore(rig: Rig, result: Result) -> None:
+    store = _torch_store(rig)
+    with empty_node(rig, store, linked=False) as warm_node:
+        for runtime, target in _TARGETS.items():
+            arguments = ("--runtime", runtime, APP, "--", *_IMPORTED_TORCH)
+            # The first boot brings the files to the node, and the second has the kernel cache them as native files.
+            for _ in range(2):
+                warm_node.casfs("run", "--restore", "never", *arguments)
+                warm_node.settle()
+            boots, restores, traffic = [], [], []
+            for _ in range(rig.runs):
+                boots.append(_answer(warm_node, _first_line, "--restore", "never", *arguments))
+                warm_node.settle()
+                answer, moved = _restored(rig, store, _first_line, *arguments)
+                restores.append(answer)
+                traffic.append(moved)
+                note(f"  {runtime}: restored {answer.seconds:.2f} s, booted warm {boots[-1].seconds:.2f} s")
+            _same(boots + restores)
+            seconds = ([answer.seconds for answer in answers] for answers in (restores, boots))
+            result.ratio(f"{runtime}: first answer against a boot on a warm node", *seconds, at_most=target)
+            _add_traffic(result, runtime, traffic)
+
+
+def _server_image(rig: Rig) -> str:
+    base = rig.image("torch")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    rig.prepared(f"tags/{_SERVER}", lambda _: run(_EXAMPLE / "build", base, env={"PATH": path}))
+    return rig.image(_SERVER)
+
+
+def _server_store(rig: Rig) -> str:
+    source = f"oci:{_server_image(rig)}"
+    # Another text than the one that is timed.
+    ask = shlex.join(["curl", "--fail", "--noproxy", "*", _URL + "Hello"])
+
+    def fill(store: str) -> None:
+        copy_store(rig, plain_store(rig), store)
+        index(rig, store, source, _SERVER)
+        _make_checkpoints(rig, store, "--first-work", ask, *_SERVER_OPTIONS)
+
+    return kept_store(rig, _SERVER, fill)
+
+
+def _pulled_and_booted(rig: Rig) -> Answer:
+    reference, name = rig.pushed(_SERVER), uuid.uuid4().hex
+    with rig.scratch() as scratch, servers.containerd(scratch) as containerd:
+        started = time.perf_counter()
+        run(*containerd.command("image", "pull", "--plain-http", reference))
+        boot = containerd.command("run", "--rm", "--net-host", "--env", f"PORT={_PORT}", reference, name)
+        with _started([str(word) for word in boot], {}) as child:
+            try:
+                text = _first_response(child)
+                return Answer(time.perf_counter() - started, text)
+            finally:
+                with contextlib.suppress(RuntimeError):
+                    run(*containerd.command("task", "kill", "--signal", "KILL", name))
+                child.wait(30)
+
+
+@job("restore-server", "An HTTP server with distilgpt2, restored on an empty node")
+def restore_server(rig: Rig, result: Result) -> None:
+    store = _server_store(rig)
+    pulls = [_pulled_and_booted(rig) for _ in range(rig.baseline_runs)]
+    for runtime in _TARGETS:
+        runs = [_restored(rig, store, _first_response, "--runtime", runtime, *_SERVER_OPTIONS) for _ in range(rig.runs)]
+        _same(pulls + [answer for answer, _ in runs])
+        seconds = [answer.seconds for answer, _ in runs]
+        if pulls:
+            label = f"{runtime}: containerd's pull and boot against the first answer"
+            result.ratio(label, [pull.seconds for pull in pulls], seconds, at_least=10)
+        else:
+            result.figure(f"{runtime}: first answer", seconds, "s")
+        _add_traffic(result, runtime, [traffic for _, traffic in runs])
