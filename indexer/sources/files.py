@@ -100,9 +100,9 @@ def open_archive(path: str) -> Iterator[Archive]:
     label = "standard input" if path in STANDARD_INPUT else path
     with contextlib.ExitStack() as stack:
         with _reading(label):
+            if path in STANDARD_INPUT and (not sys.stdin or sys.stdin.isatty()):
+                raise Error("nothing is piped in: use `docker save IMAGE | casfs index docker-archive:-`")
             file = sys.stdin.buffer if path in STANDARD_INPUT else stack.enter_context(open(path, "rb"))
-            if file.isatty():
-                raise Error(f"{label} is a terminal: pipe an archive in, as in `docker save IMAGE | casfs index ...`")
             codec, blocks = compression.peek(read_blocks(file))
             if codec is None and path not in STANDARD_INPUT and file.seekable():
                 archive = Archive(file, FileStream(file.fileno(), 0, file.seek(0, os.SEEK_END)), label)

@@ -139,7 +139,9 @@ def _classify(error: BaseException, host: str) -> Error:
     if isinstance(root, ssl.SSLCertVerificationError):
         return Error(f"the certificate of {host} is not trusted ({root.verify_message}): give its CA with --ca-file")
     if isinstance(error, ValueError):
-        return Error(f"cannot make a request to {host}, as a URL or a token is malformed: check HTTPS_PROXY and logins")
+        return Error(
+            f"cannot make a request to {host}, as an address or a token is malformed: check it, and HTTPS_PROXY"
+        )
     reason = getattr(root, "strerror", None) or ("timed out" if isinstance(root, TimeoutError) else "it broke off")
     if isinstance(error, requests.exceptions.ProxyError):
         return Unavailable(f"the proxy does not connect us to {host} ({reason}): check HTTPS_PROXY and NO_PROXY")

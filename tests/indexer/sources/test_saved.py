@@ -264,3 +264,9 @@ def test_mistaken_sources(tmp_path, text, message):
     (tmp_path / "text").write_text("hello")
     with pytest.raises(Error, match=message):
         describe(text.format(tmp_path))
+
+
+def test_standard_input_that_is_closed(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(Error, match="nothing is piped in"):
+        describe("docker-archive:-")
