@@ -4,6 +4,7 @@ A chunk's *row* is its place in a `ChunkTable`. `Locations` is a parallel table,
 Numbers are little-endian, as on every machine that casfs runs on.
 """
 
+import bisect
 from array import array
 from collections.abc import Iterable, Sequence
 
@@ -73,6 +74,13 @@ class Locations:
 
     def __len__(self) -> int:
         return len(self.pack)
+
+    def extent(self, pack: Digest) -> int:
+        """Return the offset just past the last of these chunks in a pack, or 0."""
+        if pack not in self.packs:
+            return 0
+        last = self.order[bisect.bisect_right(self.order, self.packs.index(pack), key=self.pack.__getitem__) - 1]
+        return self.offset[last] + self.length[last]
 
     def __getitem__(self, row: int) -> Location:
         return Location(self.packs[self.pack[row]], self.offset[row], self.length[row])

@@ -50,6 +50,16 @@ def decode_chunk(stored: bytes, digest: Digest, size: int) -> bytes:
     return data
 
 
+def unpack_unsized(frame: bytes) -> bytes:
+    """Decompress a chunk whose size is not known. The caller checks the result."""
+    try:
+        if 0 <= zstandard.frame_content_size(frame) <= MAX_CHUNK:
+            return _codecs.decompressor.decompress(frame)
+    except zstandard.ZstdError as error:
+        raise Damaged(f"a chunk is damaged: {error}") from error
+    raise Damaged("a chunk is damaged: its size is wrong")
+
+
 class PackBuilder:
     """Collects encoded chunks into one pack, in the order given."""
 

@@ -99,15 +99,27 @@ class Client:
             log_start = log.tell()
             # -P: the caller's directory must not decide what a root daemon imports.
             command = [sys.executable, "-P", "-m", "casfs", "daemon", "--cache-dir", str(self.layout.root)]
-            daemon = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+            config = {"CASFS_CONFIG": os.path.abspath(path)} if (path := os.environ.get("CASFS_CONFIG")) else {}
+            daemon = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                env=os.environ | config,
+                start_new_session=True,
+            )
             deadline = time.monotonic() + _START_SECONDS
-            while not (connection := self._try_connect()):
-                if daemon.poll() is not None or time.monotonic() > deadline:
-                    log.seek(log_start)
-                    reason = (log.read().strip().splitlines() or [f"see {self.layout.log}"])[-1]
-                    raise Error(f"the daemon did not start: {reason.removeprefix('casfs: error: ')}")
+            while daemon.poll() is None and time.monotonic() < deadline:
+                with contextlib.suppress(NoDaemon):
+                    Client(self.layout.root, start=False).call("ping")
+                    return self._connect()
                 time.sleep(0.01)
-            return connection
+            if connection := self._try_connect():
+                return connection
+            log.seek(log_start)
+            reason = (log.read().strip().splitlines() or [f"see {self.layout.log}"])[-1]
+            raise Error(f"the daemon did not start: {reason.removeprefix('casfs: error: ')}")
 
 
 class ContainerRoot:
@@ -121,6 +133,8 @@ class ContainerRoot:
         self.digest: str = reply["digest"]
         self.config: str = reply["config"]
         self.warnings: list[str] = reply["warnings"]
+        self.checkpoints = bytes.fromhex(reply["checkpoints"]) if reply["checkpoints"] else None
+        """With `checkpoints=True`, the image's catalog of them, if it has one. Its profile is then not prefetched."""
         self.late_warnings: list[str] = []
         """What went wrong while it was mounted; set once it is released."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from cache_tiers.errors import Error
 
 
-def _config_path() -> Path | None:
+def config_path() -> Path | None:
     if named := os.environ.get("CASFS_CONFIG"):
         return Path(named)
     home = "/etc" if os.geteuid() == 0 else os.environ.get("XDG_CONFIG_HOME") or "~/.config"
@@ -19,7 +19,7 @@ def _config_path() -> Path | None:
 @functools.cache
 def from_file() -> dict[str, Any]:
     """Return the TOML file's settings, named as Python parameters: `cache-size` and `cache_size` are one."""
-    if (path := _config_path()) is None:
+    if (path := config_path()) is None:
         return {}
     import tomllib
 

@@ -1,13 +1,12 @@
 """Profiles: what a start reads, with those chunks copied into hot packs in first-use order.
 
-A profile is kept as paths and ranges, so that the next build under the same name can inherit it. It lies outside the index
-digest, and nothing depends on it but speed.
+A profile is kept as paths and ranges, so that the next build under the same name can inherit it. It lies outside the
+index digest, and nothing depends on it but speed.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import quote
 
 import msgspec
 
@@ -20,7 +19,9 @@ from cache_tiers.spans import Part, Span, gather
 from cache_tiers.stores.base import Store
 from indexer.documents import image_key, load_index
 from indexer.index import Index
-from indexer.profile_reads import Read, carry_over, chunk_rows, compact
+from indexer.marks import writing
+from indexer.names import quote_name
+from indexer.profile_reads import Read, carry_over, chunk_rows, compact, content_rows
 
 HOT_PACK_SIZE = 128 << 20
 _MAX_OLD_PACKS = 3
@@ -35,6 +36,8 @@ class Profile(msgspec.Struct, frozen=True):
     """u32: the chunks of `reads`, as rows of the index."""
     locations: LocationTables
     """Parallel to `rows`."""
+    contents: bytes
+    """u32: the files of `reads`, as rows of the index's contents, so that a node need not look paths up."""
 
 
 class Lineage(msgspec.Struct):
@@ -48,7 +51,7 @@ LINEAGE = Format("lineage", 1, Lineage)
 
 
 def lineage_key(name: str, platform: str) -> str:
-    return f"lineage/{quote(name, safe='')}/{quote(platform, safe='')}"
+    return f"lineage/{quote_name(name)}/{quote_name(platform)}"
 
 
 def decode_profile(data: bytes, digest: Digest) -> Profile:
@@ -78,7 +81,8 @@ def publish(
     commands = [*(old.commands if old else []), command]
     commands = [list(each) for each in dict.fromkeys(map(tuple, commands))]
     reads = compact(index, [*(old.reads if old else []), *reads])
-    return _write(store, index, locations, commands, reads, _hot_chunks(index, old) if old else {})
+    profile, written = build(store, index, locations, commands, reads, _hot_chunks(index, old) if old else {})
+    return profile, _write(store, index, profile, written)
 
 
 def bequeath(store: Store, name: str, index: Index) -> None:
@@ -104,7 +108,8 @@ def inherit(store: Store, name: str, index: Index, locations: Locations, warn: C
             # An image that shares no path with it is no rebuild, and must not end the line.
             if not (reads := carry_over(old_index, old.reads, index)):
                 return 0
-            _, written = _write(store, index, locations, old.commands, reads, _hot_chunks(old_index, old))
+            hot = _hot_chunks(old_index, old)
+            written = _write(store, index, *build(store, index, locations, old.commands, reads, hot))
         bequeath(store, name, index)
         return written
     except (NotFound, Damaged, Unsupported) as error:
@@ -124,7 +129,7 @@ def repair(store: Store, index: Index, locations: Locations) -> int:
     try:
         _download(store, index, dict(zip(view_u32(profile.rows), _each(profile.locations), strict=True)))
     except (NotFound, Damaged):
-        return _write(store, index, locations, profile.commands, profile.reads, {})[1]
+        return _write(store, index, *build(store, index, locations, profile.commands, profile.reads))
     return 0
 
 
@@ -137,14 +142,15 @@ def _hot_chunks(index: Index, profile: Profile) -> dict[Digest, Location]:
     return dict(zip(map(index.chunks.digest, view_u32(profile.rows)), _each(profile.locations), strict=True))
 
 
-def _write(
+def build(
     store: Store,
     index: Index,
     locations: Locations,
     commands: list[list[str]],
     reads: list[Read],
-    hot: dict[Digest, Location],
+    hot: Mapping[Digest, Location] = {},
 ) -> tuple[Profile, int]:
+    """Write the hot packs that `hot` does not make needless. Return the profile, unwritten, and the bytes written."""
     rows = chunk_rows(index, reads)
     placed = _worth_keeping(store, {row: hot[d] for row in rows if (d := index.chunks.digest(row)) in hot})
     fresh = [row for row in rows if row not in placed]
@@ -159,10 +165,18 @@ def _write(
         store.put(pack_key(pack), data)
         written += len(data)
         placed |= {row: where[index.chunks.digest(row)] for row in batch}
-    profile = Profile(commands, reads, pack_u32(rows), Locations.of([placed[row] for row in rows]).tables)
+    contents = pack_u32(dict.fromkeys(content_rows(index, (read.path for read in reads)).values()))
+    tables = Locations.of([placed[row] for row in rows]).tables
+    return Profile(commands, reads, pack_u32(rows), tables, contents), written
+
+
+def _write(store: Store, index: Index, profile: Profile, written: int) -> int:
     document = PROFILE.encode(profile)
-    store.put(image_key(index.digest, "profile"), document)
-    return profile, written + len(document)
+    with writing(store) as writer:
+        if lost := writer.claim(index.digest, needed=map(pack_key, profile.locations.packs)):
+            raise NotFound(f"gc removed {lost[0]} while the profile was being written: record it again")
+        store.put(image_key(index.digest, "profile"), document)
+    return written + len(document)
 
 
 def _take(rows: list[int], locations: Locations) -> list[int]:

@@ -1,10 +1,23 @@
 """Options that several commands share. `store` reaches a command as an absolute path or a URL."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from casfs import settings
+
+
+class Size(click.ParamType):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        import humanfriendly
+
+        try:
+            return humanfriendly.parse_size(str(value))
+        except humanfriendly.InvalidSize:
+            self.fail(f"{value!r} is not a size, such as 500M, 50G or 1.5GiB", param, ctx)
 
 
 def _store(context: click.Context, parameter: click.Parameter, value: str | None) -> str:

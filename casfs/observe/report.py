@@ -1,7 +1,8 @@
 """The stats document: what `/stats` serves and `casfs stats --json` prints.
 
-Counts start at zero when the serving process starts. Tier hits and misses count what containers asked for, once for each
-chunk of each FUSE read, and never prefetch. A read that waited for a prefetch under way is a miss in memory and on disk.
+Counts start at zero when the serving process starts. Tier hits and misses count what containers asked for, once for
+each chunk of each FUSE read, and never prefetch. A read that waited for a prefetch under way is a miss in memory and on
+disk.
 """
 
 import msgspec

@@ -1,0 +1,186 @@
+"""The read-through path: memory, disk, then the network. No chunk leaves here unchecked.
+
+Fetched chunks rest on the disk as they came, and are checked each time that they are taken from there. Most of a window
+is never read, so checking on arrival would spend the start's CPU on bytes that nobody wants.
+"""
+
+import time
+from collections.abc import Iterable
+
+import structlog
+import tenacity
+import trio
+
+from cache_tiers.counters import Counters
+from cache_tiers.digest import Digest, digest_of
+from cache_tiers.disk import Disk
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
+from cache_tiers.fetcher import Fetcher
+from cache_tiers.flights import Flight, Origin, Why
+from cache_tiers.memory import Memory
+from cache_tiers.packs import decode_chunk, pack_key
+from cache_tiers.spans import Part, gather, window_rows
+from cache_tiers.stores.base import NoStore
+
+InFile = tuple[Digest, int]
+"""A whole file that has the chunk, if it is on the disk, and the chunk's offset in it."""
+Fetched = tuple[bytes, bool]
+"""A chunk, and whether the shared cache had it."""
+
+# A pack that is missing or wrong this many times running, with fresh locations, will not mend by waiting.
+_LASTING = 8
+
+log = structlog.get_logger()
+
+
+class Tiers:
+    def __init__(self, memory: Memory, disk: Disk, fetcher: Fetcher, counters: Counters, patience: float) -> None:
+        self.memory = memory
+        self.disk = disk
+        self.fetcher = fetcher
+        self.counters = counters
+        self.patience = patience
+        """Seconds for which a read keeps trying."""
+
+    def holds(self, digest: Digest) -> bool:
+        return digest in self.disk.chunks or self.memory.has_stored(digest)
+
+    def lacking(self, parts: Iterable[Part]) -> list[Part]:
+        return [part for part in parts if part.digest not in self.fetcher.flights and not self.holds(part.digest)]
+
+    def fetch(self, origin: Origin, rows: Iterable[int], why: Why, sizes: Iterable[int] = ()) -> list[Flight]:
+        """Ask for those of the chunks that are neither here nor on their way."""
+        return self.fetcher.fetch(origin, gather(self.lacking(map(origin.part, rows)), sizes), why)
+
+    def local(self, digest: Digest, size: int) -> bytes | None:
+        """Return a chunk that is on this node, counting nothing. Any thread may call this."""
+        return self.memory.get(digest) or self._from_segment(digest, size)
+
+    def cached(self, origin: Origin, row: int, in_file: InFile) -> bytes | None:
+        """Return a chunk that a container asks for, if that needs no waiting."""
+        start = time.monotonic()
+        digest, size = origin.chunks.digest(row), origin.chunks.sizes[row]
+        counters = self.counters
+        counters.prefetch_used += origin.unused.pop(digest, 0)
+        if data := self.memory.get(digest):
+            counters.memory.hit(time.monotonic() - start, size)
+            return data
+        counters.memory.misses += 1
+        if data := self._from_file(digest, size, in_file) or self._from_segment(digest, size):
+            self.memory.put(digest, data)
+            counters.disk.hit(time.monotonic() - start, size)
+            return data
+        counters.disk.misses += 1
+        return None
+
+    async def demand(self, origin: Origin, row: int, window: bool) -> bytes:
+        """Wait for a chunk that `cached` did not have. With `window`, its neighbours come in the same request."""
+        start = time.monotonic()
+        counters = self.counters
+        counters.waiting += 1
+        try:
+            data, from_shared = await self.obtain(origin, row, window)
+        except Error:
+            counters.shared.misses += 1
+            counters.store.misses += 1
+            raise
+        finally:
+            waited = time.monotonic() - start
+            counters.waiting -= 1
+            counters.waited_seconds += waited
+            origin.waited += waited
+            origin.note(start, "wait")
+        (counters.shared if from_shared else counters.store).hit(waited)
+        counters.shared.misses += not from_shared
+        return data
+
+    async def obtain(self, origin: Origin, row: int, window: bool = False) -> Fetched:
+        """Keep trying for a chunk, with back-off, until the patience is spent or its pack is clearly lost."""
+        lasting = 0
+
+        def spent(state: tenacity.RetryCallState) -> bool:
+            return lasting >= _LASTING or (state.seconds_since_start or 0) >= self.patience
+
+        def passing(error: BaseException) -> bool:
+            return isinstance(error, Error)
+
+        async def attempt(again: bool) -> Fetched:
+            nonlocal lasting
+            try:
+                return await self._attempt(origin, row, window, direct=lasting > 0)
+            except (Damaged, NotFound, Denied) as error:
+                # Credentials get renewed, and a network file system comes back: only these two are lasting.
+                lasting += not isinstance(error, Denied | NoStore)
+                if again:
+                    await origin.relocate()
+                raise
+
+        try:
+            return await attempt(False)
+        except Error:
+            self.counters.retries += 1
+        retrying = tenacity.AsyncRetrying(
+            sleep=trio.sleep,
+            retry=tenacity.retry_if_exception(passing),
+            wait=tenacity.wait_random_exponential(multiplier=0.02, max=2),
+            stop=spent,
+            before_sleep=self._count_retry,
+            reraise=True,
+        )
+        return await retrying(attempt, True)
+
+    def _count_retry(self, state: tenacity.RetryCallState) -> None:
+        self.counters.retries += 1
+
+    async def _attempt(self, origin: Origin, row: int, window: bool, direct: bool) -> Fetched:
+        digest, size = origin.chunks.digest(row), origin.chunks.sizes[row]
+        if digest not in self.fetcher.flights:
+            if data := self.local(digest, size):
+                return data, False
+            rows = window_rows(origin.locations, row) if window else []
+            # The first span is the one with the chunk. Others lie beyond a stretch that is here already.
+            spans = gather([origin.part(row), *self.lacking(map(origin.part, rows))])
+            self.fetcher.fetch(origin, spans[:1], Why.DEMAND, direct)
+            if window:
+                origin.missed(row)
+        flight = self.fetcher.flights[digest]
+        try:
+            stored = await self.fetcher.wait(flight, digest)
+        except Error as error:
+            # A hot pack, or another image's store, is no reason to give up on this chunk's own pack.
+            raise error if flight.span.pack == origin.locations[row].pack else Unavailable(str(error)) from None
+        self.counters.prefetch_used += origin.unused.pop(digest, 0)
+        try:
+            data = self.memory.get(digest) or decode_chunk(stored, digest, size)
+        except Damaged as error:
+            await flight.done.wait()
+            self._disown(digest)
+            raise Damaged(f"{error} in {pack_key(flight.span.pack)}: run `casfs verify`") from error
+        self.memory.put(digest, data)
+        return data, flight.from_shared
+
+    def _from_file(self, digest: Digest, size: int, in_file: InFile) -> bytes | None:
+        if self.disk.loaded and not self.disk.has(in_file[0]):
+            return None
+        data = self.disk.read(*in_file, size)
+        if data is None or digest_of(data) == digest:
+            return data
+        log.warning("removed a damaged file from the cache", file=in_file[0].hex())
+        self.counters.errors["damaged"] += 1
+        self.disk.drop(in_file[0])
+        return None
+
+    def _from_segment(self, digest: Digest, size: int) -> bytes | None:
+        stored = self.disk.read_chunk(digest)
+        if stored is None and (stored := self.memory.get_stored(digest)) is None:
+            return None
+        try:
+            return decode_chunk(stored, digest, size)
+        except Damaged:
+            self._disown(digest)
+            return None
+
+    def _disown(self, digest: Digest) -> None:
+        self.counters.errors["damaged"] += 1
+        self.disk.chunks.drop_chunk(digest)
+        self.memory.drop_stored(digest)

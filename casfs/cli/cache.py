@@ -1,0 +1,117 @@
+"""`casfs warm` and `casfs cache`."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+
+from casfs.cli.options import Size, cache_dir_option, json_option, store_option
+from casfs.cli.output import complain, print_json, print_table, printable, size, warn
+from casfs.client import Client
+
+
+@contextlib.contextmanager
+def _progress(what: str) -> Iterator[Callable[[list[int]], None]]:
+    """A bar on a terminal; in a log, a line every few seconds."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(escape(printable(what)), total=None)
+            yield lambda state: bar.update(task, completed=state[0], total=state[1])
+        return
+    told = time.monotonic() - 3
+
+    def tell(state: list[int]) -> None:
+        nonlocal told
+        if state[1] and time.monotonic() >= told + 3:
+            told = time.monotonic()
+            complain(f"{what}: {state[0] / state[1]:.0%}")
+
+    yield tell
+
+
+def _share(image: dict[str, int]) -> str:
+    return f"{size(image['resident'])} of {size(image['size'])}"
+
+
+@click.command()
+@click.argument("image")
+@click.option("--all", "everything", is_flag=True, help="Fetch every file, not only those in the profile.")
+@click.option("--pin", is_flag=True, help="Never evict it. Pinning a tag again moves the pin to its new image.")
+@click.option("--unpin", is_flag=True, help="Remove the pin, and fetch nothing.")
+@store_option
+@cache_dir_option
+@json_option
+def warm(image: str, everything: bool, pin: bool, unpin: bool, store: str, cache_dir: Path, as_json: bool) -> None:
+    """Bring IMAGE's profile and checkpoints, or all of it, to this node."""
+    if unpin:
+        if pin or everything:
+            raise click.UsageError("--unpin goes with neither --pin nor --all")
+        Client(cache_dir).call("unpin", store=store, image=image)
+        return print_json({"image": image, "pinned": False}) if as_json else click.echo(f"unpinned {printable(image)}")
+    with _progress(f"warming {image}") as progress:
+        reply = Client(cache_dir).call("warm", progress, store=store, image=image, everything=everything, pin=pin)
+    for warning in reply.pop("warnings"):
+        warn(warning)
+    if as_json:
+        return print_json(reply)
+    pinned = ", pinned" if reply["pinned"] else ""
+    click.echo(f"{reply['image']}: fetched {size(reply['fetched'])}; {_share(reply)} on this node{pinned}")
+
+
+@click.group()
+def cache() -> None:
+    """List, prune and check this node's cache."""
+
+
+@cache.command("ls")
+@cache_dir_option
+@json_option
+def list_cache(cache_dir: Path, as_json: bool) -> None:
+    """List the images that are on this node, and the writable layers that it keeps."""
+    reply = Client(cache_dir).call("cache_list")
+    if as_json:
+        return print_json(reply)
+    rows = [
+        (", ".join(each["names"]), each["digest"][:19], _share(each), each["mounts"], "yes" if each["pinned"] else "")
+        for each in reply["images"]
+    ]
+    print_table(["IMAGE", "DIGEST", "ON THIS NODE", "MOUNTS", "PINNED"], rows)
+    if layers := reply["writable_layers"]:
+        click.echo()
+        print_table(["WRITABLE LAYER AT", "IMAGE", "KEPT IN"], [(x["target"], x["image"], x["path"]) for x in layers])
+    click.echo(f"\n{size(reply['used'])} of {size(reply['limit'])} used")
+
+
+@cache.command()
+@click.option("--keep", type=Size(), default="0", help="Stop once the cache is this small.")
+@cache_dir_option
+@json_option
+def prune(keep: int, cache_dir: Path, as_json: bool) -> None:
+    """Evict what no mounted or pinned image needs, least recently used first. Writable layers stay."""
+    reply = Client(cache_dir).call("cache_prune", keep=keep)
+    if as_json:
+        return print_json(reply)
+    click.echo(f"freed {size(reply['freed'])}; {size(reply['used'])} is left")
+
+
+@cache.command()
+@cache_dir_option
+@json_option
+def verify(cache_dir: Path, as_json: bool) -> None:
+    """Check all cached data against its digests. What is damaged is removed, and the exit status is then 1."""
+    with _progress("checking the cache") as progress:
+        reply = Client(cache_dir).call("cache_verify", progress)
+    for target in reply["remount"]:
+        warn(f"{target} may go on showing a damaged file: unmount it, and mount it again")
+    if as_json:
+        print_json(reply)
+    else:
+        click.echo(f"checked {reply['checked']} files; {reply['damaged']} were damaged, and will be fetched again")
+    sys.exit(1 if reply["damaged"] else 0)

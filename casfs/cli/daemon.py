@@ -1,0 +1,173 @@
+"""`casfs daemon` and `casfs shutdown`."""
+
+import fcntl
+import importlib.util
+import math
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cache_tiers.errors import Error
+from casfs import settings
+from casfs.cli.options import Size, cache_dir_option, store_option
+from casfs.cli.output import complain
+from casfs.client import Client, NoDaemon
+from casfs.daemon.config import Config
+from casfs.snapshotter import DEFAULT_ROOT
+
+_MIN_CACHE = 1_000_000
+
+
+class _Timeout(click.ParamType):
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        import humanfriendly
+
+        if str(value).strip().lower() == "never":
+            return math.inf
+        try:
+            if (seconds := humanfriendly.parse_timespan(str(value))) > 0:
+                return seconds
+        except humanfriendly.InvalidTimespan:
+            pass
+        self.fail(f"{value!r} is not a length of time, such as 30s or 5m, or `never`", param, ctx)
+
+
+class _WithFile(click.Command):
+    """Takes defaults from the TOML file, and refuses a key that is no option."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        values = settings.from_file()
+        known = {option.name for option in self.params} - {"reload", "check"}
+        for key, value in values.items():
+            if key not in known or isinstance(value, list | dict):
+                names = ", ".join(sorted(str(name).replace("_", "-") for name in known))
+                raise Error(f"{settings.config_path()} sets {key!r}, but can only give a plain value to: {names}")
+        ctx.default_map = {key: value if isinstance(value, bool) else str(value) for key, value in values.items()}
+        return super().parse_args(ctx, args)
+
+
+def _setting(*names: str, **details: Any) -> Any:
+    variable = "CASFS_" + names[0].partition("/")[0].removeprefix("--").replace("-", "_").upper()
+    return click.option(*names, envvar=variable, show_envvar=True, **details)
+
+
+@click.command(cls=_WithFile)
+@_setting(
+    "--listen", metavar="[HOST:]PORT", help="Serve /stats, /metrics, /healthz and a status page. HOST: 127.0.0.1."
+)
+@_setting("--cache-size", type=Size(), default="50G", show_default=True, help="The most disk that the cache takes.")
+@_setting("--memory-size", type=Size(), default="256M", show_default=True, help="The size of the memory tier.")
+@_setting(
+    "--read-timeout",
+    type=_Timeout(),
+    default="5m",
+    show_default=True,
+    help="How long a read keeps trying the store before it fails with EIO, or `never`.",
+)
+@_setting(
+    "--shared-cache", metavar="URL", help="A Valkey or Redis cache that nodes share: redis://HOST or rediss://HOST."
+)
+@_setting(
+    "--snapshotter", metavar="SOCKET", type=click.Path(resolve_path=True), help="Serve containerd on this socket."
+)
+@_setting(
+    "--snapshotter-root",
+    metavar="DIR",
+    type=click.Path(resolve_path=True),
+    default=str(DEFAULT_ROOT),
+    help="Where snapshots are kept. Default: under containerd's root.",
+)
+@_setting("--lazy/--no-lazy", default=True, help="With --no-lazy, containerd pulls every new layer as usual.")
+@_setting("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@store_option
+@cache_dir_option
+@click.option("--reload", is_flag=True, help="Have the running daemon load new code and settings. Mounts carry on.")
+@click.option("--check", is_flag=True, help="Check the settings and the installation, and start nothing.")
+def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
+    """Run a cache's daemon in the foreground. `casfs mount` starts one in the background when none runs.
+
+    Each setting can also stand in /etc/casfs/config.toml (without root: ~/.config/casfs/config.toml), or in the file
+    that CASFS_CONFIG names. The store is the snapshotter's: other requests name their own. Credentials are always the
+    daemon's.
+    """
+    if reload:
+        return _reload(Client(cache_dir, start=False))
+    from casfs.daemon.holder import hold
+
+    config = Config(cache_dir=str(cache_dir), **options)
+    _check(config)
+    if not check:
+        sys.exit(hold(config))
+    from casfs.daemon import server  # noqa: F401
+
+    click.echo(config.cache_dir)
+
+
+def _check(config: Config) -> None:
+    from casfs.daemon.holder import split_address
+    from casfs.mounts.support import fuse_obstacle
+
+    if obstacle := fuse_obstacle():
+        raise Error(obstacle)
+    if config.listen:
+        split_address(config.listen)
+    if config.cache_size < _MIN_CACHE:
+        raise Error(f"a cache of {config.cache_size} bytes is too small: give --cache-size a unit, as in 50G")
+    if config.snapshotter and os.geteuid() != 0:
+        raise Error("--snapshotter needs root")
+    for wanted, module, option in (
+        (config.snapshotter, "grpc", "snapshotter"),
+        (config.shared_cache, "redis", "shared-cache"),
+    ):
+        if wanted and importlib.util.find_spec(module) is None:
+            raise Error(f"--{option} needs an extra: in the casfs checkout, run `pip install '.[{option}]'`")
+
+
+def _reload(client: Client) -> None:
+    before = client.call("ping")
+    failure = client.layout.reload_error
+    failure.unlink(missing_ok=True)
+    try:
+        os.kill(before["holder_pid"], signal.SIGHUP)
+    except ProcessLookupError:
+        raise Error("the daemon's holder has died, so it cannot reload: run `casfs shutdown` when you can") from None
+    deadline = time.monotonic() + 120
+    while True:
+        now = client.call("ping")
+        if failure.exists() and (reason := failure.read_text()):
+            raise Error(reason)
+        if now["pid"] != before["pid"]:
+            return complain(f"reloaded: the daemon is now casfs {now['version']}")
+        if time.monotonic() > deadline:
+            raise Error("the daemon did not reload within 2 minutes: see its log")
+        time.sleep(0.05)
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="Unmount everything first. Containers that use the mounts fail.")
+@cache_dir_option
+def shutdown(cache_dir: Path, force: bool) -> None:
+    """Stop this cache's daemon. Refuses while images are mounted, unless --force. Writable layers are kept."""
+    client = Client(cache_dir, start=False)
+    try:
+        client.call("shutdown", force=force)
+    except NoDaemon:
+        # Only a daemon knows how to clear the mounts that a killed one left.
+        if not client.layout.pid.exists():
+            return complain(f"no daemon is running for the cache {cache_dir}")
+        Client(cache_dir).call("shutdown", force=force)
+    deadline = time.monotonic() + 60
+    with client.layout.lock.open() as lock:
+        while time.monotonic() < deadline:
+            try:
+                return fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.01)
+    raise Error(f"the daemon has not stopped after a minute: see {client.layout.log}")

@@ -1,0 +1,102 @@
+"""`casfs mount`, `casfs umount` and `casfs mounts`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from cache_tiers.errors import Error
+from casfs.cli.options import cache_dir_option, json_option, store_option
+from casfs.cli.output import complain, print_json, print_table, printable, warn
+from casfs.client import Client, NoDaemon
+
+_FIELDS = ("image", "digest", "target", "mode", "writable", "purpose")
+
+
+def _shown(mount: dict[str, object]) -> dict[str, object]:
+    return {field: mount[field] for field in _FIELDS} | {"digest": f"blake3:{mount['digest']}"}
+
+
+@click.command()
+@click.argument("image")
+@click.argument("directory", metavar="DIR")
+@click.option(
+    "--mode",
+    type=click.Choice(["auto", "kernel", "fuse"]),
+    default="auto",
+    help="Kernel mode reads cached files at native speed, and needs root and Linux 6.5. Default: that if it works.",
+)
+@click.option("--rw", is_flag=True, help="Add a writable layer, kept for the next mount of IMAGE on DIR. Needs root.")
+@click.option("--fill", is_flag=True, help="After the start, fetch the rest of the image at low priority.")
+@click.option("--no-prefetch", is_flag=True, help="Do not fetch the image's profile.")
+@store_option
+@cache_dir_option
+@json_option
+def mount(
+    image: str,
+    directory: str,
+    mode: str,
+    rw: bool,
+    fill: bool,
+    no_prefetch: bool,
+    store: str,
+    cache_dir: Path,
+    as_json: bool,
+) -> None:
+    """Mount IMAGE (NAME[:TAG] or NAME@DIGEST) on DIR, and return once it is usable. Files arrive as they are read."""
+    target = os.path.realpath(directory)
+    options = {"mode": mode, "rw": rw, "fill": fill, "prefetch": not no_prefetch}
+    client = Client(cache_dir)
+    reply = client.call("mount", id=os.urandom(8).hex(), store=store, image=image, target=target, **options)
+    if not os.path.ismount(target):
+        client.call("umount", target=target)
+        raise Error("the daemon is in another mount namespace: run `casfs shutdown`, or give another --cache-dir")
+    for warning in reply["warnings"]:
+        warn(warning)
+    if as_json:
+        print_json(_shown(reply) | {"why": reply["why"]})
+    else:
+        click.echo(printable(f"mounted {image} on {target} in {reply['mode']} mode ({reply['why']})"))
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@click.option("--force", is_flag=True, help="Unmount even if it is in use. Those who use it may get errors.")
+@click.option("--discard", is_flag=True, help="Delete its writable layer, or those that earlier mounts on DIR left.")
+@cache_dir_option
+def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
+    """Unmount DIR. Changes in a writable layer are kept, unless --discard."""
+    from casfs.mounts import syscalls
+
+    target = os.path.realpath(directory)
+    client = Client(cache_dir, start=cache_dir.exists())
+    mounted = syscalls.mount_sources().get(target) == syscalls.SOURCE
+    if not mounted and not discard:
+        raise Error(f"{target} is not a casfs mount: see `casfs mounts`")
+    try:
+        reply = client.call("umount", target=target, force=force, discard=discard)
+    except Error:
+        # A daemon that had to be started has already cleared the mounts of the one before it.
+        if not mounted or target in syscalls.mount_sources():
+            raise
+        return
+    if reply["kept"]:
+        complain(f"the changes are kept in {reply['kept']}, until `casfs umount --discard`")
+
+
+@click.command()
+@cache_dir_option
+@json_option
+def mounts(cache_dir: Path, as_json: bool) -> None:
+    """List what this cache's daemon has mounted."""
+    try:
+        found = [_shown(each) for each in Client(cache_dir, start=False).call("mounts")]
+    except NoDaemon:
+        found = []
+    if as_json:
+        return print_json(found)
+    rows = [
+        (each["image"], each["mode"], "rw" if each["writable"] else "ro", each["purpose"], each["target"])
+        for each in found
+    ]
+    print_table(["IMAGE", "MODE", "ACCESS", "FOR", "AT"], rows)

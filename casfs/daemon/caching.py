@@ -1,0 +1,154 @@
+"""The control operations on the cache: warming, pinning, listing, pruning and checking it."""
+
+import contextlib
+import os
+import time
+from typing import Any
+
+import trio
+
+from cache_tiers import disk_care
+from cache_tiers.digest import format_digest
+from cache_tiers.disk import KEPT_SHARE
+from cache_tiers.errors import Error, NotFound
+from cache_tiers.flights import Why
+from cache_tiers.layout import view_u32
+from casfs.daemon.control import Progress
+from casfs.mounts.mounts import Mounts
+from casfs.node import warming
+from casfs.node.image import Image
+from casfs.node.node import Node
+from casfs.node.pins import Pin
+from casfs.node.prefetch import plan_of
+from casfs.tasks import blocking
+from indexer.checkpoints import decode_catalog
+from indexer.names import parse_image
+
+
+class Caching:
+    def __init__(self, node: Node, mounts: Mounts) -> None:
+        self._node = node
+        self._mounts = mounts
+
+    async def warm(self, store: str, image: str, everything: bool, pin: bool, progress: Progress) -> dict[str, Any]:
+        node, name, erofs = self._node, str(parse_image(image)), self._mounts.privileged
+        found = await node.lookup.by_name(store, image, erofs=erofs, checkpoints=True)
+        with contextlib.ExitStack() as held:
+            opened = held.enter_context(node.library.releasing(found.image))
+            plans = [plan_of(opened.profile)]
+            saved = []
+            for checkpoint in decode_catalog(found.checkpoints, opened.index.digest) if found.checkpoints else []:
+                other = await node.lookup.by_name(store, f"checkpoint@{checkpoint.files.hex()}", erofs=erofs)
+                saved.append(held.enter_context(node.library.releasing(other.image)))
+                plans.append(plan_of(await node.lookup.checkpoint_profile(opened, checkpoint.id)))
+            images = [opened, *saved]
+            before = sum(each.origin.fetched for each in images)
+            size = await blocking(lambda: sum(_space(each, everything or each is not opened) for each in images))
+            if pin:
+                self._check_room(opened.store_url, name, size)
+            if everything:
+                found.warnings += await warming.warm_all(opened, Why.WARM, progress)
+            else:
+                for plan in plans:
+                    await warming.warm_plan(opened, plan, progress)
+            for other_image in saved:
+                found.warnings += await warming.warm_all(other_image, Why.WARM, progress)
+            if not (everything or opened.profile or saved):
+                found.warnings.append(f"{name} has no profile, so only its index was fetched: add --all, or record one")
+            if pin:
+                await node.pins.add(Pin(opened.store_url, name, [each.index.digest for each in images], size))
+            fetched = sum(each.origin.fetched for each in images) - before
+            return await self._describe(opened) | {"image": name, "fetched": fetched, "warnings": found.warnings}
+
+    async def unpin(self, store: str, image: str) -> None:
+        name = str(parse_image(image))
+        if not self._node.pins.remove((await self._node.library.store(store)).url, name):
+            raise NotFound(f"{name} from the store {store} is not pinned: see `casfs cache ls`")
+
+    async def cache_list(self) -> dict[str, Any]:
+        node, library = self._node, self._node.library
+        names = {(each.store_url, each.index.digest): [each.name] for each in library.images.values()}
+        for alias in await blocking(node.catalogue.aliases):
+            names.setdefault((alias.store, alias.digest), []).append(alias.name)
+        images = []
+        for (url, digest), known_as in names.items():
+            store = await library.store(url)
+            if (url, digest) in library.images or library.documents(store, digest).are_here():
+                with (
+                    contextlib.suppress(Error),
+                    library.releasing(await library.acquire(store, digest, known_as[0])) as image,
+                ):
+                    images.append(await self._describe(image) | {"names": sorted(set(known_as))})
+        layers = self._mounts.mounter.layers
+        return {
+            "used": node.disk.used,
+            "limit": node.disk.limit,
+            "images": images,
+            "writable_layers": [
+                {
+                    "target": os.fsdecode(layer.target),
+                    "image": layer.name,
+                    "digest": format_digest(layer.digest),
+                    "path": str(layers.path(layer.target, layer.digest) / "upper"),
+                }
+                for layer in await blocking(layers.all)
+            ],
+        }
+
+    async def cache_prune(self, keep: int) -> dict[str, int]:
+        disk = self._node.disk
+        # An image stays open for a moment after its last mount has gone.
+        with trio.move_on_after(10):
+            while any(image.tasks and not self._mounts.of_image(image) for image in self._node.library.images.values()):
+                await trio.sleep(0.05)
+        self._node.opens.drain()
+        before = disk.used
+        await blocking(disk.evict, keep)
+        return {"freed": max(before - disk.used, 0), "used": disk.used}
+
+    async def cache_verify(self, progress: Progress) -> dict[str, Any]:
+        told = 0.0
+
+        def advance(done: int, total: int) -> None:
+            nonlocal told
+            if time.monotonic() > told + 0.2:
+                told = time.monotonic()
+                trio.from_thread.run(progress, done, total, trio_token=token)
+
+        token = trio.lowlevel.current_trio_token()
+        checked, damaged = await blocking(disk_care.verify, self._node.disk, advance)
+        self._node.counters.errors["damaged"] += len(damaged)
+        files = [key for key in damaged if isinstance(key, bytes)]
+        remount = [
+            str(mount.record.path)
+            for mount in self._mounts.live.values()
+            if mount.image and mount.record.mode == "kernel"
+            if any(mount.image.index.find_content(digest) is not None for digest in files)
+        ]
+        return {"checked": checked, "damaged": len(damaged), "remount": remount}
+
+    def _check_room(self, store: str, name: str, size: int) -> None:
+        others = sum(pin.size for key, pin in self._node.pins.pins.items() if key != (store, name))
+        if others + size > self._node.disk.limit * KEPT_SHARE:
+            needed = (others + size) / KEPT_SHARE / 1e6
+            raise Error(f"pinning {name} needs a cache of {needed:,.0f} MB: raise --cache-size, or unpin another image")
+
+    async def _describe(self, image: Image) -> dict[str, Any]:
+        return {
+            "digest": format_digest(image.index.digest),
+            "store": image.store_url,
+            "size": image.index.tables.size,
+            "resident": await blocking(image.resident),
+            "mounts": len(self._mounts.of_image(image)),
+            "pinned": image.pinned,
+        }
+
+
+def _space(image: Image, everything: bool) -> int:
+    """Return about how much disk warming takes, as both the stored chunks and the whole files are kept."""
+    if everything:
+        return warming.stored_size(image) + warming.whole_size(image)
+    if image.profile is None:
+        return 0
+    sizes = image.index.chunks.sizes
+    return sum(view_u32(image.profile.locations.length)) + sum(sizes[row] for row in view_u32(image.profile.rows))

@@ -1,0 +1,69 @@
+"""The daemon's settings, and what its holder hands down to the serving process and to its own next version."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+
+_CONFIG = "CASFS_INTERNAL_CONFIG"
+_HELD = "CASFS_INTERNAL_HELD"
+
+FAILED = 3
+"""The serving process's exit status when it could not start, and has said why."""
+
+
+@dataclass(frozen=True)
+class Config:
+    cache_dir: str
+    store: str
+    listen: str | None
+    cache_size: int
+    memory_size: int
+    read_timeout: float
+    shared_cache: str | None
+    snapshotter: str | None
+    snapshotter_root: str
+    lazy: bool
+    log_format: str
+
+    def environment(self) -> dict[str, str]:
+        return {_CONFIG: json.dumps(dataclasses.asdict(self))}
+
+    @classmethod
+    def inherit(cls) -> "Config":
+        """After an upgrade in place, the holder may be older than this code: a new field needs a default."""
+        return cls(**json.loads(os.environ.pop(_CONFIG)))
+
+
+@dataclass
+class Held:
+    """Descriptors, and what goes with them. It passes from one release to the next, so fields are only ever added."""
+
+    lock: int
+    control: int
+    session: str
+    """Names the FUSE connection. A mount that was recorded under another name is stale."""
+    holder: int
+    fuse: int | None = None
+    http: int | None = None
+    listen: str | None = None
+    server: int | None = None
+    restarts: int = 0
+    served: bool = False
+    """Whether a serving process has ever been ready. From then on there may be mounts, so we never give up."""
+
+    def descriptors(self) -> list[int]:
+        return [number for number in (self.lock, self.control, self.fuse, self.http) if number is not None]
+
+    def environment(self) -> dict[str, str]:
+        return {_HELD: json.dumps(dataclasses.asdict(self))}
+
+    @classmethod
+    def inherit(cls) -> "Held | None":
+        if (text := os.environ.pop(_HELD, None)) is None:
+            return None
+        known = {field.name for field in dataclasses.fields(cls)}
+        held = cls(**{name: value for name, value in json.loads(text).items() if name in known})
+        for number in held.descriptors():
+            os.set_inheritable(number, False)
+        return held

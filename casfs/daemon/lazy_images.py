@@ -1,0 +1,138 @@
+"""The node as the snapshotter sees it. Its threads call in, and the work is done on the trio thread."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Set
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
+
+import structlog
+import trio
+
+from cache_tiers.digest import digest_of
+from cache_tiers.errors import Error
+from cache_tiers.stores.base import Store
+from casfs.mounts.mounts import Mounts
+from casfs.mounts.table import MountRecord
+from casfs.node.image import Image
+from casfs.node.node import Node
+from casfs.snapshotter.node import Outcome
+from casfs.tasks import blocking
+from indexer.chains import Chain
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+# An image stays open this long after its pull, so that the container that follows finds it so.
+_LINGER = 30
+
+log = structlog.get_logger()
+
+
+def _mount_id(owner: str) -> str:
+    return digest_of(owner.encode()).hex()[:16]
+
+
+class SnapshotImages:
+    def __init__(self, node: Node, mounts: Mounts, nursery: trio.Nursery, store_url: str, counts: Counter[str]) -> None:
+        self._node = node
+        self._mounts = mounts
+        self._nursery = nursery
+        self._store_url = store_url
+        self._counts = counts
+        self._token = trio.lowlevel.current_trio_token()
+        self._kept: frozenset[str] = frozenset()
+
+    def find(self, chain_id: str) -> bool:
+        return self._run(self._find, chain_id)
+
+    def mount(self, chain_id: str, owner: str) -> Path:
+        return self._run(self._mount, chain_id, owner)
+
+    def release(self, owner: str) -> None:
+        self._run(self._mounts.remove, _mount_id(owner), True)
+
+    def owners(self) -> list[str]:
+        return [mount.record.owner for mount in list(self._mounts.live.values()) if mount.record.owner]
+
+    def keep(self, chain_ids: Set[str]) -> None:
+        self._kept = frozenset(chain_ids)
+        self._run(self._keep)
+
+    def usage(self, chain_id: str) -> tuple[int, int]:
+        return self._run(self._usage, chain_id)
+
+    def count(self, outcome: Outcome) -> None:
+        self._counts[outcome] += 1
+
+    def _run(self, function: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
+        return trio.from_thread.run(function, *args, trio_token=self._token)
+
+    async def _store(self) -> Store:
+        return await self._node.library.store(self._store_url)
+
+    async def _find(self, chain_id: str) -> bool:
+        store = await self._store()
+        try:
+            chain = await self._node.lookup.find_chain(store, chain_id)
+        except Error:
+            if await self._node.lookup.known(store, chain_id):
+                return True
+            raise
+        if chain and chain.image:
+            self._nursery.start_soon(self._prefetch, store, chain_id, chain)
+        return chain is not None
+
+    async def _prefetch(self, store: Store, chain_id: str, chain: Chain) -> None:
+        try:
+            with self._node.library.releasing(await self._open(store, chain_id, chain)):
+                await trio.sleep(_LINGER)
+        except (Error, OSError) as error:
+            log.warning("cannot prefetch an image", chain=chain_id, error=str(error))
+        except Exception:
+            log.exception("cannot prefetch an image", chain=chain_id)
+
+    async def _open(self, store: Store, chain_id: str, chain: Chain | None = None) -> Image:
+        async with self._mounts.locked(chain_id):
+            image = next((each for each in self._node.library.images.values() if each.chain == chain_id), None)
+            if image and image.store_url == store.url:
+                image.users += 1
+            else:
+                image = (await self._node.lookup.by_chain(store, chain_id, chain)).image
+                self._node.holdings.kept_documents |= {image.index.digest.hex()}
+        self._node.prefetch(image)
+        return image
+
+    async def _mount(self, chain_id: str, owner: str) -> Path:
+        mounts, mount_id = self._mounts, _mount_id(owner)
+        path = mounts.table.directory(mount_id) / "root"
+        async with mounts.locked(mount_id):
+            if mount_id not in mounts.live:
+                with self._node.library.releasing(await self._open(await self._store(), chain_id)) as image:
+                    record = MountRecord(
+                        mount_id,
+                        "snapshot",
+                        bytes(path),
+                        self._store_url,
+                        image.name,
+                        image.index.digest,
+                        mounts.session,
+                        0,
+                    )
+                    record.chain, record.owner = chain_id, owner
+                    await mounts.add(record, image, "auto")
+        return path
+
+    async def _keep(self) -> None:
+        url, find = (await self._store()).url, self._node.catalogue.find
+        async with self._mounts.locked("kept documents"):
+            digests = await blocking(lambda: [find(url, chain_id) for chain_id in self._kept])
+            self._node.holdings.kept_documents = frozenset(digest.hex() for digest in digests if digest)
+        self._node.disk.reconsider()
+
+    async def _usage(self, chain_id: str) -> tuple[int, int]:
+        store, library = await self._store(), self._node.library
+        if digest := await self._node.lookup.known(store, chain_id):
+            with contextlib.suppress(Error), library.releasing(await library.acquire(store, digest, chain_id)) as image:
+                return await blocking(image.footprint)
+        return 0, 0

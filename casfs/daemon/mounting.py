@@ -1,0 +1,134 @@
+"""The control operations on mounts."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from cache_tiers.errors import Error, NotFound
+from casfs.cache_layout import CacheLayout
+from casfs.mounts.layers import WritableLayer, remove_tree
+from casfs.mounts.mounter import check_target
+from casfs.mounts.mounts import Mounts
+from casfs.mounts.table import MountRecord
+from casfs.node.lookup import Found
+from casfs.node.node import Node
+from casfs.tasks import blocking
+
+
+class Mounting:
+    def __init__(self, node: Node, mounts: Mounts, layout: CacheLayout) -> None:
+        self._node = node
+        self._mounts = mounts
+        self._layout = layout
+
+    async def mount(
+        self,
+        id: str,
+        store: str,
+        image: str,
+        target: str | None = None,
+        mode: str = "auto",
+        rw: bool = False,
+        prefetch: bool = True,
+        fill: bool = False,
+        record: bool = False,
+        checkpoints: bool = False,
+        label: str | None = None,
+    ) -> dict[str, Any]:
+        """Mount at `target`, or without one as a container's root. The client chooses `id`, so it can ask again."""
+        mounts = self._mounts
+        _check_id(id)
+        mounts.mounter.check_allowed(mode, rw, user_mount=target is not None)
+        path = Path(target) if target else mounts.table.directory(id) / "root"
+        async with mounts.locked(id), mounts.locked(str(path)):
+            if id in mounts.live:
+                return self._describe(mounts.live[id].record, Found(mounts.image_of(id)))
+            if target:
+                await self._make_way(path)
+            erofs = mounts.privileged and mode != "fuse" and not record
+            found = await self._node.lookup.by_name(store, image, erofs=erofs, checkpoints=checkpoints)
+            with self._node.library.releasing(found.image) as opened:
+                opened.name = label or opened.name
+                if prefetch and not found.checkpoints:
+                    self._node.prefetch(opened)
+                digest = opened.index.digest
+                entry = MountRecord(
+                    id,
+                    "mount" if target else "container",
+                    bytes(path),
+                    store,
+                    label or image,
+                    digest,
+                    mounts.session,
+                    0,
+                )
+                entry.writable, entry.recording, entry.fill = rw, record, fill
+                if rw and target:
+                    layer = WritableLayer(entry.target, image, digest)
+                    found.warnings += await blocking(mounts.mounter.layers.prepare, layer)
+                await mounts.add(entry, opened, mode)
+                return self._describe(entry, found)
+
+    async def umount(self, target: str, force: bool = False, discard: bool = False) -> dict[str, Any]:
+        layers, key = self._mounts.mounter.layers, os.fsencode(target)
+        async with self._mounts.locked(target):
+            record = self._at(key)
+            if record is None and not (discard and layers.at(key)):
+                raise NotFound(f"{target} is not a mount of the cache {self._layout.root}: see `casfs mounts`")
+            if record:
+                await self._mounts.remove(record.id, force)
+            own = [path for path in layers.at(key) if not record or path == layers.path(key, record.digest)]
+            for path in own if discard else []:
+                await blocking(remove_tree, path)
+        kept = own and record and record.writable and not discard
+        return {"kept": str(own[0] / "upper") if kept else None}
+
+    async def release(self, id: str) -> dict[str, Any]:
+        _check_id(id)
+        mount = self._mounts.live.get(id)
+        warnings = list(mount.image.warnings) if mount and mount.image else []
+        await self._mounts.end_container(id, abandoned=False)
+        return {"warnings": warnings}
+
+    async def mounts(self) -> list[dict[str, Any]]:
+        await self._mounts.notice_unmounted()
+        return [_summary(mount.record) for mount in self._mounts.live.values() if mount.standing]
+
+    async def read(self, id: str, row: int, offset: int, length: int) -> bytes:
+        return await self._mounts.image_of(id).read(row, offset, length)
+
+    def _at(self, target: bytes) -> MountRecord | None:
+        records = (mount.record for mount in self._mounts.live.values())
+        return next((record for record in records if record.target == target and record.purpose == "mount"), None)
+
+    async def _make_way(self, path: Path) -> None:
+        if self._at(bytes(path)):
+            await self._mounts.notice_unmounted()
+        await blocking(check_target, path, self._layout)
+
+    def _describe(self, record: MountRecord, found: Found) -> dict[str, Any]:
+        return _summary(record) | {
+            "why": record.why,
+            "directory": str(self._mounts.table.directory(record.id)),
+            "config": found.image.index.tables.config.decode(errors="replace"),
+            "checkpoints": found.checkpoints and found.checkpoints.hex(),
+            "warnings": found.warnings,
+        }
+
+
+def _check_id(mount_id: str) -> None:
+    if not re.fullmatch("[0-9a-f]{16}", mount_id):
+        raise Error(f"{mount_id!r} is not the id of a mount")
+
+
+def _summary(record: MountRecord) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "image": record.name,
+        "digest": record.digest.hex(),
+        "target": str(record.path),
+        "mode": record.mode,
+        "writable": record.writable,
+        "purpose": record.purpose,
+    }

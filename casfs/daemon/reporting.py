@@ -1,0 +1,97 @@
+"""Fills in the stats document."""
+
+import os
+import time
+import weakref
+from collections import Counter
+from typing import Any, get_args
+
+import msgspec
+
+from cache_tiers.counters import LATENCY_BOUNDS, TierCounters
+from cache_tiers.digest import format_digest
+from casfs import __version__
+from casfs.daemon.config import Held
+from casfs.mounts.mounts import Mounts
+from casfs.node.image import Image
+from casfs.node.node import Node
+from casfs.observe import report
+from casfs.snapshotter.node import Outcome
+from casfs.tasks import blocking
+
+
+def _tier(counters: TierCounters, more_hits: int = 0) -> report.TierStats:
+    hits = counters.hits + more_hits
+    latency = report.Latency(LATENCY_BOUNDS, list(counters.latencies), counters.seconds)
+    return report.TierStats(hits, counters.misses, counters.bytes, hits / (hits + counters.misses or 1), latency)
+
+
+class Reporting:
+    def __init__(self, node: Node, mounts: Mounts, held: Held, resend: bool | None) -> None:
+        self.snapshotter: Counter[str] = Counter(dict.fromkeys(get_args(Outcome), 0))
+        self.daemon = report.DaemonStats(__version__, os.getpid(), held.holder, time.time(), held.restarts, resend)
+        self._node = node
+        self._mounts = mounts
+        self._residents: weakref.WeakKeyDictionary[Image, tuple[int, int]] = weakref.WeakKeyDictionary()
+
+    async def ping(self) -> Any:
+        return msgspec.to_builtins(self.daemon)
+
+    async def stats(self) -> Any:
+        return msgspec.to_builtins(await self.collect())
+
+    async def collect(self) -> report.Stats:
+        node, counters = self._node, self._node.counters
+        mounted = dict.fromkeys(mount.image for mount in self._mounts.live.values() if mount.image and mount.standing)
+        busy = node.busy
+        images = [await self._image(image) for image in mounted]
+        node.opens.drain()
+        tiers = {"memory": _tier(counters.memory), "disk": _tier(counters.disk, counters.native_opens)}
+        if node.tiers.fetcher.shared:
+            tiers["shared"] = _tier(counters.shared)
+        return report.Stats(
+            tiers=tiers | {"store": _tier(counters.store)},
+            native_opens=counters.native_opens,
+            fuse_reads=counters.fuse_reads,
+            store_requests=counters.store_requests,
+            waited_seconds=counters.waited_seconds,
+            waiting=counters.waiting,
+            prefetch=report.PrefetchStats(counters.prefetched, counters.prefetch_used, counters.prefetch_wasted),
+            prefetching=busy or node.busy,
+            retries=counters.retries,
+            hedges=counters.hedges,
+            evictions=counters.evictions,
+            evicted_bytes=counters.evicted_bytes,
+            errors=dict(counters.errors),
+            cache=report.Usage(node.disk.used, node.disk.limit),
+            memory=report.Usage(node.tiers.memory.used, node.tiers.memory.limit),
+            snapshotter=dict(self.snapshotter),
+            images=images,
+            daemon=self.daemon,
+        )
+
+    async def _image(self, image: Image) -> report.ImageStats:
+        # Counting takes a pass over the index, so it is done once for all who ask, and only after a change.
+        async with self._mounts.locked("residents"):
+            generation = self._node.disk.generation
+            if self._residents.get(image, (None,))[0] != generation:
+                self._residents[image] = generation, await blocking(image.resident)
+        return report.ImageStats(
+            name=image.name,
+            digest=format_digest(image.index.digest),
+            store=image.store_url,
+            size=image.index.tables.size,
+            resident=self._residents[image][1],
+            fetched=image.origin.fetched,
+            waited_seconds=image.origin.waited,
+            pinned=image.pinned,
+            mounts=[
+                report.MountStats(
+                    each.id, each.target.decode(errors="backslashreplace"), each.mode, each.writable, each.purpose
+                )
+                for each in self._mounts.of_image(image)
+            ],
+            started=image.started,
+            moments=[report.Moment(*moment) for moment in image.moments],
+            intervals=[report.Interval(*interval) for interval in image.origin.timeline],
+        )

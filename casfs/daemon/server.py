@@ -1,0 +1,205 @@
+"""The serving process. It may be killed at any moment: all that its successor needs is on disk or with the holder.
+
+FUSE is served first, since containers are waiting for it. The trio thread never touches a mount, which would deadlock.
+"""
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+import trio
+
+from cache_tiers import disk_care
+from cache_tiers.errors import Error
+from cache_tiers.stores.opener import preload
+from casfs import __version__
+from casfs.cache_layout import CacheLayout
+from casfs.cli.output import complain
+from casfs.daemon import control, holder
+from casfs.daemon.caching import Caching
+from casfs.daemon.config import FAILED, Config, Held
+from casfs.daemon.lazy_images import SnapshotImages
+from casfs.daemon.logs import configure_logs
+from casfs.daemon.mounting import Mounting
+from casfs.daemon.profiling import Profiling
+from casfs.daemon.reporting import Reporting
+from casfs.fuse.handlers import Handlers
+from casfs.fuse.session import Session
+from casfs.fuse.slots import Slots
+from casfs.mounts.mounts import Mounts
+from casfs.node.node import Node
+from casfs.tasks import blocking
+
+_REPLACE_ME = 75
+
+log = structlog.get_logger()
+
+
+class Server:
+    def __init__(self, config: Config, held: Held, nursery: trio.Nursery) -> None:
+        self._config = config
+        self._held = held
+        self._nursery = nursery
+        self._layout = layout = CacheLayout(Path(config.cache_dir))
+        self._node = Node(nursery, layout, config)
+        self._slots = None if held.fuse is None else Slots(layout.fuse, layout.slot)
+        self._mounts = Mounts(self._node, layout, self._slots, held.session)
+        self._session: Session | None = None
+        self._services = contextlib.ExitStack()
+        self._ending = False
+
+    async def run(self) -> None:
+        node, mounts = self._node, self._mounts
+        stale = await mounts.take_over()
+        await self._nursery.start(self._serve_fuse)
+        await self._nursery.start(self._obey_signals)
+        await node.take_stock()
+        await mounts.clear(stale)
+        reporting = Reporting(node, mounts, self._held, self._session and self._session.resend)
+        self._nursery.start_soon(mounts.tend)
+        # With mounts waiting, answer at once. A new daemon instead gets ready for its first request before it says so.
+        if not mounts.live:
+            await blocking(preload)
+        self._nursery.start_soon(control.serve, self._held.control, self._operations(reporting), node.counters.errors)
+        await self._start_services(reporting)
+        gc.freeze()
+        log.info("ready", version=__version__, pid=os.getpid(), cache=self._config.cache_dir, mounts=len(mounts.live))
+        if os.getppid() == self._held.holder:
+            os.kill(self._held.holder, holder.READY)
+
+    def _operations(self, reporting: Reporting) -> dict[str, control.Operation]:
+        mounting = Mounting(self._node, self._mounts, self._layout)
+        profiling = Profiling(self._node, self._mounts)
+        caching = Caching(self._node, self._mounts)
+        operations: list[control.Operation] = [
+            *(reporting.ping, reporting.stats, self.shutdown),
+            *(mounting.mount, mounting.umount, mounting.release, mounting.mounts, mounting.read),
+            *(profiling.recorded, profiling.publish_profile, profiling.prefetch),
+            *(caching.warm, caching.unpin, caching.cache_list, caching.cache_prune, caching.cache_verify),
+        ]
+        return {operation.__name__: operation for operation in operations}
+
+    async def _serve_fuse(self, task_status: trio.TaskStatus[None]) -> None:
+        if self._held.fuse is None or self._slots is None:
+            return task_status.started()
+        handlers = Handlers(self._slots.view_of, self._node.counters.errors)
+        self._session = Session(self._held.fuse, handlers)
+        self._nursery.start_soon(handlers.free_the_killed)
+        await self._session.serve(task_status)
+        if not self._ending:
+            log.error("the FUSE connection was aborted or unmounted, so every mount is dead; shutting down")
+            await self._end()
+
+    async def _start_services(self, reporting: Reporting) -> None:
+        token = trio.lowlevel.current_trio_token()
+        if self._held.http is not None:
+            await blocking(self._start_http, socket.socket(fileno=self._held.http), reporting, token)
+        if self._config.snapshotter:
+            images = SnapshotImages(self._node, self._mounts, self._nursery, self._config.store, reporting.snapshotter)
+            try:
+                await blocking(self._start_snapshotter, Path(self._config.snapshotter), images)
+            except (Error, OSError) as error:
+                if not self._mounts.live and not self._held.served:
+                    raise
+                log.error("serving the mounts, but not containerd", error=str(error))
+
+    def _start_http(self, listener: socket.socket, reporting: Reporting, token: trio.lowlevel.TrioToken) -> None:
+        from casfs.observe.http import serve
+
+        def healthy() -> bool:
+            return trio.from_thread.run_sync(lambda: not self._ending, trio_token=token)
+
+        self._services.enter_context(
+            serve(listener, lambda: trio.from_thread.run(reporting.collect, trio_token=token), healthy)
+        )
+        log.info("listening", address="{}:{}".format(*listener.getsockname()))
+
+    def _start_snapshotter(self, path: Path, images: SnapshotImages) -> None:
+        from casfs.snapshotter.server import serve
+
+        self._services.enter_context(serve(path, Path(self._config.snapshotter_root), images, lazy=self._config.lazy))
+
+    async def _obey_signals(self, task_status: trio.TaskStatus[None]) -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            task_status.started()
+            number = await anext(signals)
+            await (self._end() if number == signal.SIGINT else self._hand_over())
+
+    async def shutdown(self, force: bool = False) -> None:
+        await self._mounts.notice_unmounted()
+        if (live := list(self._mounts.live.values())) and not force:
+            some = ", ".join(str(mount.record.path) for mount in live[:3]) + (", ..." if len(live) > 3 else "")
+            raise Error(f"mounts are in use ({some}): unmount them first, or add --force")
+        self._nursery.start_soon(self._end)
+
+    async def _stop_services(self) -> None:
+        self._ending = True
+        self._node.opens.drain()
+        with trio.move_on_after(2):
+            await blocking(self._services.close)
+        with trio.move_on_after(2):
+            await blocking(disk_care.save_recency, self._node.disk)
+
+    async def _hand_over(self) -> None:
+        await self._stop_services()
+        if self._session:
+            await self._session.stop()
+        _exit(_REPLACE_ME)
+
+    async def _end(self) -> None:
+        if self._ending:
+            return
+        self._layout.socket.unlink(missing_ok=True)
+        await self._stop_services()
+        with trio.move_on_after(25):
+            for mount in list(self._mounts.live.values()):
+                with contextlib.suppress(Error, OSError):
+                    if mount.record.purpose == "container":
+                        await self._mounts.end_container(mount.record.id, abandoned=True)
+                    await self._mounts.remove(mount.record.id, force=True)
+            await blocking(holder.release, self._layout)
+        log.info("shut down")
+        _exit(0)
+
+
+def _exit(status: int) -> NoReturn:
+    """Threads may be blocked on the network, and nothing needs finalising."""
+    with contextlib.suppress(OSError):
+        sys.stderr.flush()
+    os._exit(status)
+
+
+async def _main(config: Config, held: Held) -> None:
+    async with trio.open_nursery() as nursery:
+        try:
+            await Server(config, held, nursery).run()
+        except (Error, OSError) as error:
+            complain(f"error: {error}")
+            _exit(FAILED)
+
+
+def main() -> None:
+    config, held = Config.inherit(), Held.inherit()
+    assert held is not None
+    configure_logs(config.log_format)
+    os.chdir("/")
+    os.umask(0o022)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # A reply to a page fault must not wait the default 5 ms behind a thread that is busy with a prefetch.
+    sys.setswitchinterval(0.0005)
+    try:
+        trio.run(_main, config, held)
+    except BaseException:
+        log.exception("the serving process failed")
+    _exit(1)
+
+
+if __name__ == "__main__":
+    main()

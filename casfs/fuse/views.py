@@ -1,0 +1,117 @@
+"""What FUSE shows of an image: its tree, or its files by digest. Inode numbers follow from the index alone."""
+
+import itertools
+import os
+import stat
+from collections.abc import Awaitable, Callable, Iterator
+
+import pyfuse3
+
+from indexer.index import ROOT, Index
+
+Reader = Callable[[int, int, int], Awaitable[bytes]]
+"""Takes a content's row, an offset and a length."""
+
+_FOREVER = 365 * 86400.0
+
+
+def attributes(inode: int, mode: int = 0, size: int = 0) -> pyfuse3.EntryAttributes:
+    """Inode 0 tells the kernel to remember that a name does not exist."""
+    entry = pyfuse3.EntryAttributes()
+    entry.st_ino = pyfuse3.InodeT(inode)
+    entry.st_mode = pyfuse3.ModeT(mode)
+    entry.st_size = size
+    entry.st_blksize = 128 << 10 if stat.S_ISREG(mode) else 4096
+    entry.st_blocks = -(-size // 512)
+    entry.entry_timeout = entry.attr_timeout = _FOREVER
+    return entry
+
+
+class View:
+    """An empty directory that only root can enter, and the base of the others. Methods take whole inode numbers."""
+
+    def __init__(self, root: int) -> None:
+        self.root = root
+
+    def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
+        return attributes(inode, stat.S_IFDIR | 0o700)
+
+    def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
+        return None
+
+    def entries(self, directory: int, skip: int) -> Iterator[tuple[bytes, int]]:
+        return iter(())
+
+    def target(self, inode: int) -> bytes:
+        return b""
+
+    def xattrs(self, inode: int) -> list[tuple[bytes, bytes]]:
+        return []
+
+    async def read(self, inode: int, offset: int, length: int) -> bytes:
+        return b""
+
+
+class FilesView(View):
+    """The last layer of a kernel-mode mount: one file for each content, named by its digest."""
+
+    def __init__(self, root: int, index: Index, reader: Reader) -> None:
+        super().__init__(root)
+        self._index = index
+        self._reader = reader
+
+    def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
+        if inode == self.root:
+            return super().attributes(inode)
+        return attributes(inode, stat.S_IFREG | 0o400, self._index.content(inode - self.root - 1).size)
+
+    def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
+        try:
+            row = self._index.find_content(bytes.fromhex(name.decode()))
+        except ValueError:
+            return None
+        return None if row is None else self.attributes(self.root + 1 + row)
+
+    async def read(self, inode: int, offset: int, length: int) -> bytes:
+        return await self._reader(inode - self.root - 1, offset, length)
+
+
+class TreeView(View):
+    def __init__(self, root: int, index: Index, reader: Reader) -> None:
+        super().__init__(root)
+        self.observe: Callable[[int, int, int], None] | None = None
+        """Told the index's inode, the offset and the length of each read."""
+        self._index = index
+        self._reader = reader
+
+    def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
+        node = self._index.inode(inode - self.root)
+        entry = attributes(inode, node.mode, 4096 if stat.S_ISDIR(node.mode) else node.size)
+        entry.st_uid, entry.st_gid, entry.st_nlink = node.uid, node.gid, node.nlink
+        entry.st_atime_ns = entry.st_ctime_ns = entry.st_mtime_ns = node.mtime * 10**9 + node.mtime_nsec
+        if stat.S_ISCHR(node.mode) or stat.S_ISBLK(node.mode):
+            entry.st_rdev = os.makedev(node.first, node.second)
+        return entry
+
+    def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
+        number = self._index.lookup(self._index.inode(parent - self.root), name)
+        return None if number is None else self.attributes(self.root + number)
+
+    def entries(self, directory: int, skip: int) -> Iterator[tuple[bytes, int]]:
+        node = self._index.inode(number := directory - self.root)
+        dots = [(b".", number), (b"..", ROOT if number == ROOT else node.parent)]
+        names = itertools.chain(dots[skip:], self._index.children(node, max(skip - len(dots), 0)))
+        return ((name, self.root + child) for name, child in names)
+
+    def target(self, inode: int) -> bytes:
+        return self._index.target(self._index.inode(inode - self.root))
+
+    def xattrs(self, inode: int) -> list[tuple[bytes, bytes]]:
+        return self._index.xattrs(self._index.inode(inode - self.root))
+
+    async def read(self, inode: int, offset: int, length: int) -> bytes:
+        if (row := self._index.content_of(self._index.inode(inode - self.root))) is None:
+            return b""
+        if self.observe:
+            self.observe(inode - self.root, offset, length)
+        return await self._reader(row, offset, length)

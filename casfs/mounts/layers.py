@@ -1,0 +1,62 @@
+"""The writable layers of `casfs mount --rw`. Each is of one image at one mount point, and stays until discarded."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import msgspec
+
+from cache_tiers.digest import Digest, digest_of
+from cache_tiers.formats import Format
+from casfs import records
+
+
+class WritableLayer(msgspec.Struct, frozen=True):
+    target: bytes
+    name: str
+    digest: Digest
+
+
+WRITABLE_LAYER = Format("writable-layer", 1, WritableLayer)
+
+
+def remove_tree(path: Path) -> None:
+    """A container can nest directories deeper than Python can recurse. Blocks."""
+    subprocess.run(["rm", "-rf", "--one-file-system", "--", path], check=False)
+
+
+class WritableLayers:
+    """All of it blocks."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(mode=0o700, exist_ok=True)
+        self._directory = directory
+
+    def path(self, target: bytes, digest: Digest) -> Path:
+        return self._directory / f"{_stem(target)}-{digest.hex()}"
+
+    def at(self, target: bytes) -> list[Path]:
+        return sorted(self._directory.glob(f"{_stem(target)}-*"))
+
+    def all(self) -> list[WritableLayer]:
+        return list(records.load_all(self._directory.glob("*/record"), WRITABLE_LAYER))
+
+    def prepare(self, layer: WritableLayer) -> list[str]:
+        """Make the layer unless it is there, and return warnings."""
+        path = self.path(layer.target, layer.digest)
+        path.mkdir(mode=0o700, exist_ok=True)
+        records.save(path / "record", WRITABLE_LAYER, layer, durable=True)
+        return [
+            f"changes made at {os.fsdecode(layer.target)} to another image are not shown: they are kept in "
+            f"{other / 'upper'}, and mounting NAME@blake3:{other.name.partition('-')[2]} there brings them back"
+            for other in self.at(layer.target)
+            if other != path
+        ]
+
+    def drop_if_unchanged(self, path: Path) -> None:
+        if (upper := path / "upper").is_dir() and not any(upper.iterdir()):
+            remove_tree(path)
+
+
+def _stem(target: bytes) -> str:
+    return digest_of(target).hex()[:16]

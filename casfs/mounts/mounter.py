@@ -1,0 +1,106 @@
+"""Puts one mount in place or takes it away, in the mode that this user and this kernel allow."""
+
+import errno
+import os
+from pathlib import Path
+
+from cache_tiers.errors import Error, Unsupported
+from casfs.cache_layout import CacheLayout
+from casfs.fuse import worker
+from casfs.fuse.slots import Slots
+from casfs.mounts import stacks, syscalls
+from casfs.mounts.layers import WritableLayers
+from casfs.mounts.support import NEEDS_ROOT
+from casfs.mounts.table import MountRecord, MountTable
+from casfs.node.image import Image
+from casfs.node.node import Node
+from casfs.tasks import blocking
+
+
+def check_target(target: Path, layout: CacheLayout) -> None:
+    """Make the directory if need be. Blocks."""
+    if target.is_relative_to(layout.root):
+        raise Error(f"cannot mount on {target}, which is inside the cache: choose another directory")
+    if str(target) in syscalls.mount_sources():
+        raise Error(f"{target} is busy: something is mounted there already; unmount it, or choose another directory")
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        occupied = any(target.iterdir())
+    except (FileExistsError, NotADirectoryError):
+        raise Error(f"cannot mount on {target}, which is not a directory") from None
+    except OSError as error:
+        raise Error(f"cannot mount on {target}: {error.strerror}") from error
+    if occupied:
+        raise Error(f"{target} is not empty, and a mount would hide its files: choose an empty directory")
+
+
+class Mounter:
+    def __init__(self, node: Node, layout: CacheLayout, slots: Slots | None) -> None:
+        self.table = MountTable(layout.mounts)
+        self.layers = WritableLayers(layout.layers)
+        self._node = node
+        self._layout = layout
+        self._slots = slots
+
+    def check_allowed(self, mode: str, writable: bool, user_mount: bool) -> None:
+        if self._slots is not None:
+            return
+        if not user_mount:
+            raise Unsupported("running containers needs root: use sudo, or `casfs mount` to read the image")
+        if writable:
+            raise Unsupported("--rw needs root: use sudo, or mount read-only")
+        if mode == "kernel":
+            raise Unsupported(f"{NEEDS_ROOT}: use sudo, or --mode fuse")
+
+    async def mount(self, record: MountRecord, image: Image, mode: str) -> None:
+        """The record is saved first, so that a process that is killed midway leaves nothing unaccounted for."""
+        await self._choose(record, "fuse" if mode == "fuse" or self._slots is None else "kernel", mode)
+        directory = self.table.directory(record.id)
+        if self._slots is None:
+            index = self._node.disk.path(self._node.library.documents(image.origin.store, record.digest).name("index"))
+            await blocking(worker.start, self._layout.root, record.id, index, record.digest.hex(), record.path)
+            return
+        flags = stacks.UNTRUSTED if record.purpose == "mount" else 0
+        lower = directory / "lower" if record.writable else record.path
+        for path in {lower, record.path}:
+            if path.parent == directory:
+                path.mkdir(exist_ok=True)
+        if record.mode == "kernel":
+            erofs = await self._node.library.erofs_path(image)
+            data = [self._node.disk.files, self._slots.path(record.slot, "files")]
+            try:
+                await blocking(stacks.mount_kernel, erofs, data, directory / "meta", lower, flags)
+            except Unsupported as error:
+                if mode == "kernel":
+                    raise
+                await self._choose(record, "fuse", mode, str(error))
+        if record.mode == "fuse":
+            await blocking(stacks.bind_view, self._slots.path(record.slot, "tree"), lower, flags)
+        if record.writable:
+            kept = record.purpose == "mount"
+            layer = self.layers.path(record.target, record.digest) if kept else directory
+            await blocking(stacks.mount_writable, lower, layer, record.path, flags, disposable=not kept)
+
+    async def _choose(self, record: MountRecord, mode: str, asked: str, obstacle: str = NEEDS_ROOT) -> None:
+        record.mode = mode
+        automatic = "root, and the kernel has EROFS and data-only overlay layers" if mode == "kernel" else obstacle
+        record.why = automatic if asked == "auto" else "as asked"
+        await blocking(self.table.save, record)
+
+    def unmount(self, record: MountRecord, force: bool) -> None:
+        """Blocks. Leaves alone whatever else may have been mounted at the same place since."""
+        target = record.path
+        if syscalls.mount_sources().get(str(target)) != syscalls.SOURCE:
+            return
+        busy = f"{target} is busy: end what is using it (`fuser -vm` lists that), or add --force"
+        if self._slots is None:
+            if complaint := worker.stop(target, lazily=force):
+                raise Error(busy if "busy" in complaint else f"cannot unmount {target}: {complaint}")
+        elif force:
+            syscalls.detach(target)
+        else:
+            try:
+                syscalls.unmount(target)
+            except OSError as error:
+                reason = f"cannot unmount {target}: {os.strerror(error.errno or 0)}"
+                raise Error(busy if error.errno == errno.EBUSY else reason) from error

@@ -1,0 +1,185 @@
+"""The daemon's live mounts: adding and removing them, taking them over after a restart, and clearing away the dead."""
+
+import contextlib
+import weakref
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import structlog
+import trio
+
+from cache_tiers.errors import Error, NotFound
+from casfs.cache_layout import CacheLayout
+from casfs.fuse.slots import Slots
+from casfs.mounts import syscalls
+from casfs.mounts.mounter import Mounter
+from casfs.mounts.recording import Recording
+from casfs.mounts.table import MountRecord
+from casfs.node.image import Image
+from casfs.node.library import set_profile
+from casfs.node.node import Node
+from casfs.tasks import blocking
+
+log = structlog.get_logger()
+
+
+@dataclass
+class Mount:
+    record: MountRecord
+    image: Image | None
+    """None for a mount that was taken over while its index was neither in the cache nor to be had from the store."""
+    standing: bool = False
+
+
+class Mounts:
+    def __init__(self, node: Node, layout: CacheLayout, slots: Slots | None, session: str) -> None:
+        self.live: dict[str, Mount] = {}
+        self.mounter = Mounter(node, layout, slots)
+        self.table = self.mounter.table
+        self.session = session
+        self.privileged = slots is not None
+        self._node = node
+        self._slots = slots
+        self._locks: weakref.WeakValueDictionary[str, trio.Lock] = weakref.WeakValueDictionary()
+
+    @contextlib.asynccontextmanager
+    async def locked(self, key: str) -> AsyncIterator[None]:
+        async with self._locks.setdefault(key, trio.Lock()):
+            yield
+
+    def image_of(self, mount_id: str) -> Image:
+        if (mount := self.live.get(mount_id)) is None or mount.image is None:
+            raise NotFound("the mount is gone: the daemon was shut down or lost meanwhile")
+        return mount.image
+
+    def of_image(self, image: Image) -> list[MountRecord]:
+        return [mount.record for mount in self.live.values() if mount.image is image]
+
+    def recording(self, mount_id: str) -> Recording:
+        return Recording(self.table.directory(mount_id) / "reads")
+
+    async def add(self, record: MountRecord, image: Image, mode: str) -> None:
+        """Call with the mount's id locked. It takes its own hold on the image."""
+        # Mounts of an image share its slot, and so its pages. A recording needs pages that nobody has read.
+        shared = [other.slot for other in self.of_image(image) if not other.recording and not record.recording]
+        record.slot = shared[0] if shared else self._slots.next_number() if self._slots else 0
+        image.users += 1
+        mount = self.live[record.id] = Mount(record, None)
+        self._attach(mount, image)
+        with trio.CancelScope(shield=True):
+            try:
+                await self.mounter.mount(record, image, "fuse" if record.recording else mode)
+            except BaseException:
+                await self._forget(mount)
+                raise
+        mount.standing = True
+        image.mark("mounted")
+        log.info("mounted", image=record.name, target=str(record.path), mode=record.mode, purpose=record.purpose)
+
+    async def remove(self, mount_id: str, force: bool = False) -> None:
+        async with self.locked(mount_id):
+            if mount := self.live.get(mount_id):
+                with trio.CancelScope(shield=True):
+                    await blocking(self.mounter.unmount, mount.record, force)
+                    await self._forget(mount)
+                log.info("unmounted", image=mount.record.name, target=str(mount.record.path))
+
+    async def end_container(self, mount_id: str, abandoned: bool) -> None:
+        if abandoned:
+            await blocking(self.table.abandon, mount_id)
+        if mount_id in self.live:
+            await self.remove(mount_id, force=True)
+        else:
+            await blocking(self.table.remove, mount_id)
+        self.table.end_lease(mount_id)
+
+    async def take_over(self) -> list[MountRecord]:
+        """Serve the mounts that still stand, and return the rest. Touches no mount, as FUSE is not being served yet."""
+        sources = syscalls.mount_sources()
+        stale = []
+        for record in self.table.load():
+            if record.session == self.session and sources.get(str(record.path)) == syscalls.SOURCE:
+                self.live[record.id] = mount = Mount(record, None, standing=True)
+                await self._reopen(mount)
+            else:
+                stale.append(record)
+        return stale
+
+    async def clear(self, stale: list[MountRecord]) -> None:
+        """A container's directory holds its writable layer, and so stays until its lease has lapsed."""
+        for record in stale:
+            if record.session != self.session:
+                log.warning("clearing a stale mount", image=record.name, target=str(record.path))
+                with contextlib.suppress(Error):
+                    await blocking(self.mounter.unmount, record, True)
+            if record.purpose != "container" or record.session == self.session:
+                await blocking(self.table.remove, record.id)
+
+    async def tend(self) -> None:
+        while True:
+            try:
+                await self._tend()
+            except (Error, OSError) as error:
+                log.warning("cannot tend the mounts", error=str(error))
+            await trio.sleep(1)
+
+    async def notice_unmounted(self) -> None:
+        """Let go of what `umount` has removed behind our back."""
+        standing = [mount for mount in self.live.values() if mount.standing]
+        points = await blocking(syscalls.mount_sources) if standing else {}
+        for mount in standing:
+            if mount.record.purpose == "mount" and str(mount.record.path) not in points:
+                async with self.locked(mount.record.id):
+                    if self.live.get(mount.record.id) is mount:
+                        await self._forget(mount)
+
+    async def _tend(self) -> None:
+        await self.notice_unmounted()
+        containers = {mount.record.id for mount in self.live.values() if mount.record.purpose == "container"}
+        for mount_id in containers | self.table.strays(set(self.live)):
+            if not self.table.is_leased(mount_id) and (mount_id in containers or mount_id not in self._locks):
+                await self.end_container(mount_id, abandoned=True)
+        for mount in list(self.live.values()):
+            if mount.image is None and mount.standing:
+                await self._reopen(mount)
+
+    async def _reopen(self, mount: Mount) -> None:
+        record, library = mount.record, self._node.library
+        try:
+            store = await library.store(record.store)
+            image = await library.acquire(store, record.digest, record.name)
+        except Error as error:
+            log.error("cannot serve a mount yet", image=record.name, target=str(record.path), error=str(error))
+            return
+        if self.live.get(record.id) is not mount:
+            return library.release(image)
+        image.chain = record.chain or image.chain
+        set_profile(image, library.documents(store, record.digest).copy_of("profile"))
+        self._attach(mount, image)
+
+    def _attach(self, mount: Mount, image: Image) -> None:
+        record = mount.record
+        if self._slots and all(other.slot != record.slot for other in self.of_image(image)):
+            tree = self._slots.fill(record.slot, image.index, image.read)
+            tree.observe = self.recording(record.id).note if record.recording else None
+        mount.image = image
+        self._node.mounted(image)
+        if record.fill:
+            self._node.fill(image)
+
+    async def _forget(self, mount: Mount) -> None:
+        record, image = mount.record, mount.image
+        del self.live[record.id]
+        last = all(other.record.slot != record.slot for other in self.live.values())
+        if self._slots and last:
+            self._slots.empty(record.slot)
+        if image:
+            if not self.of_image(image):
+                self._node.unmounted(image)
+            self._node.library.release(image)
+        await blocking(self.table.remove, record.id)
+        if self._slots and last:
+            self._node.in_background(self._slots.free_pages, record.slot)
+        if record.writable and record.purpose == "mount":
+            layers = self.mounter.layers
+            await blocking(layers.drop_if_unchanged, layers.path(record.target, record.digest))

@@ -1,0 +1,26 @@
+"""The reads made through one mount, for a profile. They go to a file, so that a restart of the daemon loses none."""
+
+import os
+import struct
+from pathlib import Path
+
+from indexer.index import Index
+from indexer.profile_reads import Read
+
+_READ = struct.Struct("<IQI")
+
+
+class Recording:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def note(self, inode: int, offset: int, length: int) -> None:
+        with self._path.open("ab", buffering=0) as file:
+            file.write(_READ.pack(inode, offset, length))
+
+    def reads(self, index: Index) -> list[Read]:
+        """Blocks."""
+        noted = list(_READ.iter_unpack(self._path.read_bytes())) if os.path.exists(self._path) else []
+        wanted = {inode for inode, _, _ in noted}
+        paths = {inode: path for path, inode in index.walk() if inode in wanted}
+        return [Read(paths[inode], offset, length) for inode, offset, length in noted]

@@ -1,0 +1,79 @@
+"""The system calls for mounting, which Python lacks. They block, and may wait on our own FUSE session."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+RDONLY, NOSUID, NODEV, REMOUNT, NOATIME, BIND = 1, 2, 4, 32, 1024, 4096
+SOURCE = "casfs"
+"""What every mount of ours shows as its source."""
+
+_DETACH, _NOFOLLOW = 2, 8
+_LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
+_LOOP_READ_ONLY, _LOOP_AUTOCLEAR = 1, 4
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def mount(source: str | Path, target: str | Path, kind: str, flags: int, options: str = "") -> None:
+    arguments = os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), os.fsencode(options)
+    if _libc.mount(*arguments):
+        raise _failure(target)
+
+
+def unmount(target: str | Path) -> None:
+    if _libc.umount2(os.fsencode(target), _NOFOLLOW):
+        raise _failure(target)
+
+
+def detach(target: str | Path) -> None:
+    """Take a mount out of the tree, if there is one. Whoever still uses it keeps it."""
+    _libc.umount2(os.fsencode(target), _DETACH | _NOFOLLOW)
+
+
+def mount_image(image: str, target: Path, kind: str) -> None:
+    """Mount a file: directly where the kernel can, and otherwise through a loop device that goes with the mount."""
+    try:
+        mount(image, target, kind, RDONLY)
+    except OSError as error:
+        if error.errno != errno.ENOTBLK:
+            raise
+        with _loop_device(image) as device:
+            mount(device, target, kind, RDONLY)
+
+
+def mount_sources() -> dict[str, str]:
+    """Return the source of the topmost mount at each mount point, touching none of them."""
+    sources = {}
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        fields = line.split(b" ")
+        point = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), fields[4])
+        sources[os.fsdecode(point)] = os.fsdecode(fields[fields.index(b"-", 6) + 2])
+    return sources
+
+
+def _failure(target: str | Path) -> OSError:
+    number = ctypes.get_errno()
+    return OSError(number, os.strerror(number), str(target))
+
+
+@contextlib.contextmanager
+def _loop_device(image: str) -> Iterator[str]:
+    with open(image, "rb") as backing, open("/dev/loop-control", "rb") as control:
+        settings = struct.pack("II52xI240x", backing.fileno(), 0, _LOOP_READ_ONLY | _LOOP_AUTOCLEAR)
+        while True:
+            with open(f"/dev/loop{fcntl.ioctl(control, _LOOP_CTL_GET_FREE)}", "rb") as device:
+                try:
+                    fcntl.ioctl(device, _LOOP_CONFIGURE, settings)
+                except OSError as error:
+                    if error.errno == errno.EBUSY:  # Another process took it first.
+                        continue
+                    raise
+                yield device.name
+                return

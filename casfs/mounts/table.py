@@ -1,0 +1,109 @@
+"""The mount table on disk: a directory for each mount, with a record from which a new serving process takes it over."""
+
+import contextlib
+import fcntl
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import structlog
+
+from cache_tiers.digest import Digest
+from cache_tiers.formats import Format
+from casfs import records
+from casfs.mounts import syscalls
+from casfs.mounts.layers import remove_tree
+
+Purpose = Literal["mount", "container", "snapshot"]
+
+log = structlog.get_logger()
+
+
+class MountRecord(msgspec.Struct):
+    id: str
+    purpose: Purpose
+    target: bytes
+    store: str
+    name: str
+    digest: Digest
+    session: str
+    slot: int
+    writable: bool = False
+    recording: bool = False
+    fill: bool = False
+    mode: str = ""
+    why: str = ""
+    chain: str | None = None
+    owner: str | None = None
+
+    @property
+    def path(self) -> Path:
+        return Path(os.fsdecode(self.target))
+
+
+MOUNT = Format("mount", 1, MountRecord)
+
+
+class MountTable:
+    """All of it blocks."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(mode=0o700, exist_ok=True)
+        self._directory = directory
+
+    def directory(self, mount_id: str) -> Path:
+        return self._directory / mount_id
+
+    def load(self) -> list[MountRecord]:
+        return list(records.load_all(self._directory.glob("*/record"), MOUNT))
+
+    def save(self, record: MountRecord) -> None:
+        self.directory(record.id).mkdir(mode=0o700, exist_ok=True)
+        records.save(self.directory(record.id) / "record", MOUNT, record)
+
+    def remove(self, mount_id: str) -> None:
+        directory = self.directory(mount_id)
+        for name in ("root", "lower", "meta"):
+            syscalls.detach(directory / name)
+        remove_tree(directory)
+
+    def strays(self, known: set[str]) -> set[str]:
+        """Return the directories and old leases that no mount in `known` has."""
+        found = set()
+        for entry in os.scandir(self._directory):
+            with contextlib.suppress(FileNotFoundError):
+                # A client makes its lease, and only then locks it.
+                if entry.is_dir() or entry.stat().st_mtime < time.time() - 10:
+                    found.add(entry.name.removesuffix(".lease"))
+        return found - known
+
+    def is_leased(self, mount_id: str) -> bool:
+        """Whether the `casfs run` that asked for this mount is still alive."""
+        try:
+            with self._lease(mount_id).open() as lease:
+                fcntl.flock(lease, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def end_lease(self, mount_id: str) -> None:
+        self._lease(mount_id).unlink(missing_ok=True)
+
+    def abandon(self, mount_id: str) -> None:
+        """End the container whose client has died, with the command that the client left for that."""
+        try:
+            command = json.loads((self.directory(mount_id) / "abandon.json").read_text())
+            subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=20, check=False)
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+            log.warning("cannot end an abandoned container", mount=mount_id, error=str(error))
+
+    def _lease(self, mount_id: str) -> Path:
+        return self._directory / f"{mount_id}.lease"

@@ -1,0 +1,116 @@
+"""An image's documents, from the disk tier when they are there and sound, or else from the store. All of it blocks."""
+
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+
+from cache_tiers.digest import Digest, digest_of, format_digest
+from cache_tiers.disk import Disk
+from cache_tiers.errors import Damaged, Error, NotFound
+from cache_tiers.layout import LOCATIONS, Locations
+from cache_tiers.retry import Patience
+from cache_tiers.stores.base import NoStore, Store
+from indexer.documents import EROFS, ImageDocuments, Part, decode_erofs, image_key
+from indexer.index import Index
+
+T = TypeVar("T")
+
+PATIENT = Patience(failing=20, unreachable=3)
+HASTY = Patience(failing=1.5, unreachable=0.2, first_wait=0.03)
+"""For when this node has a copy to fall back on."""
+
+
+def persist(patience: Patience, call: Callable[[], T]) -> T:
+    """Wrong bytes may have gone wrong on the way, so they too are asked for again."""
+    again = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(Damaged), stop=tenacity.stop_after_attempt(4), reraise=True
+    )
+    return again(patience.retrying(), call)
+
+
+def document_name(digest: Digest, part: str, store_url: str) -> str:
+    """An index and its EROFS image are the same in every store. The rest are not."""
+    if part in ("index", "erofs"):
+        return f"{digest.hex()}.{part}"
+    return f"{digest.hex()}.{digest_of(store_url.encode(errors='surrogateescape')).hex()[:16]}.{part}"
+
+
+class Documents:
+    def __init__(self, disk: Disk, store: Store, digest: Digest) -> None:
+        self._disk = disk
+        self._store = store
+        self.digest = digest
+
+    def name(self, part: str) -> str:
+        return document_name(self.digest, part, self._store.url)
+
+    def are_here(self) -> bool:
+        return self._disk.has(self.name("index")) and self._disk.has(self.name("locations"))
+
+    def index(self) -> Index:
+        return self._load("index", lambda data: Index.decode(data, self.digest))
+
+    def locations(self, fresh: bool = False) -> Locations:
+        what = f"the locations of {format_digest(self.digest)}"
+        return self._load("locations", lambda data: Locations(LOCATIONS.decode(data, what)), fresh)
+
+    def fetch_erofs(self) -> None:
+        """Bring the EROFS image while the index, which alone can vouch for it, is still on its way."""
+        if not self._disk.has(self.name("erofs")):
+            with contextlib.suppress(Error):
+                self._keep_erofs(EROFS.unseal(self._get("erofs"), "the EROFS image"))
+
+    def check_erofs(self, index: Index) -> None:
+        image = self._disk.read(self.name("erofs"))
+        if image is None or digest_of(image) != index.tables.erofs:
+            self._keep_erofs(persist(PATIENT, lambda: decode_erofs(self._get("erofs"), index)))
+
+    def adopt(self, built: ImageDocuments) -> None:
+        """Keep documents that were built on this node."""
+        self._disk.write_document(self.name("index"), built.index_data)
+        self._disk.write_document(self.name("locations"), built.locations_data)
+        if not self._disk.has(self.name("erofs")):
+            self._keep_erofs(EROFS.unseal(built.erofs_data, "the EROFS image"))
+
+    def copy_of(self, part: str) -> bytes | None:
+        return self._disk.read(self.name(part))
+
+    def refresh(self, part: str, key: str, patience: Patience) -> bytes | None:
+        """Return a document that can change or be absent, and keep a copy."""
+        try:
+            data = patience.retrying()(self._store.get, key)
+        except NoStore:
+            raise
+        except NotFound:
+            self._disk.drop(self.name(part))
+            return None
+        if data != self.copy_of(part):
+            self._disk.write_document(self.name(part), data)
+        return data
+
+    def _keep_erofs(self, image: bytes) -> None:
+        if not self._disk.write_document(self.name("erofs"), image):
+            raise Error(f"cannot write to the cache {self._disk.root.parent}: is its disk full?")
+
+    def _get(self, part: Part) -> bytes:
+        try:
+            return self._store.get(image_key(self.digest, part))
+        except NoStore:
+            raise
+        except NotFound:
+            what = f"the store {self._store.url} has no image {format_digest(self.digest)}"
+            raise NotFound(f"{what}, or has lost its {part}: see `casfs images` and `casfs verify`") from None
+
+    def _load(self, part: Part, decode: Callable[[bytes], T], fresh: bool = False) -> T:
+        if not fresh and (copy := self.copy_of(part)):
+            with contextlib.suppress(Damaged):
+                return decode(copy)
+
+        def fetch() -> T:
+            value = decode(data := self._get(part))
+            self._disk.write_document(self.name(part), data)
+            return value
+
+        return persist(HASTY if fresh else PATIENT, fetch)

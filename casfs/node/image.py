@@ -1,0 +1,146 @@
+"""An image that is open on this node, and the reading of its files."""
+
+import functools
+import struct
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import cachetools
+import trio
+
+from cache_tiers.flights import Origin, Why
+from cache_tiers.layout import Locations
+from cache_tiers.readahead import Readahead
+from cache_tiers.stores.base import Store
+from cache_tiers.tiers import Tiers
+from indexer.index import INODE, FileContent, Index, Inode
+from indexer.profiles import Profile
+
+# In a data file of this size a miss says little about the next read, so it fetches no window.
+_LARGE = 16 << 20
+_READAHEAD_FROM = 2 << 20
+# The kernel's read-around differs a little from run to run. So many strays from a profile are fetched singly.
+_STRAYS = 6
+
+
+class Image:
+    def __init__(self, tiers: Tiers, store: Store, index: Index, locations: Locations, name: str) -> None:
+        self.tiers = tiers
+        self.index = index
+        self.origin = Origin(store, index.chunks, locations)
+        self.store_url = store.url
+        self.name = name
+        self.chain: str | None = None
+        self.profile: Profile | None = None
+        self.profile_data: bytes | None = None
+        self.profiled: frozenset[int] = frozenset()
+        """The contents that the profile reads, once it is being prefetched."""
+        self.users = 0
+        """Mounts, pins and work under way. While there are any, its whole files are not evicted."""
+        self.pinned = False
+        self.erofs_checked = False
+        self.tasks: dict[str, trio.CancelScope] = {}
+        self.warnings: list[str] = []
+        self.started = time.time()
+        self.moments: list[tuple[float, str]] = []
+        self.last_read = 0.0
+        self.demanded: set[int] = set()
+        """Contents that were read through FUSE, and are worth making whole."""
+        self.executables: set[int] = set()
+        self.found_executable: Callable[[int], None] = lambda row: None
+        self._strays = 0
+        self._readaheads: cachetools.LRUCache[int, Readahead] = cachetools.LRUCache(256)
+
+    @functools.cached_property
+    def chunk_keys(self) -> frozenset[int]:
+        return frozenset(key for (key,) in struct.iter_unpack("<Q24x", self.index.tables.chunk_digests))
+
+    @functools.cached_property
+    def duplicates(self) -> dict[int, int]:
+        """For each content that several files have, how many."""
+        inodes = map(Inode._make, INODE.iter_unpack(self.index.tables.inodes))
+        counts = Counter(row for row in map(self.index.content_of, inodes) if row is not None)
+        return {row: count for row, count in counts.items() if count > 1}
+
+    def mark(self, what: str) -> None:
+        """Put the first time that something happens on the timeline."""
+        if all(what != seen for _, seen in self.moments):
+            self.moments.append((time.monotonic() - self.origin.epoch, what))
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings and len(self.warnings) < 8:
+            self.warnings.append(message)
+
+    async def read(self, row: int, offset: int, length: int) -> bytes:
+        content = self.index.content(row)
+        self.tiers.counters.fuse_reads += 1
+        self.last_read = time.monotonic()
+        self.demanded.add(row)
+        places = content.span(offset, length)
+        pieces = [content.head[offset : offset + length]] if offset < len(content.head) else []
+        ahead = self._ahead(row, content, offset, length)
+        for place in places:
+            start = content.start(place)
+            data = self.tiers.cached(self.origin, content.rows[place], (content.digest, start))
+            if data is None:
+                window = self._wants_window(row, content, place)
+                if not window:
+                    self.tiers.fetch(self.origin, content.rows[place : places.stop], Why.DEMAND)
+                data = await self._wait(content.rows[place], window, ahead)
+            pieces.append(data[max(offset - start, 0) : offset + length - start])
+        self._fetch_ahead(ahead)
+        if offset == 0 and row not in self.executables and pieces and pieces[0].startswith(b"\x7fELF"):
+            self.executables.add(row)
+            self.found_executable(row)
+        return b"".join(pieces)
+
+    async def _wait(self, chunk: int, window: bool, ahead: list[int]) -> bytes:
+        self._fetch_ahead(ahead)
+        return await self.tiers.demand(self.origin, chunk, window)
+
+    def _wants_window(self, row: int, content: FileContent, place: int) -> bool:
+        if row in self.profiled and self._strays < _STRAYS:
+            self._strays += self.index.chunks.digest(content.rows[place]) not in self.tiers.fetcher.flights
+            return False
+        return content.size < _LARGE or row in self.executables
+
+    def _ahead(self, row: int, content: FileContent, offset: int, length: int) -> list[int]:
+        # A profile says better than a pattern which parts of its programs are read.
+        if content.size < _READAHEAD_FROM or (row in self.profiled and row in self.executables):
+            return []
+        if (readahead := self._readaheads.get(row)) is None:
+            room = max(self.tiers.disk.limit, self.tiers.memory.limit) // 8
+            readahead = self._readaheads[row] = Readahead(content.size, room)
+        if not (wanted := readahead.advise(offset, length)) or self.tiers.disk.has(content.digest):
+            return []
+        places = content.span(wanted.start, len(wanted))
+        return list(content.rows[places.start : places.stop])
+
+    def _fetch_ahead(self, rows: list[int]) -> None:
+        if rows:
+            self.tiers.fetch(self.origin, rows, Why.READAHEAD)
+            rows.clear()
+
+    def footprint(self) -> tuple[int, int]:
+        """Return the bytes of disk and the number of files that the image takes in the cache. Slow."""
+        disk, chunks = self.tiers.disk, self.index.chunks
+        digests = map(self.index.content_digest, range(self.index.content_count))
+        files = [size for digest in digests if (size := disk.ledger.size(digest))]
+        places = [place for row in range(len(chunks)) if (place := disk.chunks.find(chunks.digest(row)))]
+        return sum(files) + sum(length for _, _, length in places), len(files) + len({place[0] for place in places})
+
+    def resident(self) -> int:
+        """Return how much of the image can be read without the network. Slow: call it in a thread."""
+        chunks = self.index.chunks
+        total = 0
+        for row in range(self.index.content_count):
+            content = self.index.content(row)
+            here = content.size
+            if not self.tiers.disk.has(content.digest):
+                absent = sum(
+                    chunks.sizes[chunk] for chunk in content.rows if not self.tiers.holds(chunks.digest(chunk))
+                )
+                here = 0 if absent == content.size - len(content.head) else here - absent
+            total += here * self.duplicates.get(row, 1)
+        return total

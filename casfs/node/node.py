@@ -1,0 +1,178 @@
+"""The node: the tiers, the open images, and the work that goes on behind their mounts."""
+
+import functools
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+import structlog
+import trio
+
+from cache_tiers import disk_care
+from cache_tiers.counters import Counters
+from cache_tiers.disk import Disk
+from cache_tiers.errors import Error, Unavailable
+from cache_tiers.fetcher import Fetcher
+from cache_tiers.flights import Why
+from cache_tiers.ledger import Need
+from cache_tiers.memory import Memory
+from cache_tiers.tiers import Tiers
+from casfs.cache_layout import CacheLayout
+from casfs.daemon.config import Config
+from casfs.node import prefetch, warming
+from casfs.node.catalogue import Catalogue
+from casfs.node.guesses import guess_neighbours
+from casfs.node.image import Image
+from casfs.node.library import Holdings, Library
+from casfs.node.lookup import Lookup
+from casfs.node.opens import NativeOpens
+from casfs.node.pins import Pins
+from casfs.node.whole_files import is_complete, make_whole
+from casfs.tasks import blocking
+
+if TYPE_CHECKING:
+    from cache_tiers.shared import SharedTier
+
+# An image counts as started, and the machine as free for chores, after this long without a read.
+_QUIET = 1.0
+_CHORES_AT_LEAST_EVERY = 30.0
+
+log = structlog.get_logger()
+
+
+class Node:
+    def __init__(self, nursery: trio.Nursery, layout: CacheLayout, config: Config) -> None:
+        self.counters = Counters()
+        self.holdings = Holdings()
+        self.disk = Disk(layout.data, config.cache_size, self.holdings, self.counters)
+        memory = Memory(config.memory_size)
+        fetcher = Fetcher(nursery, memory, self.disk, open_shared(config), self.counters)
+        self.tiers = Tiers(memory, self.disk, fetcher, self.counters, config.read_timeout)
+        self.library = Library(self.tiers, self.holdings)
+        self.catalogue = Catalogue(layout.catalogue, self.disk)
+        self.lookup = Lookup(self.library, self.catalogue)
+        self.pins = Pins(layout.pins, self.library)
+        self.opens = NativeOpens(self.tiers, self.library.images.values())
+        self._nursery = nursery
+
+    @property
+    def busy(self) -> bool:
+        images = self.library.images.values()
+        return bool(self.tiers.fetcher.flights) or any(image.tasks or image.demanded for image in images)
+
+    async def take_stock(self) -> None:
+        """Call once the mounts' images are open, so that nothing of theirs is evicted."""
+        await self.pins.restore()
+        await blocking(disk_care.load, self.disk)
+        await blocking(self.disk.evict, self.disk.limit, Need.RUNNING)
+        await blocking(self.catalogue.open)
+        self._nursery.start_soon(self.opens.follow)
+        self._nursery.start_soon(self._chores)
+
+    def mounted(self, image: Image) -> None:
+        image.origin.missed = functools.partial(guess_neighbours, image)
+
+    def unmounted(self, image: Image) -> None:
+        """The image's last mount has gone."""
+        self.opens.drain()
+        for task in image.tasks.values():
+            task.cancel()
+        self.tiers.fetcher.call_off(image.origin)
+        self.counters.prefetch_wasted += sum(image.origin.unused.values())
+        image.origin.unused.clear()
+        image.warnings.clear()
+        self._complete_soon(image)
+
+    def prefetch(self, image: Image, plan: prefetch.Plan | None = None) -> None:
+        if plan is not None:
+            self.spawn(image, f"prefetch {id(plan)}", lambda: prefetch.prefetch(image, plan))
+        elif image.profile:
+            self.spawn(image, "prefetch", lambda: prefetch.prefetch(image, prefetch.plan_of(image.profile)))
+
+    def fill(self, image: Image) -> None:
+        async def fill() -> None:
+            with trio.move_on_after(_CHORES_AT_LEAST_EVERY):
+                await trio.sleep(_QUIET)
+                while not self.disk.loaded or "prefetch" in image.tasks or time.monotonic() < image.last_read + _QUIET:
+                    await trio.sleep(0.1)
+            while True:
+                try:
+                    await warming.warm_all(image, Why.FILL, lambda done, total: trio.lowlevel.checkpoint())
+                    return image.mark("filled")
+                except Unavailable:
+                    await trio.sleep(5)
+
+        self.spawn(image, "fill", fill)
+
+    def spawn(self, image: Image, name: str, work: Callable[[], Awaitable[None]]) -> None:
+        """Run work for an image, unless the same is running. It is cancelled when the image's last mount goes."""
+
+        async def run(scope: trio.CancelScope) -> None:
+            try:
+                with scope:
+                    await work()
+            except Error as error:
+                log.warning("background work failed", work=name, image=image.name, error=str(error))
+            except Exception:
+                self.counters.errors["internal"] += 1
+                log.exception("background work failed", work=name, image=image.name)
+            finally:
+                if image.tasks.get(name) is scope:
+                    del image.tasks[name]
+                self.library.release(image)
+
+        if name not in image.tasks or image.tasks[name].cancel_called:
+            image.users += 1
+            image.tasks[name] = trio.CancelScope()
+            self._nursery.start_soon(run, image.tasks[name])
+
+    def in_background(self, function: Callable[[int], None], argument: int) -> None:
+        self._nursery.start_soon(blocking, function, argument)
+
+    def _complete_soon(self, image: Image) -> None:
+        """Make whole the files that were read through FUSE, so that the next mount reads them natively."""
+
+        def complete(rows: set[int]) -> None:
+            for content in map(image.index.content, rows):
+                if is_complete(image, content):
+                    make_whole(image, content)
+
+        async def work() -> None:
+            with trio.CancelScope(shield=True):
+                while image.demanded:
+                    # Not at once: the caller may be timing a container's exit, or about to start the next.
+                    await trio.sleep(0.2)
+                    rows, image.demanded = image.demanded, set()
+                    await blocking(complete, rows)
+                    if time.monotonic() < image.last_read + _QUIET:
+                        break
+
+        if image.demanded:
+            self.spawn(image, "complete", work)
+
+    async def _chores(self) -> None:
+        generation, synced = self.disk.generation, time.monotonic()
+        quiet_since = synced
+        while True:
+            await trio.sleep(0.5)
+            now = time.monotonic()
+            for image in list(self.library.images.values()):
+                if now > image.last_read + _QUIET:
+                    self._complete_soon(image)
+            if generation != self.disk.generation:
+                generation, quiet_since = self.disk.generation, now
+            if now > synced + _CHORES_AT_LEAST_EVERY or (self.disk.unsynced and now > quiet_since + 5):
+                await self.flush()
+                synced = time.monotonic()
+
+    async def flush(self) -> None:
+        await blocking(disk_care.save_recency, self.disk)
+        await blocking(disk_care.sync, self.disk)
+
+
+def open_shared(config: Config) -> "SharedTier | None":
+    if not config.shared_cache:
+        return None
+    from cache_tiers.shared import SharedTier
+
+    return SharedTier(config.shared_cache)

@@ -1,0 +1,59 @@
+"""Sees the opens of whole files that the kernel serves by itself, or the hottest files would look the coldest."""
+
+import contextlib
+from collections.abc import Collection
+
+import inotify_simple
+import structlog
+import trio
+
+from cache_tiers.tiers import Tiers
+from casfs.node.image import Image
+
+# The kernel's queue of 16,384 events holds far more than arrive in this time.
+_INTERVAL = 0.02
+
+log = structlog.get_logger()
+
+
+class NativeOpens:
+    def __init__(self, tiers: Tiers, images: Collection[Image]) -> None:
+        self._tiers = tiers
+        self._images = images
+        self._watch: inotify_simple.INotify | None = None
+        try:
+            watch = inotify_simple.INotify(nonblocking=True)
+            watch.add_watch(tiers.disk.files, inotify_simple.flags.OPEN)
+            self._watch = watch
+        except OSError as error:
+            log.warning("native opens go uncounted: raise fs.inotify.max_user_instances", error=error.strerror)
+
+    async def follow(self) -> None:
+        while self._watch is not None:
+            await trio.lowlevel.wait_readable(self._watch.fileno())
+            await trio.sleep(_INTERVAL)
+            self.drain()
+
+    def drain(self) -> None:
+        if self._watch is None:
+            return
+        disk, counters = self._tiers.disk, self._tiers.counters
+        events = self._watch.read(timeout=0)
+        ours, disk.own_opens = disk.own_opens, set()
+        prefetching = [image for image in self._images if image.origin.unused]
+        for event in events:
+            with contextlib.suppress(ValueError):
+                if (digest := bytes.fromhex(event.name)) and digest not in ours:
+                    disk.touch(digest)
+                    counters.native_opens += 1
+                    counters.disk.bytes += disk.ledger.size(digest) or 0
+                    for image in prefetching:
+                        counters.prefetch_used += _use(image, digest)
+
+
+def _use(image: Image, digest: bytes) -> int:
+    if (size := image.origin.unused.pop(digest, None)) is not None:
+        return size
+    if (row := image.index.find_content(digest)) is None:
+        return 0
+    return sum(image.origin.unused.pop(image.index.chunks.digest(chunk), 0) for chunk in image.index.content(row).rows)

@@ -1,0 +1,70 @@
+"""Pins: images that eviction spares although nothing has them mounted. A name has one pin, which follows its tag."""
+
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from cache_tiers.digest import Digest, digest_of
+from cache_tiers.errors import Error
+from cache_tiers.formats import Format
+from casfs import records
+from casfs.node.image import Image
+from casfs.node.library import Library
+
+log = structlog.get_logger()
+
+
+class Pin(msgspec.Struct, frozen=True):
+    store: str
+    name: str
+    digests: list[Digest]
+    """The image, then those of its checkpoints."""
+    size: int
+    """The disk space that it was expected to take."""
+
+
+PIN = Format("pin", 1, Pin)
+
+
+class Pins:
+    def __init__(self, directory: Path, library: Library) -> None:
+        directory.mkdir(mode=0o700, exist_ok=True)
+        self._directory = directory
+        self._library = library
+        self.pins = {(pin.store, pin.name): pin for pin in records.load_all(directory.glob("*.pin"), PIN)}
+        self._images: dict[tuple[str, str], list[Image]] = {}
+
+    async def restore(self) -> None:
+        for pin in list(self.pins.values()):
+            try:
+                await self._hold(pin)
+            except Error as error:
+                log.warning("cannot open a pinned image: warm it again", image=pin.name, error=str(error))
+
+    async def add(self, pin: Pin) -> None:
+        records.save(self._path(pin.store, pin.name), PIN, pin, durable=True)
+        self.pins[pin.store, pin.name] = pin
+        await self._hold(pin)
+
+    def remove(self, store: str, name: str) -> bool:
+        self._path(store, name).unlink(missing_ok=True)
+        self._replace((store, name), [])
+        return self.pins.pop((store, name), None) is not None
+
+    def _path(self, store: str, name: str) -> Path:
+        return self._directory / f"{digest_of(msgspec.msgpack.encode([store, name])).hex()[:32]}.pin"
+
+    async def _hold(self, pin: Pin) -> None:
+        store = await self._library.store(pin.store)
+        self._replace(
+            (pin.store, pin.name), [await self._library.acquire(store, each, pin.name) for each in pin.digests]
+        )
+
+    def _replace(self, key: tuple[str, str], images: list[Image]) -> None:
+        old, self._images[key] = self._images.get(key, []), images
+        for image in [*old, *images]:
+            image.pinned = any(image in held for held in self._images.values())
+        for image in old:
+            image.tiers.disk.reconsider()
+            self._library.release(image)

@@ -1,0 +1,116 @@
+"""Brings an image, or its profile, to this node and checks it: `casfs warm` and `casfs mount --fill`."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import trio
+
+from cache_tiers.disk import KEPT_SHARE, footprint
+from cache_tiers.errors import Error, Unavailable
+from cache_tiers.flights import Flight, Why
+from casfs.node import prefetch
+from casfs.node.image import Image
+from casfs.node.whole_files import make_whole
+from casfs.tasks import blocking
+from indexer.index import FileContent
+
+Progress = Callable[[int, int], Awaitable[None]]
+
+_BATCH = 48 << 20
+_PATIENCE = 20
+
+
+class _Batch(NamedTuple):
+    rows: list[int]
+    ends: list[FileContent]
+    """The files whose last chunk is in this batch or an earlier one."""
+
+
+def stored_size(image: Image) -> int:
+    return sum(image.origin.locations.length)
+
+
+def whole_size(image: Image) -> int:
+    return sum(footprint(image.index.content(row).size) for row in range(image.index.content_count))
+
+
+async def warm_plan(image: Image, plan: prefetch.Plan, progress: Progress) -> None:
+    contents = [image.index.content(number) for number in plan.contents]
+    flights = prefetch.request(image, plan, Why.WARM)
+    done, total = 0, sum(flight.span.size for flight in flights)
+    for flight in flights:
+        await progress(done, total)
+        await flight.done.wait()
+        done += flight.span.size
+    rows = set(plan.rows)
+    entire = [content for content in contents if rows.issuperset(content.rows)]
+    await _settle(image, entire)
+    partial = [content for content in contents if not image.tiers.disk.has(content.digest)]
+    await _secure(image, [row for content in partial for row in content.rows if row in rows])
+    await progress(total, total)
+
+
+async def warm_all(image: Image, why: Why, progress: Progress) -> list[str]:
+    """Return warnings."""
+    disk = image.tiers.disk
+    stored = stored_size(image)
+    if stored > disk.limit * KEPT_SHARE:
+        raise Error(f"{image.name} needs {stored / KEPT_SHARE / 1e6:,.0f} MB of cache: raise the daemon's --cache-size")
+    expanded = await blocking(whole_size, image)
+    whole = expanded <= disk.limit * KEPT_SHARE and expanded + stored <= disk.limit * 0.95
+    batches = await blocking(lambda: list(_batches(image)))
+    lengths = image.origin.locations.length
+    done, total = 0, sum(lengths[row] for batch in batches for row in batch.rows)
+    flights: list[list[Flight]] = []
+    for place, batch in enumerate(batches):
+        await progress(done, total)
+        # The link works two batches ahead of the disk.
+        flights += [image.tiers.fetch(image.origin, ahead.rows, why) for ahead in batches[len(flights) : place + 3]]
+        for flight in flights[place]:
+            await flight.done.wait()
+        if failed := [part for flight in flights[place] if flight.error for part in flight.span.parts]:
+            digests = {part.digest for part in failed}
+            await _secure(image, [row for row in batch.rows if image.index.chunks.digest(row) in digests])
+        flights[place].clear()
+        await (_settle(image, batch.ends) if whole else _secure(image, batch.rows))
+        done += sum(lengths[row] for row in batch.rows)
+    await progress(total, total)
+    if await blocking(image.resident) < image.index.tables.size:
+        raise Error(f"{image.name} does not fit in the cache beside what is in use: free disk, or raise --cache-size")
+    return [] if whole else [f"{image.name} is kept compressed, as the cache is small: reads are slower than native"]
+
+
+def _batches(image: Image) -> Iterator[_Batch]:
+    contents = (image.index.content(row) for row in range(image.index.content_count))
+    lacking = [content for content in contents if not image.tiers.disk.has(content.digest)]
+    batch, size = _Batch([], []), 0
+    # Chunks are numbered in path order, which is how they lie in packs.
+    for content in sorted(lacking, key=lambda content: max(content.rows, default=0)):
+        for row in content.rows:
+            if size >= _BATCH:
+                yield batch
+                batch, size = _Batch([], []), 0
+            batch.rows.append(row)
+            size += image.origin.locations.length[row]
+        batch.ends.append(content)
+    yield batch
+
+
+async def _settle(image: Image, contents: list[FileContent]) -> None:
+    failed = await blocking(lambda: [content for content in contents if not make_whole(image, content)])
+    for content in failed:
+        await _secure(image, content.rows)
+        await blocking(make_whole, image, content)
+
+
+async def _secure(image: Image, rows: Sequence[int]) -> None:
+    """See that the chunks are here and sound."""
+    tiers, chunks = image.tiers, image.index.chunks
+    bad = await blocking(lambda: [row for row in rows if not tiers.local(chunks.digest(row), chunks.sizes[row])])
+    for row in bad:
+        with trio.move_on_after(_PATIENCE) as waiting:
+            await tiers.obtain(image.origin, row, window=True)
+            if flight := tiers.fetcher.flights.get(chunks.digest(row)):
+                await flight.done.wait()
+        if waiting.cancelled_caught:
+            raise Unavailable(f"the store {image.store_url} has failed for {_PATIENCE} s: see the daemon's log")

@@ -1,0 +1,36 @@
+"""Two ways in which the daemon waits: for a blocking call, and for several things at once."""
+
+import functools
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any, ParamSpec, TypeVar
+
+import trio
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Calls that wait on a dead store must not use up the threads that unmounting needs.
+_THREADS = trio.CapacityLimiter(math.inf)
+
+
+async def blocking(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run in a thread, which goes on by itself if the caller is cancelled."""
+    call = functools.partial(function, *args, **kwargs)
+    return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_THREADS)
+
+
+async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:
+    """Return each call's result. The first failure cancels the others and is raised as itself."""
+    results: list[Any] = [None] * len(calls)
+
+    async def run(place: int) -> None:
+        results[place] = await calls[place]()
+
+    try:
+        async with trio.open_nursery() as nursery:
+            for place in range(len(calls)):
+                nursery.start_soon(run, place)
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+    return results
