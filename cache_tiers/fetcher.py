@@ -158,7 +158,7 @@ class Fetcher:
                 if flight.over:
                     return
                 flight.arrived[digest] = stored
-                if arrival := flight.waiters.get(digest):
+                if (arrival := flight.waiters.get(digest)) is not None:
                     self._token.run_sync_soon(arrival.set)
 
     def _stream(self, flight: Flight, span: Span) -> Generator[bytes, None, None]:
