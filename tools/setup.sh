@@ -64,6 +64,11 @@ install_project() {
   touch "$stamp"
 }
 
+# An installed wheel comes with bytecode. Without it, each casfs command would first compile its modules.
+compile_project() {
+  python3 -m compileall -q "$checkout"/{casfs,indexer,cache_tiers}
+}
+
 has_micromamba() { command -v micromamba >/dev/null; }
 
 install_conda_packages() {
