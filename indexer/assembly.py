@@ -1,5 +1,6 @@
 """Turns an image's layers into packs in the store, and into the documents and layer records that point into them."""
 
+import ctypes
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -74,6 +75,7 @@ class Assembly:
         for digest in similar if None in known else ():
             self._intake.consider(digest)
         stack = self._read_layers(image.layers, known)
+        _release_memory()
         documents = build_image(
             # Handed over one by one, so that each list is freed once it is merged.
             (stack.pop(0) for _ in image.layers),
@@ -158,3 +160,9 @@ class Assembly:
 
     def _locate(self, chunks: ChunkTable) -> Locations:
         return Locations.of([self.places[chunks.digest(row)] for row in range(len(chunks))])
+
+
+def _release_memory() -> None:
+    """glibc keeps the buffers that each thread has freed, and the tree that is built next cannot use them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

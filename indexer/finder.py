@@ -46,6 +46,9 @@ class Finder:
                 return location
         return None
 
+    def forget(self) -> None:
+        self._candidates = []
+
     def _knows(self, chunk: Digest) -> bool:
         marked = self._soundness.marked
         return any(chunk in rows and at[rows[chunk]].pack not in marked for _, rows, at in self._candidates)

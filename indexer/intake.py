@@ -65,6 +65,7 @@ class Intake:
         while self._waiting:
             self._judge_batch()
         self._taken.clear()
+        self._finder.forget()
         self._writer.flush()
 
     def _close_batch(self) -> None:
