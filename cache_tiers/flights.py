@@ -91,11 +91,11 @@ def split(span: Span, pieces: Iterable[bytes]) -> Iterator[tuple[Digest, bytes]]
     part = next(parts, None)
     position = span.start
     begun: list[memoryview] = []
-    for piece in map(memoryview, pieces):
+    for piece in pieces:
         end = position + len(piece)
         while part and part.location.offset < end:
             _, offset, length = part.location
-            begun.append(piece[max(offset - position, 0) : offset + length - position])
+            begun.append(memoryview(piece)[max(offset - position, 0) : offset + length - position])
             if offset + length > end:
                 break
             yield part.digest, b"".join(begun)

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from casfs.snapshotter import DEFAULT_ROOT
 _MIN_CACHE = 1_000_000
 
 
-class _Timeout(click.ParamType):
+class _Timeout(click.ParamType[float]):
     name = "time"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
@@ -53,7 +54,7 @@ class _WithFile(click.Command):
         return super().parse_args(ctx, args)
 
 
-def _setting(*names: str, **details: Any) -> Any:
+def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     variable = "CASFS_" + names[0].partition("/")[0].removeprefix("--").replace("-", "_").upper()
     return click.option(*names, envvar=variable, show_envvar=True, **details)
 

@@ -62,7 +62,7 @@ class Server:
         await self._nursery.start(self._obey_signals)
         await node.take_stock()
         await mounts.clear(stale)
-        reporting = Reporting(node, mounts, self._held, self._session and self._session.resend)
+        reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None)
         self._nursery.start_soon(mounts.tend)
         # With mounts waiting, answer at once. A new daemon instead gets ready for its first request before it says so.
         if not mounts.live:

@@ -27,7 +27,7 @@ def persist(patience: Patience, call: Callable[[], T]) -> T:
     again = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(Damaged), stop=tenacity.stop_after_attempt(4), reraise=True
     )
-    return again(patience.retrying(), call)
+    return again(lambda: patience.retrying()(call))
 
 
 def document_name(digest: Digest, part: str, store_url: str) -> str:

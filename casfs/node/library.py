@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import structlog
 import trio
@@ -74,7 +74,8 @@ class Library:
         async with self._locks.setdefault(key, trio.Lock()):
             if key not in self.images:
                 documents = self.documents(store, digest)
-                loads = [documents.index, documents.locations, *([documents.fetch_erofs] if erofs else [])]
+                loads: list[Callable[[], object]] = [documents.index, documents.locations]
+                loads += [documents.fetch_erofs] * erofs
                 index, locations, *_ = await together(*(functools.partial(blocking, load) for load in loads))
                 if len(locations) != len(index.chunks):
                     self._tiers.disk.drop(documents.name("locations"))

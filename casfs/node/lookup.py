@@ -91,8 +91,8 @@ class Lookup:
         """A chain ID names its bytes, so what it last meant needs no checking."""
         known = await self.known(store, chain_id)
         digest = chain.image if chain and chain.image else known
-        if digest is None:
-            digest = (chain or await blocking(persist, PATIENT, lambda: find_chain(store, chain_id))).image
+        if digest is None and chain is None:
+            digest = await blocking(persist, PATIENT, lambda: find_chain(store, chain_id).image)
         found = None
         if digest:
             with contextlib.suppress(NotFound):
