@@ -38,7 +38,7 @@ containerd:
 metrics:
   # Listen on the node's address instead of loopback. The port has no authentication, and shows image names.
   expose: false
-  port: 9477
+  port: 9417
 
 monitoring:
   # A PodMonitor and a PrometheusRule, for the Prometheus Operator. The first needs metrics.expose.

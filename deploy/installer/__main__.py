@@ -99,6 +99,8 @@ def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
     if original is not None:
         containerd.restore(host, containerd_config, original)
     host.run("systemctl", "disable", "--now", "casfs.service")
+    # systemd started the daemon again, and a stop leaves its FUSE mount for a successor.
+    host.run(f"{prefix}/current/bin/casfs", "shutdown")
     for name in (UNIT, CONFIG, AWS_CONFIG, f"{prefix}/pinned.txt"):
         host.write(name, None)
     host.run("systemctl", "daemon-reload")

@@ -35,7 +35,7 @@ class S3(_Section, frozen=True):
 
 class Metrics(_Section, frozen=True):
     expose: bool = False
-    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 9477
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 9417
 
 
 class Containerd(_Section, frozen=True):

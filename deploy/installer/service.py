@@ -17,8 +17,6 @@ log = structlog.get_logger()
 
 # Running containers and containerd's own records point into these.
 _FIXED = ("cache-dir", "snapshotter-root")
-# A reload keeps the listening sockets.
-_NEED_RESTART = ("listen", "snapshotter")
 
 Files = Mapping[str, bytes | None]
 
@@ -57,8 +55,7 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
     old, new = _settings(before), _settings(files)
     if active and (moved := [key for key in _FIXED if old.get(key, new[key]) != new[key]]):
         raise Error(f"{moved[0]} cannot change under a running daemon: drain the node and uninstall casfs first")
-    same_sockets = all(old.get(key) == new[key] for key in _NEED_RESTART)
-    verb = "reload" if active and same_sockets and before[UNIT] == files[UNIT] and not interrupted else "restart"
+    verb = "reload" if active and before[UNIT] == files[UNIT] and not interrupted else "restart"
 
     host.write(unfinished, b"")
     _write(host, files)

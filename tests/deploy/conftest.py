@@ -1,5 +1,6 @@
 """A scratch root to install on: busybox, the real containerd program, and a systemctl that keeps a log."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -89,6 +90,15 @@ class ScratchHost:
         return (self.root / "opt/casfs/current").readlink().name
 
 
+@contextlib.contextmanager
+def in_memory(directory):
+    """The installer syncs the host's file system, which on a shared disk would wait for every other test."""
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", directory], check=True)
+    yield directory
+    subprocess.run(["umount", "--lazy", directory], check=True)
+
+
 @pytest.fixture
 def host(short_path):
-    return ScratchHost(short_path)
+    with in_memory(short_path):
+        yield ScratchHost(short_path)

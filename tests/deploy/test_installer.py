@@ -59,11 +59,12 @@ def test_upgrades_reload_and_keep_one_release_back(host):
     assert (host.current, sorted(os.listdir(host / "opt/casfs/releases"))) == ("3", ["2", "3"])
 
 
-def test_settings_reload_but_a_new_socket_restarts_and_the_cache_cannot_move(host):
+def test_settings_reload_but_a_new_unit_restarts_and_the_cache_cannot_move(host):
     host.install()
     host.install(daemon={"lazy": False})
     assert settings(host)["lazy"] is False
-    host.install(metrics={"port": 1234})
+    (host / "etc/systemd/system/casfs.service").write_text("# an older unit")
+    host.install()
     host.install(daemon={"cache_dir": "/elsewhere"}, error="cache-dir cannot change")
     assert host.take_log() == [RESTART, RELOAD, RESTART]
 
@@ -215,5 +216,5 @@ def test_a_wrong_plan_is_refused(text):
 
 def test_metrics_stay_on_loopback_unless_exposed():
     exposed = parse_plan('{"store": "s", "metrics": {"expose": true}}')
-    assert daemon_settings(parse_plan('{"store": "s"}'), {}, "192.0.2.1")["listen"] == "127.0.0.1:9477"
-    assert daemon_settings(exposed, {}, "2001:db8::1")["listen"] == "[2001:db8::1]:9477"
+    assert daemon_settings(parse_plan('{"store": "s"}'), {}, "192.0.2.1")["listen"] == "127.0.0.1:9417"
+    assert daemon_settings(exposed, {}, "2001:db8::1")["listen"] == "[2001:db8::1]:9417"

@@ -1,0 +1,172 @@
+"""The checks behind `casfs doctor`. They start no daemon and leave nothing behind."""
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from humanfriendly import format_size
+
+from cache_tiers.errors import Denied, Error, NotFound, Unavailable, Unsupported
+from cache_tiers.stores.base import NoStore, Store
+from cache_tiers.stores.opener import open_store
+from casfs import __version__
+from casfs.cache_layout import CacheLayout
+from casfs.client import Client, NoDaemon
+from casfs.containers.runtimes import RUNTIMES
+from casfs.mounts.support import fuse_obstacle, kernel_mode_obstacle
+
+LOW_SPACE = 2 * 10**9
+DAEMON_SECONDS = 10.0
+_RESEND_KERNEL = (6, 9)
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "warning", "failed"]
+    """With a warning casfs works, but slower or without some feature."""
+    detail: str
+    fix: str = ""
+
+
+def check_fuse() -> Finding:
+    if obstacle := fuse_obstacle():
+        return Finding("fuse", "failed", obstacle, "nothing can be mounted until that is mended; indexing works")
+    return Finding("fuse", "ok", "pyfuse3 and /dev/fuse are usable")
+
+
+def check_kernel(cache_dir: Path) -> Finding:
+    fix = "for native speed, run as root on Linux 6.5 or later, after `modprobe -a erofs overlay loop`"
+    if os.geteuid() != 0:
+        return Finding("kernel", "warning", "without root, mounts use FUSE mode", fix)
+    # The answer depends on the cache's file system, but a folder that is not a cache yet must stay empty.
+    claimed = os.access(cache_dir / "format", os.W_OK)
+    if obstacle := kernel_mode_obstacle(cache_dir if claimed else Path(tempfile.gettempdir())):
+        return Finding("kernel", "warning", f"mounts use FUSE mode: {obstacle}", fix)
+    return Finding("kernel", "ok", f"kernel mode works on Linux {os.uname().release}")
+
+
+def check_resend(reported: bool | None, release: str) -> Finding:
+    """`reported` is what a running daemon found; without that, the kernel's version has to do."""
+    version = tuple(map(int, re.findall(r"\d+", release)[:2]))
+    basis = "says the daemon" if reported is not None else f"going by its version, {release}"
+    if reported or (reported is None and version >= _RESEND_KERNEL):
+        return Finding("resend", "ok", f"the kernel resends reads to a restarted daemon ({basis})")
+    detail = f"the kernel cannot resend the reads that a crashed daemon had taken ({basis})"
+    return Finding("resend", "warning", detail, "upgrade to Linux 6.9 or later")
+
+
+def check_runtimes() -> Finding:
+    if not (found := [name for name in RUNTIMES if shutil.which(name)]):
+        return Finding("runtimes", "warning", "`casfs run` has no runtime on PATH", "install runc, crun or runsc")
+    if os.geteuid() != 0:
+        return Finding("runtimes", "warning", f"found {', '.join(found)}, but `casfs run` needs root", "use sudo")
+    checkpoints = "runsc" in found or ("runc" in found and shutil.which("criu"))
+    return Finding("runtimes", "ok", ", ".join(found) + ("" if checkpoints else " (checkpoints need runsc or criu)"))
+
+
+def check_cache(cache_dir: Path) -> Finding:
+    existing = next(path for path in (cache_dir, *cache_dir.parents) if os.path.exists(path))
+    elsewhere = "give another --cache-dir"
+    if existing == cache_dir and existing.is_dir():
+        if (owner := cache_dir.stat().st_uid) != os.geteuid():
+            return Finding("cache", "failed", f"{cache_dir} belongs to user {owner}", f"be that user, or {elsewhere}")
+        if (names := set(os.listdir(cache_dir)) - {"lost+found"}) and "format" not in names:
+            return Finding("cache", "failed", f"{cache_dir} is not empty and is not a casfs cache", elsewhere)
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        return Finding("cache", "failed", f"{existing} is not a directory that you can write to", elsewhere)
+    free = shutil.disk_usage(existing).free
+    detail = f"{cache_dir}{'' if existing == cache_dir else ' (not made yet)'} has {format_size(free)} free"
+    if free < LOW_SPACE:
+        return Finding("cache", "warning", detail, f"free some space, as with `casfs cache prune`, or {elsewhere}")
+    return Finding("cache", "ok", detail)
+
+
+def _has_images(store: Store) -> bool | None:
+    """None for a store that answers but cannot be listed, which is all that a node needs."""
+    try:
+        return next(store.list("names/"), None) is not None
+    except (Unsupported, Denied):
+        try:
+            store.get("names/casfs-doctor/absent")
+        except NoStore:
+            raise
+        except NotFound:
+            pass
+        return None
+
+
+def check_store(url: str) -> Finding:
+    index = "run `casfs index SOURCE`, or give another --store"
+    try:
+        store = open_store(url, retry=False)
+        if _has_images(store) is False:
+            return Finding("store", "warning", f"{store.url} holds no image yet", index)
+    except NoStore as error:
+        if "://" not in url:
+            return Finding("store", "warning", f"{url} does not exist yet", index)
+        return Finding("store", "failed", str(error), "create the bucket, or give another --store")
+    except Denied as error:
+        fix = "give credentials that may read and list the store (on S3: s3:GetObject and s3:ListBucket)"
+        return Finding("store", "failed", str(error), fix)
+    except Unavailable as error:
+        return Finding("store", "failed", str(error), "check the network, --store and AWS_ENDPOINT_URL")
+    except Error as error:
+        return Finding("store", "failed", str(error), "check --store and its credentials")
+    return Finding("store", "ok", f"{store.url} answers")
+
+
+def _ask_daemon(cache_dir: Path) -> Any:
+    # The client waits for ever, and a daemon that hangs is among the things to find.
+    socket.setdefaulttimeout(DAEMON_SECONDS)
+    try:
+        return Client(cache_dir, start=False).call("stats")
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+def judge_daemon(stats: Any) -> Finding:
+    daemon = stats["daemon"]
+    running = f"casfs {daemon['version']} runs as process {daemon['holder_pid']}"
+    with contextlib.suppress(OSError):
+        if os.readlink(f"/proc/{daemon['holder_pid']}/ns/mnt") != os.readlink("/proc/self/ns/mnt"):
+            fix = "start it in this namespace; a systemd unit must have no sandboxing such as PrivateTmp"
+            return Finding("daemon", "warning", f"{running} in another mount namespace, which hides its mounts", fix)
+    if daemon["version"] != __version__:
+        return Finding("daemon", "warning", f"{running}, but this is {__version__}", "run `casfs daemon --reload`")
+    troubles = {"crashes": daemon["restarts"], **{f"{kind} errors": n for kind, n in stats["errors"].items()}}
+    # A failed request is tried again, and counts as a read error if that never helps.
+    if seen := [f"{count} {what}" for what, count in troubles.items() if count and what != "store errors"]:
+        fix = "read its log: daemon.log in the cache, or `journalctl -u casfs`"
+        return Finding("daemon", "warning", f"{running} and has seen {', '.join(seen)}", fix)
+    return Finding("daemon", "ok", running)
+
+
+def check_daemon(cache_dir: Path) -> tuple[Finding, bool | None]:
+    """Also return what the daemon knows about resend."""
+    try:
+        stats = _ask_daemon(cache_dir)
+    except (NoDaemon, NotADirectoryError):
+        return Finding("daemon", "ok", "not running; `casfs mount` starts one"), None
+    except TimeoutError:
+        fix = f"kill the child of the process in {CacheLayout(cache_dir).pid}: it is replaced, and mounts stay"
+        return Finding("daemon", "failed", f"no answer in {DAEMON_SECONDS:g} s", fix), None
+    except (Error, OSError) as error:
+        return Finding("daemon", "failed", str(error), "check --cache-dir, and read the daemon's log"), None
+    return judge_daemon(stats), stats["daemon"]["resend"]
+
+
+def examine(cache_dir: Path, store: str) -> Iterator[Finding]:
+    daemon, resend = check_daemon(cache_dir)
+    yield check_fuse()
+    yield check_kernel(cache_dir)
+    yield check_resend(resend, os.uname().release)
+    yield check_runtimes()
+    yield check_cache(cache_dir)
+    yield check_store(store)
+    yield daemon

@@ -1,0 +1,93 @@
+"""A real release, installed and upgraded on a scratch root that has no Python and no C library."""
+
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from deploy.installer.host import Host
+from tests.deploy.conftest import REPOSITORY, write_script
+from tests.support.layers import file, layer, oci_image
+from tests.support.node import casfs
+from tools.servers import free_port
+
+# As much of systemd as the installer needs: it runs the unit's own commands.
+SYSTEMCTL = """#!/bin/sh
+unit() { sed -n "s/^$1=//p" /etc/systemd/system/casfs.service; }
+case "$1" in
+  is-active) test -e /var/lib/casfs/daemon.pid ;;
+  restart) mkdir -p /run/casfs; setsid $(unit ExecStart) > /journal 2>&1 < /dev/null & ;;
+  reload) $(unit ExecReload) ;;
+esac
+"""
+
+
+def installed_folders(name, extras=()):
+    """What `pip install --target` would make for a distribution, found in this environment."""
+    distribution = importlib.metadata.distribution(name)
+    tops = {path.parts[0] for path in distribution.files} - {"..", "__pycache__"}
+    found = {Path(distribution.locate_file(top)) for top in tops}
+    for needed in map(Requirement, distribution.requires or []):
+        if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            found |= installed_folders(needed.name)
+    return found
+
+
+@pytest.fixture
+def release(host):
+    packages, release = host.directory / "packages", host.directory / "release"
+    packages.mkdir()
+    ours = [REPOSITORY / name for name in ("casfs", "indexer", "cache_tiers")]
+    folders = [*installed_folders("casfs", ["snapshotter"]), *installed_folders("tomlkit"), *ours]
+    for name, folder in {folder.name: folder for folder in folders}.items():
+        (packages / name).symlink_to(folder)
+    subprocess.run([sys.executable, REPOSITORY / "deploy/release.py", packages, release], check=True)
+    return release
+
+
+@pytest.fixture
+def live_host(host):
+    write_script(host / "bin/systemctl", SYSTEMCTL)
+    (host / "tmp").mkdir()
+    for name in ("dev", "proc", "sys"):
+        (host / name).mkdir()
+    subprocess.run(["cp", "-a", "/dev/null", "/dev/urandom", "/dev/fuse", *Path("/dev").glob("loop*"), host / "dev"])
+    (host / "dev/fd").symlink_to("/proc/self/fd")
+    subprocess.run(["mount", "-t", "proc", "proc", host / "proc"], check=True)
+    yield host
+    Host(host.root).succeeds("/opt/casfs/current/bin/casfs", "shutdown", "--force")
+    print((Host(host.root).read("/journal") or b"").decode())
+
+
+def test_an_open_file_outlives_an_upgrade(live_host, release, tmp_path):
+    host, content = live_host, os.urandom(12 << 20)
+    for name, data in (("app", content), ("warm", b"kept")):
+        casfs("index", oci_image(tmp_path / name, layer(file("data", data))), name, "--store", host / "store")
+    plan = {"store": "/store", "containerd": {"configure": False}, "metrics": {"port": free_port()}}
+    plan["warm"] = [{"image": "warm", "all": True}]
+
+    def on_host(*args):
+        return Host(host.root).run("/opt/casfs/current/bin/casfs", *args)
+
+    def install():
+        command = [release / "bin/casfs-host", "install", "--root", host.root, "--plan", json.dumps(plan)]
+        log = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        assert "will try again" not in log
+        return json.loads(on_host("stats", "--json"))["daemon"]
+
+    first = install()
+    (host / "mnt").mkdir()
+    on_host("mount", "app", "/mnt")
+    with (host / "mnt/data").open("rb", buffering=0) as opened:
+        assert opened.read(10) == content[:10]
+        (release / "NAME").write_text("next")
+        (release / "packages/casfs/__init__.py").write_text('__version__ = "99"\n')
+        second = install()
+        assert opened.read() == content[10:]
+    assert (host.current, second["version"], second["holder_pid"]) == ("next", "99", first["holder_pid"])
+    assert "releases/next/" in Path(f"/proc/{second['holder_pid']}/maps").read_text()
