@@ -33,7 +33,7 @@ from indexer import marks, profiles
 from indexer.checkpoints import Checkpoint, catalog_key, checkpoints_of, profile_key, publish_checkpoint, record_key
 from indexer.documents import image_key, load_index, load_locations
 from indexer.pipeline import Stored, store_image
-from indexer.profile_reads import Read, chunk_rows, compact
+from indexer.profile_reads import Read, chunk_rows, compact, content_rows
 from indexer.sources.folder import folder_source
 
 _IDLE_REHEARSAL_SECONDS = 2.0
@@ -149,14 +149,16 @@ def _publish_file_profile(store: Store, files: Stored, reads: list[Read]) -> Non
     """A restore reads its files nearly whole and in order, so their packs serve as they are, with no hot copy."""
     reads = compact(files.index, reads)
     rows = chunk_rows(files.index, reads)
-    profile = profiles.Profile([], reads, pack_u32(rows), Locations.of([files.locations[row] for row in rows]).tables)
+    contents = dict.fromkeys(content_rows(files.index, (read.path for read in reads)).values())
+    locations = Locations.of([files.locations[row] for row in rows])
+    profile = profiles.Profile([], reads, pack_u32(rows), locations.tables, pack_u32(contents))
     store.put(image_key(files.digest, "profile"), profiles.PROFILE.encode(profile))
 
 
 def _publish(store: Store, writer: marks.Writer, checkpoint: Checkpoint, reads: list[Read]) -> None:
     image = checkpoint.image
     index = load_index(store, image)
-    profile = profiles.build(
+    profile, _ = profiles.build(
         store, index, load_locations(store, index), [checkpoint.launch.args], compact(index, reads)
     )
     needed = [image_key(image, "index"), *map(pack_key, profile.locations.packs)]

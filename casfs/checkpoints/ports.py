@@ -24,6 +24,8 @@ class Ports:
         self._container = container
         self._listeners: dict[Address, socket.socket] = {}
         self._connections: list[threading.Thread] = []
+        self.running = threading.Event()
+        """Until this is set, clients wait in the listeners' queues."""
 
     @property
     def addresses(self) -> list[Address]:
@@ -57,6 +59,7 @@ class Ports:
             connection.join(max(0, deadline - time.monotonic()))
 
     def _accept(self, listener: socket.socket, port: int) -> None:
+        self.running.wait()
         while listener.fileno() >= 0:
             try:
                 client, _ = listener.accept()

@@ -23,7 +23,8 @@ def mounted_files(
     client: Client, store: str, checkpoint: Checkpoint, *, prefetch: bool = True, record: bool = False
 ) -> Iterator[ContainerRoot]:
     image = f"checkpoint/{checkpoint.id}@{checkpoint.files.hex()}"
-    with client.container_root(store, image, prefetch=prefetch, record=record, writable=False) as files:
+    label = f"checkpoint {checkpoint.id} of {checkpoint.name}"
+    with client.container_root(store, image, prefetch=prefetch, record=record, writable=False, label=label) as files:
         yield files
 
 
@@ -36,6 +37,7 @@ def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[
     streams, ports = Streams(), Ports(container)
     container.exits.callback(streams.close)
     container.exits.callback(ports.close)
+    ports.publish(checkpoint.ports)
     work = container.bundle / "work"
     log = container.bundle / "restore.json"
     options = [] if container.runtime.sandboxed else [f"--work-path={work}", "--file-locks"]
@@ -48,7 +50,7 @@ def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[
         from casfs.checkpoints.cuda import resume_gpus
 
         resume_gpus(container, checkpoint.gpu_processes)
-    ports.publish(checkpoint.ports)
+    ports.running.set()
     return streams, ports
 
 

@@ -1,8 +1,6 @@
 """The restoring half of `casfs run`: choose a checkpoint, run the container from it, or say why it must boot."""
 
-import base64
 import contextlib
-import sys
 from collections.abc import Callable
 
 from cache_tiers.errors import Error
@@ -24,7 +22,7 @@ class RestoreFailed(Error):
 
 def find_checkpoint(root: ContainerRoot, request: Request, runtime: Runtime) -> Checkpoint:
     data = root.reply.get("checkpoints")
-    catalog = decode_catalog(base64.b64decode(data), bytes.fromhex(root.digest)) if data else []
+    catalog = decode_catalog(bytes.fromhex(data), bytes.fromhex(root.digest)) if data else []
     return choose(catalog, describe_launch(runtime.name, plan_process(root.config, request), request), runtime)
 
 
@@ -48,7 +46,7 @@ def run_restored(
                 return 128 + container.interrupted
             raise RestoreFailed(f"checkpoint {checkpoint.id} did not restore: {error}") from error
         say(f"restored checkpoint {checkpoint.id}{network_note(checkpoint)}")
-        streams.connect(sys.stdin.fileno(), sys.stdout.fileno(), sys.stderr.fileno())
+        streams.connect(stdin=0, stdout=1, stderr=2)
     return container.finish()
 
 

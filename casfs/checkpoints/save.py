@@ -54,6 +54,7 @@ def save(container: Container, request: Request, recipe: Recipe, folder: Path) -
     if recipe.ready_cmd and succeeds(recipe.ready_cmd, container, deadline):
         raise Error("--ready-cmd succeeds before the container has started: stop whatever answers it")
     ports.publish(recipe.ports)
+    ports.running.set()
     container.boot(streams=streams.theirs)
     streams.handed_over()
     streams.connect(None, sys.stderr.fileno(), sys.stderr.fileno())
@@ -77,7 +78,11 @@ def _why_not_ready(container: Container, recipe: Recipe) -> str:
         return "casfs was interrupted"
     if (status := container.wait(0)) is not None:
         return f"the container exited with status {status} first: it must keep running once it is ready"
-    sign = "--ready-cmd did not succeed" if recipe.ready_cmd else f"{recipe.ready_file} did not appear"
+    sign = (
+        "--ready-cmd, which runs on the host, did not succeed"
+        if recipe.ready_cmd
+        else f"{recipe.ready_file} did not appear"
+    )
     return f"{sign} within {recipe.timeout:g} s: check it, or give a longer --timeout"
 
 

@@ -75,7 +75,7 @@ def _record(container: Container, duration: float | None, ready_cmd: str | None)
     elif container.wait(0) is None:
         if not ready_cmd:
             return
-        problem = f"--ready-cmd did not succeed within {duration:g} s: check it, or give a longer --duration"
+        problem = f"--ready-cmd did not succeed within {duration:g} s on the host: check it, or wait longer"
     elif status := container.finish():
         problem = f"the command exited with status {status}: try it with `casfs run`"
     elif ready_cmd and not succeeds(ready_cmd, container, deadline):

@@ -82,6 +82,14 @@ _OPTIONS = [
 ]
 
 
+def _leave_terminal_if_in_background() -> None:
+    """The runtime is outside job control, so after `casfs run ... &` it would take what is typed to the shell."""
+    with contextlib.suppress(OSError):
+        if os.tcgetpgrp(0) != os.getpgrp():
+            with open(os.devnull) as nothing:
+                os.dup2(nothing.fileno(), 0)
+
+
 def container_options(function: Callable[..., None]) -> Callable[..., None]:
     """The command gets `image`, `store`, `cache_dir`, and the rest as one `request`."""
 
@@ -92,6 +100,7 @@ def container_options(function: Callable[..., None]) -> Callable[..., None]:
         fields["volumes"] = parse_volumes(fields["volumes"])
         if fields["workdir"]:
             fields["workdir"] = container_path(fields["workdir"], "the working directory")
+        _leave_terminal_if_in_background()
         function(request=Request(**fields), **given)
 
     for option in reversed(_OPTIONS):

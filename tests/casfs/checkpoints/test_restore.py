@@ -1,0 +1,160 @@
+"""Real checkpoints, under runc with criu and under runsc."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import requests
+
+from cache_tiers.digest import parse_digest
+from cache_tiers.packs import pack_key
+from cache_tiers.stores.opener import open_store
+from indexer.documents import load_index, load_locations
+from tests.support.layers import busybox_image, directory, file, layer
+from tests.support.node import Node
+from tools import servers
+
+PAUSE = "touch /tmp/ready; while [ -e /run/casfs/checkpointing ]; do sleep 0.05; done"
+PROGRAM = f"""
+born=$(cat /proc/sys/kernel/random/uuid 2>/dev/null || head -c16 /dev/urandom | md5sum | cut -c-32)
+echo $born >/written; rm /srv/gone; rm -r /srv/old; mkdir /srv/old; echo new >/srv/old/new
+exec 3>>/log; echo before >&3
+mkfifo /tmp/fifo; (read word </tmp/fifo; echo child $word) &
+{PAUSE}
+echo after >&3; echo woke >/tmp/fifo; wait
+[ $born = $(cat /written) ] && echo $born
+echo $(find /srv -type f | sort) $(cat /log) $(ls /run/casfs 2>/dev/null) $(cat /data/shared) $(timeout 1 cat)
+exit 7
+"""
+
+
+@pytest.fixture(scope="module")
+def maker(make_directory):
+    with contextlib.closing(Node(make_directory())) as node:
+        files = layer(
+            directory("srv"), directory("srv/old"), *(file(f"srv/{name}") for name in ("gone", "kept", "old/x"))
+        )
+        node("index", busybox_image(node.directory / "image", files, config={"Cmd": ["sh", "-c", PROGRAM]}), "app")
+        (node.directory / "data").mkdir()
+        (node.directory / "data/shared").write_text("volume")
+        yield node
+
+
+@pytest.fixture(scope="module", params=["runc", "runsc"])
+def saved(maker, request):
+    """A checkpoint of `app`, and the arguments that match it."""
+    arguments = ["--runtime", request.param, "-v", f"{maker.directory}/data:/data", "-e", "TOKEN=hush", "app"]
+    return maker.json("checkpoint", "create", "--ready-file", "/tmp/ready", *arguments), arguments
+
+
+def run(node, *arguments, **options):
+    done = node("run", *arguments, check=False, input="input", **options)
+    assert done.returncode == 7, done.stderr
+    return done.stdout.splitlines(), done.stderr
+
+
+def test_many_restores_on_an_empty_node_go_on_where_the_first_stopped(maker, saved, make_node):
+    checkpoint, arguments = saved
+    node = make_node(store=maker.store)
+    with ThreadPoolExecutor(3) as pool:
+        runs = list(pool.map(lambda _: run(node, *arguments), range(3)))
+    for (child, born, files), messages in runs:
+        assert f"restored checkpoint {checkpoint['id']}" in messages
+        assert (child, born) == ("child woke", runs[0][0][1])
+        assert files == "/srv/kept /srv/old/new before after restored volume input"
+    (_, born, files), messages = run(node, "--restore", "never", *arguments)
+    assert born != runs[0][0][1]
+    assert (files, messages) == ("/srv/kept /srv/old/new before after volume input", "")
+    servers.wait_until(lambda: not os.listdir(node.cache / "mounts"), "the mounts to go")
+
+
+def test_a_mismatch_is_explained_without_its_secrets(maker, saved):
+    checkpoint, arguments = saved
+    _, messages = run(maker, *arguments, "-e", "TOKEN=other")
+    assert messages == f"casfs: booting, as checkpoint {checkpoint['id']} has another environment (TOKEN)\n"
+    assert "has another command" in maker.refused("run", "--restore", "always", *arguments, "true")
+    assert "hush" not in maker("checkpoint", "ls", "--json").stdout
+
+
+def test_another_runtime_version_boots(maker, saved, tmp_path):
+    checkpoint, arguments = saved
+    name = checkpoint["runtime"]
+    newer = f'#!/bin/sh\n[ "$1" = --version ] && exec echo {name} version 99\nexec {shutil.which(name)} "$@"\n'
+    (tmp_path / name).write_text(newer)
+    (tmp_path / name).chmod(0o755)
+    _, messages = run(maker, *arguments, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert "another runtime version" in messages
+    assert f"{name} 99" in messages
+
+
+def test_a_damaged_checkpoint_boots_with_its_input_intact(maker, saved, make_node, tmp_path):
+    checkpoint, arguments = saved
+    store = open_store(str(shutil.copytree(maker.store, tmp_path / "store")))
+    index = load_index(store, parse_digest(checkpoint["files"]))
+    largest = max(range(len(index.chunks)), key=index.chunks.sizes.__getitem__)
+    location = load_locations(store, index)[largest]
+    with Path(store.url, pack_key(location.pack)).open("r+b") as pack:
+        pack.seek(location.offset + location.length // 2)
+        pack.write(b"damage")
+    node = make_node(store=store.url)
+    (_, _, files), messages = run(node, *arguments)
+    assert files == "/srv/kept /srv/old/new before after volume input"
+    assert f"casfs: booting, as checkpoint {checkpoint['id']} did not restore" in messages
+    assert node("verify", check=False).returncode
+
+
+def test_warm_gc_and_rm_know_checkpoints(maker, saved, make_node, tmp_path):
+    checkpoint, arguments = saved
+    node = make_node(store=shutil.copytree(maker.store, tmp_path / "store"))
+    for _ in range(2):
+        node("gc", "--grace", "0")
+    node("warm", "app")
+    shutil.rmtree(tmp_path / "store/packs")
+    run(node, "--restore", "always", *arguments)
+    assert checkpoint["id"] in node("checkpoint", "ls", "app").stdout
+    node("checkpoint", "rm", checkpoint["id"])
+    assert checkpoint["id"] not in node("checkpoint", "ls").stdout
+    assert "is no checkpoint" in node.refused("checkpoint", "rm", checkpoint["id"])
+
+
+@pytest.mark.parametrize(("runtime", "before", "after"), [("runsc", "{}", "sleep 100"), ("runc", "true", "{} -f")])
+def test_a_restored_server_answers_on_the_host(maker, runtime, before, after):
+    port = servers.free_port()
+    httpd, url = f"httpd -p 127.0.0.1:{port} -h /tmp", f"http://127.0.0.1:{port}/page"
+    script = f"echo hello >/tmp/page; {before.format(httpd)}; {PAUSE}; exec {after.format(httpd)}"
+    arguments = ["--runtime", runtime, "app", "sh", "-c", script]
+    ask = f"busybox wget -Y off -O /dev/null {url}"
+    ready = ["--ready-cmd", ask] if runtime == "runsc" else ["--ready-file", "/tmp/ready"]
+    maker("checkpoint", "create", *ready, "--first-work", ask, *arguments)
+    child = maker.start("run", "--restore", "always", *arguments, stderr=subprocess.DEVNULL)
+    servers.wait_until(lambda: servers.accepts(port), "the restored server")
+    assert requests.get(url, proxies={"http": ""}, timeout=20).text == "hello\n"
+    child.terminate()
+    assert child.wait(20) == 143
+    assert not servers.accepts(port)
+
+
+@pytest.mark.parametrize(
+    ("options", "script", "words"),
+    [
+        ([], "sleep 100 | nc 127.0.0.1 {port} & sleep 0.3; {pause}", "established TCP connection to 127.0.0.1:{port}"),
+        (["-v", "{folder}:/data"], "exec 3>/data/log; {pause}", "/data/log, on a volume, open for writing"),
+        (["--runtime", "runsc"], "exec 3>/tmp/x; rm /tmp/x; {pause}", "deleted file"),
+        ([], "exit 3", "exited with status 3"),
+        (["--timeout", "0.3"], "sleep 100", "/tmp/ready did not appear within 0.3 s"),
+        (["--runtime", "crun"], "", "no checkpoints with crun"),
+        (["--runtime", "runsc", "--gpus", "all"], "", "use --runtime runc"),
+    ],
+)
+def test_what_cannot_be_saved_is_refused_by_name(maker, tmp_path, options, script, words):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        values = {"port": server.getsockname()[1], "folder": tmp_path, "pause": PAUSE}
+        arguments = [word.format(**values) for word in [*options, "app", "sh", "-c", script]]
+        before = sorted(Path(maker.store).glob("checkpoints/*/*"))
+        assert words.format(**values) in maker.refused("checkpoint", "create", "--ready-file", "/tmp/ready", *arguments)
+        assert sorted(Path(maker.store).glob("checkpoints/*/*")) == before

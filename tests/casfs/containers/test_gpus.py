@@ -1,0 +1,37 @@
+"""CDI, with /dev/zero standing where a GPU's device would."""
+
+import pytest
+
+
+@pytest.fixture
+def cdi(tmp_path):
+    (tmp_path / "libcuda.so").write_text("library\n")
+    (tmp_path / "vendor.yaml").write_text(f"""\ufeff
+cdiVersion: 0.5.0
+kind: example.com/gpu
+containerEdits:
+  env: [DRIVER=yes]
+  mounts: [{{hostPath: {tmp_path}/libcuda.so, containerPath: /usr/lib/libcuda.so, options: [ro, bind]}}]
+  hooks: [{{hookName: createRuntime, path: /bin/sh, args: [sh, -c, "echo ran >>{tmp_path}/hook"]}}]
+devices:
+- name: "0"
+  containerEdits: {{deviceNodes: [{{path: /dev/gpu0, hostPath: /dev/zero}}]}}
+- name: "1"
+  containerEdits: {{deviceNodes: [{{path: /dev/gpu1, hostPath: /dev/zero}}]}}
+""")
+    return {"CASFS_CDI_DIRS": str(tmp_path)}
+
+
+@pytest.mark.parametrize(("wanted", "devices"), [("all", "/dev/gpu0 /dev/gpu1"), ("example.com/gpu=1", "/dev/gpu1")])
+def test_a_specifications_edits_reach_the_container(node, cdi, tmp_path, wanted, devices):
+    script = "echo $DRIVER $(cat /usr/lib/libcuda.so) /dev/gpu* $(head -c3 /dev/gpu1 | wc -c)"
+    assert node("run", "--gpus", wanted, "box", "sh", "-c", script, env=cdi).stdout == f"yes library {devices} 3\n"
+    assert (tmp_path / "hook").read_text() == "ran\n"
+
+
+def test_what_is_missing_is_named(node, cdi, tmp_path):
+    assert "example.com/gpu=0" in node.refused("run", "--gpus", "7", "box", env=cdi)
+    (tmp_path / "vendor.yaml").write_text("devices: [")
+    assert "vendor.yaml is not a CDI specification" in node.refused("run", "--gpus", "all", "box", env=cdi)
+    (tmp_path / "vendor.yaml").unlink()
+    assert "nvidia-ctk cdi generate" in node.refused("run", "--gpus", "all", "box", env=cdi)
