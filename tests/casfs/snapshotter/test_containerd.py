@@ -1,0 +1,241 @@
+"""The real daemon under a real containerd."""
+
+import contextlib
+import hashlib
+import os
+import signal
+import socket
+import subprocess
+import time
+import uuid
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+
+from cache_tiers.digest import digest_of
+from tests.casfs.snapshotter.pushed import push_layers
+from tests.support.layers import busybox_layer, directory, file, hardlink, layer, opaque, symlink, whiteout
+from tests.support.node import Node
+from tools import cri, servers
+from tools.faults import faulty_proxy
+from tools.tree import tree_differences
+
+
+class Host(NamedTuple):
+    node: Node
+    containerd: cri.Cri
+
+    def pull(self, image):
+        """Return what the pull added to the counters."""
+        before = Counter(self.node.stats()["snapshotter"])
+        self.containerd.pull(image.reference)
+        return Counter(self.node.stats()["snapshotter"]) - before
+
+
+def start_daemon(node, directory):
+    with (directory / "casfs.log").open("ab") as log:
+        daemon = node.start("daemon", *cri.daemon_options(directory), stderr=log)
+    servers.wait_until(lambda: daemon.poll() is not None or answers(directory), "the snapshotter")
+    assert daemon.poll() is None, (directory / "casfs.log").read_text()
+    return daemon
+
+
+def answers(directory):
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(cri.snapshotter_socket(directory))) == 0
+
+
+def reconnect(containerd):
+    """containerd backs off after losing the socket, and fails requests meanwhile."""
+
+    def lists():
+        command = containerd.command("-n", cri.NAMESPACE, "snapshots", "--snapshotter", "casfs", "ls")
+        return subprocess.run(command, capture_output=True).returncode == 0
+
+    servers.wait_until(lists, "containerd to reconnect")
+
+
+def unique(*entries):
+    """A layer that no other test has pulled."""
+    return layer(file("id", uuid.uuid4().hex), *entries)
+
+
+@pytest.fixture
+def pushed(tmp_path, registry):
+    return lambda *layers: push_layers(tmp_path / "images", registry, *layers)
+
+
+@pytest.fixture(scope="module")
+def host(make_directory):
+    directory = make_directory()
+    with contextlib.closing(Node(directory)) as node:
+        start_daemon(node, directory)
+        with cri.cri_containerd(directory, stats_seconds=1) as containerd:
+            yield Host(node, containerd)
+
+
+@pytest.fixture(scope="module")
+def overlayfs(make_directory):
+    with cri.cri_containerd(make_directory(), "overlayfs") as containerd:
+        yield containerd
+
+
+def differences(image, expected, found):
+    expected.pull(image.reference)
+    return tree_differences(expected.dump(image.chain_ids[-1]), found.dump(image.chain_ids[-1]))
+
+
+def test_an_indexed_image_and_its_relatives_get_overlayfs_trees(host, overlayfs, pushed):
+    names = ["keep", "replaced", "deleted-by-base", "deleted-by-app", "deleted-by-fork"]
+    first = unique(directory("d"), file("d/old"), *(file(name, name) for name in names), hardlink("twin", "keep"))
+    second = layer(whiteout("deleted-by-base"), file("suid", "x", mode=0o4755, uid=7), symlink("link", "keep"))
+    third = layer(whiteout("deleted-by-app"), file("replaced", "by app"), file("app-only"))
+    app = pushed(first, second, third)
+    fork = pushed(first, second, layer(whiteout("deleted-by-fork"), directory("d"), opaque("d"), file("d/new")))
+    host.node("index", app.source, "app")
+
+    assert host.pull(fork) == {"lazy": 2, "unindexed": 1}
+    assert host.pull(app) == {"lazy": 1}
+    assert fork.downloaded_by(host.containerd) == [False, False, True]
+    assert app.downloaded_by(host.containerd) == [False] * 3
+    assert differences(app, overlayfs, host.containerd) == []
+    assert differences(fork, overlayfs, host.containerd) == []
+
+
+def test_an_indexed_image_is_lazy_above_a_base_that_was_unpacked(host, overlayfs, pushed):
+    base = unique(file("deleted"), file("kept", "kept"))
+    assert host.pull(pushed(base)) == {"unindexed": 1}
+    app = pushed(base, layer(whiteout("deleted")))
+    host.node("index", app.source, "later")
+    time.sleep(1)  # or this pull would pass for the rest of that one
+    assert host.pull(app) == {"lazy": 1}
+    assert app.downloaded_by(host.containerd) == [True, False]
+    assert differences(app, overlayfs, host.containerd) == []
+
+
+def test_overlay_attributes_reach_no_other_image(host, pushed):
+    secret = b"another image's"
+    other = pushed(unique(file("secret", secret)))
+    base = unique(directory("d"), file("d/own", "own"))
+    for image in other, pushed(base):
+        host.node("index", image.source, uuid.uuid4().hex)
+        host.pull(image)
+    with host.containerd.tree(other.chain_ids[-1]) as tree:
+        assert (tree / "secret").read_bytes() == secret
+
+    redirect = f"/{digest_of(secret).hex()}".encode()
+    stub = {"trusted.overlay.metacopy": b"", "trusted.overlay.redirect": redirect}
+    image = pushed(base, unique(file("stub", bytes(len(secret))), directory("moved")))
+    host.pull(image)
+    # Newer releases of containerd drop these attributes as they unpack, so the test sets them itself.
+    [stub_path] = cri.snapshotter_root(host.containerd.directory).glob("snapshots/*/fs/stub")
+    for name, value in stub.items():
+        os.setxattr(stub_path, name, value)
+    os.setxattr(stub_path.with_name("moved"), "trusted.overlay.redirect", b"/d")
+    with host.containerd.tree(image.chain_ids[-1]) as tree:
+        for path in "stub", "moved/own":
+            with contextlib.suppress(PermissionError, FileNotFoundError):
+                assert (tree / path).read_bytes() == bytes(len(secret))
+        (tree / "d/own").chmod(0o600)
+        [copied] = cri.snapshotter_root(host.containerd.directory).glob("snapshots/*/fs/d/own")
+        assert copied.read_text() == "own"
+
+
+def test_two_namespaces_come_and_go_apart(make_node, short_path, pushed):
+    node = make_node()
+    image = pushed(busybox_layer(), unique(file("motd", "hello")))
+    node("index", image.source, "app")
+    start_daemon(node, short_path)
+    snapshots = cri.snapshotter_root(short_path) / "snapshots"
+    with cri.cri_containerd(short_path) as containerd:
+        containerd.pull(image.reference)
+        rpull = ["image", "rpull", "--plain-http", "--snapshotter", "casfs", image.reference]
+        containerd.ctr("-n", "second", *rpull, program="ctr-remote")
+        assert containerd.run(image.reference, "cat", "/motd") == "hello"
+
+        containerd.remove(image.reference)
+        servers.wait_until(lambda: len(os.listdir(snapshots)) == 2, "the first namespace's layers to go")
+        assert containerd.run(image.reference, "cat", "/motd", namespace="second") == "hello"
+        assert image.downloaded_by(containerd) == [False, False]
+
+        containerd.ctr("-n", "second", "image", "rm", "--sync", image.reference)
+        servers.wait_until(lambda: not os.listdir(snapshots), "the last layers to go")
+    assert [mount for stats in node.stats()["images"] for mount in stats["mounts"]] == []
+
+
+def test_kubelet_is_told_where_images_lie_and_what_they_take(host, pushed):
+    image = pushed(unique(file("data", os.urandom(8 << 20))))
+    host.pull(image)
+    servers.wait_until(lambda: host.containerd.image_filesystem()[1] > 8 << 20, "CRI to count the layer")
+    path, used = host.containerd.image_filesystem()
+    assert path == cri.snapshotter_root(host.containerd.directory)
+    assert used < 12 << 20
+
+
+def test_a_container_outlives_containerd_and_the_daemon(make_node, short_path, pushed):
+    node = make_node()
+    # Too far apart for one fetch to bring both.
+    data = {name: os.urandom(5 << 20) for name in ("a", "m", "z")}
+    image = pushed(busybox_layer(), unique(*(file(name, content) for name, content in data.items())))
+    node("index", image.source, "app")
+    start_daemon(node, short_path)
+    name = uuid.uuid4().hex
+
+    with contextlib.ExitStack() as running:
+        containerd = running.enter_context(cri.cri_containerd(short_path))
+        containerd.pull(image.reference)
+        containerd.run(image.reference, "sh", "-c", "echo written > /note; exec sleep 120", detached_as=name)
+
+        def inside(*command):
+            flags = ["--exec-id", uuid.uuid4().hex, "--fifo-dir", short_path / "fifo"]
+            return containerd.ctr("-n", cri.NAMESPACE, "task", "exec", *flags, name, *command)
+
+        def reads(path):
+            return inside("sha256sum", path).split()[0] == hashlib.sha256(data[path]).hexdigest()
+
+        try:
+            os.kill(node.stats()["daemon"]["pid"], signal.SIGKILL)
+            assert reads("a")
+            node("daemon", "--reload")
+            assert reads("m")
+            running.close()
+            running.enter_context(cri.cri_containerd(short_path))
+            assert reads("z")
+            assert inside("cat", "/note") == "written\n"
+            assert containerd.images() == [image.reference]
+            assert containerd.run(image.reference, "ls", "/z") == "/z\n"
+        finally:
+            containerd.ctr("-n", cri.NAMESPACE, "task", "rm", "--force", name)
+
+        # As after a reboot: the daemon and its mounts have gone, and the stopped container starts with what it wrote.
+        node("shutdown", "--force")
+        start_daemon(node, short_path)
+        reconnect(containerd)
+        containerd.ctr("-n", cri.NAMESPACE, "task", "start", "--detach", "--null-io", name)
+        running.callback(containerd.ctr, "-n", cri.NAMESPACE, "task", "rm", "--force", name)
+        assert reads("a")
+
+
+def test_pulls_are_ordinary_with_the_store_down_or_lazy_loading_off(make_node, short_path, pushed, minio, s3_store):
+    node = make_node(s3_store)
+    first, second = (pushed(unique(), unique(), busybox_layer()) for _ in range(2))
+    for image in first, second:
+        node("index", image.source, uuid.uuid4().hex)
+    with faulty_proxy(minio.port) as proxy:
+        node.env["AWS_ENDPOINT_URL"] = proxy.url
+        start_daemon(node, short_path)
+        with cri.cri_containerd(short_path) as containerd:
+            host = Host(node, containerd)
+            proxy.down = True
+            assert host.pull(first) == {"store_unreachable": 3}
+            assert containerd.run(first.reference, "echo", "ran") == "ran\n"
+
+            proxy.down = False
+            node.config.write_text("lazy = false\n")
+            node("daemon", "--reload")
+            reconnect(containerd)
+            assert host.pull(second) == {"disabled": 3}
+            assert second.downloaded_by(containerd) == [True] * 3
+    log = (short_path / "casfs.log").read_text() + node.log
+    assert log.count("ordinary pull") == 2
