@@ -47,6 +47,9 @@ class HttpStore(Store):
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             raise ranges.connection_failure(error, "read", self._what(key), self._server) from None
         if response.status_code not in (200, 206):
+            # Reading a short answer to its end keeps the connection, and many starts ask for an absent profile.
+            if response.raw.length_remaining and response.raw.length_remaining < 1 << 16:
+                response.raw.drain_conn()
             response.close()
             raise ranges.status_failure(response.status_code, response.reason, "read", self._what(key))
         return response

@@ -79,7 +79,8 @@ def connection_failure(error: BaseException, action: str, what: str, server: str
     root = chain[-1]
     reason = "timed out" if isinstance(root, TimeoutError) else getattr(root, "strerror", None) or type(root).__name__
     if verdict := getattr(root, "verify_message", None):
-        return Error(f"the TLS certificate of {server} is not trusted ({verdict}): name its CA as docs/store.md says")
+        advice = "name its CA in AWS_CA_BUNDLE for S3, or in REQUESTS_CA_BUNDLE"
+        return Error(f"the TLS certificate of {server} is not trusted ({verdict}): {advice}")
     # A refused connection and an unknown host are both subclasses of this.
     if any(isinstance(link, urllib3.exceptions.ConnectTimeoutError) for link in chain):
         return Unreachable(f"cannot connect to {server} for {what}: {reason}; check the address and that it is up")

@@ -1,5 +1,6 @@
 """`casfs rm`, `gc` and `verify`: the care of a store."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -47,12 +48,12 @@ def rm(images: tuple[str, ...], store: str, as_json: bool) -> None:
 
 def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
     try:
-        # A bare 30 is far more likely to mean days than seconds.
-        if text.strip() == "0" or text.strip()[-1:].isalpha():
+        # A bare 30 is far more likely to mean days than seconds, and 1m to mean a month than a minute.
+        if re.fullmatch(r"0|[0-9.]+ *(?!m$)[a-z]+", text.strip().lower()):
             return humanfriendly.parse_timespan(text)
     except humanfriendly.InvalidTimespan:
         pass
-    raise click.BadParameter(f"{text!r} is not a length of time: give a number and a unit, such as 30d or 12h, or 0")
+    raise click.BadParameter(f"{text!r} is not a length of time: give a number and a unit, such as 30d or 10min, or 0")
 
 
 @click.command()

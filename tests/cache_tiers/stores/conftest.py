@@ -1,4 +1,5 @@
 import os
+import subprocess
 import uuid
 
 import pytest
@@ -10,8 +11,11 @@ from tools.faults import faulty_proxy
 
 @pytest.fixture(scope="session")
 def nginx(make_directory):
-    """The server, and the directory that it serves. /private/ is the same directory behind a password."""
-    home, server = make_directory(), servers.Server(servers.free_port())
+    """The server, its directory, and its port for TLS. /private/ is the same directory behind a password."""
+    home, (port, tls_port) = make_directory(), servers.free_ports(2)
+    server = servers.Server(port)
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=store -addext"
+    subprocess.run([*request.split(), "subjectAltName=IP:127.0.0.1"], cwd=home, check=True, capture_output=True)
     (home / "root").mkdir()
     (home / "users").write_text("reader:{PLAIN}hunter2\n")
     temporary = " ".join(f"{kind}_temp_path {home}/t;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
@@ -19,28 +23,30 @@ def nginx(make_directory):
         f"daemon off; master_process off; pid {home}/pid; events {{}}\n"
         f"http {{ access_log off; {temporary} gzip on; gzip_types *;\n"
         f"server {{ listen {server.address}; root {home}/root;\n"
+        f"listen 127.0.0.1:{tls_port} ssl; ssl_certificate {home}/cert; ssl_certificate_key {home}/key;\n"
         f"location /private/ {{ alias {home}/root/; auth_basic casfs; auth_basic_user_file {home}/users; }} }} }}\n"
     )
     command = ["nginx", "-e", "stderr", "-c", home / "nginx.conf"]
     with servers.running(command, home, lambda: servers.accepts(server.port)):
-        yield server, home / "root"
+        yield server, home / "root", tls_port
 
 
 def _open(kind, request):
     """Return a store, and a store through which it can be written."""
     if kind == "http":
-        (server, root), name = request.getfixturevalue("nginx"), uuid.uuid4().hex
+        (server, root, _), name = request.getfixturevalue("nginx"), uuid.uuid4().hex
         return open_store(f"{server.url}/{name}/", retry=False), open_store(str(root / name))
     if kind == "directory":
         url = os.fspath(request.getfixturevalue("tmp_path"))
     else:
         url = request.getfixturevalue("new_s3_store")(request.getfixturevalue(kind))
-    return (open_store(url, retry=False),) * 2
+    # A new SeaweedFS holds its first large write for about as long as one attempt waits.
+    return open_store(url, retry=False), open_store(url)
 
 
 @pytest.fixture(params=["directory", "minio", "seaweedfs"])
 def store(request):
-    return _open(request.param, request)[0]
+    return _open(request.param, request)[1]
 
 
 @pytest.fixture(params=["directory", "minio", "seaweedfs", "http"])

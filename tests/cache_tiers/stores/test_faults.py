@@ -48,6 +48,8 @@ def test_a_connection_is_reused_unless_its_body_was_abandoned(behind_proxy):
     writer.put("a", DATA)
     for start in range(3):
         store.get("a", start, 2 * PIECE)
+        with pytest.raises(NotFound):
+            store.get("absent")
     assert proxy.connections == 1
     pieces = store.stream("a")
     next(pieces)

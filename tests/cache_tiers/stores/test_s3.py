@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
@@ -10,6 +11,10 @@ from cache_tiers.errors import Denied, Error
 from cache_tiers.stores.base import NoStore
 from cache_tiers.stores.opener import open_store, preload
 from tools.servers import ACCESS_KEY, SECRET_KEY
+
+checks_signatures = pytest.mark.skipif(
+    not shutil.which("minio"), reason="moto, in MinIO's place, takes any credentials"
+)
 
 
 @pytest.fixture
@@ -29,6 +34,7 @@ def test_a_missing_bucket_is_named(s3_store):
             call("a")
 
 
+@checks_signatures
 def test_a_wrong_secret_is_denied_and_not_shown(s3_store, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
     with pytest.raises(Denied, match="403 SignatureDoesNotMatch") as caught:
@@ -36,6 +42,7 @@ def test_a_wrong_secret_is_denied_and_not_shown(s3_store, monkeypatch):
     assert "hunter2" not in str(caught.value)
 
 
+@checks_signatures
 def test_credentials_that_are_missing_or_replaced_are_read_again(s3_store, aws_file):
     store = open_store(s3_store)
     with pytest.raises(Denied, match="no credentials"):
@@ -47,6 +54,7 @@ def test_credentials_that_are_missing_or_replaced_are_read_again(s3_store, aws_f
     assert store.get("a") == b"1"
 
 
+@checks_signatures
 def test_temporary_credentials_are_renewed_as_they_expire(s3_store, aws_file, tmp_path):
     def issue(secret, minutes):
         expiry = (datetime.now(UTC) + timedelta(minutes=minutes)).isoformat()

@@ -78,6 +78,6 @@ def test_rm_and_gc_on_s3(make_node, s3_store, tmp_path):
     assert not problems(store)
 
 
-@pytest.mark.parametrize("grace", ["30", "-1d", "soon"])
+@pytest.mark.parametrize("grace", ["30", "1m", "-1d"])
 def test_an_unclear_grace_is_refused(node, grace):
     assert "give a number and a unit" in node.refused("gc", "--grace", grace)
