@@ -1,0 +1,124 @@
+"""Makes a golden store, with every kind of object, and the OCI layout that it was indexed from.
+
+    python -m tools.golden tests/golden/vN
+
+Make one for each new format version. Never make an old one again: it stands for the stores that users have.
+"""
+
+import gzip
+import hashlib
+import io
+import json
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cache_tiers.digest import Digest, format_digest
+from cache_tiers.stores.base import Store
+from cache_tiers.stores.opener import open_store
+from indexer import checkpoints, marks, names, profiles
+from indexer.documents import image_key, load_index, load_locations
+from indexer.gc import collect
+from indexer.pipeline import index_source, store_image
+from indexer.profile_reads import Read
+from indexer.sources.opener import SourceOptions, open_source
+
+Member = tuple[str, bytes, dict[str, Any]]
+"""A name, its data, and TarInfo's attributes."""
+
+_LARGE = "".join(f"{number * number:x} {'casfs ' * (number % 97)}\n" for number in range(5000)).encode()
+_LOWER: list[Member] = [
+    ("etc", b"", {"type": tarfile.DIRTYPE, "mode": 0o750, "gid": 4}),
+    ("etc/motd", b"hidden by the upper layer\n", {}),
+    ("old/file", b"under an opaque directory\n", {}),
+    ("deleted", b"under a whiteout\n", {}),
+    ("lib/large", _LARGE, {}),
+    ("lib/module.pyc", b"\xa7\r\r\n" + bytes(4) + b"timesize\xe3" + b"bytecode" * 20, {}),
+    ("bin/tool", b"#!/bin/sh\n", {"mode": 0o4755, "uid": 70000, "pax_headers": {"SCHILY.xattr.user.note": "kept"}}),
+    ("bin/same", b"", {"type": tarfile.LNKTYPE, "linkname": "bin/tool", "mode": 0o4755, "uid": 70000}),
+    ("bin/link", b"", {"type": tarfile.SYMTYPE, "linkname": "tool"}),
+    ("dev/null", b"", {"type": tarfile.CHRTYPE, "devmajor": 1, "devminor": 3}),
+    ("dev/disk", b"", {"type": tarfile.BLKTYPE, "devmajor": 259, "devminor": 70000}),
+    ("dev/pipe", b"", {"type": tarfile.FIFOTYPE}),
+]
+_UPPER: list[Member] = [
+    ("etc/motd", b"hello\n", {"mtime": 1_700_000_000.5}),
+    ("old/.wh..wh..opq", b"", {}),
+    (".wh.deleted", b"", {}),
+    ("empty", b"", {}),
+    ("not-utf8-\udcff", b"bytes in, bytes out\n", {}),
+]
+
+
+def _tar(members: list[Member]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT) as tar:
+        for name, data, attributes in members:
+            info = tarfile.TarInfo(name)
+            for key, value in {"size": len(data), "mtime": 1_600_000_000, **attributes}.items():
+                setattr(info, key, value)
+            tar.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def _write_layout(layout: Path, *layers: list[Member]) -> str:
+    def blob(kind: str, data: bytes) -> dict[str, object]:
+        digest = hashlib.sha256(data).hexdigest()
+        (layout / "blobs/sha256" / digest).write_bytes(data)
+        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
+
+    (layout / "blobs/sha256").mkdir(parents=True)
+    tars = list(map(_tar, layers))
+    rootfs = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(tar).hexdigest()}" for tar in tars]}
+    config = {"architecture": "amd64", "os": "linux", "config": {"Cmd": ["/bin/tool"]}, "rootfs": rootfs}
+    manifest = {
+        "schemaVersion": 2,
+        "config": blob("config.v1+json", json.dumps(config).encode()),
+        "layers": [blob("layer.v1.tar+gzip", gzip.compress(tar, mtime=0)) for tar in tars],
+    }
+    index = {"schemaVersion": 2, "manifests": [blob("manifest.v1+json", json.dumps(manifest).encode())]}
+    (layout / "index.json").write_text(json.dumps(index))
+    (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+    return f"oci:{layout}"
+
+
+def _index_as(store: Store, source: str, name: str) -> Digest:
+    with open_source(source, SourceOptions(all_platforms=True)) as opened:
+        [digest] = index_source(store, opened, names.parse_image(name), warn=print)[0].values()
+    return digest
+
+
+def _add_profile_and_checkpoint(store: Store, digest: Digest, saved: str) -> None:
+    index = load_index(store, digest)
+    reads = [Read(b"/lib/large", 700_000, 10), Read(b"/etc/motd", 0, 6)]
+    profiles.publish(store, index, load_locations(store, index), reads, ["/bin/tool"])
+    profiles.bequeath(store, "host:5000/golden", index)
+    with open_source(saved, SourceOptions(all_platforms=True)) as opened:
+        files = store_image(store, opened.images[0], warn=print).index
+    launch = checkpoints.Launch("runsc", ["/bin/tool"], {"A": "1"}, "/", "0:0", [("/data", "/data", True)], "")
+    machine = checkpoints.Machine("release-1", "x86_64", ["sse2"], [], "")
+    record = checkpoints.Checkpoint(
+        digest, "host:5000/golden:1", launch, machine, files.digest, files.tables.size, 1.7e9
+    )
+    checkpoints.publish_checkpoint(store, record, store.get(image_key(digest, "profile")))
+
+
+def make(directory: Path) -> Digest:
+    directory.mkdir(parents=True)
+    store = open_store(str(directory / "store"))
+    digest = _index_as(store, _write_layout(directory / "source", _LOWER, _UPPER), "host:5000/golden:1")
+    with tempfile.TemporaryDirectory() as scratch:
+        _add_profile_and_checkpoint(store, digest, _write_layout(Path(scratch, "saved"), [("pages", b"memory", {})]))
+        _index_as(store, _write_layout(Path(scratch, "dead"), [("garbage", b"marked by gc", {})]), "dead")
+    names.remove_name(store, names.ImageRef("dead"))
+    collect(store, grace=0)
+    # What a killed indexer and a killed gc leave behind.
+    store.put(marks.WRITERS + "0" * 32, marks.WRITER.encode(marks.Claims(1, [digest], [image_key(digest, "index")])))
+    store.put(marks.COLLECTORS + "0" * 32, marks.COLLECTOR.encode({"began": 1.7e9}))
+    return digest
+
+
+if __name__ == "__main__":
+    print(format_digest(make(Path(sys.argv[1]))))
