@@ -50,13 +50,13 @@ def daemon_options(directory: Path) -> list[str]:
 class Cri(servers.Containerd):
     snapshotter: str
 
-    def _call(self, method: str, request: Any, response_type: Any = _messages.Empty) -> Any:
+    def call(self, method: str, request: Any, response_type: Any = _messages.Empty) -> Any:
         with grpc.insecure_channel(f"unix:{self.socket}") as channel:
-            call = channel.unary_unary(f"/runtime.v1.ImageService/{method}")
+            call = channel.unary_unary(f"/runtime.v1.{method}")
             return response_type.FromString(call(request.SerializeToString(), timeout=600))
 
     def images(self) -> list[str]:
-        listed = self._call("ListImages", _messages.Empty(), _messages.ListImagesResponse)
+        listed = self.call("ImageService/ListImages", _messages.Empty(), _messages.ListImagesResponse)
         return [tag for image in listed.images for tag in image.repo_tags]
 
     def is_ready(self) -> bool:
@@ -66,14 +66,16 @@ class Cri(servers.Containerd):
         return False
 
     def pull(self, reference: str) -> None:
-        self._call("PullImage", _messages.ImageRequest(image={"value": reference}))
+        self.call("ImageService/PullImage", _messages.ImageRequest(image={"value": reference}))
 
     def remove(self, reference: str) -> None:
-        self._call("RemoveImage", _messages.ImageRequest(image={"value": reference}))
+        self.call("ImageService/RemoveImage", _messages.ImageRequest(image={"value": reference}))
 
     def image_filesystem(self) -> tuple[Path, int]:
         """Return where kubelet looks for free space, and the bytes that it takes the images to use."""
-        usage = self._call("ImageFsInfo", _messages.Empty(), _messages.ImageFsInfoResponse).image_filesystems[0]
+        usage = self.call(
+            "ImageService/ImageFsInfo", _messages.Empty(), _messages.ImageFsInfoResponse
+        ).image_filesystems[0]
         return Path(usage.mountpoint.value), usage.used_bytes.value
 
     def has_blob(self, digest: str) -> bool:
@@ -108,14 +110,20 @@ class Cri(servers.Containerd):
 
 
 @contextlib.contextmanager
-def cri_containerd(directory: Path, snapshotter: str = "casfs", stats_seconds: int = 10) -> Iterator[Cri]:
+def cri_containerd(
+    directory: Path, snapshotter: str = "casfs", stats_seconds: int = 10, sandbox_image: str = "127.0.0.1:1/none:1"
+) -> Iterator[Cri]:
     """Start containerd with CRI on `snapshotter`. For casfs, start that first, with `daemon_options(directory)`."""
     config = f"""
         [plugins."io.containerd.grpc.v1.cri"]
-        sandbox_image = "127.0.0.1:1/pause:none"
+        sandbox_image = "{sandbox_image}"
+        restrict_oom_score_adj = true
+        disable_apparmor = true
         stats_collect_period = {stats_seconds}
         cni.conf_dir = "{directory / "cni"}"
         containerd.snapshotter = "{snapshotter}"
+        containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
+        containerd.runtimes.runc.options.Root = "{directory / "runc"}"
     """
     if snapshotter == "casfs":
         config += f'[proxy_plugins.casfs]\ntype = "snapshot"\naddress = "{snapshotter_socket(directory)}"'

@@ -22,7 +22,7 @@ class Pushed(NamedTuple):
 
 def push_layers(layout, registry, *layers):
     name = uuid.uuid4().hex
-    source = oci_image(layout, *layers, tag=name, config={"Env": ["PATH=/bin"]})
+    source = oci_image(layout, *layers, tag=name, config={"Env": ["PATH=/bin"], "Cmd": ["sleep", "120"]})
     diff_ids = [f"sha256:{hashlib.sha256(tar).hexdigest()}" for tar in layers]
     reference = push(source, registry, f"app:{name}")
     url = f"{registry.url}/v2/app/manifests/{name}"

@@ -14,12 +14,26 @@ from typing import NamedTuple
 import pytest
 
 from cache_tiers.digest import digest_of
+from cache_tiers.stores.opener import open_store
+from casfs.client import Client
+from tests.casfs.snapshotter.pods import pod
 from tests.casfs.snapshotter.pushed import push_layers
+from tests.support.indexing import index_into
 from tests.support.layers import busybox_layer, directory, file, hardlink, layer, opaque, symlink, whiteout
 from tests.support.node import Node
 from tools import cri, servers
 from tools.faults import faulty_proxy
 from tools.tree import tree_differences
+
+
+def index(node, image):
+    name = uuid.uuid4().hex
+    index_into(open_store(node.store), image.source, name)
+    return name
+
+
+def stats(node):
+    return Client(node.cache, start=False).call("stats")
 
 
 class Host(NamedTuple):
@@ -28,9 +42,9 @@ class Host(NamedTuple):
 
     def pull(self, image):
         """Return what the pull added to the counters."""
-        before = Counter(self.node.stats()["snapshotter"])
+        before = Counter(stats(self.node)["snapshotter"])
         self.containerd.pull(image.reference)
-        return Counter(self.node.stats()["snapshotter"]) - before
+        return Counter(stats(self.node)["snapshotter"]) - before
 
 
 def start_daemon(node, directory):
@@ -67,11 +81,13 @@ def pushed(tmp_path, registry):
 
 
 @pytest.fixture(scope="module")
-def host(make_directory):
+def host(make_directory, registry):
     directory = make_directory()
+    pause = push_layers(directory / "pause", registry, busybox_layer())
     with contextlib.closing(Node(directory)) as node:
+        index(node, pause)
         start_daemon(node, directory)
-        with cri.cri_containerd(directory, stats_seconds=1) as containerd:
+        with cri.cri_containerd(directory, stats_seconds=1, sandbox_image=pause.reference) as containerd:
             yield Host(node, containerd)
 
 
@@ -93,7 +109,7 @@ def test_an_indexed_image_and_its_relatives_get_overlayfs_trees(host, overlayfs,
     third = layer(whiteout("deleted-by-app"), file("replaced", "by app"), file("app-only"))
     app = pushed(first, second, third)
     fork = pushed(first, second, layer(whiteout("deleted-by-fork"), directory("d"), opaque("d"), file("d/new")))
-    host.node("index", app.source, "app")
+    index(host.node, app)
 
     assert host.pull(fork) == {"lazy": 2, "unindexed": 1}
     assert host.pull(app) == {"lazy": 1}
@@ -107,7 +123,7 @@ def test_an_indexed_image_is_lazy_above_a_base_that_was_unpacked(host, overlayfs
     base = unique(file("deleted"), file("kept", "kept"))
     assert host.pull(pushed(base)) == {"unindexed": 1}
     app = pushed(base, layer(whiteout("deleted")))
-    host.node("index", app.source, "later")
+    index(host.node, app)
     time.sleep(1)  # or this pull would pass for the rest of that one
     assert host.pull(app) == {"lazy": 1}
     assert app.downloaded_by(host.containerd) == [True, False]
@@ -119,7 +135,7 @@ def test_overlay_attributes_reach_no_other_image(host, pushed):
     other = pushed(unique(file("secret", secret)))
     base = unique(directory("d"), file("d/own", "own"))
     for image in other, pushed(base):
-        host.node("index", image.source, uuid.uuid4().hex)
+        index(host.node, image)
         host.pull(image)
     with host.containerd.tree(other.chain_ids[-1]) as tree:
         assert (tree / "secret").read_bytes() == secret
@@ -142,10 +158,33 @@ def test_overlay_attributes_reach_no_other_image(host, pushed):
         assert copied.read_text() == "own"
 
 
+def test_a_pod_runs_as_kubelet_would_start_it(host, pushed):
+    image = pushed(busybox_layer(), unique(file("private", "for app", mode=0o600, uid=1000)))
+    index(host.node, image)
+    host.pull(image)
+    with pod(host.containerd, image.reference, user="app") as execute:
+        assert execute("sh", "-c", "echo ' and more' >> /private; id -u; cat /private") == "1000\nfor app and more\n"
+    assert image.downloaded_by(host.containerd) == [False, False]
+
+
+def test_an_image_that_gc_took_runs_once_it_is_indexed_again(host, pushed):
+    base = unique(file("motd", "hello"))
+    app, prefix = pushed(base, unique()), pushed(base)
+    name = index(host.node, app)
+    assert host.pull(prefix) == {"lazy": 1}
+    host.node("rm", name)
+    for _ in "mark", "sweep":
+        host.node("gc", "--grace", "0s")
+    with pytest.raises(RuntimeError, match="index its image again"):
+        host.containerd.dump(prefix.chain_ids[0])
+    index(host.node, prefix)
+    assert "motd" in host.containerd.dump(prefix.chain_ids[0])
+
+
 def test_two_namespaces_come_and_go_apart(make_node, short_path, pushed):
     node = make_node()
     image = pushed(busybox_layer(), unique(file("motd", "hello")))
-    node("index", image.source, "app")
+    index(node, image)
     start_daemon(node, short_path)
     snapshots = cri.snapshotter_root(short_path) / "snapshots"
     with cri.cri_containerd(short_path) as containerd:
@@ -161,16 +200,16 @@ def test_two_namespaces_come_and_go_apart(make_node, short_path, pushed):
 
         containerd.ctr("-n", "second", "image", "rm", "--sync", image.reference)
         servers.wait_until(lambda: not os.listdir(snapshots), "the last layers to go")
-    assert [mount for stats in node.stats()["images"] for mount in stats["mounts"]] == []
+    assert [mount for each in stats(node)["images"] for mount in each["mounts"]] == []
 
 
 def test_kubelet_is_told_where_images_lie_and_what_they_take(host, pushed):
-    image = pushed(unique(file("data", os.urandom(8 << 20))))
+    image = pushed(unique(file("data", bytes(16 << 20))))
     host.pull(image)
-    servers.wait_until(lambda: host.containerd.image_filesystem()[1] > 8 << 20, "CRI to count the layer")
+    servers.wait_until(lambda: host.containerd.image_filesystem()[1] > 16 << 20, "CRI to count the layer")
     path, used = host.containerd.image_filesystem()
     assert path == cri.snapshotter_root(host.containerd.directory)
-    assert used < 12 << 20
+    assert used < 24 << 20
 
 
 def test_a_container_outlives_containerd_and_the_daemon(make_node, short_path, pushed):
@@ -178,7 +217,7 @@ def test_a_container_outlives_containerd_and_the_daemon(make_node, short_path, p
     # Too far apart for one fetch to bring both.
     data = {name: os.urandom(5 << 20) for name in ("a", "m", "z")}
     image = pushed(busybox_layer(), unique(*(file(name, content) for name, content in data.items())))
-    node("index", image.source, "app")
+    index(node, image)
     start_daemon(node, short_path)
     name = uuid.uuid4().hex
 
@@ -195,7 +234,7 @@ def test_a_container_outlives_containerd_and_the_daemon(make_node, short_path, p
             return inside("sha256sum", path).split()[0] == hashlib.sha256(data[path]).hexdigest()
 
         try:
-            os.kill(node.stats()["daemon"]["pid"], signal.SIGKILL)
+            os.kill(stats(node)["daemon"]["pid"], signal.SIGKILL)
             assert reads("a")
             node("daemon", "--reload")
             assert reads("m")
@@ -221,7 +260,7 @@ def test_pulls_are_ordinary_with_the_store_down_or_lazy_loading_off(make_node, s
     node = make_node(s3_store)
     first, second = (pushed(unique(), unique(), busybox_layer()) for _ in range(2))
     for image in first, second:
-        node("index", image.source, uuid.uuid4().hex)
+        index(node, image)
     with faulty_proxy(minio.port) as proxy:
         node.env["AWS_ENDPOINT_URL"] = proxy.url
         start_daemon(node, short_path)
