@@ -75,6 +75,8 @@ class Flight:
         self.attempts = 0
         self.over = False
         self.from_shared = False
+        self.wrong = False
+        """Whether a reader has found one of its chunks damaged."""
         self.arrived: dict[Digest, bytes] = {}
         """Unchecked, and filled by the download's thread, so that a reader need not wait for the rest of the span."""
         self.waiters: dict[Digest, trio.Event] = {}

@@ -153,6 +153,7 @@ class Tiers:
         try:
             data = self.memory.get(digest) or decode_chunk(stored, digest, size)
         except Damaged as error:
+            flight.wrong = True
             await flight.done.wait()
             self._disown(digest)
             raise Damaged(f"{error} in {pack_key(flight.span.pack)}: run `casfs verify`") from error

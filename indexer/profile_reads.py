@@ -2,6 +2,7 @@
 
 import re
 import stat
+import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from indexer.index import FileContent, Index
 
 # A changed file up to this size is taken whole: guessing where its parts went would save little.
 _WHOLE = 4 << 20
+_BYTECODE = re.compile(rb"(.*/)__pycache__/([^/.]+)\.[^/]+\.pyc")
 _VERSION = re.compile(rb"\d+(?:\.\d+)+|(?<=[-.])[0-9a-f]{8,}")
 
 
@@ -84,7 +86,22 @@ def carry_over(old: Index, reads: list[Read], new: Index) -> list[Read]:
                 moved = starts[path].get(old.chunks.digest(was.rows[place]))
                 start = was.start(place) * now.size // was.size if moved is None else moved
                 carried.append(Read(paths[path], start, was.ends[place] - was.start(place)))
+        carried += _stale_source(new, paths[path], now)
     return compact(new, carried)
+
+
+def _stale_source(index: Index, path: bytes, content: FileContent) -> list[Read]:
+    """Python reads a module's source too when its `.pyc` names another mtime or size, which varies between builds."""
+    if not content.head or not (match := _BYTECODE.fullmatch(path)):
+        return []
+    source = match[1] + match[2] + b".py"
+    if (number := index.find(source)) is None:
+        return []
+    inode = index.inode(number)
+    flags, mtime, size = struct.unpack("<4xIII", content.head)
+    # A `.pyc` that holds a hash instead may be checked against its source, which means reading that.
+    stale = flags & 2 if flags & 1 else (mtime, size) != (inode.mtime & 0xFFFFFFFF, inode.size & 0xFFFFFFFF)
+    return [Read(source, 0, inode.size)] if stale else []
 
 
 def _renamed(index: Index, paths: list[bytes]) -> dict[bytes, bytes]:

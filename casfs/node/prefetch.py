@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import structlog
 
-from cache_tiers.errors import Unavailable
+from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.flights import Flight, Why
 from cache_tiers.layout import Locations, view_u32
+from cache_tiers.packs import pack_key
 from cache_tiers.spans import Part, gather
 from casfs.node.image import Image
 from casfs.node.whole_files import make_whole
@@ -63,11 +64,11 @@ async def prefetch(image: Image, plan: Plan) -> None:
     preparer = await blocking(_Preparer, image, plan)
     for flight in flights:
         await flight.done.wait()
-        if flight.error and not isinstance(flight.error, Unavailable):
-            log.warning("cannot prefetch a profile", image=image.name, error=str(flight.error))
+        await blocking(preparer.advance)
+        if isinstance(flight.error, Damaged | NotFound) or flight.wrong or preparer.met_damage:
+            log.warning("a profile is damaged", image=image.name, pack=pack_key(flight.span.pack))
             image.warn(f"the profile of {image.name} is damaged, so starts are slower: run `casfs verify`")
             image.profiled = frozenset()
-        await blocking(preparer.advance)
     await blocking(preparer.advance)
     image.mark("profile fetched")
 
@@ -76,6 +77,7 @@ class _Preparer:
     """Makes whole the files that a plan reads entirely, and decodes into memory its chunks of the others."""
 
     def __init__(self, image: Image, plan: Plan) -> None:
+        self.met_damage = False
         self._image = image
         self._room = image.tiers.memory.limit // 2
         rank = {row: place for place, row in enumerate(plan.rows)}
@@ -95,6 +97,7 @@ class _Preparer:
         """Take the steps whose chunks have arrived."""
         tiers, index = self._image.tiers, self._image.index
         waiting = []
+        damaged = tiers.counters.errors["damaged"]
         for rows, number in self._steps:
             if not all(tiers.holds(index.chunks.digest(row)) for row in rows):
                 waiting.append((rows, number))
@@ -106,3 +109,4 @@ class _Preparer:
                     tiers.memory.put(digest, data)
                     self._room -= len(data)
         self._steps = waiting
+        self.met_damage = tiers.counters.errors["damaged"] > damaged

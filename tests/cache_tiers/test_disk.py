@@ -1,0 +1,105 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from cache_tiers import disk_care
+from cache_tiers.counters import Counters
+from cache_tiers.digest import digest_of
+from cache_tiers.disk import Disk
+from cache_tiers.errors import Damaged
+from cache_tiers.packs import encode_chunk
+from tests.support.tiers import Needs
+
+
+def opened(root, limit=1_000_000, needs=None):
+    disk = Disk(root, limit, needs or Needs(), Counters())
+    disk_care.load(disk)
+    return disk
+
+
+def add_file(disk, seed, size=100_000):
+    data = random.Random(seed).randbytes(size)
+    return digest_of(data) if disk.write_file(digest_of(data), size, [data]) else None
+
+
+def add_segment(disk, seed, size=100_000):
+    data = random.Random(seed).randbytes(size)
+    return digest_of(data) if disk.write_segment({digest_of(data): data}) else None
+
+
+def blocks(root):
+    return sum(path.stat().st_blocks * 512 for path in root.glob("*/*"))
+
+
+def test_the_limit_holds_and_what_is_read_stays(tmp_path):
+    disk = opened(tmp_path)
+    hot, cold = add_segment(disk, "hot"), add_file(disk, "cold")
+    for seed in range(30):
+        assert (add_file if seed % 2 else add_segment)(disk, seed)
+        assert digest_of(disk.read_chunk(hot)) == hot
+        assert blocks(tmp_path) <= disk.used <= disk.limit
+    assert not disk.has(cold) and not os.path.exists(disk.path(cold))
+
+
+def test_files_in_use_are_never_evicted_and_leave_room_for_windows(tmp_path):
+    disk = opened(tmp_path, needs=Needs(in_use=True))
+    for seed in range(9):
+        add_segment(disk, seed)
+    files = [add_file(disk, seed) for seed in range(100, 110)]
+    assert [digest is not None for digest in files] == [True] * 7 + [False] * 3
+    assert all(add_segment(disk, seed) for seed in range(200, 220))
+    assert all(map(disk.has, files[:7]))
+
+
+def test_contents_and_recency_survive_a_restart(tmp_path):
+    disk = opened(tmp_path)
+    chunk, old, used = add_segment(disk, 0), add_file(disk, 1), add_file(disk, 2)
+    os.utime(disk.path(used), (1, 1))
+    os.utime(disk.path(old), (2, 2))
+    disk.touch(used)
+    disk_care.save_recency(disk)
+    again = opened(tmp_path)
+    assert again.used == disk.used
+    again.evict(again.used - 1)
+    assert (again.has(old), again.has(used), digest_of(again.read_chunk(chunk))) == (False, True, chunk)
+
+
+def test_after_a_reboot_only_files_that_were_not_synced_are_checked(tmp_path):
+    disk = opened(tmp_path)
+    synced = add_file(disk, 0)
+    disk_care.sync(disk)
+    sound, torn = add_file(disk, 1), add_file(disk, 2)
+    os.truncate(disk.path(torn), 4096)
+    (tmp_path / "boot").write_text("an earlier boot")
+    again = opened(tmp_path)
+    assert [again.has(digest) for digest in (synced, sound, torn)] == [True, True, False]
+    assert again.own_opens == {sound, torn}
+
+
+def test_a_write_that_fails_leaves_nothing(tmp_path):
+    def pieces():
+        yield b"begun"
+        raise Damaged("wrong")
+
+    disk = opened(tmp_path)
+    with pytest.raises(Damaged):
+        disk.write_file(bytes(32), 10, pieces())
+    assert (disk.used, list(tmp_path.glob("*/*"))) == (0, [])
+
+
+def test_verify_removes_what_has_rotted_and_a_cut_segment_is_dropped_at_start(tmp_path):
+    disk = opened(tmp_path)
+    text = b"text " * 1000
+    disk.write_segment({digest_of(text): encode_chunk(text)})
+    chunk, cut, file = add_segment(disk, 0), add_segment(disk, 1), add_file(disk, 2)
+    os.truncate(disk.path(disk.chunks.find(cut)[0]), 5000)
+    disk = opened(tmp_path)
+    assert cut not in disk.chunks
+    for key in (disk.chunks.find(chunk)[0], file):
+        path = Path(disk.path(key))
+        path.write_bytes(path.read_bytes()[:-4] + b"rot!")
+    checked, damaged = disk_care.verify(disk, lambda done, total: None)
+    assert (checked, len(damaged)) == (3, 2)
+    assert (chunk in disk.chunks, disk.has(file), digest_of(text) in disk.chunks) == (False, False, True)

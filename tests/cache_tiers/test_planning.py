@@ -1,0 +1,134 @@
+"""The pure parts of the read path: spans, windows, splitting, read-ahead and the order of eviction."""
+
+import itertools
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cache_tiers.digest import digest_of
+from cache_tiers.errors import Damaged, Unsupported
+from cache_tiers.flights import split
+from cache_tiers.formats import Format
+from cache_tiers.layout import Locations
+from cache_tiers.ledger import Ledger, Need
+from cache_tiers.memory import Memory
+from cache_tiers.packs import Location, decode_chunk, encode_chunk
+from cache_tiers.readahead import MAX_AHEAD, Readahead
+from cache_tiers.spans import GAP, WINDOW, Part, Span, gather, window_rows
+
+MIB = 1 << 20
+READ = 128 << 10
+
+
+def part(pack, offset, length=100):
+    return Part(digest_of(f"{pack} {offset}".encode()), Location(pack, offset, length))
+
+
+def test_near_chunks_share_a_request_and_the_most_urgent_goes_first():
+    near, next_to_it, far, elsewhere = part(b"a", 0), part(b"a", 5000), part(b"a", 6000 + GAP), part(b"b", 0)
+    spans = gather([far, elsewhere, next_to_it, near, far])
+    assert [span.parts for span in spans] == [[far], [elsewhere], [near, next_to_it]]
+    assert (spans[2].start, spans[2].size) == (0, 5100)
+
+
+def test_spans_take_the_sizes_given_and_then_a_window_each():
+    parts = [part(b"a", place * MIB, MIB) for place in range(12)]
+    assert [span.size for span in gather(parts, [MIB, 2 * MIB])] == [MIB, 2 * MIB, WINDOW, WINDOW, MIB]
+
+
+def test_a_window_is_aligned_and_stays_in_its_pack():
+    rows = [Location(b"a", place * MIB, MIB) for place in (5, 3, 4, 7, 8)] + [Location(b"b", 4 * MIB, MIB)]
+    locations = Locations.of(rows)
+    assert [window_rows(locations, 0, step) for step in (-2, -1, 0, 1, 2)] == [[], [1], [2, 0, 3], [4], []]
+    assert [locations.extent(pack) for pack in (b"a", b"b", b"c")] == [9 * MIB, 5 * MIB, 0]
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 40)), min_size=1, max_size=12), st.integers(1, 50))
+def test_split_gives_each_chunk_however_the_bytes_arrive(shape, piece):
+    pack, parts, end = random.Random(0).randbytes(1000), [], 0
+    for gap, length in shape:
+        parts.append(part(b"a", end + gap, length))
+        end += gap + length
+    span = Span(parts)
+    data = pack[span.start : span.start + span.size]
+    pieces = [data[start : start + piece] for start in range(0, len(data), piece)]
+    assert list(split(span, pieces)) == [(digest, pack[at : at + length]) for digest, (_, at, length) in parts]
+
+
+def test_a_sequential_read_is_fetched_ahead_once_and_within_bounds():
+    readahead, wanted = Readahead(500 * MIB, room=1 << 40), []
+    for offset in range(0, 500 * MIB, READ):
+        if ahead := readahead.advise(offset, READ):
+            assert ahead.stop - offset <= MAX_AHEAD + READ
+            wanted.append(ahead)
+    assert wanted[0].start < MIB and wanted[-1].stop == 500 * MIB
+    assert all(one.stop == following.start for one, following in itertools.pairwise(wanted))
+
+
+def test_interleaved_readers_are_each_followed():
+    readahead = Readahead(1000 * MIB, room=1 << 40)
+    wanted = [readahead.advise(base + step * READ, READ) for step in range(8) for base in (0, 600 * MIB)]
+    assert {ahead.start // (600 * MIB) for ahead in wanted if ahead} == {0, 1}
+
+
+def test_random_and_repeated_reads_fetch_nothing_ahead():
+    readahead, choose = Readahead(2000 * MIB, room=1 << 40), random.Random(1)
+    assert not any(readahead.advise(choose.randrange(2000 * MIB), READ) for _ in range(500))
+    assert not any(readahead.advise(0, READ) for _ in range(50))
+
+
+def test_eviction_takes_the_least_recent_and_spares_what_is_needed():
+    needs = {"running": Need.RUNNING, "kept": Need.KEPT}
+    ledger = Ledger(lambda key: needs.get(key, Need.LOOSE))
+    for key in ("kept", "running", "used again", "old"):
+        ledger.add(key, 10)
+    ledger.touch("used again")
+
+    def evict(up_to):
+        while (victim := ledger.next_victim(up_to)) is not None:
+            ledger.remove(victim)
+            yield victim
+
+    assert list(evict(Need.LOOSE)) == ["old", "used again"]
+    assert list(evict(Need.RUNNING)) == ["running"]
+    assert (ledger.used, ledger.kept) == (10, 10)
+    ledger.add("new", 10)
+    needs.clear()
+    ledger.reconsider()
+    assert list(evict(Need.LOOSE)) == ["kept", "new"]
+
+
+def test_memory_is_bounded_in_bytes():
+    memory = Memory(100_000)
+    for number in range(50):
+        memory.put(bytes([number]), bytes(10_000))
+        memory.get(bytes([0]))
+    memory.put(b"too large", bytes(100_000))
+    assert memory.used <= 100_000
+    assert [bool(memory.get(key)) for key in (bytes([0]), bytes([1]), bytes([49]), b"too large")] == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("data", [b"compresses " * 50, random.Random(0).randbytes(200)], ids=["zstd", "raw"])
+def test_no_flipped_bit_in_a_chunk_gives_wrong_bytes(data):
+    stored = encode_chunk(data)
+    assert decode_chunk(stored, digest_of(data), len(data)) == data
+    refused = 0
+    for place in range(len(stored)):
+        damaged = stored[:place] + bytes([stored[place] ^ 4]) + stored[place + 1 :]
+        try:
+            assert decode_chunk(damaged, digest_of(data), len(data)) == data
+        except Damaged:
+            refused += 1
+    assert refused > len(stored) // 2
+
+
+def test_a_document_of_another_kind_or_a_later_version_is_refused_by_name():
+    document = Format("example", 1, list[int])
+    assert document.decode(document.encode([1]), "it") == [1]
+    with pytest.raises(Unsupported, match="version 2, not 1: upgrade"):
+        document.decode(Format("example", 2, list[int]).encode([1]), "it")
+    for wrong in (b"", Format("other", 1, list[int]).encode([1]), document.encode([1])[:-1], document.encode("text")):
+        with pytest.raises(Damaged, match="it is damaged"):
+            document.decode(wrong, "it")

@@ -1,0 +1,191 @@
+"""The read-through path, on a directory store whose answers can be held back or spoiled."""
+
+import random
+import threading
+
+import pytest
+import trio
+
+from cache_tiers import disk_care
+from cache_tiers.counters import Counters
+from cache_tiers.digest import digest_of
+from cache_tiers.disk import Disk
+from cache_tiers.errors import Damaged, NotFound, Unavailable
+from cache_tiers.fetcher import Fetcher
+from cache_tiers.flights import Origin, Why
+from cache_tiers.layout import ChunkTable, Locations, pack_u32
+from cache_tiers.memory import Memory
+from cache_tiers.packs import PackBuilder, pack_key
+from cache_tiers.stores.directory import DirectoryStore
+from cache_tiers.tiers import Tiers
+from tests.support.tiers import Needs
+
+SIZE = 256 << 10
+CHUNKS = [random.Random(seed).randbytes(SIZE) for seed in range(48)]
+NO_FILE = (bytes(32), 0)
+
+
+class Scripted(DirectoryStore):
+    """Each request takes its answer from `script`, a function of the true bytes, and after that answers truly."""
+
+    def __init__(self, url):
+        super().__init__(url)
+        self.script, self.requests = [], []
+
+    def stream(self, key, start=0, length=None):
+        self.requests.append((start, length))
+        answer = self.script.pop(0) if self.script else lambda data: [data]
+        yield from answer(b"".join(super().stream(key, start, length)))
+
+
+class Rig:
+    def __init__(self, directory, nursery, disk=100 << 20, memory=100 << 20, patience=30):
+        self.store, self.counters = Scripted(str(directory / "store")), Counters()
+        self.disk = Disk(directory / "disk", disk, Needs(), self.counters)
+        disk_care.load(self.disk)
+        memory = Memory(memory)
+        fetcher = Fetcher(nursery, memory, self.disk, None, self.counters)
+        self.tiers = Tiers(memory, self.disk, fetcher, self.counters, patience)
+        table = ChunkTable(b"".join(map(digest_of, CHUNKS)), pack_u32([SIZE] * len(CHUNKS)))
+        self.origin = Origin(self.store, table, self.pack(CHUNKS))
+
+    def pack(self, chunks):
+        builder = PackBuilder()
+        for chunk in chunks:
+            builder.add(digest_of(chunk), chunk)
+        pack, data, places = builder.finish()
+        self.store.put(pack_key(pack), data)
+        return Locations.of([places[digest_of(chunk)] for chunk in CHUNKS])
+
+    async def check(self, row, window=True):
+        data = self.tiers.cached(self.origin, row, NO_FILE) or await self.tiers.demand(self.origin, row, window)
+        assert data == CHUNKS[row]
+
+    async def settle(self):
+        for flight in set(self.tiers.fetcher.flights.values()):
+            await flight.done.wait()
+
+
+@pytest.fixture
+def gate():
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+def held_by(gate):
+    return lambda data: [data] if gate.wait(30) else []
+
+
+def failing(data):
+    raise Unavailable("down")
+
+
+async def test_concurrent_misses_in_a_window_share_one_request_and_each_tier_counts(tmp_path, nursery):
+    rig = Rig(tmp_path, nursery)
+    async with trio.open_nursery() as readers:
+        for row in [*range(8)] * 3:
+            readers.start_soon(rig.check, row)
+    await rig.settle()
+    await rig.check(15)
+    await rig.check(15)
+    counters = rig.counters
+    assert [length for _, length in rig.store.requests] == [16 * SIZE]
+    assert (counters.memory.hits, counters.disk.hits, counters.store.hits, counters.disk.misses) == (1, 1, 24, 24)
+
+
+async def test_a_window_leaves_out_what_the_node_holds(tmp_path, nursery):
+    rig = Rig(tmp_path, nursery)
+    rig.tiers.fetch(rig.origin, range(10), Why.WARM)
+    await rig.settle()
+    await rig.check(12)
+    assert [length for _, length in rig.store.requests] == [10 * SIZE, 6 * SIZE]
+
+
+async def test_a_reader_does_not_wait_for_the_rest_of_its_window(tmp_path, nursery, gate):
+    def slow_tail(data):
+        yield data[:SIZE]
+        gate.wait(30)
+        yield data[SIZE:]
+
+    rig = Rig(tmp_path, nursery)
+    rig.store.script = [slow_tail]
+    await rig.check(0)
+    assert not rig.tiers.holds(digest_of(CHUNKS[1]))
+
+
+async def test_a_read_goes_before_queued_prefetches_and_counts_as_a_miss(tmp_path, nursery, gate):
+    rig = Rig(tmp_path, nursery)
+    flights = [flight for row in range(20) for flight in rig.tiers.fetch(rig.origin, [row], Why.PROFILE)]
+    rig.store.script = [held_by(gate)] * sum(flight.started for flight in flights)
+    while rig.store.script:
+        await trio.lowlevel.checkpoint()
+    await rig.check(19)
+    assert not flights[18].started
+    assert (rig.counters.disk.misses, rig.counters.store.hits) == (1, 1)
+
+
+async def test_an_unusually_slow_request_is_sent_again(tmp_path, nursery, gate):
+    rig = Rig(tmp_path, nursery)
+    rig.store.script = [held_by(gate)]
+    await rig.check(0)
+    assert (rig.counters.hedges, len(rig.store.requests)) == (1, 2)
+
+
+async def test_failures_cut_bodies_and_wrong_bytes_are_ridden_out(tmp_path, nursery):
+    def cut(data):
+        yield data[: 2 * SIZE + 5]
+        raise Unavailable("broke off")
+
+    rig = Rig(tmp_path, nursery)
+    rig.store.script = [failing, cut, lambda data: [bytes(len(data))]]
+    await rig.check(5)
+    await rig.check(6)
+    assert rig.store.requests[2][1] == 14 * SIZE
+    assert rig.counters.errors["store"] == 2 and rig.counters.errors["damaged"] >= 2
+
+
+async def test_a_read_fails_once_its_patience_is_spent_and_works_again_later(tmp_path, nursery):
+    rig = Rig(tmp_path, nursery, patience=0.05)
+    rig.store.script = [failing] * 1000
+    with pytest.raises(Unavailable, match="down"):
+        await rig.check(0)
+    rig.store.script.clear()
+    await rig.check(0)
+    assert (rig.counters.store.misses, rig.counters.store.hits) == (1, 1)
+
+
+async def test_a_lost_pack_is_found_through_new_locations(tmp_path, nursery):
+    rig = Rig(tmp_path, nursery)
+    rig.store.delete(pack_key(rig.origin.locations.packs[0]))
+
+    async def relocate():
+        rig.origin.locations = rig.pack(CHUNKS[::-1])
+
+    rig.origin.relocate = relocate
+    await rig.check(0)
+
+
+@pytest.mark.parametrize(("content", "error"), [(None, NotFound), (bytes(13 << 20), Damaged)], ids=["lost", "wrong"])
+async def test_a_pack_that_stays_bad_fails_without_waiting_for_ever(tmp_path, nursery, content, error):
+    rig = Rig(tmp_path, nursery, patience=float("inf"))
+    key = pack_key(rig.origin.locations.packs[0])
+    rig.store.put(key, content) if content else rig.store.delete(key)
+    with pytest.raises(error):
+        await rig.check(0, window=False)
+
+
+@pytest.mark.parametrize("memory", [0, 100 << 20])
+async def test_reads_work_with_no_room_on_the_disk(tmp_path, nursery, memory):
+    rig = Rig(tmp_path, nursery, disk=0, memory=memory)
+    for row in range(4):
+        await rig.check(row)
+        await rig.settle()
+    assert (len(rig.store.requests), rig.disk.used) == (1 if memory else 4, 0)
+
+
+async def test_a_damaged_whole_file_is_dropped_and_never_served(tmp_path, nursery):
+    rig = Rig(tmp_path, nursery)
+    rig.disk.write_file(NO_FILE[0], SIZE, [bytes(SIZE)])
+    await rig.check(0)
+    assert not rig.disk.has(NO_FILE[0])

@@ -1,0 +1,190 @@
+"""Profiles, read-ahead, warming and filling, through the command line and real mounts."""
+
+import json
+import mmap
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cache_tiers.digest import parse_digest
+from cache_tiers.layout import view_u32
+from cache_tiers.packs import pack_key
+from cache_tiers.stores.opener import open_store
+from casfs.client import Client
+from indexer.documents import image_key
+from indexer.profiles import load_profile
+from tests.support.layers import busybox_image, file, layer
+from tools.servers import wait_until
+
+MB = 1_000_000
+START = [
+    "sh",
+    "-c",
+    "cat /app/first /app/lib-1.0/second >/dev/null; dd if=/app/weights bs=4096 skip=2500 count=1 >/dev/null",
+]
+
+
+def noise(seed, size):
+    return random.Random(seed).randbytes(size)
+
+
+FILES = {
+    "app/first": noise(1, 600_000),
+    "app/lib-1.0/second": noise(2, 900_000),
+    "app/other": noise(3, 300_000),
+    "app/weights": noise(4, 24 * MB),
+}
+
+
+def source(directory, files):
+    return busybox_image(directory, layer(*(file(name, data) for name, data in files.items())))
+
+
+def index(node, directory, files, name):
+    return node.json("index", source(directory, files), name)
+
+
+def record(node, *command):
+    return json.loads(node("profile", "app:1", "--json", "--", *command).stdout)
+
+
+def settled(node):
+    client = Client(node.cache, start=False)
+    wait_until(lambda: not client.call("stats")["prefetching"], "background work to end")
+    return client.call("stats")
+
+
+def fetched(node):
+    return settled(node)["tiers"]["store"]["bytes"]
+
+
+@pytest.fixture
+def app(node, tmp_path):
+    node.digest = parse_digest(index(node, tmp_path / "app", FILES, "app:1")["digest"])
+    return node
+
+
+@pytest.fixture
+def profiled(app):
+    app.summary = record(app, *START)
+    return app
+
+
+def profile_of(node):
+    return load_profile(open_store(node.store), node.digest)
+
+
+def test_a_profile_brings_a_start_and_little_else(profiled, make_node):
+    other = make_node(profiled.store)
+    root = other.mount("app:1")
+    before = fetched(other)
+    assert profiled.summary["bytes"] <= before < profiled.summary["bytes"] + 100_000 < 5 * MB
+    assert (root / "app/first").read_bytes() == FILES["app/first"]
+    other("run", "app:1", "--", *START)
+    stats = settled(other)
+    assert stats["tiers"]["store"]["hits"] == 0 and stats["native_opens"] >= 2
+    assert stats["tiers"]["store"]["bytes"] < before + 100_000
+    assert stats["prefetch"]["used"] >= 1_500_000
+
+    bare = make_node(profiled.store)
+    bare.mount("app:1", "--no-prefetch")
+    assert fetched(bare) < 100_000
+
+
+def test_a_full_node_records_the_same_chunks_and_commands_add_up(profiled):
+    on_empty = profile_of(profiled)
+    profiled("warm", "app:1", "--all")
+    profiled("profile", "app:1", "--replace", "--", *START)
+    assert set(view_u32(profile_of(profiled).rows)) == set(view_u32(on_empty.rows))
+    added = record(profiled, "sh", "-c", "cat /app/other >/dev/null")
+    paths = list(dict.fromkeys(read.path for read in profile_of(profiled).reads if read.path.startswith(b"/app")))
+    assert paths == [b"/app/first", b"/app/lib-1.0/second", b"/app/weights", b"/app/other"]
+    assert len(added["commands"]) == 2 and added["bytes_added"] < 400_000
+
+
+def test_a_rebuild_inherits_the_profile_by_path_and_stores_only_the_difference(profiled, make_node, tmp_path):
+    files = FILES | {"app/first": noise(5, 100_000), "app/weights": noise(6, 3 * MB) + FILES["app/weights"]}
+    files["app/lib-1.1/second"] = files.pop("app/lib-1.0/second")
+    old = profile_of(profiled)
+    profiled.digest = parse_digest(index(profiled, tmp_path / "rebuilt", files, "app:2")["digest"])
+    new = profile_of(profiled)
+    [added] = set(new.locations.packs) - set(old.locations.packs)
+    assert open_store(profiled.store).stat(pack_key(added)).size < 101_000
+    other = make_node(profiled.store)
+    root = other.mount("app:2")
+    settled(other)
+    for name in ("app/first", "app/lib-1.1/second"):
+        assert (root / name).read_bytes() == files[name]
+    with (root / "app/weights").open("rb", buffering=0) as weights:
+        os.posix_fadvise(weights.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        assert os.pread(weights.fileno(), 1, 3 * MB + 2500 * 4096)[0] == FILES["app/weights"][2500 * 4096]
+    assert other.stats()["tiers"]["store"]["hits"] == 0
+
+
+@pytest.mark.parametrize("damage", ["document", "pack lost", "pack wrong"])
+def test_a_damaged_profile_only_costs_time(profiled, make_node, damage):
+    pack = Path(profiled.store, pack_key(profile_of(profiled).locations.packs[0]))
+    if damage == "document":
+        Path(profiled.store, image_key(profiled.digest, "profile")).write_bytes(b"rot")
+    elif damage == "pack lost":
+        pack.unlink()
+    else:
+        pack.write_bytes(bytes(pack.stat().st_size))
+    done = make_node(profiled.store)("run", "app:1", "--", "cat", "/app/first", text=False)
+    assert done.stdout == FILES["app/first"]
+    assert b"warning" in done.stderr and b"profile" in done.stderr
+
+
+def test_a_random_read_stays_small_and_a_walk_is_read_ahead(app):
+    root = app.mount("app:1")
+    with (root / "app/weights").open("rb") as weights, mmap.mmap(weights.fileno(), 0, prot=mmap.PROT_READ) as pages:
+        assert pages[20 * MB] == FILES["app/weights"][20 * MB]
+        assert fetched(app) < 1.5 * MB
+        assert pages[: 6 * MB] == FILES["app/weights"][: 6 * MB]
+        assert fetched(app) > 15 * MB
+        assert pages[:] == FILES["app/weights"]
+    stats = settled(app)
+    assert stats["store_requests"] < 30 and stats["tiers"]["store"]["bytes"] < 26 * MB
+
+
+def test_warm_leaves_nothing_to_fetch_or_to_serve(profiled, make_node):
+    other = make_node(profiled.store)
+    part = other.json("warm", "app:1")
+    assert part["fetched"] == profiled.summary["bytes"] and part["resident"] < part["size"]
+    whole = other.json("warm", "app:1", "--all")
+    assert whole["resident"] == whole["size"]
+    assert other.json("warm", "app:1", "--all")["fetched"] == 0
+    root = other.mount("app:1")
+    before = settled(other)
+    assert {name: (root / name).read_bytes() for name in FILES} == FILES
+    after = other.stats()
+    assert (after["fuse_reads"], after["store_requests"]) == (0, before["store_requests"])
+
+
+def test_warm_says_when_there_is_no_profile_or_no_room(app, make_node):
+    assert "has no profile" in app("warm", "app:1").stderr
+    small = make_node(app.store, env={"CASFS_CACHE_SIZE": "10M"})
+    assert "--cache-size" in small.refused("warm", "app:1", "--all")
+
+
+def test_fill_fetches_the_rest(app):
+    app.mount("app:1", "--fill")
+    [image] = settled(app)["images"]
+    assert image["resident"] == image["size"] > 25 * MB
+
+
+@pytest.mark.parametrize("command", ["mount", "umount", "run", "profile", "warm", "cache", "stats", "shutdown"])
+def test_commands_that_only_talk_to_the_daemon_import_nothing_heavy(command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "casfs", command, "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"boto3", "botocore", "pyfuse3", "indexer", "trio"}
