@@ -5,7 +5,6 @@ The rehearsal proves that the checkpoint restores, and shows what a restore and 
 
 import os
 import re
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -112,7 +111,7 @@ class Maker:
                 streams, ports = restore(container, checkpoint, files.path)
             except Error as error:
                 raise Error(f"no checkpoint was made, as the saved container does not restore: {error}") from error
-            streams.connect(None, sys.stderr.fileno(), sys.stderr.fileno())
+            streams.connect(stdin=None, stdout=2, stderr=2)
             worked = self._first_work(container, ports.discover)
             return _Rehearsal(self._recorded(files), self._recorded(root), ports.addresses, worked)
 

@@ -9,9 +9,9 @@ from cache_tiers.errors import Error
 from casfs.checkpoints.layer import apply_layer
 from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.ports import Ports
-from casfs.checkpoints.streams import Streams
 from casfs.client import Client, ContainerRoot
 from casfs.containers.container import Container
+from casfs.containers.streams import Streams
 from indexer.checkpoints import Checkpoint
 
 MEMORY = "memory"
@@ -34,16 +34,14 @@ def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[
         apply_layer(files / LAYER, container.root.path)
     except OSError as error:
         raise Error(f"its writable layer could not be put back: {error.strerror}") from error
-    streams, ports = Streams(), Ports(container)
-    container.exits.callback(streams.close)
+    ports = Ports(container)
     container.exits.callback(ports.close)
     ports.publish(checkpoint.ports)
     work = container.bundle / "work"
     log = container.bundle / "restore.json"
     options = [] if container.runtime.sandboxed else [f"--work-path={work}", "--file-locks"]
     action = [f"--log={log}", "--log-format=json", "restore", f"--image-path={files / MEMORY}", *options]
-    container.launch(action, terminal=False, streams=streams.theirs)
-    streams.handed_over()
+    streams = container.launch_piped(action)
     if not _comes_up(container, log):
         raise Error(explain(streams.unread_errors(), work / "restore.log"))
     if checkpoint.gpu_processes:

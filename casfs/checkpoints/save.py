@@ -1,6 +1,5 @@
 """Boots a container, waits until it is ready, and saves its memory and its writable layer into a folder."""
 
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,9 +11,7 @@ from casfs.checkpoints.layer import save_layer
 from casfs.checkpoints.obstacles import explain, find_obstacle
 from casfs.checkpoints.ports import Address, Ports
 from casfs.checkpoints.restore import LAYER, MEMORY
-from casfs.checkpoints.streams import Streams
 from casfs.containers.container import Container
-from casfs.containers.process import check_command
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import Request
 
@@ -38,8 +35,7 @@ class Saved(NamedTuple):
 
 def save(container: Container, request: Request, recipe: Recipe, folder: Path) -> Saved:
     deadline = time.monotonic() + recipe.timeout
-    streams, ports = Streams(), Ports(container)
-    container.exits.callback(streams.close)
+    ports = Ports(container)
     container.exits.callback(ports.close)
 
     def ready() -> bool:
@@ -48,16 +44,13 @@ def save(container: Container, request: Request, recipe: Recipe, folder: Path) -
             return succeeds(recipe.ready_cmd, container, deadline)
         return container.tree.find(recipe.ready_file or "") is not None
 
-    check_command(container.process, container.tree)
     if recipe.ready_file and container.tree.find(recipe.ready_file):
         raise Error(f"{recipe.ready_file} exists before the container has started: remove it, or choose another")
     if recipe.ready_cmd and succeeds(recipe.ready_cmd, container, deadline):
         raise Error("--ready-cmd succeeds before the container has started: stop whatever answers it")
     ports.publish(recipe.ports)
     ports.running.set()
-    container.boot(streams=streams.theirs)
-    streams.handed_over()
-    streams.connect(None, sys.stderr.fileno(), sys.stderr.fileno())
+    container.boot(stdin=None, stdout=2)
     if not wait_until(container, ready, deadline):
         raise Error(f"no checkpoint was made, as {_why_not_ready(container, recipe)}")
     ports.discover()

@@ -1,7 +1,6 @@
 """`casfs profile`: record what a start reads, and publish that."""
 
 import math
-import sys
 import time
 from pathlib import Path
 
@@ -48,7 +47,7 @@ def profile(
             deadline = time.monotonic() + (duration or math.inf)
             if ready_cmd and succeeds(ready_cmd, container, deadline):
                 raise Error("--ready-cmd succeeds before the container has started: stop whatever answers it")
-            container.boot(streams=(None, sys.stderr.fileno(), None))
+            container.boot(stdout=2)
             _record(container, duration, ready_cmd)
         summary = client.call(
             "publish_profile",

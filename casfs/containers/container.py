@@ -16,6 +16,7 @@ from casfs.containers.process import check_command, find_identity, plan_process
 from casfs.containers.request import Request, Volume
 from casfs.containers.runtimes import Runtime
 from casfs.containers.spec import build_spec
+from casfs.containers.streams import Streams
 from casfs.containers.tree import Tree
 
 NOTICES = "/run/casfs"
@@ -67,16 +68,27 @@ class Container:
             self.command(*arguments), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
         )
 
-    def boot(self, terminal: bool = False, streams: Sequence[int | None] = (None, None, None)) -> None:
+    def boot(self, terminal: bool = False, stdin: int | None = 0, stdout: int = 1) -> None:
+        """With no `stdin`, the container's stays open and silent."""
         check_command(self.process, self.tree)
-        options = []
         if terminal and self.runtime.sandboxed:
             from casfs.containers.terminal import Console
 
-            options = [f"--console-socket={self.exits.enter_context(Console(self.bundle)).address}"]
-        self.launch(["run", *options], terminal, streams)
+            console = self.exits.enter_context(Console(self.bundle))
+            self._launch(["run", f"--console-socket={console.address}"], terminal, (0, 1, 2))
+        # gVisor reads and writes a plain file from its start, over whatever is already in a log.
+        elif stdin is None or (self.runtime.sandboxed and any(map(os.path.isfile, (stdin, stdout, 2)))):
+            self.launch_piped(["run"]).connect(stdin, stdout, 2)
+        else:
+            self._launch(["run"], terminal, (stdin, stdout, 2))
 
-    def launch(self, action: list[str], terminal: bool, streams: Sequence[int | None]) -> None:
+    def launch_piped(self, action: list[str]) -> Streams:
+        streams = self.exits.enter_context(contextlib.closing(Streams()))
+        self._launch(action, False, streams.theirs)
+        streams.handed_over()
+        return streams
+
+    def _launch(self, action: list[str], terminal: bool, streams: Sequence[int]) -> None:
         identity = find_identity(self.process.user, self.tree)
         spec = build_spec(self.name, str(self.root.path), self.process, identity, self._volumes(), terminal)
         if self._request.gpus:

@@ -24,9 +24,9 @@ PROGRAM = f"""
 born=$(cat /proc/sys/kernel/random/uuid 2>/dev/null || head -c16 /dev/urandom | md5sum | cut -c-32)
 echo $born >/written; rm /srv/gone; rm -r /srv/old; mkdir /srv/old; echo new >/srv/old/new
 exec 3>>/log; echo before >&3
-mkfifo /tmp/fifo; (read word </tmp/fifo; echo child $word) &
+mkfifo /tmp/fifo; exec 4<>/tmp/fifo; (read word <&4; echo child $word) &
 {PAUSE}
-echo after >&3; echo woke >/tmp/fifo; wait
+echo after >&3; echo woke >&4; wait
 [ $born = $(cat /written) ] && echo $born
 echo $(find /srv -type f | sort) $(cat /log) $(ls /run/casfs 2>/dev/null) $(cat /data/shared) $(timeout 1 cat)
 exit 7

@@ -52,6 +52,14 @@ def test_streams_volumes_network_and_status(node, runtime, tmp_path):
     servers.wait_until(lambda: not leftovers(node), "the root to go")
 
 
+def test_runsc_goes_on_where_a_log_ends(node, tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        print("earlier", file=log, flush=True)
+        child = node.start("run", "--runtime", "runsc", "box", "sh", "-c", "echo a; echo b >&2", stdout=log, stderr=log)
+        assert child.wait(30) == 0
+    assert sorted((tmp_path / "log").read_text().split()) == ["a", "b", "earlier"]
+
+
 def test_crun_runs_or_its_refusal_is_passed_on(node):
     done = node("run", "--runtime", "crun", "app", check=False)
     controllers = Path("/sys/fs/cgroup/unified/cgroup.controllers")

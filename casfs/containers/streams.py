@@ -1,7 +1,7 @@
-"""Standard streams of a container that is saved or restored.
+"""Pipes that stand between our standard streams and a container's.
 
-They are always pipes, since a runtime can only put back the kind of descriptor that it saved. Until `connect`, nothing
-flows, so a restore that fails has swallowed no input and printed no noise.
+A container that is saved or restored has them, since a runtime can only put back the kind of descriptor that it saved.
+Until `connect`, nothing flows, so a restore that fails has swallowed no input and printed no noise.
 """
 
 import contextlib
