@@ -1,6 +1,5 @@
-"""Compresses new chunks on every core, lays them into packs in the order given, and uploads those in the background."""
+"""Compresses new chunks in parallel, lays them into packs in the order given, and uploads those in the background."""
 
-import os
 from collections import deque
 from collections.abc import Container, Iterable
 from concurrent.futures import Executor, Future
@@ -18,7 +17,7 @@ _ZSTD = zstandard.ZstdCompressionParameters(
 
 # With the intake's look-ahead, these bound the indexer's memory.
 _JOB_BYTES = 4 << 20
-_COMPRESSING = min(len(os.sched_getaffinity(0)), 8) + 4
+_COMPRESSING = 6  # Enough to keep up with one layer's gunzip and SHA-256, however many cores there are.
 _UPLOADING = 3
 
 Encoded = list[tuple[Digest, bytes]]
