@@ -8,7 +8,7 @@ import itertools
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cache_tiers.stores.base import Store
 from cache_tiers.valkey import Command, Valkey, parse_url
@@ -17,9 +17,9 @@ KEY_VERSION = 1
 BLOCK = 256 << 10
 STRIPE = 16
 """Consecutive blocks that a cluster keeps on one server."""
-LEASE = 3.0
-"""Seconds until another node takes over from one that has died."""
-PATIENCE = 4.0
+LEASE = 5.0
+"""Seconds until another node takes over from one that makes no progress. Too short, and a slow store is stampeded."""
+PATIENCE = 15.0
 """Seconds that a read waits for other nodes without getting anything, before it goes to the store regardless."""
 
 _BATCH = 2 * STRIPE
@@ -94,6 +94,7 @@ class _Read:
     wanted: range
     known_size: int
     tally: Tally
+    renewed: float = field(default_factory=time.monotonic)
 
     def direct(self, offsets: range) -> Generator[bytes, None, None]:
         self.tally.store_requests += 1
@@ -164,14 +165,21 @@ class _Read:
                 run = [block for _, block in numbered]
                 with closing(self._from_store(run)) as values:
                     for block, value in zip(run, values, strict=True):
-                        self.server.run([("SET", block_key(self.key, block), value, "PX", int(self.ttl * 1000))], BLOCK)
                         owed.remove(block)
+                        self._publish(block, value, owed)
                         part = self._part(block)
                         ready[block] = value[part.start : part.stop]
                         yield
         finally:
             if owed:
                 self.server.run([("DEL", block_key(self.key, block)) for block in owed])
+
+    def _publish(self, block: int, value: bytes, owed: set[int]) -> None:
+        commands: list[Command] = [("SET", block_key(self.key, block), value, "PX", int(self.ttl * 1000))]
+        if time.monotonic() > self.renewed + LEASE / 5:
+            self.renewed = time.monotonic()
+            commands += [("PEXPIRE", block_key(self.key, other), int(LEASE * 1000)) for other in owed]
+        self.server.run(commands, BLOCK)
 
     def _from_store(self, run: list[int]) -> Generator[bytes, None, None]:
         position, end = run[0] * BLOCK, min((run[-1] + 1) * BLOCK, self.known_size)

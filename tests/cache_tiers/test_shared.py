@@ -4,8 +4,10 @@ import os
 import random
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import pytest
 import redis
@@ -133,6 +135,15 @@ def test_a_lease_that_brings_nothing_is_overtaken(tier, store, admin, monkeypatc
     assert read(tier, store, 0, 3 * BLOCK).store_bytes == 0
 
 
+def test_a_slow_fetch_renews_its_leases(tier, store, admin, monkeypatch):
+    with closing(tier.stream(store, KEY, 0, 3 * BLOCK, known_size=0, tally=Tally())) as pieces:
+        next(pieces)
+        admin.persist(block_key(KEY, 2))
+        monkeypatch.setattr(shared, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + shared.LEASE / 2))
+        next(pieces)
+        assert 0 < admin.ttl(block_key(KEY, 2)) <= shared.LEASE < admin.ttl(block_key(KEY, 1))
+
+
 def test_the_stores_failure_is_raised_and_frees_the_leases(tier, store, admin):
     with pytest.raises(NotFound):
         list(tier.stream(store, "packs/none", 0, 3 * BLOCK, known_size=0, tally=Tally()))
@@ -177,7 +188,7 @@ def test_a_cluster_spreads_a_pack_and_survives_a_lost_server(make_directory, mak
         for slots in (range(8192), range(8192, 16384)):
             bus = servers.free_port()
             options = ["--cluster-enabled", "yes", "--cluster-port", bus, "--requirepass", "secret"]
-            rights = "+set +getrange +exists +del +ping +command +cluster|slots +asking"
+            rights = "+set +getrange +exists +pexpire +del +ping +command +cluster|slots +asking"
             options += f"--user casfs on >least ~casfs:* {rights}".split()
             server = stack.enter_context(servers.valkey(make_directory(), *options))
             admins.append(stack.enter_context(redis.Redis("127.0.0.1", server.port, password="secret")))

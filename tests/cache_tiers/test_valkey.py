@@ -31,7 +31,7 @@ def guarded(make_directory):
     names = ["-subj", "/CN=cache", "-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([*request.split(), *names], cwd=directory, check=True, capture_output=True)
     options = f"--tls-port {tls_port} --tls-cert-file cert.pem --tls-key-file key.pem --tls-ca-cert-file cert.pem"
-    options += f" --requirepass other --user casfs on >{PASSWORD} ~casfs:* +set +getrange +exists +del"
+    options += f" --requirepass other --user casfs on >{PASSWORD} ~casfs:* +set +getrange +exists +pexpire +del"
     options += " --user reader on >reads ~casfs:* +getrange"
     with servers.valkey(directory, *options.split()) as server:
         yield server, tls_port, directory

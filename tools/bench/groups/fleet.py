@@ -17,6 +17,9 @@ from tools.bench.rig import Rig, note
 from tools.bench.stores import APP, plain_store, profiled_store
 
 NODES = 12
+TIMEOUT = 10
+"""Seconds. Valkey shares this machine's cores with every node, so at the default they would rightly pass it over."""
+_TITLE = f"{NODES} nodes start `import torch` together through one Valkey (`timeout={TIMEOUT}`)"
 
 
 class Rush(NamedTuple):
@@ -30,7 +33,7 @@ def _rush(rig: Rig, store: str, kill_at: float | None = None) -> Rush:
     with contextlib.ExitStack() as stack:
         valkey = stack.enter_context(servers.valkey(stack.enter_context(rig.scratch())))
         admin: Any = stack.enter_context(redis.Redis("127.0.0.1", valkey.port))
-        options = ("--shared-cache", f"redis://{valkey.address}")
+        options = ("--shared-cache", f"redis://{valkey.address}?timeout={TIMEOUT}")
         nodes = [stack.enter_context(empty_node(rig, store, *options)) for _ in range(NODES)]
         with ThreadPoolExecutor(NODES) as pool:
             starts = [pool.submit(node.casfs, "run", APP, "--", *TORCH) for node in nodes]
@@ -57,7 +60,7 @@ def _compare(rig: Rig, result: Result, store: str) -> float:
     return alone.megabytes
 
 
-@job("fleet", f"{NODES} nodes start `import torch` together through one Valkey, with a profile")
+@job("fleet", f"{_TITLE}, with a profile")
 def fleet(rig: Rig, result: Result) -> None:
     store = profiled_store(rig)
     one_node = _compare(rig, result, store)
@@ -66,6 +69,6 @@ def fleet(rig: Rig, result: Result) -> None:
     result.ratio("bytes from S3 then, against one node's", [broken.megabytes], [one_node], "MB")
 
 
-@job("fleet-no-profile", f"{NODES} nodes start `import torch` together through one Valkey, without a profile")
+@job("fleet-no-profile", f"{_TITLE}, without a profile")
 def fleet_without_profile(rig: Rig, result: Result) -> None:
     _compare(rig, result, plain_store(rig))
