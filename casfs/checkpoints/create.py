@@ -119,6 +119,7 @@ class Maker:
         """Return whether the restored container was seen to do any."""
         command = self._recipe.first_work
         deadline = time.monotonic() + (self._recipe.timeout if command else _IDLE_REHEARSAL_SECONDS)
+        worked = False
 
         def answered() -> bool:
             nonlocal worked
@@ -126,7 +127,6 @@ class Maker:
             worked = bool(command and succeeds(command, container, deadline))
             return worked
 
-        worked = False
         wait_until(container, answered, deadline)
         status = container.wait(0)
         if container.interrupted:

@@ -17,7 +17,7 @@ from casfs.checkpoints.save import Recipe
 from casfs.checkpoints.sockets import spell
 from casfs.cli.options import json_option, store_option
 from casfs.cli.output import print_json, print_table, printable, size, warn
-from casfs.cli.run import ContainerCommand, Seconds, container_options
+from casfs.cli.run import ContainerCommand, container_options, seconds
 from casfs.client import Client
 from casfs.containers.request import Request, container_path
 from indexer import checkpoints, names
@@ -38,7 +38,14 @@ def checkpoint() -> None:
     metavar="COMMAND",
     help="A shell command, run on the host until it succeeds, that gives the restored container typical work.",
 )
-@click.option("--timeout", type=Seconds(), default="10m", show_default=True, help="How long to wait for each of these.")
+@click.option(
+    "--timeout",
+    type=seconds,
+    metavar="TIME",
+    default="10m",
+    show_default=True,
+    help="How long to wait for each of these.",
+)
 @click.option(
     "--port",
     "ports",

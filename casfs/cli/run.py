@@ -40,19 +40,13 @@ class ContainerCommand(click.Command):
         return super().parse_args(ctx, args)
 
 
-class Seconds(click.ParamType):
-    name = "time"
+def seconds(text: str) -> float:
+    import humanfriendly
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        import humanfriendly
-
-        try:
-            seconds = humanfriendly.parse_timespan(str(value))
-        except humanfriendly.InvalidTimespan:
-            seconds = 0
-        if seconds <= 0:
-            self.fail(f"{value!r} is not a length of time, such as 30s or 5m", param, ctx)
-        return seconds
+    with contextlib.suppress(humanfriendly.InvalidTimespan):
+        if (value := humanfriendly.parse_timespan(text)) > 0:
+            return value
+    raise click.BadParameter(f"{text!r} is not a length of time, such as 30s or 5m")
 
 
 _OPTIONS = [

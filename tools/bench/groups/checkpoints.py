@@ -133,8 +133,8 @@ def restore(rig: Rig, result: Result) -> None:
                 traffic.append(moved)
                 note(f"  {runtime}: restored {answer.seconds:.2f} s, booted warm {boots[-1].seconds:.2f} s")
             _same(boots + restores)
-            seconds = ([answer.seconds for answer in answers] for answers in (restores, boots))
-            result.ratio(f"{runtime}: first answer against a boot on a warm node", *seconds, at_most=target)
+            restored, booted = ([answer.seconds for answer in answers] for answers in (restores, boots))
+            result.ratio(f"{runtime}: first answer against a boot on a warm node", restored, booted, at_most=target)
             _add_traffic(result, runtime, traffic)
 
 
