@@ -93,7 +93,7 @@ def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
     if (config := host.read(CONFIG)) is None or not host.path(f"{prefix}/current/NAME").exists():
         raise Error(f"casfs is not installed under {prefix} on this host: check --root and --prefix")
     original = containerd.original(host, containerd_config, tomllib.loads(config.decode("utf-8-sig")))
-    if host.succeeds("systemctl", "is-active", "--quiet", "casfs.service"):
+    if host.runs_casfs():
         # This refuses while a container runs from casfs.
         host.run(f"{prefix}/current/bin/casfs", "shutdown")
     if original is not None:

@@ -71,9 +71,7 @@ class Host:
             raise Error(f"`{' '.join(command)}` failed on the host: {reason}")
         return done.stdout
 
-    def succeeds(self, *command: str) -> bool:
-        try:
-            self.run(*command)
-        except Error:
-            return False
-        return True
+    def runs_casfs(self) -> bool:
+        """Raises on a host whose systemd is missing or out of reach."""
+        state = self.run("systemctl", "show", "--property=ActiveState", "--value", "casfs.service")
+        return state.strip() in ("active", "reloading")

@@ -42,10 +42,10 @@ def _activate(host: Host, plan: Plan, verb: str, patience: float) -> None:
 
 
 def install(host: Host, plan: Plan, release: Path, files: Files, patience: float) -> None:
+    active = host.runs_casfs()
     releases = Releases(host, plan.prefix)
     previous, name = releases.current(), releases.add(release)
     before = {path: host.read(path) for path in files}
-    active = host.succeeds("systemctl", "is-active", "--quiet", "casfs.service")
     # The mark outlives an installer that is killed between writing the files and telling the daemon.
     unfinished = f"{plan.prefix}/unfinished"
     interrupted = host.read(unfinished) is not None
@@ -60,7 +60,10 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
     host.write(unfinished, b"")
     _write(host, files)
     releases.switch(name)
+    told = interrupted
     try:
+        host.run(plan.casfs, "daemon", "--check")
+        told = True
         _activate(host, plan, verb, patience)
     except Error as error:
         if previous is None or before[UNIT] is None:
@@ -71,10 +74,11 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
         else:
             _write(host, before)
             releases.switch(previous)
-            _activate(host, plan, "restart", patience)
-            outcome = f"{previous} runs again with its old settings"
+            if told:
+                _activate(host, plan, "restart", patience)
+            outcome = f"the host is back at {previous} with its old settings"
         host.write(unfinished, None)
-        raise Error(f"casfs {name} did not start, and {outcome}; see `journalctl -u casfs`: {error}") from error
+        raise Error(f"casfs {name} did not start, and {outcome}: {error}") from error
     host.write(unfinished, None)
     if previous != name:
         releases.prune(keep={previous, name})

@@ -14,9 +14,7 @@ REPOSITORY = Path(__file__).parents[2]
 
 # A release that holds a file named `broken` never comes up.
 SYSTEMCTL = """#!/bin/sh
-case "$1 $2" in
-  is-active*) exec test -e /active ;;
-esac
+if [ "$1" = show ]; then test -e /active && echo active; exit 0; fi
 echo "systemctl $*" >> /log
 case "$1 $2" in
   "restart casfs.service" | "reload casfs.service") ! test -e /opt/casfs/current/broken && touch /active ;;

@@ -72,9 +72,16 @@ def test_settings_reload_but_a_new_unit_restarts_and_the_cache_cannot_move(host)
 def test_a_release_that_does_not_come_up_is_rolled_back_with_its_settings(host):
     host.install()
     (host.stub_release("2") / "broken").touch()
-    host.install("2", store="/other", error="1 runs again")
+    host.install("2", store="/other", error="back at 1")
     assert (host.current, settings(host)["store"]) == ("1", "/store")
     assert host.take_log() == [RESTART, RELOAD, RESTART]
+
+
+def test_settings_that_the_daemon_refuses_never_reach_it(host):
+    host.install()
+    (host / "refuse").write_text("check")
+    host.install(store="/other", error="casfs: error: refused")
+    assert (settings(host)["store"], host.take_log()) == ("/store", [RESTART])
 
 
 def test_a_first_install_that_does_not_answer_leaves_containerd_alone(host):
@@ -90,6 +97,12 @@ def test_a_release_that_cannot_run_on_the_host_changes_nothing(host):
     (host / "refuse").write_text("version")
     host.install("2", error="--version` failed on the host")
     assert (host.current, os.listdir(host / "opt/casfs/releases"), host.take_log()) == ("1", ["1"], [RESTART])
+
+
+def test_a_host_without_systemd_is_left_alone(host):
+    (host / "bin/systemctl").unlink()
+    host.install(error="systemctl")
+    assert os.listdir(host.root) == ["bin"]
 
 
 def test_an_interrupted_install_is_finished(host):

@@ -20,7 +20,7 @@ from tools.servers import free_port
 SYSTEMCTL = """#!/bin/sh
 unit() { sed -n "s/^$1=//p" /etc/systemd/system/casfs.service; }
 case "$1" in
-  is-active) test -e /var/lib/casfs/daemon.pid ;;
+  show) test -e /var/lib/casfs/daemon.pid && echo active || echo inactive ;;
   restart) mkdir -p /run/casfs; setsid $(unit ExecStart) > /journal 2>&1 < /dev/null & ;;
   reload) $(unit ExecReload) ;;
 esac
@@ -60,8 +60,8 @@ def live_host(host):
     (host / "dev/fd").symlink_to("/proc/self/fd")
     subprocess.run(["mount", "-t", "proc", "proc", host / "proc"], check=True)
     yield host
-    Host(host.root).succeeds("/opt/casfs/current/bin/casfs", "shutdown", "--force")
     print((Host(host.root).read("/journal") or b"").decode())
+    Host(host.root).run("/opt/casfs/current/bin/casfs", "shutdown", "--force")
 
 
 def test_an_open_file_outlives_an_upgrade(live_host, release, tmp_path):
