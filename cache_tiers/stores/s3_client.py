@@ -52,6 +52,12 @@ def preload() -> None:
         _preloaded[:] = [session]
 
 
+def _send_small_body_at_once(request: AWSPreparedRequest, **_: object) -> None:
+    """boto3 asks leave to send every body. That round trip is worth it only for a large one."""
+    if int(request.headers.get("Content-Length", 0)) < 1 << 20:
+        request.headers.pop("Expect", None)  # type: ignore[attr-defined]  # The stubs name another class.
+
+
 class _Route(NamedTuple):
     base_url: str
     region: str
@@ -76,6 +82,7 @@ class BucketClient:
         self._route: _Route | None = None
         self._sent = threading.local()
         self.api.meta.events.register("before-send.s3.GetObject", self._note_request)
+        self.api.meta.events.register("before-send.s3.PutObject", _send_small_body_at_once)
 
     def get(self, key: str, headers: dict[str, Any]) -> BaseHTTPResponse:
         """Return the answer with its body unread. Failures are boto3's own."""
