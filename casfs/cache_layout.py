@@ -1,11 +1,17 @@
 """What lies where in a cache directory, and the checks made before one is used."""
 
 import os
+import re
 from pathlib import Path
 
 from cache_tiers.errors import Denied, Error, Unsupported
 
-_MARKER = "casfs cache 1\n"
+_KIND = b"casfs cache "
+_MARKER = _KIND + b"1\n"
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
 class CacheLayout:
@@ -25,6 +31,17 @@ class CacheLayout:
         self.mounts = root / "mounts"
         self.layers = root / "layers"
         """Writable layers: users' own data."""
+        self._supervised = root / "supervised"
+
+    def is_supervised(self) -> bool:
+        """Whether systemd may be holding this cache's FUSE connection, which a daemon outside it would end."""
+        return self._supervised.exists() and self._supervised.read_bytes() == boot_id().encode()
+
+    def set_supervised(self, supervised: bool) -> None:
+        if not supervised:
+            self._supervised.unlink(missing_ok=True)
+        elif not self.is_supervised():
+            self._supervised.write_bytes(boot_id().encode())
 
     def check_owner(self) -> None:
         if (owner := self.root.stat().st_uid) != os.geteuid():
@@ -40,14 +57,15 @@ class CacheLayout:
             raise Error(f"cannot make the cache {self.root}: {error.strerror}; give another --cache-dir") from error
         self.check_owner()
         marker = self.root / "format"
-        names = set(os.listdir(self.root))
-        if marker.name not in names and names - {"lost+found"}:
-            raise Error(f"{self.root} is not empty and is not a casfs cache: give another --cache-dir")
-        with marker.open("a+") as file:
-            file.seek(0)
-            found = file.read(64)
-            if found.startswith("casfs cache ") and found != _MARKER:
-                raise Unsupported(f"the cache {self.root} is in a newer format ({found.strip()}): upgrade casfs")
+        # In this order: another command may be claiming the directory, and writes the marker first.
+        others = set(os.listdir(self.root)) - {"lost+found"}
+        found = marker.read_bytes() if marker.is_file() else None
         if found != _MARKER:
-            marker.write_text(_MARKER)
+            if found and re.fullmatch(_KIND + rb"\d+\n", found):
+                raise Unsupported(f"the cache {self.root} is in a newer format ({found.decode()[:-1]}): upgrade casfs")
+            # A power loss can leave anything in the marker.
+            ours = found is not None and (not found or {self.lock.name, self.layers.name} <= others)
+            if others and not ours:
+                raise Error(f"{self.root} is not empty and is not a casfs cache: give another --cache-dir")
+            marker.write_bytes(_MARKER)
         self.root.chmod(0o700)

@@ -18,6 +18,7 @@ from casfs.cache_layout import CacheLayout
 Progress = Callable[[Any], None]
 
 _START_SECONDS = 60
+_RESTART_SECONDS = 20
 _ATTEMPTS = 20
 
 
@@ -26,16 +27,21 @@ class NoDaemon(NotFound):
 
 
 class Client:
-    """With `start`, a call starts the daemon when none runs; without, it raises `NoDaemon`."""
+    """With `start`, a call starts the daemon when none runs; without, it raises `NoDaemon`.
 
-    def __init__(self, cache_dir: Path, start: bool = True) -> None:
+    With `timeout`, a call raises `TimeoutError` when the daemon is silent for that many seconds.
+    """
+
+    def __init__(self, cache_dir: Path, start: bool = True, timeout: float | None = None) -> None:
         self.layout = CacheLayout(Path(cache_dir))
         self._start = start
+        self._timeout = timeout
 
     def call(self, op: str, on_progress: Progress | None = None, /, **args: Any) -> Any:
         """Operations can be repeated safely, so one that a restart of the serving process cuts off is sent again."""
         for _ in range(_ATTEMPTS):
             with self._connect() as connection, contextlib.suppress(ConnectionError, EOFError):
+                connection.settimeout(self._timeout)
                 connection.sendall(protocol.request(op, args))
                 while "progress" in (reply := _receive(connection)):
                     if on_progress:
@@ -71,7 +77,17 @@ class Client:
             return connection
         if not self._start:
             raise NoDaemon(f"no daemon is running for the cache {self.layout.root}: `casfs mount` starts one")
-        return self._start_daemon()
+        return self._await_restart() or self._start_daemon()
+
+    def _await_restart(self) -> socket.socket | None:
+        deadline = time.monotonic() + _RESTART_SECONDS
+        while self.layout.is_supervised():
+            if connection := self._try_connect():
+                return connection
+            if time.monotonic() > deadline:
+                raise Unavailable(f"the daemon of {self.layout.root} has stopped: run `systemctl start casfs`")
+            time.sleep(0.05)
+        return None
 
     def _try_connect(self) -> socket.socket | None:
         connection = socket.socket(socket.AF_UNIX)
@@ -79,7 +95,7 @@ class Client:
             self.layout.check_owner()
             with protocol.socket_address(self.layout.root) as address:
                 connection.connect(address)
-        except (FileNotFoundError, ConnectionRefusedError):
+        except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
             connection.close()
             return None
         return connection
@@ -92,21 +108,24 @@ class Client:
         if obstacle := fuse_obstacle():
             raise Error(obstacle)
         self.layout.claim()
-        with (self.layout.root / "start.lock").open("w") as starting, self.layout.log.open("a+") as log:
+        with (self.layout.root / "start.lock").open("w") as starting, self.layout.log.open("a+b") as log:
             fcntl.flock(starting, fcntl.LOCK_EX)
             if connection := self._try_connect():
                 return connection
             log_start = log.tell()
             # -P: the caller's directory must not decide what a root daemon imports.
             command = [sys.executable, "-P", "-m", "casfs", "daemon", "--cache-dir", str(self.layout.root)]
-            config = {"CASFS_CONFIG": os.path.abspath(path)} if (path := os.environ.get("CASFS_CONFIG")) else {}
+            # The caller may be a systemd service, which the daemon is no part of.
+            environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+            if path := environment.get("CASFS_CONFIG"):
+                environment["CASFS_CONFIG"] = os.path.abspath(path)
             daemon = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env=os.environ | config,
+                env=environment,
                 start_new_session=True,
             )
             deadline = time.monotonic() + _START_SECONDS
@@ -118,8 +137,8 @@ class Client:
             if connection := self._try_connect():
                 return connection
             log.seek(log_start)
-            reason = (log.read().strip().splitlines() or [f"see {self.layout.log}"])[-1]
-            raise Error(f"the daemon did not start: {reason.removeprefix('casfs: error: ')}")
+            reason = (log.read().decode(errors="replace").strip().splitlines() or [f"see {self.layout.log}"])[-1]
+            raise Error(f"the daemon did not start: {reason.removeprefix('casfs: error: ').removeprefix('Error: ')}")
 
 
 class ContainerRoot:

@@ -7,6 +7,8 @@ from typing import Any
 
 from cache_tiers.errors import Error
 
+_PATHS = ("store", "cache_dir", "snapshotter", "snapshotter_root")
+
 
 def config_path() -> Path | None:
     if named := os.environ.get("CASFS_CONFIG"):
@@ -25,9 +27,19 @@ def from_file() -> dict[str, Any]:
 
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise Error(f"cannot read the settings in {path}, which must be TOML in UTF-8: {error}") from error
-    return {key.replace("-", "_"): value for key, value in values.items()}
+    except OSError as error:
+        raise Error(f"cannot read the settings in {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise Error(f'{path} must be TOML in UTF-8, with lines like cache-size = "50G": {error}') from error
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        if (name := key.replace("-", "_")) in found:
+            raise Error(f"{path} sets {key!r} twice, in two spellings: remove one")
+        if name in _PATHS and isinstance(value, str) and (value := value.strip()) and "://" not in value:
+            # Commands run in any directory, and must all mean the same place.
+            value = str(path.absolute().parent / os.path.expanduser(value))
+        found[name] = value
+    return found
 
 
 def _data_dir() -> Path:

@@ -1,5 +1,6 @@
 """`casfs daemon` and `casfs shutdown`."""
 
+import contextlib
 import fcntl
 import importlib.util
 import math
@@ -13,8 +14,9 @@ from typing import Any
 
 import click
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, Unavailable
 from casfs import settings
+from casfs.cache_layout import CacheLayout
 from casfs.cli.options import Size, cache_dir_option, store_option
 from casfs.cli.output import complain
 from casfs.client import Client, NoDaemon
@@ -51,7 +53,13 @@ class _WithFile(click.Command):
                 names = ", ".join(sorted(str(name).replace("_", "-") for name in known))
                 raise Error(f"{settings.config_path()} sets {key!r}, but can only give a plain value to: {names}")
         ctx.default_map = {key: value if isinstance(value, bool) else str(value) for key, value in values.items()}
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.BadParameter as error:
+            name = error.param and error.param.name
+            if name and ctx.get_parameter_source(name) is click.core.ParameterSource.DEFAULT_MAP:
+                raise Error(f"{name.replace('_', '-')} in {settings.config_path()}: {error.message}") from None
+            raise
 
 
 def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -99,7 +107,7 @@ def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
     daemon's.
     """
     if reload:
-        return _reload(Client(cache_dir, start=False))
+        return _reload(Client(cache_dir, start=False, timeout=1))
     from casfs.daemon.holder import hold
 
     config = Config(cache_dir=str(cache_dir), **options)
@@ -107,12 +115,14 @@ def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
     if not check:
         sys.exit(hold(config))
     from casfs.daemon import server  # noqa: F401
+    from casfs.node.node import open_shared
 
+    open_shared(config)
     click.echo(config.cache_dir)
 
 
 def _check(config: Config) -> None:
-    from casfs.daemon.holder import split_address
+    from casfs.daemon.descriptors import split_address
     from casfs.mounts.support import fuse_obstacle
 
     if obstacle := fuse_obstacle():
@@ -131,24 +141,35 @@ def _check(config: Config) -> None:
             raise Error(f"--{option} needs an extra: in the casfs checkout, run `pip install '.[{option}]'`")
 
 
+def _holder_pid(layout: CacheLayout) -> int:
+    """The serving process is not asked, since a reload must work when that cannot start."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        layout.check_owner()
+        pid = int(layout.pid.read_text())
+        # The number may be another process's by now.
+        if any(os.path.realpath(link) == str(layout.lock) for link in Path(f"/proc/{pid}/fd").iterdir()):
+            return pid
+    with contextlib.suppress(TimeoutError):
+        Client(layout.root, start=False, timeout=1).call("ping")
+    raise Error("the daemon's holder has died, so it cannot reload: run `casfs shutdown` when you can")
+
+
 def _reload(client: Client) -> None:
-    before = client.call("ping")
-    failure = client.layout.reload_error
+    holder, failure = _holder_pid(client.layout), client.layout.reload_error
+    asked, deadline = time.time(), time.monotonic() + 120
     failure.unlink(missing_ok=True)
-    try:
-        os.kill(before["holder_pid"], signal.SIGHUP)
-    except ProcessLookupError:
-        raise Error("the daemon's holder has died, so it cannot reload: run `casfs shutdown` when you can") from None
-    deadline = time.monotonic() + 120
-    while True:
-        now = client.call("ping")
-        if failure.exists() and (reason := failure.read_text()):
-            raise Error(reason)
-        if now["pid"] != before["pid"]:
+    os.kill(holder, signal.SIGHUP)
+    while time.monotonic() < deadline:
+        now = None
+        with contextlib.suppress(TimeoutError, Unavailable):
+            now = client.call("ping")
+        if failure.exists():
+            time.sleep(0.05)
+            raise Error(failure.read_text() or "the daemon was not reloaded: see its log")
+        if now and now["started"] > asked:
             return complain(f"reloaded: the daemon is now casfs {now['version']}")
-        if time.monotonic() > deadline:
-            raise Error("the daemon did not reload within 2 minutes: see its log")
         time.sleep(0.05)
+    raise Error("the daemon did not reload within 2 minutes: see its log")
 
 
 @click.command()
@@ -163,6 +184,11 @@ def shutdown(cache_dir: Path, force: bool) -> None:
         # Only a daemon knows how to clear the mounts that a killed one left.
         if not client.layout.pid.exists():
             return complain(f"no daemon is running for the cache {cache_dir}")
+        if client.layout.is_supervised() and not force:
+            raise Error(
+                "the service has stopped, and its mounts are waiting for it: to end them, add --force"
+            ) from None
+        client.layout.set_supervised(False)
         Client(cache_dir).call("shutdown", force=force)
     deadline = time.monotonic() + 60
     with client.layout.lock.open() as lock:

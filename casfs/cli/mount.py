@@ -70,14 +70,14 @@ def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
 
     target = os.path.realpath(directory)
     client = Client(cache_dir, start=cache_dir.exists())
-    mounted = syscalls.mount_sources().get(target) == syscalls.SOURCE
+    mounted = target in syscalls.our_mounts()
     if not mounted and not discard:
         raise Error(f"{target} is not a casfs mount: see `casfs mounts`")
     try:
         reply = client.call("umount", target=target, force=force, discard=discard)
     except Error:
         # A daemon that had to be started has already cleared the mounts of the one before it.
-        if not mounted or target in syscalls.mount_sources():
+        if not mounted or target in syscalls.our_mounts():
             raise
         return
     if reply["kept"]:

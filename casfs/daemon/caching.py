@@ -120,7 +120,7 @@ class Caching:
         self._node.counters.errors["damaged"] += len(damaged)
         files = [key for key in damaged if isinstance(key, bytes)]
         remount = [
-            str(mount.record.path)
+            mount.point
             for mount in self._mounts.live.values()
             if mount.image and mount.record.mode == "kernel"
             if any(mount.image.index.find_content(digest) is not None for digest in files)

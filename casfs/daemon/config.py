@@ -4,12 +4,20 @@ import dataclasses
 import json
 import os
 from dataclasses import dataclass
+from typing import Any
 
 _CONFIG = "CASFS_INTERNAL_CONFIG"
 _HELD = "CASFS_INTERNAL_HELD"
 
 FAILED = 3
 """The serving process's exit status when it could not start, and has said why."""
+REPLACE_ME = 75
+"""Its exit status when it has left the mounts for a successor."""
+
+
+def _known_fields(kind: type, text: str) -> dict[str, Any]:
+    known = {field.name for field in dataclasses.fields(kind)}
+    return {name: value for name, value in json.loads(text).items() if name in known}
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,7 @@ class Config:
     @classmethod
     def inherit(cls) -> "Config":
         """After an upgrade in place, the holder may be older than this code: a new field needs a default."""
-        return cls(**json.loads(os.environ.pop(_CONFIG)))
+        return cls(**_known_fields(cls, os.environ.pop(_CONFIG)))
 
 
 @dataclass
@@ -62,8 +70,7 @@ class Held:
     def inherit(cls) -> "Held | None":
         if (text := os.environ.pop(_HELD, None)) is None:
             return None
-        known = {field.name for field in dataclasses.fields(cls)}
-        held = cls(**{name: value for name, value in json.loads(text).items() if name in known})
+        held = cls(**_known_fields(cls, text))
         for number in held.descriptors():
             os.set_inheritable(number, False)
         return held

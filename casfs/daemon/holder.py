@@ -5,10 +5,8 @@ the kernel.
 """
 
 import contextlib
-import fcntl
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,12 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cache_tiers.errors import Error
-from casfs import protocol
 from casfs.cache_layout import CacheLayout
-from casfs.daemon import systemd
-from casfs.daemon.config import FAILED, Config, Held
-from casfs.fuse import device
-from casfs.mounts import syscalls
+from casfs.daemon import descriptors, systemd
+from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
 
 READY = signal.SIGUSR1
 """From the serving process. In the other direction, SIGTERM asks it to leave the mounts, and SIGINT to end them."""
@@ -35,54 +30,13 @@ def hold(config: Config) -> int:
     """Return the daemon's exit status."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     layout = CacheLayout(Path(config.cache_dir))
-    return _Holder(config, layout, Held.inherit() or _acquire(layout)).run()
+    return _Holder(config, layout, Held.inherit() or descriptors.acquire(layout)).run()
 
 
-def split_address(listen: str) -> tuple[str, int]:
-    host, _, port = listen.strip().rpartition(":")
-    if not port.isascii() or not port.isdigit() or int(port) > 65535:
-        raise Error(f"cannot listen on {listen!r}: give PORT or HOST:PORT, such as 127.0.0.1:9417")
-    return host.strip("[]") or "127.0.0.1", int(port)
-
-
-def _acquire(layout: CacheLayout) -> Held:
-    stored = systemd.stored_descriptors()
-    layout.claim()
-    lock = os.open(layout.lock, os.O_RDWR | os.O_CREAT, 0o600)
-    # The processes of a daemon that was just killed or shut down take a moment to go.
-    deadline = time.monotonic() + 3
-    while True:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise Error(f"a daemon is already running for the cache {layout.root}: see `casfs shutdown`") from None
-            time.sleep(0.02)
-    session, fuse = _connection(layout, stored)
-    layout.pid.write_text(f"{os.getpid()}\n")
-    layout.socket.unlink(missing_ok=True)
-    control = socket.socket(socket.AF_UNIX)
-    with protocol.socket_address(layout.root) as address:
-        control.bind(address)
-    control.listen(4096)
-    return Held(lock, control.detach(), session, os.getpid(), fuse)
-
-
-def _connection(layout: CacheLayout, stored: list[tuple[str, int]]) -> tuple[str, int | None]:
-    session = os.urandom(8).hex()
-    if os.geteuid() != 0:
-        return session, None
-    for name, descriptor in stored:
-        if device.is_connected(descriptor) and str(layout.fuse) in syscalls.mount_sources():
-            return name, descriptor
-        systemd.notify(f"FDSTOREREMOVE=1\nFDNAME={name}")
-        os.close(descriptor)
-    syscalls.detach(layout.fuse)
-    layout.fuse.mkdir(mode=0o700, exist_ok=True)
-    descriptor = device.mount_as_root(layout.fuse)
-    systemd.notify(f"FDSTORE=1\nFDNAME={session}", descriptor)
-    return session, descriptor
+def _own_command() -> list[str]:
+    """A script is started by its own path: after an upgrade that may lead to another interpreter than ours."""
+    script = sys.argv[0]
+    return sys.argv if not script.endswith(".py") and os.access(script, os.X_OK) else sys.orig_argv
 
 
 def _say(message: str) -> None:
@@ -95,23 +49,23 @@ class _Holder:
         self._config = config
         self._layout = layout
         self._held = held
-        self._spawned = 0.0
+        self._starting = False
 
     def run(self) -> int:
+        self._stop_server(signal.SIGTERM)
         try:
             self._listen()
         except Error as error:
             if not self._held.served:
                 self._release()
                 raise
-            self._fail_reload(str(error))
-        self._stop_server(signal.SIGTERM)
+            self._fail_reload(f"the daemon was reloaded, but {error}")
         self._spawn()
         while True:
             received = signal.sigtimedwait(_SIGNALS, 0.2)
             number = received.si_signo if received else None
             if number == READY:
-                self._held.served = True
+                self._held.served, self._starting = True, False
                 systemd.notify("READY=1")
             elif number == signal.SIGHUP:
                 self._reload()
@@ -132,29 +86,39 @@ class _Holder:
             return
         if held.http is not None:
             os.close(held.http)
-        held.http = held.listen = None
-        if wanted:
-            host, port = split_address(wanted)
-            try:
-                family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-                held.http, held.listen = socket.create_server((host, port), family=family).detach(), wanted
-            except OSError as error:
-                raise Error(f"cannot listen on {wanted}: {error.strerror}; give another --listen") from error
+        before, held.http, held.listen = held.listen, None, None
+        try:
+            if wanted:
+                held.http, held.listen = descriptors.open_http(wanted), wanted
+        except Error:
+            if before:
+                held.http, held.listen = descriptors.open_http(before), before
+            raise
 
     def _spawn(self) -> None:
+        if not self._layout.socket.exists():
+            with contextlib.suppress(OSError):
+                gone, self._held.control = self._held.control, descriptors.open_control(self._layout)
+                os.close(gone)
         environment = _MALLOC | os.environ | self._config.environment() | self._held.environment()
         environment.pop("NOTIFY_SOCKET", None)
-        self._spawned = time.monotonic()
-        command = [sys.executable, "-P", "-m", "casfs.daemon.server"]
-        with self._passing_on():
-            # In its own process group, it is not reached by a Ctrl-C that is meant for us.
-            self._held.server = os.posix_spawn(command[0], command, environment, setpgroup=0, setsigmask=())
+        self._starting = True
+        command = [sys.executable, "-P", "-m", "casfs.daemon"]
+        self._held.server = None
+        try:
+            with self._passing_on():
+                # In its own process group, it is not reached by a Ctrl-C that is meant for us.
+                self._held.server = os.posix_spawn(command[0], command, environment, setpgroup=0, setsigmask=())
+        except OSError as error:
+            _say(f"error: cannot start a serving process: {error}")
 
     def _respawn(self, status: int) -> None:
         _say(f"the serving process ended with status {status}; starting another")
         self._held.restarts += 1
-        if status > 0 and time.monotonic() < self._spawned + 5:
-            time.sleep(1 if status == FAILED else 0.2)
+        if self._starting and status > 0 and status != REPLACE_ME:
+            if signal.SIGHUP not in signal.sigpending():
+                self._fail_reload("the serving process cannot start, so reads are waiting: see the daemon's log")
+            descriptors.turn_away(self._held.control, 1)
         self._spawn()
 
     @contextlib.contextmanager
@@ -168,6 +132,8 @@ class _Holder:
                 os.set_inheritable(number, False)
 
     def _server_status(self) -> int | None:
+        if self._held.server is None:
+            return FAILED
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 if child[0] == self._held.server:
@@ -191,7 +157,7 @@ class _Holder:
 
     def _reload(self) -> None:
         """Become whatever our command now starts, but only if that accepts the settings and can load its server."""
-        command = sys.orig_argv
+        command = _own_command()
         try:
             trial = subprocess.run([*command, "--check"], capture_output=True, text=True, errors="replace", timeout=60)
             if trial.returncode == 0 and trial.stdout.strip() == self._config.cache_dir:
@@ -209,11 +175,5 @@ class _Holder:
 
     def _release(self) -> int:
         systemd.notify(f"FDSTOREREMOVE=1\nFDNAME={self._held.session}")
-        release(self._layout)
+        descriptors.release(self._layout)
         return 0
-
-
-def release(layout: CacheLayout) -> None:
-    layout.socket.unlink(missing_ok=True)
-    layout.pid.unlink(missing_ok=True)
-    syscalls.detach(layout.fuse)

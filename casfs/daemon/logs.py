@@ -1,8 +1,17 @@
 """Structured logs on standard error, as logfmt or JSON lines."""
 
+import contextlib
 import logging
+import os
+import shutil
+from pathlib import Path
 
 import structlog
+import trio
+
+from casfs.tasks import blocking
+
+_LONGEST = 4_000_000
 
 
 def configure_logs(form: str) -> None:
@@ -21,3 +30,14 @@ def configure_logs(form: str) -> None:
         ],
         logger_factory=lambda *names: logger,
     )
+
+
+async def keep_short(path: Path) -> None:
+    """Rotate the log of a daemon that a command started. It is copied, since other processes have it open too."""
+    while True:
+        with contextlib.suppress(OSError):
+            if path.stat().st_size > _LONGEST:
+                with contextlib.suppress(OSError):
+                    await blocking(shutil.copyfile, path, f"{path}.1")
+                os.truncate(path, 0)
+        await trio.sleep(60)

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import trio
+
 from cache_tiers.errors import Error, NotFound
 from casfs.cache_layout import CacheLayout
 from casfs.mounts.layers import WritableLayer, remove_tree
@@ -46,6 +48,7 @@ class Mounting:
                 return self._describe(mounts.live[id].record, Found(mounts.image_of(id)))
             if target:
                 await self._make_way(path)
+            await blocking(mounts.mounter.make_room)
             erofs = mounts.privileged and mode != "fuse" and not record
             found = await self._node.lookup.by_name(store, image, erofs=erofs, checkpoints=checkpoints)
             with self._node.library.releasing(found.image) as opened:
@@ -65,19 +68,25 @@ class Mounting:
                 )
                 entry.writable, entry.recording, entry.fill = rw, record, fill
                 if rw and target:
+                    self._check_layer_is_free(entry)
                     layer = WritableLayer(entry.target, image, digest)
                     found.warnings += await blocking(mounts.mounter.layers.prepare, layer)
                 await mounts.add(entry, opened, mode)
                 return self._describe(entry, found)
 
     async def umount(self, target: str, force: bool = False, discard: bool = False) -> dict[str, Any]:
-        layers, key = self._mounts.mounter.layers, os.fsencode(target)
+        layers = self._mounts.mounter.layers
         async with self._mounts.locked(target):
-            record = self._at(key)
+            if (record := self._at(target)) is None:
+                await self._mounts.notice_unmounted()
+                record = self._at(target)
+            key = record.target if record else os.fsencode(target)
             if record is None and not (discard and layers.at(key)):
                 raise NotFound(f"{target} is not a mount of the cache {self._layout.root}: see `casfs mounts`")
             if record:
                 await self._mounts.remove(record.id, force)
+            elif any(other.record.target == key for other in self._mounts.live.values()):
+                raise Error(f"the mount on {target} has been moved, and is in use: see `casfs mounts`")
             own = [path for path in layers.at(key) if not record or path == layers.path(key, record.digest)]
             for path in own if discard else []:
                 await blocking(remove_tree, path)
@@ -93,17 +102,26 @@ class Mounting:
 
     async def mounts(self) -> list[dict[str, Any]]:
         await self._mounts.notice_unmounted()
-        return [_summary(mount.record) for mount in self._mounts.live.values() if mount.standing]
+        live = self._mounts.live.values()
+        return [_summary(mount.record) | {"target": mount.point} for mount in live if mount.standing]
 
     async def read(self, id: str, row: int, offset: int, length: int) -> bytes:
+        with trio.move_on_after(self._node.tiers.patience):
+            while (mount := self._mounts.live.get(id)) and mount.image is None:
+                await trio.sleep(0.1)
         return await self._mounts.image_of(id).read(row, offset, length)
 
-    def _at(self, target: bytes) -> MountRecord | None:
-        records = (mount.record for mount in self._mounts.live.values())
-        return next((record for record in records if record.target == target and record.purpose == "mount"), None)
+    def _at(self, point: str) -> MountRecord | None:
+        records = (mount.record for mount in self._mounts.live.values() if mount.point == point)
+        return next((record for record in records if record.purpose == "mount"), None)
+
+    def _check_layer_is_free(self, record: MountRecord) -> None:
+        for other in self._mounts.live.values():
+            if other.record.writable and other.record.target == record.target:
+                raise Error(f"the writable layer of {record.path} is in use at {other.point}: unmount that first")
 
     async def _make_way(self, path: Path) -> None:
-        if self._at(bytes(path)):
+        if self._at(str(path)):
             await self._mounts.notice_unmounted()
         await blocking(check_target, path, self._layout)
 

@@ -22,11 +22,11 @@ from cache_tiers.stores.opener import preload
 from casfs import __version__
 from casfs.cache_layout import CacheLayout
 from casfs.cli.output import complain
-from casfs.daemon import control, holder
+from casfs.daemon import control, descriptors, holder
 from casfs.daemon.caching import Caching
-from casfs.daemon.config import FAILED, Config, Held
+from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
 from casfs.daemon.lazy_images import SnapshotImages
-from casfs.daemon.logs import configure_logs
+from casfs.daemon.logs import configure_logs, keep_short
 from casfs.daemon.mounting import Mounting
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
@@ -36,8 +36,6 @@ from casfs.fuse.slots import Slots
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Node
 from casfs.tasks import blocking
-
-_REPLACE_ME = 75
 
 log = structlog.get_logger()
 
@@ -64,6 +62,7 @@ class Server:
         await mounts.clear(stale)
         reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None)
         self._nursery.start_soon(mounts.tend)
+        self._nursery.start_soon(keep_short, self._layout.log)
         # With mounts waiting, answer at once. A new daemon instead gets ready for its first request before it says so.
         if not mounts.live:
             await blocking(preload)
@@ -89,7 +88,7 @@ class Server:
     async def _serve_fuse(self, task_status: trio.TaskStatus[None]) -> None:
         if self._held.fuse is None or self._slots is None:
             return task_status.started()
-        handlers = Handlers(self._slots.view_of, self._node.counters.errors)
+        handlers = Handlers(self._slots.view_of, self._node.counters.errors, self._config.read_timeout)
         self._session = Session(self._held.fuse, handlers)
         self._nursery.start_soon(handlers.free_the_killed)
         await self._session.serve(task_status)
@@ -135,7 +134,7 @@ class Server:
     async def shutdown(self, force: bool = False) -> None:
         await self._mounts.notice_unmounted()
         if (live := list(self._mounts.live.values())) and not force:
-            some = ", ".join(str(mount.record.path) for mount in live[:3]) + (", ..." if len(live) > 3 else "")
+            some = ", ".join(mount.point for mount in live[:3]) + (", ..." if len(live) > 3 else "")
             raise Error(f"mounts are in use ({some}): unmount them first, or add --force")
         self._nursery.start_soon(self._end)
 
@@ -151,7 +150,7 @@ class Server:
         await self._stop_services()
         if self._session:
             await self._session.stop()
-        _exit(_REPLACE_ME)
+        _exit(REPLACE_ME)
 
     async def _end(self) -> None:
         if self._ending:
@@ -164,7 +163,7 @@ class Server:
                     if mount.record.purpose == "container":
                         await self._mounts.end_container(mount.record.id, abandoned=True)
                     await self._mounts.remove(mount.record.id, force=True)
-            await blocking(holder.release, self._layout)
+            await blocking(descriptors.release, self._layout)
         log.info("shut down")
         _exit(0)
 
@@ -199,7 +198,3 @@ def main() -> None:
     except BaseException:
         log.exception("the serving process failed")
     _exit(1)
-
-
-if __name__ == "__main__":
-    main()

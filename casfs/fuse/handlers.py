@@ -1,8 +1,8 @@
-"""The FUSE requests, handed to views. Only `read` ever waits, and a failure fails its own request alone."""
+"""The FUSE requests, handed to views. Only `read` waits for data, and a failure fails its own request alone."""
 
+import contextlib
 import errno
 import functools
-import itertools
 import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -13,18 +13,23 @@ import structlog
 import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, RequestContext
 
-from cache_tiers.errors import Error
-from casfs.fuse.killed import is_stuck_dying
+from cache_tiers.errors import Error, Unavailable
+from casfs.fuse.killed import process_of, stuck_dying
 from casfs.fuse.views import View, attributes
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-INODE_BITS = 52
-"""A handle is its inode number, so that it outlives us, with a tag above these bits that tells opens apart."""
+INODE_BITS = 46
+"""A handle is its inode number, with the low bits of its opener's process ID above. So it outlives us."""
+_OPENER_MASK = (1 << 64 - INODE_BITS) - 1
 _INODE_MASK = (1 << INODE_BITS) - 1
 
 log = structlog.get_logger()
+
+
+class NotYet(Unavailable):
+    """A view is on its way, so the request can wait for it."""
 
 
 def _contained(
@@ -33,7 +38,14 @@ def _contained(
     @functools.wraps(handler)
     async def contained(self: "Handlers", /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return await handler(self, *args, **kwargs)
+            began = time.monotonic()
+            while True:
+                try:
+                    return await handler(self, *args, **kwargs)
+                except NotYet:
+                    if time.monotonic() > began + self.patience:
+                        raise
+                await trio.sleep(0.1)
         except FUSEError:
             raise
         except Exception as error:
@@ -46,12 +58,11 @@ def _contained(
 class Handlers(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, view_of: Callable[[int], View], errors: dict[str, int]) -> None:
+    def __init__(self, view_of: Callable[[int], View], errors: dict[str, int], patience: float = 0) -> None:
         super().__init__()
+        self.patience = patience
         self._view_of = view_of
         self._errors = errors
-        self._tags = itertools.cycle(range(1 << 64 - INODE_BITS))
-        self._openers: dict[int, int] = {}
         self._reading: dict[trio.CancelScope, int] = {}
         self._reported = 0.0
 
@@ -67,12 +78,12 @@ class Handlers(pyfuse3.Operations):
         before: set[trio.CancelScope] = set()
         while True:
             await trio.sleep(0.5)
-            slow = {scope: self._openers.get(self._reading[scope]) for scope in before & self._reading.keys()}
+            slow = {scope: self._reading[scope] >> INODE_BITS for scope in before & self._reading.keys()}
             before = set(self._reading)
-            if openers := {pid for pid in slow.values() if pid}:
-                dying = await trio.to_thread.run_sync(lambda pids: set(filter(is_stuck_dying, pids)), openers)
-                for scope, pid in slow.items():
-                    if pid in dying:
+            if slow:
+                dying = await trio.to_thread.run_sync(stuck_dying, set(slow.values()), _OPENER_MASK)
+                for scope, opener in slow.items():
+                    if opener in dying:
                         scope.cancel()
 
     @_contained
@@ -107,8 +118,9 @@ class Handlers(pyfuse3.Operations):
     async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> pyfuse3.FileInfo:
         if flags & os.O_ACCMODE != os.O_RDONLY:
             raise FUSEError(errno.EROFS)
-        handle = inode | next(self._tags) << INODE_BITS
-        self._openers[handle] = ctx.pid
+        with contextlib.suppress(Error):
+            self._view_of(inode).opened(inode)
+        handle = inode | (process_of(ctx.pid) & _OPENER_MASK) << INODE_BITS
         return pyfuse3.FileInfo(fh=FileHandleT(handle), keep_cache=True)
 
     @_contained
@@ -123,7 +135,7 @@ class Handlers(pyfuse3.Operations):
         raise FUSEError(errno.EINTR)
 
     async def release(self, fh: FileHandleT) -> None:
-        self._openers.pop(fh, None)
+        pass
 
     @_contained
     async def getxattr(self, inode: InodeT, name: bytes, ctx: RequestContext) -> bytes:

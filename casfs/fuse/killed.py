@@ -1,18 +1,31 @@
 """Tells whether a process has been killed and is held up in the kernel. pyfuse3 does not pass FUSE's interrupts on."""
 
 import contextlib
+import os
 import re
 import signal
 import time
 from pathlib import Path
 
+import cachetools.func
 
-def is_stuck_dying(pid: int) -> bool:
-    """Look twice: any process may pass through this state for an instant on its way out."""
-    if not _dying(pid):
-        return False
-    time.sleep(0.1)
-    return _dying(pid)
+
+@cachetools.func.ttl_cache(maxsize=1024, ttl=10)
+def process_of(thread: int) -> int:
+    """FUSE names a thread, which may be gone long before the file that it opened."""
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"^Tgid:\s+(\d+)", Path(f"/proc/{thread}/status").read_bytes(), re.MULTILINE):
+            return int(found[1])
+    return thread
+
+
+def stuck_dying(openers: set[int], mask: int) -> set[int]:
+    """Return those of `openers`, which are process IDs under `mask`, that are held up. Blocks."""
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+    suspects = [pid for pid in pids if pid & mask in openers and _dying(pid)]
+    # Any process may pass through this state for an instant on its way out.
+    time.sleep(0.1 if suspects else 0)
+    return {pid & mask for pid in suspects if _dying(pid)}
 
 
 def _dying(pid: int) -> bool:

@@ -34,6 +34,7 @@ class _Daemon:
                 text, data = await receive_frame(stream)
             except (trio.BrokenResourceError, EOFError):
                 stream.socket.close()
+                await trio.sleep(0.02)
                 continue
             except BaseException:
                 stream.socket.close()

@@ -13,11 +13,11 @@ import pyfuse3
 from pyfuse3 import ROOT_INODE
 
 from cache_tiers.errors import NotFound
-from casfs.fuse.handlers import INODE_BITS
-from casfs.fuse.views import FilesView, Reader, TreeView, View
+from casfs.fuse.handlers import INODE_BITS, NotYet
+from casfs.fuse.views import FilesView, Opener, Reader, TreeView, View
 from indexer.index import Index
 
-_VIEW_BITS = 24
+_VIEW_BITS = 22
 _SLOTS = 1 << INODE_BITS - _VIEW_BITS - 1
 
 
@@ -27,18 +27,23 @@ class Slots(View):
         self._mountpoint = mountpoint
         self._counter = os.open(counter, os.O_RDWR | os.O_CREAT, 0o600)
         self._views: dict[int, View] = {0: self}
+        self.awaited: set[int] = set()
+        """Slots that were taken over, and whose index has yet to be loaded."""
 
     def next_number(self) -> int:
         number = int.from_bytes(os.pread(self._counter, 8, 0), "little") % (_SLOTS - 1) + 1
         os.pwrite(self._counter, number.to_bytes(8, "little"), 0)
         return self.next_number() if 2 * number in self._views else number
 
-    def fill(self, slot: int, index: Index, reader: Reader) -> TreeView:
+    def fill(self, slot: int, index: Index, reader: Reader, on_open: Opener | None) -> TreeView:
+        self.awaited.discard(slot)
         tree = self._views[2 * slot] = TreeView(2 * slot << _VIEW_BITS, index, reader)
-        self._views[2 * slot + 1] = FilesView(2 * slot + 1 << _VIEW_BITS, index, reader)
+        files = self._views[2 * slot + 1] = FilesView(2 * slot + 1 << _VIEW_BITS, index, reader)
+        tree.on_open = files.on_open = on_open
         return tree
 
     def empty(self, slot: int) -> None:
+        self.awaited.discard(slot)
         self._views.pop(2 * slot, None)
         self._views.pop(2 * slot + 1, None)
 
@@ -55,7 +60,9 @@ class Slots(View):
         try:
             return self._views[inode >> _VIEW_BITS]
         except KeyError:
-            raise NotFound("the file belongs to an image that is no longer mounted, or could not be opened") from None
+            if inode >> _VIEW_BITS + 1 in self.awaited:
+                raise NotYet("the image's index is neither in the cache nor to be had from the store") from None
+            raise NotFound("the file belongs to an image that is no longer mounted") from None
 
     def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
         match = re.fullmatch(rb"([1-9]\d*)\.(tree|files)", name)

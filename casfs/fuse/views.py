@@ -1,5 +1,6 @@
 """What FUSE shows of an image: its tree, or its files by digest. Inode numbers follow from the index alone."""
 
+import functools
 import itertools
 import os
 import stat
@@ -11,6 +12,9 @@ from indexer.index import ROOT, Index
 
 Reader = Callable[[int, int, int], Awaitable[bytes]]
 """Takes a content's row, an offset and a length."""
+
+Opener = Callable[[int, Callable[[int, memoryview], None]], None]
+"""Takes a content's row, and a function that puts bytes at an offset into the opened file's page cache."""
 
 _FOREVER = 365 * 86400.0
 
@@ -32,6 +36,7 @@ class View:
 
     def __init__(self, root: int) -> None:
         self.root = root
+        self.on_open: Opener | None = None
 
     def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
         return attributes(inode, stat.S_IFDIR | 0o700)
@@ -41,6 +46,13 @@ class View:
 
     def entries(self, directory: int, skip: int) -> Iterator[tuple[bytes, int]]:
         return iter(())
+
+    def content(self, inode: int) -> int | None:
+        return None
+
+    def opened(self, inode: int) -> None:
+        if self.on_open and (row := self.content(inode)) is not None:
+            self.on_open(row, functools.partial(pyfuse3.notify_store, pyfuse3.InodeT(inode)))  # type: ignore[arg-type]
 
     def target(self, inode: int) -> bytes:
         return b""
@@ -71,6 +83,9 @@ class FilesView(View):
         except ValueError:
             return None
         return None if row is None else self.attributes(self.root + 1 + row)
+
+    def content(self, inode: int) -> int | None:
+        return inode - self.root - 1
 
     async def read(self, inode: int, offset: int, length: int) -> bytes:
         return await self._reader(inode - self.root - 1, offset, length)
@@ -109,8 +124,11 @@ class TreeView(View):
     def xattrs(self, inode: int) -> list[tuple[bytes, bytes]]:
         return self._index.xattrs(self._index.inode(inode - self.root))
 
+    def content(self, inode: int) -> int | None:
+        return self._index.content_of(self._index.inode(inode - self.root))
+
     async def read(self, inode: int, offset: int, length: int) -> bytes:
-        if (row := self._index.content_of(self._index.inode(inode - self.root))) is None:
+        if (row := self.content(inode)) is None:
             return b""
         if self.observe:
             self.observe(inode - self.root, offset, length)

@@ -33,7 +33,7 @@ def start(cache_dir: Path, mount_id: str, index_path: str, digest: str, target: 
 def stop(target: Path, lazily: bool) -> str | None:
     """Return what fusermount3 said if it failed."""
     command = ["fusermount3", "-uz" if lazily else "-u", "--", str(target)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command, env=os.environ | {"LC_ALL": "C"}, capture_output=True, text=True, errors="replace")
     return " ".join(done.stderr.split()) if done.returncode else None
 
 

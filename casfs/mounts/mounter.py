@@ -1,10 +1,12 @@
 """Puts one mount in place or takes it away, in the mode that this user and this kernel allow."""
 
+import contextlib
 import errno
 import os
 from pathlib import Path
 
 from cache_tiers.errors import Error, Unsupported
+from cache_tiers.ledger import Need
 from casfs.cache_layout import CacheLayout
 from casfs.fuse import worker
 from casfs.fuse.slots import Slots
@@ -16,17 +18,20 @@ from casfs.node.image import Image
 from casfs.node.node import Node
 from casfs.tasks import blocking
 
+_ROOM = 16 << 20
+
 
 def check_target(target: Path, layout: CacheLayout) -> None:
-    """Make the directory if need be. Blocks."""
+    """Blocks."""
     if target.is_relative_to(layout.root):
         raise Error(f"cannot mount on {target}, which is inside the cache: choose another directory")
-    if str(target) in syscalls.mount_sources():
+    if str(target) in syscalls.mount_points():
         raise Error(f"{target} is busy: something is mounted there already; unmount it, or choose another directory")
     try:
-        target.mkdir(parents=True, exist_ok=True)
         occupied = any(target.iterdir())
-    except (FileExistsError, NotADirectoryError):
+    except FileNotFoundError:
+        return
+    except NotADirectoryError:
         raise Error(f"cannot mount on {target}, which is not a directory") from None
     except OSError as error:
         raise Error(f"cannot mount on {target}: {error.strerror}") from error
@@ -54,7 +59,31 @@ class Mounter:
 
     async def mount(self, record: MountRecord, image: Image, mode: str) -> None:
         """The record is saved first, so that a process that is killed midway leaves nothing unaccounted for."""
+        await blocking(self._prepare, record)
         await self._choose(record, "fuse" if mode == "fuse" or self._slots is None else "kernel", mode)
+        await self._stack(record, image, mode)
+        if record.purpose == "mount":
+            await blocking(self._note_standing, record)
+
+    def make_room(self) -> None:
+        """Something else may have filled the disk, and a mount needs a few records and documents on it. Blocks."""
+        disk, space = self._node.disk, os.statvfs(self._layout.root)
+        if space.f_blocks and (short := _ROOM - space.f_bavail * space.f_frsize) > 0:
+            disk.evict(disk.used - short, Need.RUNNING)
+
+    def _prepare(self, record: MountRecord) -> None:
+        if record.purpose == "mount":
+            try:
+                record.path.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise Error(f"cannot mount on {record.path}: {error.strerror}") from error
+
+    def _note_standing(self, record: MountRecord) -> None:
+        record.shows = syscalls.our_mounts().get(str(record.path), "")
+        with contextlib.suppress(OSError):
+            self.table.save(record)
+
+    async def _stack(self, record: MountRecord, image: Image, mode: str) -> None:
         directory = self.table.directory(record.id)
         if self._slots is None:
             index = self._node.disk.path(self._node.library.documents(image.origin.store, record.digest).name("index"))
@@ -85,13 +114,18 @@ class Mounter:
         record.mode = mode
         automatic = "root, and the kernel has EROFS and data-only overlay layers" if mode == "kernel" else obstacle
         record.why = automatic if asked == "auto" else "as asked"
-        await blocking(self.table.save, record)
+        try:
+            await blocking(self.table.save, record)
+        except OSError as error:
+            raise Error(f"cannot write to the cache {self._layout.root} ({error.strerror}): free some space") from error
 
-    def unmount(self, record: MountRecord, force: bool) -> None:
+    def unmount(self, point: str, force: bool) -> None:
         """Blocks. Leaves alone whatever else may have been mounted at the same place since."""
-        target = record.path
-        if syscalls.mount_sources().get(str(target)) != syscalls.SOURCE:
+        if (top := syscalls.mount_points().get(point)) is None or top.source != syscalls.SOURCE:
+            if not force and point in syscalls.our_mounts():
+                raise Error(f"{point} is busy: something else is mounted over it; unmount that first")
             return
+        target = Path(point)
         busy = f"{target} is busy: end what is using it (`fuser -vm` lists that), or add --force"
         if self._slots is None:
             if complaint := worker.stop(target, lazily=force):

@@ -1,6 +1,8 @@
 """The daemon's live mounts: adding and removing them, taking them over after a restart, and clearing away the dead."""
 
 import contextlib
+import os
+import functools
 import weakref
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ import structlog
 import trio
 
 from cache_tiers.errors import Error, NotFound
-from casfs.cache_layout import CacheLayout
+from casfs.cache_layout import CacheLayout, boot_id
 from casfs.fuse.slots import Slots
 from casfs.mounts import syscalls
 from casfs.mounts.mounter import Mounter
@@ -20,7 +22,17 @@ from casfs.node.library import set_profile
 from casfs.node.node import Node
 from casfs.tasks import blocking
 
+_REOPEN_SECONDS = 2
+
 log = structlog.get_logger()
+
+
+def _locate(record: MountRecord, points: dict[str, str], records: list[MountRecord]) -> str | None:
+    """Return where a mount is: at its target, or else wherever it has been moved or copied to."""
+    if (target := str(record.path)) in points:
+        return target
+    taken = {str(other.path) for other in records}
+    return next((point for point, shows in points.items() if shows == record.shows and point not in taken), None)
 
 
 @dataclass
@@ -29,6 +41,11 @@ class Mount:
     image: Image | None
     """None for a mount that was taken over while its index was neither in the cache nor to be had from the store."""
     standing: bool = False
+    moved_to: str | None = None
+
+    @property
+    def point(self) -> str:
+        return self.moved_to or str(self.record.path)
 
 
 class Mounts:
@@ -63,6 +80,7 @@ class Mounts:
         # Mounts of an image share its slot, and so its pages. A recording needs pages that nobody has read.
         shared = [other.slot for other in self.of_image(image) if not other.recording and not record.recording]
         record.slot = shared[0] if shared else self._slots.next_number() if self._slots else 0
+        record.boot = boot_id()
         image.users += 1
         mount = self.live[record.id] = Mount(record, None)
         self._attach(mount, image)
@@ -80,7 +98,7 @@ class Mounts:
         async with self.locked(mount_id):
             if mount := self.live.get(mount_id):
                 with trio.CancelScope(shield=True):
-                    await blocking(self.mounter.unmount, mount.record, force)
+                    await blocking(self.mounter.unmount, mount.point, force)
                     await self._forget(mount)
                 log.info("unmounted", image=mount.record.name, target=str(mount.record.path))
 
@@ -95,23 +113,32 @@ class Mounts:
 
     async def take_over(self) -> list[MountRecord]:
         """Serve the mounts that still stand, and return the rest. Touches no mount, as FUSE is not being served yet."""
-        sources = syscalls.mount_sources()
+        records, points = self.table.load(), syscalls.our_mounts()
         stale = []
-        for record in self.table.load():
-            if record.session == self.session and sources.get(str(record.path)) == syscalls.SOURCE:
-                self.live[record.id] = mount = Mount(record, None, standing=True)
-                await self._reopen(mount)
+        for record in records:
+            if record.session == self.session and (point := _locate(record, points, records)):
+                self.live[record.id] = Mount(record, None, standing=True, moved_to=point)
+                if self._slots:
+                    self._slots.awaited.add(record.slot)
             else:
                 stale.append(record)
+        # An index that has to come from the store again must not hold up the other mounts.
+        for mount in list(self.live.values()):
+            with trio.move_on_after(_REOPEN_SECONDS):
+                if await self._is_here(mount.record):
+                    await self._reopen(mount)
         return stale
 
     async def clear(self, stale: list[MountRecord]) -> None:
         """A container's directory holds its writable layer, and so stays until its lease has lapsed."""
+        points = syscalls.our_mounts()
         for record in stale:
             if record.session != self.session:
                 log.warning("clearing a stale mount", image=record.name, target=str(record.path))
-                with contextlib.suppress(Error):
-                    await blocking(self.mounter.unmount, record, True)
+                # After a reboot, what is at that place is a mount of another cache.
+                if record.boot in ("", boot_id()) and (point := _locate(record, points, stale)):
+                    with contextlib.suppress(Error):
+                        await blocking(self.mounter.unmount, point, True)
             if record.purpose != "container" or record.session == self.session:
                 await blocking(self.table.remove, record.id)
 
@@ -126,9 +153,14 @@ class Mounts:
     async def notice_unmounted(self) -> None:
         """Let go of what `umount` has removed behind our back."""
         standing = [mount for mount in self.live.values() if mount.standing]
-        points = await blocking(syscalls.mount_sources) if standing else {}
+        points = await blocking(syscalls.our_mounts) if standing else {}
+        records = [mount.record for mount in self.live.values()]
         for mount in standing:
-            if mount.record.purpose == "mount" and str(mount.record.path) not in points:
+            if mount.record.purpose != "mount":
+                continue
+            if point := _locate(mount.record, points, records):
+                mount.moved_to = point
+            else:
                 async with self.locked(mount.record.id):
                     if self.live.get(mount.record.id) is mount:
                         await self._forget(mount)
@@ -142,6 +174,15 @@ class Mounts:
         for mount in list(self.live.values()):
             if mount.image is None and mount.standing:
                 await self._reopen(mount)
+
+    async def _is_here(self, record: MountRecord) -> bool:
+        library = self._node.library
+        try:
+            store = await library.store(record.store)
+        except Error:
+            return False
+        documents = library.documents(store, record.digest)
+        return all(os.path.exists(self._node.disk.path(documents.name(part))) for part in ("index", "locations"))
 
     async def _reopen(self, mount: Mount) -> None:
         record, library = mount.record, self._node.library
@@ -160,7 +201,8 @@ class Mounts:
     def _attach(self, mount: Mount, image: Image) -> None:
         record = mount.record
         if self._slots and all(other.slot != record.slot for other in self.of_image(image)):
-            tree = self._slots.fill(record.slot, image.index, image.read)
+            on_open = None if record.recording else functools.partial(self._node.opened, image)
+            tree = self._slots.fill(record.slot, image.index, image.read, on_open)
             tree.observe = self.recording(record.id).note if record.recording else None
         mount.image = image
         self._node.mounted(image)

@@ -9,6 +9,7 @@ import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 RDONLY, NOSUID, NODEV, REMOUNT, NOATIME, BIND = 1, 2, 4, 32, 1024, 4096
 SOURCE = "casfs"
@@ -48,14 +49,27 @@ def mount_image(image: str, target: Path, kind: str) -> None:
             mount(device, target, kind, RDONLY)
 
 
-def mount_sources() -> dict[str, str]:
-    """Return the source of the topmost mount at each mount point, touching none of them."""
-    sources = {}
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        fields = line.split(b" ")
-        point = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), fields[4])
-        sources[os.fsdecode(point)] = os.fsdecode(fields[fields.index(b"-", 6) + 2])
-    return sources
+class MountPoint(NamedTuple):
+    source: str
+    shows: str
+    """The device and the directory in it, which stay the same when the mount is moved or copied."""
+
+
+def mount_points() -> dict[str, MountPoint]:
+    """Return the topmost mount at each mount point, touching none of them."""
+    return dict(_mounts())
+
+
+def our_mounts() -> dict[str, str]:
+    """Return what the casfs mount at each mount point shows, whether or not another mount covers it."""
+    return {point: mount.shows for point, mount in _mounts() if mount.source == SOURCE}
+
+
+def _mounts() -> Iterator[tuple[str, MountPoint]]:
+    for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n")[:-1]:
+        fields = line.split(" ")
+        point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), fields[4])
+        yield point, MountPoint(fields[fields.index("-", 6) + 2], f"{fields[2]} {fields[3]}")
 
 
 def _failure(target: str | Path) -> OSError:

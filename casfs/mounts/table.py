@@ -39,6 +39,9 @@ class MountRecord(msgspec.Struct):
     why: str = ""
     chain: str | None = None
     owner: str | None = None
+    boot: str = ""
+    shows: str = ""
+    """What the kernel lists for the mount, once it stands. It is found by this when a directory above is renamed."""
 
     @property
     def path(self) -> Path:

@@ -1,0 +1,14 @@
+"""Starts the serving process. After a kill, containers wait for as long as its imports take."""
+
+import gc
+import sys
+
+# structlog would import rich, for coloured tracebacks that we never print: a quarter of the time to start.
+sys.modules["rich"] = None  # type: ignore[assignment]
+gc.disable()
+
+from casfs.daemon.server import main  # noqa: E402
+
+gc.freeze()
+gc.enable()
+main()
