@@ -1,0 +1,106 @@
+"""One reader, as a process of its own, since a failed read under mmap is a SIGBUS. It compares every byte that it gets.
+
+A file's bytes follow from its name, so nothing is compared with a second copy that could share a fault.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+from blake3 import blake3
+
+_LONGEST_READ = 512 << 10
+_KEPT_OPEN = 4
+_PAUSE = 0.02
+
+
+class Score(ctypes.Structure):
+    """Lies in a file that the reader and the run both map."""
+
+    _fields_ = (
+        ("reads", ctypes.c_uint64),
+        ("bytes", ctypes.c_uint64),
+        ("wrong", ctypes.c_uint64),
+        ("errors", ctypes.c_uint64),
+        ("longest", ctypes.c_double),
+        ("stop", ctypes.c_bool),
+    )
+
+
+def map_score(path: Path) -> Score:
+    with path.open("a+b") as file:
+        file.truncate(ctypes.sizeof(Score))
+        return Score.from_buffer(mmap.mmap(file.fileno(), 0))
+
+
+def expected(name: str, offset: int, length: int) -> bytes:
+    return blake3(name.encode()).digest(length, seek=offset)
+
+
+class OpenFile:
+    def __init__(self, path: Path) -> None:
+        self.name = path.name
+        self.file = path.open("rb", buffering=0)
+        self.map = mmap.mmap(self.file.fileno(), 0, prot=mmap.PROT_READ)
+
+    def is_right(self, offset: int, length: int, mapped: bool) -> bool:
+        length = min(length, len(self.map) - offset)
+        data = self.map[offset : offset + length] if mapped else os.pread(self.file.fileno(), length, offset)
+        return data == expected(self.name, offset, length)
+
+    def forget(self) -> None:
+        """Drop its pages, or the page cache would soon answer every read."""
+        self.map.madvise(mmap.MADV_DONTNEED)
+        os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        self.map.close()
+        self.file.close()
+
+
+def _check(score: Score, file: OpenFile, offset: int, length: int, mapped: bool) -> None:
+    try:
+        score.wrong += not file.is_right(offset, length, mapped)
+        score.bytes += min(length, len(file.map) - offset)
+    except OSError:
+        score.errors += 1
+
+
+def _roam(score: Score, paths: list[Path], dice: random.Random) -> None:
+    """Read here and there, half the time in files that stay open and mapped from first to last."""
+    kept = [OpenFile(path) for path in dice.sample(paths, _KEPT_OPEN)]
+    while not score.stop:
+        began = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            if dice.random() < 0.5:
+                file = dice.choice(kept)
+            else:
+                file = stack.enter_context(contextlib.closing(OpenFile(dice.choice(paths))))
+            _check(score, file, dice.randrange(len(file.map)), dice.randint(1, _LONGEST_READ), dice.random() < 0.5)
+            file.forget()
+        score.longest = max(score.longest, time.monotonic() - began)
+        score.reads += 1
+        time.sleep(dice.uniform(0, 2 * _PAUSE))
+
+
+def _sweep(score: Score, paths: list[Path], dice: random.Random) -> None:
+    for path in paths:
+        with contextlib.closing(OpenFile(path)) as file:
+            mapped = dice.random() < 0.5
+            for offset in range(0, len(file.map), _LONGEST_READ):
+                _check(score, file, offset, _LONGEST_READ, mapped)
+                score.reads += 1
+
+
+def main(how: str, score_path: str, seed: str, *paths: str) -> None:
+    walk = _roam if how == "roam" else _sweep
+    walk(map_score(Path(score_path)), list(map(Path, paths)), random.Random(seed))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

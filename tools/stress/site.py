@@ -1,0 +1,100 @@
+"""Where the chaos happens: an image of noise in S3, a faulty proxy, and a node on a file system of its own."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from casfs.client import Client
+from tools import servers
+from tools.bench.commands import CASFS, run
+from tools.faults import FaultyProxy, faulty_proxy
+from tools.stress.reader import expected
+
+IMAGE = "noise"
+_FILE_SIZES = (4_000_000, 20_000, 700_000, 3_000, 1_300_000, 150_000)
+
+
+def index_noise(directory: Path, s3: servers.S3, size: int) -> str:
+    """Return a new store that has `IMAGE`, of at least `size` bytes."""
+    folder, store = directory / "noise", f"s3://{s3.bucket}/scratch/{uuid.uuid4().hex}"
+    folder.mkdir()
+    for number, length in enumerate(_FILE_SIZES * -(-size // sum(_FILE_SIZES))):
+        (folder / f"file{number}").write_bytes(expected(f"file{number}", 0, length))
+    run(*CASFS, "index", "--store", store, f"path:{folder}", IMAGE, env=s3.env)
+    run("rm", "-r", folder)
+    return store
+
+
+@contextlib.contextmanager
+def file_system(point: Path, kind: str, size: int) -> Iterator[Path]:
+    """Mount a new ext4 or tmpfs."""
+    point.mkdir()
+    if kind == "tmpfs":
+        run("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", point)
+    else:
+        backing = point.with_suffix(".img")
+        run("mkfs.ext4", "-q", "-m0", "-b4096", "-Elazy_journal_init", backing, f"{size >> 10}k")
+        run("mount", "-o", "loop,noinit_itable", backing, point)
+        backing.unlink()
+    try:
+        yield point
+    finally:
+        run("umount", "--lazy", point)
+
+
+def disk_use(point: Path) -> int:
+    space = os.statvfs(point)
+    return (space.f_blocks - space.f_bfree) * space.f_frsize
+
+
+class Site:
+    def __init__(self, directory: Path, store: str, proxy: FaultyProxy, holder: int, unused: int) -> None:
+        self.directory = directory
+        self.proxy = proxy
+        self.holder = psutil.Process(holder)
+        self.client = Client(directory / "disk/cache", start=False, timeout=60)
+        self._store = store
+        self._unused = unused
+
+    def disk_use(self) -> int:
+        return disk_use(self.directory / "disk") - self._unused
+
+    def stats(self) -> Any:
+        return self.client.call("stats")
+
+    def mount(self, name: str, mode: str, rw: bool = False) -> Path:
+        target = self.directory / name
+        what = {"store": self._store, "image": IMAGE, "target": str(target), "mode": mode, "rw": rw}
+        self.client.call("mount", id=os.urandom(8).hex(), **what)
+        return target
+
+    def umount(self, target: Path) -> None:
+        self.client.call("umount", target=str(target))
+
+    def mount_in_both_modes(self) -> list[Path]:
+        return [self.mount(mode, mode) for mode in ("kernel", "fuse")]
+
+
+@contextlib.contextmanager
+def new_site(parent: Path, s3: servers.S3, store: str, limit: int, seed: int, kind: str = "ext4") -> Iterator[Site]:
+    """The file system has room for the whole image and more, so that only the daemon keeps the cache to `limit`."""
+    directory = parent / uuid.uuid4().hex[:8]
+    directory.mkdir()
+    with file_system(directory / "disk", kind, 8 * limit) as disk, faulty_proxy(s3.port, seed=seed) as proxy:
+        unused, cache = disk_use(disk), disk / "cache"
+        command = [*CASFS, "daemon", "--cache-dir", cache, "--cache-size", limit, "--memory-size", limit // 8]
+        environment = servers.S3(proxy.port).env
+        with servers.running(command, directory, (cache / "control.sock").exists, environment, grace=30) as holder:
+            site = Site(directory, store, proxy, holder.pid, unused)
+            try:
+                servers.wait_until(lambda: site.holder.children(), "the serving process")
+                site.client.call("ping")
+                yield site
+            except Exception as error:
+                error.add_note(f"The daemon's log ends:\n{(directory / 'server.log').read_text()[-3000:]}")
+                raise
