@@ -15,6 +15,7 @@ Address = tuple[str, int]
 
 _PATIENCE = 2.0
 """A program that binds as soon as it is restored may be a moment behind its first client."""
+_ANSWER_SECONDS = 60
 
 
 class Ports:
@@ -73,11 +74,7 @@ class Ports:
     def _carry(self, client: socket.socket, port: int) -> None:
         with client, contextlib.suppress(OSError), self._connect(port) as inner:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            upstream = threading.Thread(target=_pump_and_close, args=(client, inner), daemon=True)
-            upstream.start()
-            _pump(inner, client)
-            client.shutdown(socket.SHUT_RDWR)
-            upstream.join()
+            _relay(client, inner)
 
     def _connect(self, port: int) -> socket.socket:
         # runsc's other mode listens by itself, but on every interface, whatever address the program chose.
@@ -91,13 +88,27 @@ class Ports:
         raise ConnectionRefusedError
 
 
-def _pump(source: socket.socket, target: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        while data := source.recv(1 << 18):
-            target.sendall(data)
+def _relay(client: socket.socket, inner: socket.socket) -> None:
+    """runsc takes the end of input for the end of both directions, so hold it back while an answer is owed."""
+    owed = False
 
+    def upstream() -> None:
+        nonlocal owed
+        with contextlib.suppress(OSError):
+            while data := client.recv(1 << 18):
+                owed = True
+                inner.sendall(data)
+            if not (owed and answered.wait(_ANSWER_SECONDS)):
+                inner.shutdown(socket.SHUT_RDWR)
 
-def _pump_and_close(source: socket.socket, target: socket.socket) -> None:
-    _pump(source, target)
+    answered = threading.Event()
+    thread = threading.Thread(target=upstream, daemon=True)
+    thread.start()
     with contextlib.suppress(OSError):
-        target.shutdown(socket.SHUT_WR)
+        while data := inner.recv(1 << 18):
+            owed = False
+            client.sendall(data)
+    answered.set()
+    with contextlib.suppress(OSError):
+        client.shutdown(socket.SHUT_RDWR)
+    thread.join()

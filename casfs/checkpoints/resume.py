@@ -1,6 +1,7 @@
 """The restoring half of `casfs run`: choose a checkpoint, run the container from it, or say why it must boot."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 
 from cache_tiers.errors import Error
@@ -35,11 +36,11 @@ def run_restored(
     say: Callable[[str], None],
 ) -> int:
     """Return the container's exit status."""
+    if prefetch:
+        threading.Thread(target=_prefetch_root, args=(client, store, checkpoint), daemon=True).start()
     with contextlib.ExitStack() as mounts:
         try:
             files = mounts.enter_context(mounted_files(client, store, checkpoint, prefetch=prefetch))
-            if prefetch:
-                client.call("prefetch", store=store, image=checkpoint.image_by_digest, checkpoint=checkpoint.id)
             streams, _ = restore(container, checkpoint, files.path)
         except Error as error:
             if container.interrupted:
@@ -48,6 +49,12 @@ def run_restored(
         say(f"restored checkpoint {checkpoint.id}{network_note(checkpoint)}")
         streams.connect(stdin=0, stdout=1, stderr=2)
     return container.finish()
+
+
+def _prefetch_root(client: Client, store: str, checkpoint: Checkpoint) -> None:
+    """This takes a round trip to the store, which nothing need wait for; and if it fails, that costs only time."""
+    with contextlib.suppress(Error, OSError):
+        client.call("prefetch", store=store, image=checkpoint.image_by_digest, checkpoint=checkpoint.id)
 
 
 def network_note(checkpoint: Checkpoint) -> str:
