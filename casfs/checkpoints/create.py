@@ -20,7 +20,7 @@ from cache_tiers.stores.opener import open_store
 from casfs.checkpoints.cuda import load_driver
 from casfs.checkpoints.machine import describe_machine
 from casfs.checkpoints.matching import describe_launch
-from casfs.checkpoints.ports import Address
+from casfs.checkpoints.ports import Address, Ports
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.save import Recipe, save
 from casfs.client import Client, ContainerRoot
@@ -35,7 +35,8 @@ from indexer.pipeline import Stored, store_image
 from indexer.profile_reads import Read, chunk_rows, compact, content_rows
 from indexer.sources.folder import folder_source
 
-_IDLE_REHEARSAL_SECONDS = 2.0
+_QUIET_SECONDS = 2.0
+_UNPROMPTED_SECONDS = 20.0
 _LIBRARY = re.compile(rb"\.so(\.[\d.]+)?$")
 
 
@@ -112,22 +113,26 @@ class Maker:
             except Error as error:
                 raise Error(f"no checkpoint was made, as the saved container does not restore: {error}") from error
             streams.connect(stdin=None, stdout=2, stderr=2)
-            worked = self._first_work(container, ports.discover)
+            worked = self._first_work(container, ports)
             return _Rehearsal(self._recorded(files), self._recorded(root), ports.addresses, worked)
 
-    def _first_work(self, container: Container, discover_ports: Callable[[], None]) -> bool:
+    def _first_work(self, container: Container, ports: Ports) -> bool:
         """Return whether the restored container was seen to do any."""
         command = self._recipe.first_work
-        deadline = time.monotonic() + (self._recipe.timeout if command else _IDLE_REHEARSAL_SECONDS)
+        deadline = time.monotonic() + (self._recipe.timeout if command else _UNPROMPTED_SECONDS)
         worked = False
 
         def answered() -> bool:
             nonlocal worked
-            discover_ports()
+            ports.discover()
             worked = bool(command and succeeds(command, container, deadline))
             return worked
 
-        wait_until(container, answered, deadline)
+        if command:
+            wait_until(container, answered, deadline)
+        else:
+            self._wait_for_quiet(container, deadline)
+            ports.discover()
         status = container.wait(0)
         if container.interrupted:
             raise Error("no checkpoint was made, as casfs was interrupted")
@@ -137,6 +142,14 @@ class Maker:
         if status:
             self._warn(f"the container exited with status {status} when it was restored as a rehearsal")
         return worked or status == 0
+
+    def _wait_for_quiet(self, container: Container, deadline: float) -> None:
+        """Wait until the container ends, or stops reading anything new."""
+        before = None
+        while (count := len(self._recorded(container.root))) != before and time.monotonic() < deadline:
+            if container.interrupted or container.wait(_QUIET_SECONDS) is not None:
+                return
+            before = count
 
     def _recorded(self, root: ContainerRoot) -> list[Read]:
         return [
