@@ -34,6 +34,7 @@ _LANES = {Why.DEMAND: 20, Why.READAHEAD: 8, Why.PROFILE: 5, Why.GUESS: 4, Why.WA
 # While a container waits, background work takes only what one connection cannot use of the link.
 _LANES_BESIDE_DEMAND = 3
 _MAX_HEDGES = 4
+_SHARED_STALL = 2.0
 _SPECULATIVE = (Why.READAHEAD, Why.PROFILE, Why.GUESS)
 
 log = structlog.get_logger()
@@ -127,17 +128,22 @@ class Fetcher:
         await trio.sleep(max(0.4, 4 * weight * statistics.median(self._paces)))
         while not flight.waiters or self._hedges >= _MAX_HEDGES:
             await trio.sleep(0.1)
+        # With a shared cache only the node that is at the store asks again, and only when nothing is coming.
+        arrived = -1
+        while self.shared and not (flight.at_store() and arrived == len(flight.arrived)):
+            arrived = len(flight.arrived)
+            await trio.sleep(_SHARED_STALL)
         self._counters.hedges += 1
         self._hedges += 1
         try:
-            await self._attempt(flight, attempts)
+            await self._attempt(flight, attempts, second=True)
         finally:
             self._hedges -= 1
 
-    async def _attempt(self, flight: Flight, attempts: trio.CancelScope) -> None:
+    async def _attempt(self, flight: Flight, attempts: trio.CancelScope, second: bool = False) -> None:
         flight.attempts += 1
         try:
-            await trio.to_thread.run_sync(self._download, flight, abandon_on_cancel=True, limiter=self._threads)
+            await trio.to_thread.run_sync(self._download, flight, second, abandon_on_cancel=True, limiter=self._threads)
         except Exception as error:
             self._counters.errors["store" if isinstance(error, Error) else "internal"] += 1
             flight.error = error if isinstance(error, Error) else Error(f"cannot read from the store: {error!r}")
@@ -150,10 +156,10 @@ class Fetcher:
         if not flight.attempts or not flight.error:
             attempts.cancel()
 
-    def _download(self, flight: Flight) -> None:
+    def _download(self, flight: Flight, second: bool) -> None:
         if not (rest := flight.rest()):
             return
-        with contextlib.closing(self._stream(flight, Span(rest))) as pieces:
+        with contextlib.closing(self._stream(flight, Span(rest), second)) as pieces:
             for digest, stored in split(Span(rest), pieces):
                 if flight.over:
                     return
@@ -161,16 +167,17 @@ class Fetcher:
                 if (arrival := flight.waiters.get(digest)) is not None:
                     self._token.run_sync_soon(arrival.set)
 
-    def _stream(self, flight: Flight, span: Span) -> Generator[bytes, None, None]:
+    def _stream(self, flight: Flight, span: Span, second: bool) -> Generator[bytes, None, None]:
         origin, key = flight.origin, pack_key(span.pack)
-        if self.shared is None or flight.direct:
-            if self.shared:
+        if self.shared is None or flight.direct or second:
+            if self.shared and flight.direct:
                 self.shared.forget(key, span.start, span.size)
             yield from origin.store.stream(key, span.start, span.size)
             return
         from cache_tiers.shared import Tally
 
         tally = Tally()
+        flight.at_store = lambda: tally.store_requests > 0
         known_size = origin.known_size(span.pack)
         pieces = self.shared.stream(origin.store, key, span.start, span.size, known_size=known_size, tally=tally)
         try:

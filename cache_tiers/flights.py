@@ -75,6 +75,7 @@ class Flight:
         self.attempts = 0
         self.over = False
         self.from_shared = False
+        self.at_store: Callable[[], bool] = lambda: True
         self.wrong = False
         """Whether a reader has found one of its chunks damaged."""
         self.arrived: dict[Digest, bytes] = {}

@@ -4,6 +4,7 @@ Fetched chunks rest on the disk as they came, and are checked each time that the
 is never read, so checking on arrival would spend the start's CPU on bytes that nobody wants.
 """
 
+import math
 import time
 from collections.abc import Iterable
 
@@ -96,10 +97,17 @@ class Tiers:
 
     async def obtain(self, origin: Origin, row: int, window: bool = False) -> Fetched:
         """Keep trying for a chunk, with back-off, until the patience is spent or its pack is clearly lost."""
+        failures: list[Error] = []
+        with trio.move_on_after(self.patience):
+            return await self._persist(origin, row, window, failures)
+        reason = failures[-1] if failures else "it did not answer"
+        raise Unavailable(f"gave up on the store {origin.store.url} after {self.patience:g} s: {reason}")
+
+    async def _persist(self, origin: Origin, row: int, window: bool, failures: list[Error]) -> Fetched:
         lasting = 0
 
         def spent(state: tenacity.RetryCallState) -> bool:
-            return lasting >= _LASTING or (state.seconds_since_start or 0) >= self.patience
+            return lasting >= _LASTING and self.patience < math.inf
 
         def passing(error: BaseException) -> bool:
             return isinstance(error, Error)
@@ -108,10 +116,11 @@ class Tiers:
             nonlocal lasting
             try:
                 return await self._attempt(origin, row, window, direct=lasting > 0)
-            except (Damaged, NotFound, Denied) as error:
-                # Credentials get renewed, and a network file system comes back: only these two are lasting.
-                lasting += not isinstance(error, Denied | NoStore)
-                if again:
+            except Error as error:
+                failures[:] = [error]
+                # Credentials get renewed, and a network file system comes back, so those failures are not lasting.
+                lasting += isinstance(error, Damaged | NotFound) and not isinstance(error, NoStore)
+                if again and isinstance(error, Damaged | NotFound | Denied):
                     await origin.relocate()
                 raise
 

@@ -1,6 +1,7 @@
 """An image's documents, from the disk tier when they are there and sound, or else from the store. All of it blocks."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -48,6 +49,10 @@ class Documents:
 
     def are_here(self) -> bool:
         return self._disk.has(self.name("index")) and self._disk.has(self.name("locations"))
+
+    def exist(self) -> bool:
+        """Like `are_here`, for before the disk tier has taken stock."""
+        return all(os.path.exists(self._disk.path(self.name(part))) for part in ("index", "locations"))
 
     def index(self) -> Index:
         return self._load("index", lambda data: Index.decode(data, self.digest))

@@ -36,6 +36,8 @@ class Image:
         self.profile_data: bytes | None = None
         self.profiled: frozenset[int] = frozenset()
         """The contents that the profile reads, once it is being prefetched."""
+        self.expected: dict[int, list[int]] = {}
+        """For contents that will not be whole in time: the places of the chunks that a start reads, in that order."""
         self.users = 0
         """Mounts, pins and work under way. While there are any, its whole files are not evicted."""
         self.pinned = False

@@ -26,6 +26,7 @@ from casfs.node.image import Image
 from casfs.node.library import Holdings, Library
 from casfs.node.lookup import Lookup
 from casfs.node.opens import NativeOpens
+from casfs.node.pages import Push, push_pages
 from casfs.node.pins import Pins
 from casfs.node.whole_files import is_complete, make_whole
 from casfs.tasks import blocking
@@ -62,7 +63,7 @@ class Node:
 
     async def take_stock(self) -> None:
         """Call once the mounts' images are open, so that nothing of theirs is evicted."""
-        await self.pins.restore()
+        await self.pins.restore(from_disk=True)
         await blocking(disk_care.load, self.disk)
         await blocking(self.disk.evict, self.disk.limit, Need.RUNNING)
         await blocking(self.catalogue.open)
@@ -88,6 +89,11 @@ class Node:
             self.spawn(image, f"prefetch {id(plan)}", lambda: prefetch.prefetch(image, plan))
         elif image.profile:
             self.spawn(image, "prefetch", lambda: prefetch.prefetch(image, prefetch.plan_of(image.profile)))
+
+    def opened(self, image: Image, row: int, push: Push) -> None:
+        """A file has been opened through FUSE."""
+        if places := image.expected.pop(row, None):
+            self.spawn(image, f"pages {row}", lambda: push_pages(image, image.index.content(row), places, push))
 
     def fill(self, image: Image) -> None:
         async def fill() -> None:
@@ -163,6 +169,7 @@ class Node:
                 generation, quiet_since = self.disk.generation, now
             if now > synced + _CHORES_AT_LEAST_EVERY or (self.disk.unsynced and now > quiet_since + 5):
                 await self.flush()
+                await self.pins.restore(from_disk=False)
                 synced = time.monotonic()
 
     async def flush(self) -> None:

@@ -35,12 +35,16 @@ class Pins:
         self.pins = {(pin.store, pin.name): pin for pin in records.load_all(directory.glob("*.pin"), PIN)}
         self._images: dict[tuple[str, str], list[Image]] = {}
 
-    async def restore(self) -> None:
-        for pin in list(self.pins.values()):
+    async def restore(self, from_disk: bool) -> None:
+        """Hold the pinned images that are not held yet."""
+        for pin in [pin for key, pin in self.pins.items() if key not in self._images]:
             try:
+                store = await self._library.store(pin.store)
+                if from_disk and not all(self._library.documents(store, each).exist() for each in pin.digests):
+                    continue
                 await self._hold(pin)
             except Error as error:
-                log.warning("cannot open a pinned image: warm it again", image=pin.name, error=str(error))
+                log.warning("cannot open a pinned image yet", image=pin.name, error=str(error))
 
     async def add(self, pin: Pin) -> None:
         records.save(self._path(pin.store, pin.name), PIN, pin, durable=True)
@@ -50,6 +54,7 @@ class Pins:
     def remove(self, store: str, name: str) -> bool:
         self._path(store, name).unlink(missing_ok=True)
         self._replace((store, name), [])
+        del self._images[store, name]
         return self.pins.pop((store, name), None) is not None
 
     def _path(self, store: str, name: str) -> Path:
@@ -57,9 +62,16 @@ class Pins:
 
     async def _hold(self, pin: Pin) -> None:
         store = await self._library.store(pin.store)
-        self._replace(
-            (pin.store, pin.name), [await self._library.acquire(store, each, pin.name) for each in pin.digests]
-        )
+        images: list[Image] = []
+        try:
+            for digest in pin.digests:
+                images.append(await self._library.acquire(store, digest, pin.name))
+            if self.pins.get((pin.store, pin.name)) is pin:
+                self._replace((pin.store, pin.name), images)
+                images = []
+        finally:
+            for image in images:
+                self._library.release(image)
 
     def _replace(self, key: tuple[str, str], images: list[Image]) -> None:
         old, self._images[key] = self._images.get(key, []), images

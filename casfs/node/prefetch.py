@@ -11,8 +11,9 @@ from cache_tiers.layout import Locations, view_u32
 from cache_tiers.packs import pack_key
 from cache_tiers.spans import Part, gather
 from casfs.node.image import Image
-from casfs.node.whole_files import make_whole
+from casfs.node.whole_files import is_complete, make_whole
 from casfs.tasks import blocking
+from indexer.index import FileContent
 from indexer.profile_reads import Read, chunk_rows, content_rows
 from indexer.profiles import Profile
 
@@ -61,52 +62,42 @@ def request(image: Image, plan: Plan, why: Why) -> list[Flight]:
 async def prefetch(image: Image, plan: Plan) -> None:
     image.profiled |= frozenset(plan.contents)
     flights = request(image, plan, Why.PROFILE)
-    preparer = await blocking(_Preparer, image, plan)
+    pending = _sort_out(image, plan)
+    errors = image.tiers.counters.errors
+    damaged = errors["damaged"]
     for flight in flights:
         await flight.done.wait()
-        await blocking(preparer.advance)
-        if isinstance(flight.error, Damaged | NotFound) or flight.wrong or preparer.met_damage:
+        pending = await blocking(_make_whole, image, pending)
+        if isinstance(flight.error, Damaged | NotFound) or flight.wrong or errors["damaged"] > damaged:
             log.warning("a profile is damaged", image=image.name, pack=pack_key(flight.span.pack))
             image.warn(f"the profile of {image.name} is damaged, so starts are slower: run `casfs verify`")
             image.profiled = frozenset()
-    await blocking(preparer.advance)
+    await blocking(_make_whole, image, pending)
     image.mark("profile fetched")
 
 
-class _Preparer:
-    """Makes whole the files that a plan reads entirely, and decodes into memory its chunks of the others."""
+def _sort_out(image: Image, plan: Plan) -> list[FileContent]:
+    """Return the files to make whole. Of the others, note the parts to put in the page cache when they are opened."""
+    rank = {row: place for place, row in enumerate(plan.rows)}
+    entire = []
+    for number in plan.contents:
+        content = image.index.content(number)
+        if image.tiers.disk.has(content.digest):
+            continue
+        if content.size <= _EAGER and all(row in rank for row in content.rows):
+            entire.append(content)
+        else:
+            wanted = sorted((rank[row], place) for place, row in enumerate(content.rows) if row in rank)
+            image.expected[number] = [place for _, place in wanted]
+    return entire
 
-    def __init__(self, image: Image, plan: Plan) -> None:
-        self.met_damage = False
-        self._image = image
-        self._room = image.tiers.memory.limit // 2
-        rank = {row: place for place, row in enumerate(plan.rows)}
-        steps: list[tuple[int, Sequence[int], int | None]] = []
-        for number in plan.contents:
-            content = image.index.content(number)
-            if image.tiers.disk.has(content.digest):
-                continue
-            places = [rank[row] for row in content.rows if row in rank]
-            if len(places) == len(content.rows) and content.size <= _EAGER:
-                steps.append((min(places, default=0), content.rows, number))
-            else:
-                steps += [(place, [plan.rows[place]], None) for place in places]
-        self._steps = [(rows, number) for _, rows, number in sorted(steps, key=lambda step: step[0])]
 
-    def advance(self) -> None:
-        """Take the steps whose chunks have arrived."""
-        tiers, index = self._image.tiers, self._image.index
-        waiting = []
-        damaged = tiers.counters.errors["damaged"]
-        for rows, number in self._steps:
-            if not all(tiers.holds(index.chunks.digest(row)) for row in rows):
-                waiting.append((rows, number))
-            elif number is not None:
-                make_whole(self._image, index.content(number))
-            elif self._room > 0:
-                digest = index.chunks.digest(rows[0])
-                if data := tiers.local(digest, index.chunks.sizes[rows[0]]):
-                    tiers.memory.put(digest, data)
-                    self._room -= len(data)
-        self._steps = waiting
-        self.met_damage = tiers.counters.errors["damaged"] > damaged
+def _make_whole(image: Image, contents: list[FileContent]) -> list[FileContent]:
+    """Return those whose chunks have yet to arrive."""
+    waiting = []
+    for content in contents:
+        if is_complete(image, content):
+            make_whole(image, content)
+        else:
+            waiting.append(content)
+    return waiting

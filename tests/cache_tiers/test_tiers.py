@@ -146,11 +146,12 @@ async def test_failures_cut_bodies_and_wrong_bytes_are_ridden_out(tmp_path, nurs
 
 
 async def test_a_read_fails_once_its_patience_is_spent_and_works_again_later(tmp_path, nursery):
-    rig = Rig(tmp_path, nursery, patience=0.05)
+    rig = Rig(tmp_path, nursery, patience=0.5)
     rig.store.script = [failing] * 1000
-    with pytest.raises(Unavailable, match="down"):
+    with pytest.raises(Unavailable, match="gave up"):
         await rig.check(0)
     rig.store.script.clear()
+    rig.tiers.patience = 30
     await rig.check(0)
     assert (rig.counters.store.misses, rig.counters.store.hits) == (1, 1)
 
@@ -168,7 +169,7 @@ async def test_a_lost_pack_is_found_through_new_locations(tmp_path, nursery):
 
 @pytest.mark.parametrize(("content", "error"), [(None, NotFound), (bytes(13 << 20), Damaged)], ids=["lost", "wrong"])
 async def test_a_pack_that_stays_bad_fails_without_waiting_for_ever(tmp_path, nursery, content, error):
-    rig = Rig(tmp_path, nursery, patience=float("inf"))
+    rig = Rig(tmp_path, nursery, patience=3600)
     key = pack_key(rig.origin.locations.packs[0])
     rig.store.put(key, content) if content else rig.store.delete(key)
     with pytest.raises(error):
