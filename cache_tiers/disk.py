@@ -9,6 +9,7 @@ import errno
 import itertools
 import os
 import threading
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
@@ -55,7 +56,7 @@ class Disk:
         self.loaded = False
         """Until what is there has been counted, nothing is added."""
         self.generation = 0
-        self.touched: set[Key] = set()
+        self.touched: dict[Key, int] = {}
         self.unsynced: set[Digest] = set()
         self.own_opens: set[Digest] = set()
         """Whole files that we have just opened ourselves, which a watcher must not count as a container's opens."""
@@ -81,7 +82,7 @@ class Disk:
     def touch(self, key: Key) -> None:
         with self.lock:
             self.ledger.touch(key)
-            self.touched.add(key)
+            self.touched[key] = time.time_ns()
 
     def read(self, key: Key, offset: int = 0, length: int | None = None) -> bytes | None:
         """Return unchecked bytes, or None when they are not here."""

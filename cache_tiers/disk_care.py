@@ -97,10 +97,10 @@ def sync(disk: Disk) -> None:
 def save_recency(disk: Disk) -> None:
     """Keep the order of eviction across restarts, as modification times."""
     with disk.lock:
-        touched, disk.touched = disk.touched, set()
-    for key in touched:
+        touched, disk.touched = disk.touched, {}
+    for key, used in touched.items():
         with contextlib.suppress(OSError):
-            os.utime(disk.path(key))
+            os.utime(disk.path(key), ns=(used, used))
 
 
 def verify(disk: Disk, advance: Callable[[int, int], None]) -> tuple[int, list[Key]]:

@@ -30,6 +30,7 @@ Fetched = tuple[bytes, bool]
 
 # A pack that is missing or wrong this many times running, with fresh locations, will not mend by waiting.
 _LASTING = 8
+_LONG_WAY = 1 << 20
 
 log = structlog.get_logger()
 
@@ -146,12 +147,7 @@ class Tiers:
         if digest not in self.fetcher.flights:
             if data := self.local(digest, size):
                 return data, False
-            rows = window_rows(origin.locations, row) if window else []
-            # The first span is the one with the chunk. Others lie beyond a stretch that is here already.
-            spans = gather([origin.part(row), *self.lacking(map(origin.part, rows))])
-            self.fetcher.fetch(origin, spans[:1], Why.DEMAND, direct)
-            if window:
-                origin.missed(row)
+            self._request(origin, row, window, direct)
         flight = self.fetcher.flights[digest]
         try:
             stored = await self.fetcher.wait(flight, digest)
@@ -168,6 +164,19 @@ class Tiers:
             raise Damaged(f"{error} in {pack_key(flight.span.pack)}: run `casfs verify`") from error
         self.memory.put(digest, data)
         return data, flight.from_shared
+
+    def _request(self, origin: Origin, row: int, window: bool, direct: bool) -> None:
+        wanted = origin.part(row)
+        parts = self.lacking(map(origin.part, window_rows(origin.locations, row))) if window else []
+        # A reader waits for whatever lies before its chunk in the request, so a long way there is asked for separately.
+        before = [part for part in parts if part.location.offset < wanted.location.offset]
+        if sum(part.location.length for part in before) < _LONG_WAY:
+            before = []
+        # The first span is the one with the chunk. Others lie beyond a stretch that is here already.
+        self.fetcher.fetch(origin, gather([wanted, *parts[len(before) :]])[:1], Why.DEMAND, direct)
+        self.fetcher.fetch(origin, gather(before)[-1:], Why.GUESS, direct)
+        if window:
+            origin.missed(row)
 
     def _from_file(self, digest: Digest, size: int, in_file: InFile) -> bytes | None:
         if self.disk.loaded and not self.disk.has(in_file[0]):

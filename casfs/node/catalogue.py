@@ -56,6 +56,10 @@ def _key(store: str, name: str) -> str:
     return digest_of(msgspec.msgpack.encode([store, name])).hex()[:32]
 
 
+def alias_document(store: str, name: str, digest: Digest) -> str:
+    return f"{digest.hex()}.{_key(store, name)}.alias"
+
+
 class Catalogue:
     """Blocks. It never raises: at worst a name is not known."""
 
@@ -74,7 +78,7 @@ class Catalogue:
 
     def remember(self, store: str, name: str, digest: Digest) -> None:
         data = ALIAS.encode(Alias(store, name, digest, time.time()))
-        self._disk.write_document(f"{digest.hex()}.{_key(store, name)}.alias", data)
+        self._disk.write_document(alias_document(store, name, digest), data)
         self._use(lambda database: database.set(_key(store, name), data))
 
     def forget(self, store: str, name: str) -> None:

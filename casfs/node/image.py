@@ -38,6 +38,9 @@ class Image:
         """The contents that the profile reads, once it is being prefetched."""
         self.expected: dict[int, list[int]] = {}
         """For contents that will not be whole in time: the places of the chunks that a start reads, in that order."""
+        self.pushing: set[int] = set()
+        """Those that are being put into the page cache now."""
+        self.documents: set[str] = set()
         self.users = 0
         """Mounts, pins and work under way. While there are any, its whole files are not evicted."""
         self.pinned = False

@@ -5,6 +5,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import get_args
 
 import structlog
 import trio
@@ -21,6 +22,7 @@ from casfs.node.documents import PATIENT, Documents, persist
 from casfs.node.image import Image
 from casfs.tasks import blocking, together
 from indexer import chains
+from indexer.documents import Part
 from indexer.profiles import decode_profile
 
 log = structlog.get_logger()
@@ -81,6 +83,7 @@ class Library:
                     self._tiers.disk.drop(documents.name("locations"))
                     raise Damaged(f"the locations of {name} belong to another image: run `casfs index --repair`")
                 image = self.images[key] = Image(self._tiers, store, index, locations, name)
+                image.documents = set(map(documents.name, get_args(Part)))
                 image.origin.relocate = _Relocator(image, documents)
             self.images[key].users += 1
             return self.images[key]
@@ -90,6 +93,9 @@ class Library:
         if not image.users:
             del self.images[image.store_url, image.index.digest]
             image.origin.detach()
+            # They were in use until now, and the image's files are of no use without them.
+            for name in image.documents:
+                self._tiers.disk.touch(name)
             self._tiers.disk.reconsider()
 
     @contextlib.contextmanager

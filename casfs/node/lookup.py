@@ -11,7 +11,7 @@ import trio
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Denied, Error, NotFound, Unavailable
 from cache_tiers.stores.base import NoStore, Store
-from casfs.node.catalogue import Catalogue
+from casfs.node.catalogue import Catalogue, alias_document
 from casfs.node.documents import HASTY, PATIENT, Documents, persist
 from casfs.node.image import Image
 from casfs.node.library import Library, find_chain, set_profile
@@ -64,9 +64,14 @@ class Lookup:
             found.image.moments = [(resolved - began, "name resolved")]
             found.image.mark("index loaded")
         found.warnings[:0] = warnings
-        if ref.digest is None and changing is None:
-            await blocking(self._catalogue.remember, store.url, str(ref), digest)
+        if ref.digest is None:
+            await self._remember(found.image, str(ref), moved=changing is None)
         return found
+
+    async def _remember(self, image: Image, name: str, moved: bool) -> None:
+        image.documents.add(alias := alias_document(image.store_url, name, image.index.digest))
+        if moved or not image.tiers.disk.has(alias):
+            await blocking(self._catalogue.remember, image.store_url, name, image.index.digest)
 
     async def checkpoint_profile(self, image: Image, checkpoint_id: str) -> Profile | None:
         """Return what a restore of the checkpoint reads from the image."""
@@ -104,8 +109,7 @@ class Lookup:
         if chains.chain_ids(found.image.index.tables.diff_ids)[-1:] != [chain_id]:
             self._library.release(found.image)
             raise NotFound(f"the store's entry for {chain_id} names other layers: run `casfs index --repair`")
-        if found.image.index.digest != known:
-            await blocking(self._catalogue.remember, store.url, chain_id, found.image.index.digest)
+        await self._remember(found.image, chain_id, moved=found.image.index.digest != known)
         return found
 
     async def _open(

@@ -93,7 +93,7 @@ class Node:
     def opened(self, image: Image, row: int, push: Push) -> None:
         """A file has been opened through FUSE."""
         if places := image.expected.pop(row, None):
-            self.spawn(image, f"pages {row}", lambda: push_pages(image, image.index.content(row), places, push))
+            self.spawn(image, f"pages {row}", lambda: push_pages(image, row, places, push))
 
     def fill(self, image: Image) -> None:
         async def fill() -> None:

@@ -26,7 +26,15 @@ def runs(places: Sequence[int]) -> list[list[int]]:
     return sorted(found, key=lambda run: min(map(urgency.__getitem__, run)))
 
 
-async def push_pages(image: Image, content: FileContent, places: Sequence[int], push: Push) -> None:
+async def push_pages(image: Image, row: int, places: Sequence[int], push: Push) -> None:
+    image.pushing.add(row)
+    try:
+        await _push(image, image.index.content(row), places, push)
+    finally:
+        image.pushing.discard(row)
+
+
+async def _push(image: Image, content: FileContent, places: Sequence[int], push: Push) -> None:
     tiers, chunks = image.tiers, image.index.chunks
     pager = Pager(image, content, push)
     for batch in _batches([place for run in runs(places) for place in run]):

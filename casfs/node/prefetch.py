@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import structlog
+import trio
 
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.flights import Flight, Why
@@ -21,6 +22,7 @@ from indexer.profiles import Profile
 _SIZES = [256 << 10, 768 << 10, 2 << 20, 3 << 20, *[5 << 20] * 64]
 # A larger file would be opened, and so pinned to FUSE, long before it is whole.
 _EAGER = 16 << 20
+_LEAD = 60
 
 log = structlog.get_logger()
 
@@ -62,42 +64,52 @@ def request(image: Image, plan: Plan, why: Why) -> list[Flight]:
 async def prefetch(image: Image, plan: Plan) -> None:
     image.profiled |= frozenset(plan.contents)
     flights = request(image, plan, Why.PROFILE)
-    pending = _sort_out(image, plan)
+    maker = _Maker(image, plan)
     errors = image.tiers.counters.errors
     damaged = errors["damaged"]
     for flight in flights:
         await flight.done.wait()
-        pending = await blocking(_make_whole, image, pending)
+        await blocking(maker.advance)
         if isinstance(flight.error, Damaged | NotFound) or flight.wrong or errors["damaged"] > damaged:
             log.warning("a profile is damaged", image=image.name, pack=pack_key(flight.span.pack))
             image.warn(f"the profile of {image.name} is damaged, so starts are slower: run `casfs verify`")
             image.profiled = frozenset()
-    await blocking(_make_whole, image, pending)
     image.mark("profile fetched")
+    while not await blocking(maker.advance):
+        await trio.sleep(0.01)
+    image.mark("profile's files ready")
 
 
-def _sort_out(image: Image, plan: Plan) -> list[FileContent]:
-    """Return the files to make whole. Of the others, note the parts to put in the page cache when they are opened."""
-    rank = {row: place for place, row in enumerate(plan.rows)}
-    entire = []
-    for number in plan.contents:
-        content = image.index.content(number)
-        if image.tiers.disk.has(content.digest):
-            continue
-        if content.size <= _EAGER and all(row in rank for row in content.rows):
-            entire.append(content)
-        else:
-            wanted = sorted((rank[row], place) for place, row in enumerate(content.rows) if row in rank)
-            image.expected[number] = [place for _, place in wanted]
-    return entire
+class _Maker:
+    """Makes whole the files that a plan reads entirely. Of the others, it notes the parts to put in the page cache."""
 
+    def __init__(self, image: Image, plan: Plan) -> None:
+        self._image = image
+        self._order = {number: turn for turn, number in enumerate(plan.contents)}
+        self._pending: list[tuple[int, FileContent]] = []
+        rank = {row: place for place, row in enumerate(plan.rows)}
+        for number, turn in self._order.items():
+            content = image.index.content(number)
+            if image.tiers.disk.has(content.digest):
+                continue
+            if content.size <= _EAGER and all(row in rank for row in content.rows):
+                self._pending.append((turn, content))
+            else:
+                wanted = sorted((rank[row], place) for place, row in enumerate(content.rows) if row in rank)
+                image.expected[number] = [place for _, place in wanted]
 
-def _make_whole(image: Image, contents: list[FileContent]) -> list[FileContent]:
-    """Return those whose chunks have yet to arrive."""
-    waiting = []
-    for content in contents:
-        if is_complete(image, content):
-            make_whole(image, content)
-        else:
-            waiting.append(content)
-    return waiting
+    def advance(self) -> bool:
+        """Make the files whose chunks have arrived. Return False if some were put off for more urgent work. Blocks."""
+        waiting = []
+        for done, (turn, content) in enumerate(self._pending):
+            # While the container is loading a large file, the cores are better spent on that than on what comes later.
+            loading = [self._order[row] for row in list(self._image.pushing) if row in self._order]
+            if loading and turn > max(loading) + _LEAD:
+                self._pending = waiting + self._pending[done:]
+                return False
+            if is_complete(self._image, content):
+                make_whole(self._image, content)
+            else:
+                waiting.append((turn, content))
+        self._pending = waiting
+        return True

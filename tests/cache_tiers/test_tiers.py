@@ -84,7 +84,7 @@ def failing(data):
 async def test_concurrent_misses_in_a_window_share_one_request_and_each_tier_counts(tmp_path, nursery):
     rig = Rig(tmp_path, nursery)
     async with trio.open_nursery() as readers:
-        for row in [*range(8)] * 3:
+        for row in [*range(4)] * 6:
             readers.start_soon(rig.check, row)
     await rig.settle()
     await rig.check(15)
@@ -100,6 +100,13 @@ async def test_a_window_leaves_out_what_the_node_holds(tmp_path, nursery):
     await rig.settle()
     await rig.check(12)
     assert [length for _, length in rig.store.requests] == [10 * SIZE, 6 * SIZE]
+
+
+async def test_a_miss_deep_in_a_window_is_asked_for_from_its_own_chunk(tmp_path, nursery):
+    rig = Rig(tmp_path, nursery)
+    await rig.check(10)
+    await rig.settle()
+    assert [length for _, length in sorted(rig.store.requests)] == [10 * SIZE, 6 * SIZE]
 
 
 async def test_a_reader_does_not_wait_for_the_rest_of_its_window(tmp_path, nursery, gate):
@@ -139,7 +146,7 @@ async def test_failures_cut_bodies_and_wrong_bytes_are_ridden_out(tmp_path, nurs
 
     rig = Rig(tmp_path, nursery)
     rig.store.script = [failing, cut, lambda data: [bytes(len(data))]]
-    await rig.check(5)
+    await rig.check(3)
     await rig.check(6)
     assert rig.store.requests[2][1] == 14 * SIZE
     assert rig.counters.errors["store"] == 2 and rig.counters.errors["damaged"] >= 2
