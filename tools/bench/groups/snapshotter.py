@@ -61,17 +61,17 @@ def lazy(rig: Rig, result: Result) -> None:
             with _on_overlayfs(rig) as containerd:
                 baseline.append(_timed(containerd, reference, TORCH))
                 expected = expected or containerd.dump(top)
-        with _on_casfs(rig, store) as (containerd, node):
+        with _on_casfs(rig, store) as (containerd, _):
             rig.registry_link.take_counts()
             seconds.append(_timed(containerd, reference, TORCH))
             registry_bytes.append(rig.registry_link.take_counts().bytes)
             layer_bytes.append(sum(layer["size"] for layer in layers if containerd.has_blob(layer["digest"])))
-            fetched.append(node.traffic().bytes / MB)
+            fetched.append(rig.store_link.take_counts().bytes / MB)
             if expected and not found:
                 found = containerd.dump(top)
 
     result.figure("time", seconds, "s")
-    result.figure("fetched from the store", fetched, "MB")
+    result.figure("fetched from the store by the time it exits", fetched, "MB")
     result.figure("all that the registry sent, headers included", registry_bytes, "bytes")
     result.figure("layers pulled from the registry, in the worst run", [max(layer_bytes)], "bytes", at_most=0)
     if expected and found:
