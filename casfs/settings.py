@@ -38,6 +38,8 @@ def from_file() -> dict[str, Any]:
         if name in _PATHS and isinstance(value, str) and (value := value.strip()) and "://" not in value:
             # Commands run in any directory, and must all mean the same place.
             value = str(path.absolute().parent / os.path.expanduser(value))
+        if name in ("store", "cache_dir") and not (value and isinstance(value, str)):
+            raise Error(f"{path} gives {key!r} no place: give one in quotes, or remove the line for the default")
         found[name] = value
     return found
 

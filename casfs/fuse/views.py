@@ -52,7 +52,7 @@ class View:
 
     def opened(self, inode: int) -> None:
         if self.on_open and (row := self.content(inode)) is not None:
-            self.on_open(row, functools.partial(pyfuse3.notify_store, pyfuse3.InodeT(inode)))  # type: ignore[arg-type]
+            self.on_open(row, functools.partial(pyfuse3.notify_store, pyfuse3.InodeT(inode)))
 
     def target(self, inode: int) -> bytes:
         return b""

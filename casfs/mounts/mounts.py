@@ -1,8 +1,8 @@
 """The daemon's live mounts: adding and removing them, taking them over after a restart, and clearing away the dead."""
 
 import contextlib
-import os
 import functools
+import os
 import weakref
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
