@@ -1,7 +1,12 @@
-"""Carries the host's TCP connections into a gVisor sandbox, which can be saved only with a network of its own."""
+"""Carries the host's TCP connections into a gVisor sandbox, which can be saved only with a network of its own.
+
+Each goes through a program of the image. `runsc port-forward` would need `--network=sandbox`, which the runsc of
+Debian 13 refuses on recent kernels.
+"""
 
 import contextlib
 import socket
+import subprocess
 import threading
 import time
 from collections.abc import Iterable
@@ -9,12 +14,16 @@ from collections.abc import Iterable
 from cache_tiers.errors import Error
 from casfs.checkpoints.sockets import parse_sockets, spell
 from casfs.containers.container import Container
-from casfs.containers.rendezvous import listening_in
 
 Address = tuple[str, int]
 
-_PATIENCE = 2.0
-"""A program that binds as soon as it is restored may be a moment behind its first client."""
+# Each joins its streams to the port $0. They retry: a program that binds once restored may be behind its first client.
+_CONNECTORS = {
+    "bash": """
+        for try in {1..100}; do exec 3<>/dev/tcp/127.0.0.1/$0 && break; sleep 0.05; done
+        cat <&3 & cat <&0 >&3 & wait -n; kill $(jobs -p); wait""",
+    "nc": "for try in $(seq 100); do nc 127.0.0.1 $0 && break; sleep 0.05; done",
+}
 _ANSWER_SECONDS = 60
 
 
@@ -24,6 +33,7 @@ class Ports:
     def __init__(self, container: Container) -> None:
         self._container = container
         self._listeners: dict[Address, socket.socket] = {}
+        self._connector: list[str] = []
         self._connections: list[threading.Thread] = []
         self.running = threading.Event()
         """Until this is set, clients wait in the listeners' queues."""
@@ -36,6 +46,7 @@ class Ports:
         for host, port in addresses if self._container.runtime.sandboxed else ():
             if any(port == taken for _, taken in self._listeners):
                 continue
+            self._connector = self._connector or self._find_connector()
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             try:
                 listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
@@ -59,6 +70,12 @@ class Ports:
         for connection in self._connections:
             connection.join(max(0, deadline - time.monotonic()))
 
+    def _find_connector(self) -> list[str]:
+        for program, script in _CONNECTORS.items():
+            if any(self._container.tree.find(f"{folder}/{program}") for folder in ("/bin", "/usr/bin")):
+                return [program if program == "bash" else "sh", "-c", script]
+        raise Error("under runsc, a checkpoint that listens needs bash or nc in the image: add one, or use runc")
+
     def _accept(self, listener: socket.socket, port: int) -> None:
         self.running.wait()
         while listener.fileno() >= 0:
@@ -72,24 +89,25 @@ class Ports:
             self._connections = [*filter(threading.Thread.is_alive, self._connections), connection]
 
     def _carry(self, client: socket.socket, port: int) -> None:
-        with client, contextlib.suppress(OSError), self._connect(port) as inner:
+        with client, contextlib.suppress(OSError):
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            _relay(client, inner)
-
-    def _connect(self, port: int) -> socket.socket:
-        # runsc's other mode listens by itself, but on every interface, whatever address the program chose.
-        deadline = time.monotonic() + _PATIENCE
-        while time.monotonic() < deadline:
-            with listening_in(self._container.bundle) as (address, listener):
-                forward = self._container.control("port-forward", "--stream", address, self._container.name, str(port))
-                if forward.returncode == 0:
-                    return listener.accept()[0]
-            time.sleep(0.02)
-        raise ConnectionRefusedError
+            command = self._container.command("exec", self._container.name, *self._connector, str(port))
+            inner, theirs = socket.socketpair()
+            with inner:
+                with theirs:
+                    carrier = subprocess.Popen(
+                        command,
+                        stdin=theirs.fileno(),
+                        stdout=theirs.fileno(),
+                        stderr=subprocess.DEVNULL,
+                        start_new_session=True,
+                    )
+                _relay(client, inner)
+            carrier.wait()
 
 
 def _relay(client: socket.socket, inner: socket.socket) -> None:
-    """runsc takes the end of input for the end of both directions, so hold it back while an answer is owed."""
+    """A connector may take the end of input for the end of both directions, so that waits for an answer."""
     owed = False
 
     def upstream() -> None:

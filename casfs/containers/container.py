@@ -91,11 +91,6 @@ class Container:
     def _launch(self, action: list[str], terminal: bool, streams: Sequence[int]) -> None:
         identity = find_identity(self.process.user, self.tree)
         spec = build_spec(self.name, str(self.root.path), self.process, identity, self._volumes(), terminal)
-        if self.runtime.sandboxed and self._notice:
-            from casfs.containers.loopback import loopback_namespace
-
-            path = self.exits.enter_context(loopback_namespace())
-            spec["linux"]["namespaces"].append({"type": "network", "path": path})
         if self._request.gpus:
             from casfs.containers.gpus import add_gpus
 

@@ -23,7 +23,7 @@ class Runtime(NamedTuple):
             return []
         # The root already has a writable layer. gVisor cannot save a container that uses the host's sockets.
         # It sets no limits and has its own devices, so a cgroup would only be one more thing to clear up.
-        return ["--overlay2=none", "--ignore-cgroups", "--network=sandbox" if checkpointed else "--network=host"]
+        return ["--overlay2=none", "--ignore-cgroups", "--network=none" if checkpointed else "--network=host"]
 
 
 def find_runtime(name: str | None) -> Runtime:

@@ -8,7 +8,7 @@ from tools import servers
 def profiled_paths(node):
     store = open_store(node.store)
     profile = profiles.load_profile(store, names.resolve(store, names.parse_image("box")))
-    return [path for path in dict.fromkeys(read.path for read in profile.reads) if path.startswith(b"srv/")]
+    return [path for path in dict.fromkeys(read.path for read in profile.reads) if path.startswith(b"/srv/")]
 
 
 def test_commands_add_to_a_profile_until_it_is_replaced(node):
@@ -16,16 +16,16 @@ def test_commands_add_to_a_profile_until_it_is_replaced(node):
     summary = node.json("profile", "box", "--entrypoint", "true")
     assert summary["commands"] == [["cat", "/srv/b"], ["true"]]
     node("profile", "box", "--", "cat", "/srv/a")
-    assert profiled_paths(node) == [b"srv/b", b"srv/a"]
+    assert profiled_paths(node) == [b"/srv/b", b"/srv/a"]
     node("profile", "--replace", "--duration", "1s", "box", "--", "sh", "-c", "cat /srv/a; sleep 100")
-    assert profiled_paths(node) == [b"srv/a"]
+    assert profiled_paths(node) == [b"/srv/a"]
 
 
 def test_a_server_is_recorded_until_it_answers(node):
     port = servers.free_port()
     ready = f"busybox wget -Y off -O /dev/null http://127.0.0.1:{port}/b"
     node("profile", "--replace", "--ready-cmd", ready, "box", "httpd", "-f", "-p", f"127.0.0.1:{port}", "-h", "/srv")
-    assert profiled_paths(node) == [b"srv/b"]
+    assert profiled_paths(node) == [b"/srv/b"]
     assert not servers.accepts(port)
 
 
