@@ -88,19 +88,18 @@ def install(
 @click.option("--prefix", default=DEFAULT_PREFIX, help="Where casfs is installed.")
 @click.option("--containerd-config", default=Containerd().config)
 def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
-    """Take casfs off a drained node. The cache and the snapshotter's data stay."""
+    """Take casfs off a drained node. Run it there, not in a pod, which cannot unmount. The cache stays."""
     host = Host(root)
     if (config := host.read(CONFIG)) is None or not host.path(f"{prefix}/current/NAME").exists():
         raise Error(f"casfs is not installed under {prefix} on this host: check --root and --prefix")
     original = containerd.original(host, containerd_config, tomllib.loads(config.decode("utf-8-sig")))
-    if host.runs_casfs():
-        # This refuses while a container runs from casfs.
-        host.run(f"{prefix}/current/bin/casfs", "shutdown")
+    shutdown = (f"{prefix}/current/bin/casfs", "shutdown")
+    host.run(*shutdown)  # refuses while a container runs from casfs
     if original is not None:
         containerd.restore(host, containerd_config, original)
     host.run("systemctl", "disable", "--now", "casfs.service")
     # systemd started the daemon again, and a stop leaves its FUSE mount for a successor.
-    host.run(f"{prefix}/current/bin/casfs", "shutdown")
+    host.run(*shutdown, "--force")
     for name in (UNIT, CONFIG, AWS_CONFIG, f"{prefix}/pinned.txt"):
         host.write(name, None)
     host.run("systemctl", "daemon-reload")

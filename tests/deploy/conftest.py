@@ -5,10 +5,12 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from cache_tiers.errors import Error
+from deploy.installer.__main__ import casfs_host
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -62,14 +64,9 @@ class ScratchHost:
         return release
 
     def casfs_host(self, *args, error=None):
-        """Run the installer, which must succeed, or else fail with one line that has `error` in it."""
-        command = [sys.executable, "-m", "deploy.installer", *args, "--root", self.root]
-        done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=120)
-        if error is None:
-            assert done.returncode == 0, done.stderr
-        else:
-            assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
-            assert error in done.stderr
+        """Run the installer, which must succeed, or else fail with `error` in its message."""
+        with pytest.raises(Error, match=re.escape(error)) if error else contextlib.nullcontext():
+            casfs_host.main([*map(str, args), f"--root={self.root}"], standalone_mode=False)
 
     def install(self, release="1", *options, error=None, **plan):
         release = self.stub_release(release) if isinstance(release, str) else release

@@ -3,6 +3,7 @@
 import configparser
 import os
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -11,6 +12,7 @@ from cache_tiers.errors import Error
 from deploy.installer.containerd import with_casfs
 from deploy.installer.host import Host
 from deploy.installer.plan import daemon_settings, parse_plan
+from tests.deploy.conftest import REPOSITORY
 
 RESTART, RELOAD = "systemctl restart casfs.service", "systemctl reload casfs.service"
 RESTART_CONTAINERD = "systemctl try-restart containerd.service"
@@ -225,6 +227,13 @@ def test_a_configuration_that_cannot_be_edited_safely_is_refused(config, message
 def test_a_wrong_plan_is_refused(text):
     with pytest.raises(Error, match="the plan is not valid"):
         parse_plan(text)
+
+
+def test_a_failure_is_one_line(host):
+    command = [sys.executable, "-m", "deploy.installer", "uninstall", "--root", host.root]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.stderr.startswith("casfs: error: casfs is not installed")
 
 
 def test_metrics_stay_on_loopback_unless_exposed():
