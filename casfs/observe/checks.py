@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -121,15 +120,6 @@ def check_store(url: str) -> Finding:
     return Finding("store", "ok", f"{store.url} answers")
 
 
-def _ask_daemon(cache_dir: Path) -> Any:
-    # The client waits for ever, and a daemon that hangs is among the things to find.
-    socket.setdefaulttimeout(DAEMON_SECONDS)
-    try:
-        return Client(cache_dir, start=False).call("stats")
-    finally:
-        socket.setdefaulttimeout(None)
-
-
 def judge_daemon(stats: Any) -> Finding:
     daemon = stats["daemon"]
     running = f"casfs {daemon['version']} runs as process {daemon['holder_pid']}"
@@ -150,7 +140,7 @@ def judge_daemon(stats: Any) -> Finding:
 def check_daemon(cache_dir: Path) -> tuple[Finding, bool | None]:
     """Also return what the daemon knows about resend."""
     try:
-        stats = _ask_daemon(cache_dir)
+        stats = Client(cache_dir, start=False, timeout=DAEMON_SECONDS).call("stats")
     except (NoDaemon, NotADirectoryError):
         return Finding("daemon", "ok", "not running; `casfs mount` starts one"), None
     except TimeoutError:
