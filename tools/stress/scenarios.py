@@ -140,7 +140,8 @@ def _mount_and_read(site: Site, name: str, number: int) -> Path:
     """Both modes in turn, with and without a writable layer."""
     mount = site.mount(name, ("kernel", "fuse")[number % 2], rw=number % 4 > 1)
     with contextlib.closing(OpenFile(mount / f"file{number % 5}")) as file:
-        if not file.is_right(0, 65536, mapped=number % 3 == 0):
+        # Not by mmap: a page fault keeps the GIL, and the proxy that must answer it runs in this process.
+        if not file.is_right(0, 65536, mapped=False):
             raise RuntimeError(f"{file.name} in {mount} has a wrong byte")
     return mount
 
