@@ -10,7 +10,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -29,6 +29,7 @@ SYNCED = 0o444
 """A whole file's mode says whether its bytes are known to have reached the disk."""
 KEPT_SHARE = 0.75
 """Whole files that cannot be evicted stop here, which leaves room for the windows of images larger than the cache."""
+_MAX_VECTOR = 1024
 
 log = structlog.get_logger()
 
@@ -111,8 +112,7 @@ class Disk:
         number = next(self.numbers)
         pieces = encode_segment(chunks)
         table = [(digest, len(stored)) for digest, stored in chunks.items()]
-        size = sum(map(len, pieces))
-        if not self._write(number, size, pieces if size // len(pieces) > 1 << 16 else [b"".join(pieces)]):
+        if not self._write(number, sum(map(len, pieces)), pieces):
             return False
         with self.lock:
             if number in self.ledger:
@@ -201,13 +201,27 @@ class Disk:
             self.evict(self.used - min(2 * space, 64 << 20))
 
 
+def _batches(pieces: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Joining pieces would touch fresh memory, which costs as much as writing them."""
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece)
+        if size >= 2 << 20 or len(batch) == _MAX_VECTOR:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
 def _write_new(path: str, pieces: Iterable[bytes]) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, UNSYNCED)
     try:
-        for piece in pieces:
-            rest = memoryview(piece)
-            while rest:
-                rest = rest[os.write(descriptor, rest) :]
+        for batch in _batches(pieces):
+            # Only a full disk makes a write short, and the second attempt then says so.
+            if (written := os.writev(descriptor, batch)) < sum(map(len, batch)):
+                rest = memoryview(b"".join(batch))[written:]
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
     except BaseException:
         os.unlink(path)
         raise

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from cache_tiers.shared import SharedTier
 
 # A flight starts while fewer than this many are under way. They also bound the memory that downloads take.
-_LANES = {Why.DEMAND: 20, Why.READAHEAD: 8, Why.PROFILE: 5, Why.GUESS: 4, Why.WARM: 8, Why.FILL: 3}
+_LANES = {Why.DEMAND: 20, Why.READAHEAD: 5, Why.PROFILE: 5, Why.GUESS: 4, Why.WARM: 8, Why.FILL: 3}
 # While a container waits, background work takes only what one connection cannot use of the link.
 _LANES_BESIDE_DEMAND = 3
 _MAX_HEDGES = 4

@@ -8,6 +8,11 @@ from cache_tiers.digest import Digest
 
 # What Python spends on an entry beside its bytes.
 _OVERHEAD = 400
+_PASSING = 8 << 20
+
+
+def _cost(data: bytes) -> int:
+    return len(data) + _OVERHEAD
 
 
 class Memory:
@@ -16,20 +21,24 @@ class Memory:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._lock = threading.Lock()
-        self._chunks: cachetools.LRUCache[bytes, bytes] = cachetools.LRUCache(limit, lambda data: len(data) + _OVERHEAD)
+        passing = min(limit // 8, _PASSING)
+        self._chunks: cachetools.LRUCache[bytes, bytes] = cachetools.LRUCache(limit - passing, _cost)
+        self._passing: cachetools.LRUCache[bytes, bytes] = cachetools.LRUCache(passing, _cost)
 
     @property
     def used(self) -> int:
-        return int(self._chunks.currsize)
+        return int(self._chunks.currsize + self._passing.currsize)
 
     def get(self, digest: Digest) -> bytes | None:
         with self._lock:
-            return self._chunks.get(digest)
+            return self._chunks.get(digest) or self._passing.get(digest)
 
-    def put(self, digest: Digest, data: bytes) -> None:
-        if len(data) + _OVERHEAD <= self.limit:
+    def put(self, digest: Digest, data: bytes, passing: bool = False) -> None:
+        """Chunks that are `passing` have a small share of their own, so that one long read does not flush the rest."""
+        chunks = self._passing if passing and _cost(data) <= self._passing.maxsize else self._chunks
+        if _cost(data) <= chunks.maxsize:
             with self._lock:
-                self._chunks[digest] = data
+                chunks[digest] = data
 
     def has_stored(self, digest: Digest) -> bool:
         return digest + b"z" in self._chunks

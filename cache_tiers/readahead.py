@@ -7,6 +7,7 @@ MAX_AHEAD = 64 << 20
 _SLACK = 1 << 20
 # More than the kernel reads around one random access.
 _THRESHOLD = 640 << 10
+_STREAMING = 16 << 20
 _MAX_RUNS = 16
 
 
@@ -25,11 +26,14 @@ class Readahead:
         self._size = size
         self._most = min(room, MAX_AHEAD)
         self._runs: list[_Run] = []
+        self.streaming = False
+        """Whether the last read was far into a run, so that its chunks are unlikely to be read again soon."""
 
     def advise(self, offset: int, length: int) -> range:
         """Note a read, and return the bytes to fetch now, often none."""
         end = offset + length
         run = next((run for run in self._runs if abs(offset - run.position) <= _SLACK), None)
+        self.streaming = run is not None and run.length > _STREAMING
         if run is None:
             self._runs = [_Run(end, length, end), *self._runs[: _MAX_RUNS - 1]]
             return range(0)

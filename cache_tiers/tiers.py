@@ -58,7 +58,7 @@ class Tiers:
         """Return a chunk that is on this node, counting nothing. Any thread may call this."""
         return self.memory.get(digest) or self._from_segment(digest, size)
 
-    def cached(self, origin: Origin, row: int, in_file: InFile) -> bytes | None:
+    def cached(self, origin: Origin, row: int, in_file: InFile, passing: bool = False) -> bytes | None:
         """Return a chunk that a container asks for, if that needs no waiting."""
         start = time.monotonic()
         digest, size = origin.chunks.digest(row), origin.chunks.sizes[row]
@@ -69,13 +69,13 @@ class Tiers:
             return data
         counters.memory.misses += 1
         if data := self._from_file(digest, size, in_file) or self._from_segment(digest, size):
-            self.memory.put(digest, data)
+            self.memory.put(digest, data, passing)
             counters.disk.hit(time.monotonic() - start, size)
             return data
         counters.disk.misses += 1
         return None
 
-    async def demand(self, origin: Origin, row: int, window: bool) -> bytes:
+    async def demand(self, origin: Origin, row: int, window: bool, passing: bool = False) -> bytes:
         """Wait for a chunk that `cached` did not have. With `window`, its neighbours come in the same request."""
         start = time.monotonic()
         counters = self.counters
@@ -94,6 +94,7 @@ class Tiers:
             origin.note(start, "wait")
         (counters.shared if from_shared else counters.store).hit(waited)
         counters.shared.misses += not from_shared
+        self.memory.put(origin.chunks.digest(row), data, passing)
         return data
 
     async def obtain(self, origin: Origin, row: int, window: bool = False) -> Fetched:
@@ -162,7 +163,6 @@ class Tiers:
             await flight.done.wait()
             self._disown(digest)
             raise Damaged(f"{error} in {pack_key(flight.span.pack)}: run `casfs verify`") from error
-        self.memory.put(digest, data)
         return data, flight.from_shared
 
     def _request(self, origin: Origin, row: int, window: bool, direct: bool) -> None:

@@ -7,6 +7,4 @@ from casfs.node.image import Image
 
 def guess_neighbours(image: Image, row: int) -> None:
     """Packs are in path order, and a program that reads one file of a directory goes on to those near it."""
-    import os
-    for step in [int(x) for x in os.environ.get("X_STEPS", "1").split(":") if x]:
-        image.tiers.fetch(image.origin, window_rows(image.origin.locations, row, step), Why.GUESS)
+    image.tiers.fetch(image.origin, window_rows(image.origin.locations, row, 1), Why.GUESS)

@@ -4,7 +4,6 @@ import functools
 import struct
 import time
 from collections import Counter
-from collections.abc import Callable
 
 import cachetools
 import trio
@@ -20,6 +19,7 @@ from indexer.profiles import Profile
 # In a data file of this size a miss says little about the next read, so it fetches no window.
 _LARGE = 16 << 20
 _READAHEAD_FROM = 2 << 20
+_REQUEST = 7 << 20
 # The kernel's read-around differs a little from run to run. So many strays from a profile are fetched singly.
 _STRAYS = 6
 
@@ -53,7 +53,6 @@ class Image:
         self.demanded: set[int] = set()
         """Contents that were read through FUSE, and are worth making whole."""
         self.executables: set[int] = set()
-        self.found_executable: Callable[[int], None] = lambda row: None
         self._strays = 0
         self._readaheads: cachetools.LRUCache[int, Readahead] = cachetools.LRUCache(256)
 
@@ -83,26 +82,25 @@ class Image:
         self.last_read = time.monotonic()
         self.demanded.add(row)
         places = content.span(offset, length)
-        pieces = [content.head[offset : offset + length]] if offset < len(content.head) else []
+        pieces: list[bytes | memoryview] = (
+            [content.head[offset : offset + length]] if offset < len(content.head) else []
+        )
         ahead = self._ahead(row, content, offset, length)
+        passing = row in self._readaheads and self._readaheads[row].streaming
         for place in places:
             start = content.start(place)
-            data = self.tiers.cached(self.origin, content.rows[place], (content.digest, start))
+            data = self.tiers.cached(self.origin, content.rows[place], (content.digest, start), passing)
             if data is None:
                 window = self._wants_window(row, content, place)
                 if not window:
                     self.tiers.fetch(self.origin, content.rows[place : places.stop], Why.DEMAND)
-                data = await self._wait(content.rows[place], window, ahead)
-            pieces.append(data[max(offset - start, 0) : offset + length - start])
+                self._fetch_ahead(ahead)
+                data = await self.tiers.demand(self.origin, content.rows[place], window, passing)
+            pieces.append(memoryview(data)[max(offset - start, 0) : offset + length - start])
         self._fetch_ahead(ahead)
-        if offset == 0 and row not in self.executables and pieces and pieces[0].startswith(b"\x7fELF"):
+        if offset == 0 and row not in self.executables and pieces and pieces[0][:4] == b"\x7fELF":
             self.executables.add(row)
-            self.found_executable(row)
         return b"".join(pieces)
-
-    async def _wait(self, chunk: int, window: bool, ahead: list[int]) -> bytes:
-        self._fetch_ahead(ahead)
-        return await self.tiers.demand(self.origin, chunk, window)
 
     def _wants_window(self, row: int, content: FileContent, place: int) -> bool:
         if row in self.profiled and self._strays < _STRAYS:
@@ -124,7 +122,10 @@ class Image:
 
     def _fetch_ahead(self, rows: list[int]) -> None:
         if rows:
-            self.tiers.fetch(self.origin, rows, Why.READAHEAD)
+            # Even requests, as few as will do: each costs both ends some milliseconds of CPU.
+            size = sum(self.origin.locations.length[row] for row in rows)
+            count = max(round(size / _REQUEST), 1)
+            self.tiers.fetch(self.origin, rows, Why.READAHEAD, [size // count + 1] * count)
             rows.clear()
 
     def footprint(self) -> tuple[int, int]:

@@ -14,14 +14,14 @@ from tools.bench.programs import READ_ALL, TORCH, Command
 from tools.bench.rig import Rig, note
 
 
-def under_runc(rig: Rig, tag: str, command: Command, root: Path | None = None) -> Done:
+def under_runc(rig: Rig, tag: str, command: Command, root: Path | None = None, read_only: bool = True) -> Done:
     """Run a command with plain runc, in a reference image's unpacked tree or in `root`."""
     bundle = rig.bundle(tag)
     spec = json.loads((bundle / "config.json").read_text())
     spec["process"].update(args=command, terminal=False, rlimits=[])
     for capabilities in spec["process"]["capabilities"].values():
         capabilities.append("CAP_DAC_OVERRIDE")  # containerd and casfs give it; umoci does not
-    spec["root"] = {"path": str(root or bundle / "rootfs"), "readonly": True}
+    spec["root"] = {"path": str(root or bundle / "rootfs"), "readonly": read_only}
     # As under `casfs run`; setting up a network namespace would only slow the baseline.
     spec["linux"]["namespaces"] = [space for space in spec["linux"]["namespaces"] if space["type"] != "network"]
     with rig.scratch() as scratch:
@@ -38,6 +38,20 @@ def warm(rig: Rig, tag: str, command: Command) -> float:
     """Time one warm run. Jobs call this between their casfs runs, so that both sides see the same machine."""
     _fill_page_cache(rig, tag, command)
     return under_runc(rig, tag, command).seconds
+
+
+def warm_and_writable(rig: Rig, tag: str, command: Command) -> float:
+    """Time a warm run under a new writable layer, as a container has. Mounting and unmounting that are not timed."""
+    with rig.scratch() as scratch:
+        root, upper, work = (scratch / name for name in ("root", "upper", "work"))
+        for directory in (root, upper, work):
+            directory.mkdir()
+        options = f"lowerdir={rig.bundle(tag) / 'rootfs'},upperdir={upper},workdir={work},volatile"
+        run("mount", "-t", "overlay", "-o", options, "overlay", root)
+        try:
+            return under_runc(rig, tag, command, root, read_only=False).seconds
+        finally:
+            run("umount", root)
 
 
 class Pull(NamedTuple):

@@ -49,7 +49,11 @@ class Node:
         """Wait until the daemon has no background work left, and has stopped using the processor."""
 
         def cpu_seconds() -> float:
-            return sum(sum(process.cpu_times()[:2]) for process in self.processes())
+            total = 0.0
+            for process in self.processes():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    total += sum(process.cpu_times()[:2])
+            return total
 
         def idle() -> bool:
             before = cpu_seconds()

@@ -4,7 +4,7 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 
 from tools.bench import programs
-from tools.bench.baselines import containerd_pulls, warm
+from tools.bench.baselines import containerd_pulls, warm, warm_and_writable
 from tools.bench.jobs import job
 from tools.bench.node import Start, cold_start, empty_node
 from tools.bench.programs import TORCH, Command
@@ -45,8 +45,13 @@ def _add_containerd(rig: Rig, result: Result, starts: list[Start], at_least: flo
 
 @job("profile", "`import torch`, with a profile")
 def with_profile(rig: Rig, result: Result) -> None:
-    starts, warms = _beside_warm(rig, profiled_store(rig), APP, TORCH)
+    starts, warms, writable = [], [], []
+    for _ in range(rig.runs):
+        warms.append(warm(rig, "torch", TORCH))
+        starts.append(cold_start(rig, profiled_store(rig), APP, TORCH))
+        writable.append(warm_and_writable(rig, "torch", TORCH))
     result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.3)
+    result.ratio("time against warm with a writable layer", _seconds(starts), writable)
     _add_containerd(rig, result, starts, 6)
     _add_traffic(result, starts, requests=30, megabytes=70)
 
