@@ -2,11 +2,13 @@
 
 import functools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from cache_tiers.errors import Error
 
+_HALF_URL = r"(?i)(s3|https?):(?!//)"
 _PATHS = ("store", "cache_dir", "snapshotter", "snapshotter_root")
 
 
@@ -35,7 +37,7 @@ def from_file() -> dict[str, Any]:
     for key, value in values.items():
         if (name := key.replace("-", "_")) in found:
             raise Error(f"{path} sets {key!r} twice, in two spellings: remove one")
-        if name in _PATHS and isinstance(value, str) and (value := value.strip()) and "://" not in value:
+        if name in _PATHS and isinstance(value, str) and (value := value.strip()) and not re.match(r"\w+:", value):
             # Commands run in any directory, and must all mean the same place.
             value = str(path.absolute().parent / os.path.expanduser(value))
         if name in ("store", "cache_dir") and not (value and isinstance(value, str)):
@@ -52,6 +54,8 @@ def _data_dir() -> Path:
 
 def store_url(given: str | None) -> str:
     url = str(given or from_file().get("store") or _data_dir() / "store").strip()
+    if re.match(_HALF_URL, url):
+        raise Error(f"the store {url!r} lacks a slash: a URL starts like s3://, and a directory can start with ./")
     return url if "://" in url else os.path.realpath(os.path.expanduser(url))
 
 
