@@ -52,7 +52,7 @@ class Cri(servers.Containerd):
 
     def call(self, method: str, request: Any, response_type: Any = _messages.Empty) -> Any:
         with grpc.insecure_channel(f"unix:{self.socket}") as channel:
-            call = channel.unary_unary(f"/runtime.v1.{method}")
+            call: Any = channel.unary_unary(f"/runtime.v1.{method}")
             return response_type.FromString(call(request.SerializeToString(), timeout=600))
 
     def images(self) -> list[str]:

@@ -56,7 +56,8 @@ class Caching:
             if not (everything or opened.profile or saved):
                 found.warnings.append(f"{name} has no profile, so only its index was fetched: add --all, or record one")
             if pin:
-                await node.pins.add(Pin(opened.store_url, name, [each.index.digest for each in images], size))
+                rows = None if everything else sorted({row for plan in plans for row in plan.rows})
+                await node.pins.add(Pin(opened.store_url, name, [each.index.digest for each in images], size, rows))
             fetched = sum(each.origin.fetched for each in images) - before
             return await self._describe(opened) | {"image": name, "fetched": fetched, "warnings": found.warnings}
 

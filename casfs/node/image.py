@@ -44,6 +44,7 @@ class Image:
         self.users = 0
         """Mounts, pins and work under way. While there are any, its whole files are not evicted."""
         self.pinned = False
+        self.pinned_keys: frozenset[int] = frozenset()
         self.erofs_checked = False
         self.tasks: dict[str, trio.CancelScope] = {}
         self.warnings: list[str] = []

@@ -45,8 +45,10 @@ class Holdings:
         return Need.KEPT if held else Need.LOOSE
 
     def of_chunks(self, keys: Iterable[int]) -> Need:
-        holders = [image for image in self._open() if not image.chunk_keys.isdisjoint(keys)]
-        return max((Need.KEPT if image.pinned else Need.RUNNING for image in holders), default=Need.LOOSE)
+        images = self._open()
+        if any(not image.pinned_keys.isdisjoint(keys) for image in images):
+            return Need.KEPT
+        return Need.RUNNING if any(not image.chunk_keys.isdisjoint(keys) for image in images) else Need.LOOSE
 
     def of_document(self, name: str) -> Need:
         digest = name[:64]

@@ -168,8 +168,12 @@ class Node:
             if generation != self.disk.generation:
                 generation, quiet_since = self.disk.generation, now
             if now > synced + _CHORES_AT_LEAST_EVERY or (self.disk.unsynced and now > quiet_since + 5):
-                await self.flush()
-                await self.pins.restore(from_disk=False)
+                try:
+                    await self.flush()
+                    await self.pins.restore(from_disk=False)
+                except Exception:
+                    self.counters.errors["internal"] += 1
+                    log.exception("a chore failed")
                 synced = time.monotonic()
 
     async def flush(self) -> None:

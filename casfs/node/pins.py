@@ -8,6 +8,7 @@ import structlog
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.errors import Error
 from cache_tiers.formats import Format
+from cache_tiers.segments import chunk_key
 from casfs import records
 from casfs.node.image import Image
 from casfs.node.library import Library
@@ -22,9 +23,17 @@ class Pin(msgspec.Struct, frozen=True):
     """The image, then those of its checkpoints."""
     size: int
     """The disk space that it was expected to take."""
+    rows: list[int] | None = None
+    """The image's chunks that are pinned, or None for all."""
 
 
 PIN = Format("pin", 1, Pin)
+
+
+def _pinned_keys(pin: Pin, image: Image) -> frozenset[int]:
+    if pin.rows is None or image.index.digest != pin.digests[0]:
+        return image.chunk_keys
+    return frozenset(chunk_key(image.index.chunks.digest(row)) for row in pin.rows)
 
 
 class Pins:
@@ -76,7 +85,9 @@ class Pins:
     def _replace(self, key: tuple[str, str], images: list[Image]) -> None:
         old, self._images[key] = self._images.get(key, []), images
         for image in [*old, *images]:
-            image.pinned = any(image in held for held in self._images.values())
+            pins = [self.pins[each] for each, held in self._images.items() if image in held]
+            image.pinned = bool(pins)
+            image.pinned_keys = frozenset().union(*(_pinned_keys(pin, image) for pin in pins))
         for image in old:
             image.tiers.disk.reconsider()
             self._library.release(image)

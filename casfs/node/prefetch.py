@@ -100,7 +100,7 @@ class _Maker:
 
     def advance(self) -> bool:
         """Make the files whose chunks have arrived. Return False if some were put off for more urgent work. Blocks."""
-        waiting = []
+        waiting: list[tuple[int, FileContent]] = []
         for done, (turn, content) in enumerate(self._pending):
             # While the container is loading a large file, the cores are better spent on that than on what comes later.
             loading = [self._order[row] for row in list(self._image.pushing) if row in self._order]

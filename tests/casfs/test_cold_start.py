@@ -188,3 +188,13 @@ def test_commands_that_only_talk_to_the_daemon_import_nothing_heavy(command):
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"boto3", "botocore", "pyfuse3", "indexer", "trio"}
+
+
+def test_a_pinned_profile_does_not_pin_what_else_the_image_reads(profiled, make_node):
+    other = make_node(profiled.store, env={"CASFS_CACHE_SIZE": "20M"})
+    other("warm", "app:1", "--pin")
+    other("run", "app:1", "--", "sh", "-c", "cat /app/weights >/dev/null")
+    assert other.stats()["evictions"] > 0
+    assert other.json("warm", "app:1")["fetched"] == 0
+    [image] = other.json("cache", "ls")["images"]
+    assert image["pinned"]

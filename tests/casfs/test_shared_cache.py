@@ -59,7 +59,7 @@ def test_a_second_node_reads_from_the_cache_and_a_third_outlives_it(read_on_new_
 
 def test_poisoned_blocks_never_reach_a_reader_and_are_dropped(read_on_new_node, admin):
     read_on_new_node()
-    poison = {key: bytes(admin.strlen(key)) for key in admin.keys()}
+    poison = {key: bytes(admin.strlen(key)) for key in admin.scan_iter()}
     admin.mset(poison)
     read_on_new_node()
     assert len(poison) > 30
