@@ -1,4 +1,4 @@
-"""The index: an image's flattened tree, its files' digests and chunks, and its config, read in place from packed tables.
+"""The index: an image's flattened tree, its files' chunks, and its config, read in place from packed tables.
 
 Inodes are numbered from 0, the root. A *content* is one distinct run of file bytes; files with equal bytes share it.
 """
