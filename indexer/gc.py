@@ -62,8 +62,8 @@ class Report(msgspec.Struct):
 def collect(store: Store, *, grace: float = GRACE, dry_run: bool = False) -> Report:
     # Taking a lease would create a mistyped directory.
     list(store.list(marks.COLLECTORS))
-    with ThreadPoolExecutor(8) as pool, contextlib.ExitStack() as stack:
-        lease = None if dry_run else stack.enter_context(_only_collector(store))
+    # The lease must outlast the pool: a pass that fails still has deletions under way, which writers must wait for.
+    with contextlib.nullcontext() if dry_run else _only_collector(store) as lease, ThreadPoolExecutor(8) as pool:
         return _Pass(store, pool, grace, lease).run()
 
 

@@ -13,7 +13,7 @@ A pass also spares what was marked after a running writer began, so a writer tha
 import contextlib
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import get_args
 
@@ -24,7 +24,7 @@ from cache_tiers.errors import Damaged, Error, NotFound
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import Store
 from indexer.documents import Part, image_key
-from indexer.leases import Lease, in_force
+from indexer.leases import EXPIRY, Lease, in_force
 
 MARKS_KEY = "gc/marks"
 COLLECTORS = "gc/collectors/"
@@ -67,11 +67,12 @@ def running_collectors(store: Store, now: float) -> set[str]:
 
 
 class Writer:
-    def __init__(self, store: Store, lease: Lease, marks: Marks) -> None:
+    def __init__(self, store: Store, lease: Lease, marks: Marks, warn: Callable[[str], None]) -> None:
         self.marked_packs = marks.packs()
         """Packs not to reuse."""
         self._store = store
         self._lease = lease
+        self._warn = warn
         self._claims = Claims(marks.passes)
         self._lock = threading.Lock()
 
@@ -89,7 +90,7 @@ class Writer:
         if not keys.isdisjoint(load_marks(self._store).keys):
             self._outwait_collectors()
         with ThreadPoolExecutor(16) as pool:
-            return [key for key, there in zip(needed, pool.map(self._exists, needed), strict=True) if not there]
+            return [key for key, there in zip(needed, pool.map(self._store.exists, needed), strict=True) if not there]
 
     def confirm(self) -> None:
         """Call just before publishing a name."""
@@ -101,22 +102,17 @@ class Writer:
     def _outwait_collectors(self) -> None:
         # One that starts from now on sees the claim.
         running = running_collectors(self._store, self._lease.store_time())
+        if running:
+            self._warn(f"waiting for a running gc to end; if it was killed, for up to {EXPIRY / 60:.0f} minutes")
         while running:
             time.sleep(_POLL)
             running &= running_collectors(self._store, self._lease.store_time())
 
-    def _exists(self, key: str) -> bool:
-        try:
-            self._store.stat(key)
-        except NotFound:
-            return False
-        return True
-
 
 @contextlib.contextmanager
-def writing(store: Store) -> Iterator[Writer]:
+def writing(store: Store, warn: Callable[[str], None] = lambda message: None) -> Iterator[Writer]:
     """Enclose a whole run, from its first look at the store until its name is published."""
     marks = load_marks(store)
     lease = Lease(store, WRITERS)
     with lease.held(WRITER.encode(Claims(marks.passes))):
-        yield Writer(store, lease, marks)
+        yield Writer(store, lease, marks, warn)

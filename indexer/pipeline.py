@@ -1,7 +1,7 @@
 """From a source to a published image. The order is packs, index, name, so a run that stops early changes no name."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -15,9 +15,8 @@ from indexer.index import Index
 from indexer.mend import mend_store
 from indexer.soundness import Soundness
 from indexer.sources.base import Source, SourceImage
+from indexer.sources.options import Warn
 from indexer.summary import Progress, Summary
-
-Warn = Callable[[str], None]
 
 _THREADS = 24
 
@@ -41,7 +40,7 @@ def index_source(
     """Store every image of the source, and only then name them. Return each platform's index digest."""
     digests: dict[str, Digest] = {}
     summary = Summary()
-    with marks.writing(store) as writer:
+    with marks.writing(store, warn) as writer:
         for image in source.images:
             similar = _previous(store, ref, image.platform)
             stored = store_image(
@@ -73,7 +72,7 @@ def store_image(
     A caller that goes on to publish something that points to the image passes its `writer`, to keep gc away until then.
     """
     progress = progress or Progress()
-    with contextlib.nullcontext(writer) if writer else marks.writing(store) as writer, _threads() as pool:
+    with contextlib.nullcontext(writer) if writer else marks.writing(store, warn) as writer, _threads() as pool:
         soundness = Soundness(store, pool, writer.marked_packs, thorough=repair)
         same = pool.submit(lambda: None if repair else known.known_image(store, pool, image))
         records = known.known_layers(store, pool, soundness, image.layers)

@@ -1,12 +1,11 @@
 """Writes an image's objects once its packs are stored: claimed from gc first, and each after what it points to."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable
 from concurrent.futures import Executor
 
 from cache_tiers.digest import Digest
-from cache_tiers.errors import NotFound, Unavailable
+from cache_tiers.errors import Unavailable
 from cache_tiers.layout import LocationTables
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.base import Store
@@ -24,7 +23,7 @@ def publish_built(store: Store, pool: Executor, writer: Writer, built: Built) ->
     old = {layer_key(record.diff_id): record for record in built.old_records}
     new = {layer_key(record.diff_id): record for record in built.new_records}
     packs = _pack_keys(built.locations.tables, [*old.values(), *new.values()])
-    existed = pool.submit(_exists, store, image_key(digest, "index"))
+    existed = pool.submit(store.exists, image_key(digest, "index"))
     missing = writer.claim(digest, [*packs, *old], [*new, *built.witnesses, *_chain_keys(built.index)])
     if lost := packs.intersection(missing):
         raise Unavailable(f"{min(lost)} has just vanished from {store.url}, and no name has changed: index this again")
@@ -70,9 +69,3 @@ def _pack_keys(locations: LocationTables, records: Iterable[LayerRecord]) -> set
 
 def _chain_keys(index: Index) -> list[str]:
     return [chain_key(chain_id) for chain_id in chain_ids(index.tables.diff_ids)]
-
-
-def _exists(store: Store, key: str) -> bool:
-    with contextlib.suppress(NotFound):
-        return bool(store.stat(key))
-    return False

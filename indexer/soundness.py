@@ -13,6 +13,15 @@ from cache_tiers.packs import Location, pack_key
 from cache_tiers.stores.base import Store
 
 
+def read_pack(store: Store, pack: Digest) -> tuple[int, bool]:
+    """Return a pack's size, and whether its bytes match its name."""
+    hasher, size = blake3(), 0
+    for piece in store.stream(pack_key(pack)):
+        hasher.update(piece)
+        size += len(piece)
+    return size, hasher.digest() == pack
+
+
 class Soundness:
     """A pack is sound when it exists and gc has not marked it; if `thorough`, its bytes must also match its name.
 
@@ -40,8 +49,7 @@ class Soundness:
 
     def holds_all(self, locations: Locations) -> bool:
         self.check_soon(locations.packs)
-        last_rows = {locations.pack[row]: row for row in locations.order}
-        return all(self.holds(locations[row]) for row in last_rows.values())
+        return all(self.holds(Location(pack, 0, locations.extent(pack))) for pack in locations.packs)
 
     def _measure(self, pack: Digest) -> int:
         """Return the pack's size, or 0 if it is not sound."""
@@ -50,10 +58,7 @@ class Soundness:
         try:
             if not self._thorough:
                 return self._store.stat(pack_key(pack)).size
-            hasher, size = blake3(), 0
-            for piece in self._store.stream(pack_key(pack)):
-                hasher.update(piece)
-                size += len(piece)
+            size, intact = read_pack(self._store, pack)
         except (NotFound, Damaged):
             return 0
-        return size if hasher.digest() == pack else 0
+        return size if intact else 0

@@ -8,7 +8,6 @@ from concurrent.futures import Executor
 from typing import Literal, NamedTuple
 
 import msgspec
-from blake3 import blake3
 
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound, Unsupported
@@ -20,6 +19,7 @@ from indexer.documents import decode_erofs, image_key, load_index, load_location
 from indexer.index import Index
 from indexer.layers import LayerRecord, layer_key, load_layer
 from indexer.profiles import PROFILE
+from indexer.soundness import read_pack
 
 Part = Literal["files", "layer", "profile", "metadata"]
 
@@ -128,14 +128,11 @@ class Verifier:
         try:
             if self._quick:
                 return self._store.stat(pack_key(pack)).size
-            hasher, size = blake3(), 0
-            for piece in self._store.stream(pack_key(pack)):
-                hasher.update(piece)
-                size += len(piece)
+            size, intact = read_pack(self._store, pack)
         except (NotFound, Damaged) as error:
             self._pack_faults[pack] = "the pack is missing" if isinstance(error, NotFound) else str(error)
             return 0
-        if hasher.digest() != pack:
+        if not intact:
             self._pack_faults[pack] = "the pack does not match its digest"
         return size
 

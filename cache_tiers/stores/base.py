@@ -44,6 +44,13 @@ class Store(ABC):
     @abstractmethod
     def stat(self, key: str) -> ObjectInfo: ...
 
+    def exists(self, key: str) -> bool:
+        try:
+            self.stat(key)
+        except NotFound:
+            return False
+        return True
+
     @abstractmethod
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
         """Yield every object under `prefix`, which is empty or ends in a slash."""

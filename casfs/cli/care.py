@@ -1,6 +1,7 @@
 """`casfs rm`, `gc` and `verify`: the care of a store."""
 
 import re
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -70,6 +71,8 @@ def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> f
 @json_option
 def gc(grace: float, dry_run: bool, store: str, as_json: bool) -> None:
     """Mark what no image needs, and delete what an earlier run marked. Safe beside running indexers."""
+    # Unwinding gives the lease back, which would otherwise hold up the next gc until it expired.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     report = collect(open_store(store), grace=grace, dry_run=dry_run)
     if as_json:
         print_json(msgspec.to_builtins(report))

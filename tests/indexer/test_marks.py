@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import shutil
 import threading
 import types
@@ -24,11 +23,6 @@ SOURCES = {
     "an image on the same layer": [OLD, layer(file("new", noise(1)))],
     "the same chunks in another layer": [layer(file("moved", noise(0)))],
 }
-
-
-@pytest.fixture(autouse=True)
-def _no_fsync(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture
@@ -106,6 +100,37 @@ def test_a_pass_that_dies_at_any_point_is_finished_by_the_next(dead):
         age(store, 1)
         collect(store, grace=0)
         assert keys(store) == {marks.MARKS_KEY}
+
+
+def test_a_pass_that_fails_keeps_its_lease_until_its_other_deletions_have_ended(dead, monkeypatch):
+    collect(dead, grace=0)
+    begun, released, leased = threading.Event(), threading.Event(), []
+    delete = dead.delete
+
+    def uneven_delete(key):
+        if key.endswith("/erofs"):
+            begun.wait(10)
+            raise Error("refused")
+        if key.endswith("/index"):
+            begun.set()
+            leased.append(not released.wait(0.3))
+        delete(key)
+        if key.startswith(marks.COLLECTORS):
+            released.set()
+
+    monkeypatch.setattr(dead, "delete", uneven_delete)
+    with pytest.raises(Error, match="refused"):
+        collect(dead, grace=0)
+    assert (leased, released.is_set()) == ([True], True)
+
+
+def test_a_writer_says_why_it_waits(dead):
+    collect(dead, grace=0)
+    dead.put(collector := marks.COLLECTORS + "a" * 32, b"")
+    said = []
+    with marks.writing(dead, lambda message: (said.append(message), dead.delete(collector))) as writer:
+        assert writer.claim(bytes(32), keys(dead, "layers/")) == []
+    assert said == ["waiting for a running gc to end; if it was killed, for up to 10 minutes"]
 
 
 def test_a_killed_writer_holds_gc_back_only_until_its_lease_expires(dead):

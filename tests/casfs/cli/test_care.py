@@ -8,6 +8,8 @@ from cache_tiers.stores.opener import open_store
 from indexer.documents import image_key, load_index, load_locations
 from tests.support.care import add_image, add_profile, keys, noise, problems
 from tests.support.layers import file, hardlink, layer, oci_image, whiteout
+from tools import servers
+from tools.faults import Fault, faulty_proxy
 
 BASE = layer(file("a", noise(1)), hardlink("a\x1b[2J", "a"), file("b", noise(2)))
 
@@ -76,6 +78,16 @@ def test_rm_and_gc_on_s3(make_node, s3_store, tmp_path):
     assert node.json("gc", "--grace", "0s")["deleted"]["packs"] == 1
     assert len(keys(store, "packs/")) == 1
     assert not problems(store)
+
+
+def test_a_terminated_gc_gives_its_lease_back(make_node, minio, s3_store):
+    with faulty_proxy(minio.port) as proxy:
+        proxy.only, proxy.rates, proxy.stall = "gc/marks", {Fault.STALL: 1}, 120
+        process = make_node(s3_store, servers.S3(proxy.port).env).start("gc")
+        servers.wait_until(lambda: proxy.count("GET", "gc/marks"), "the pass to begin")
+        process.terminate()
+        assert process.wait(30) == 143
+    assert keys(open_store(s3_store), "gc/") == set()
 
 
 @pytest.mark.parametrize("grace", ["30", "1m", "-1d"])
