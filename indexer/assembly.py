@@ -11,7 +11,7 @@ from cache_tiers.digest import Digest
 from cache_tiers.layout import LOCATIONS, ChunkTable, Locations
 from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
-from indexer import scatter
+from indexer import limits, scatter
 from indexer.build import build_image
 from indexer.chunking import cut_file
 from indexer.documents import ImageDocuments, decode_locations
@@ -105,7 +105,11 @@ class Assembly:
         return {hook_key(chunk): data for chunk in self._intake.hooks}
 
     def _read_layers(self, layers: list[Layer], known: list[LayerRecord | None]) -> list[list[Entry]]:
-        stack = [self._entries(layer, record) for layer, record in zip(layers, known, strict=True)]
+        stack, count = [], 0
+        for layer, record in zip(layers, known, strict=True):
+            stack.append(self._entries(layer, record))
+            count += len(stack[-1])
+            limits.ENTRIES.check(count, f"the image, up to {layer.label},")
         self._verified.clear()
         self._intake.finish()
         for layer, entries in zip(layers, stack, strict=True):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from indexer import limits
 from indexer.entries import Entry, Kind
 
 ACL_ACCESS = b"system.posix_acl_access"
@@ -20,8 +21,6 @@ _ACL_RULE = struct.Struct("<HHI")
 _OWNER, _USER, _OWNING_GROUP, _GROUP, _MASK, _OTHER = 1, 2, 4, 8, 16, 32
 _NO_ID = 0xFFFFFFFF
 _CAPABILITY_SIZES = {2: 20, 3: 24}
-_MAX_NAME = 255
-_MAX_VALUE = 0xFFFF
 
 
 class _Refused(Exception):
@@ -50,7 +49,7 @@ def _stored_value(entry: Entry, name: bytes, value: bytes) -> bytes | None:
     space, _, rest = name.partition(b".")
     if space == b"trusted":
         raise _Refused("a trusted.* xattr, which only the host may set")
-    if len(name) > _MAX_NAME or len(value) > _MAX_VALUE:
+    if len(name) > limits.XATTR_NAME_BYTES.most or len(value) > limits.XATTR_VALUE_BYTES.most:
         raise _Refused("an xattr whose name or value is too long")
     if name in (ACL_ACCESS, ACL_DEFAULT):
         return _acl(entry, name, value)

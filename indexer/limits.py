@@ -19,7 +19,9 @@ class Limit(NamedTuple):
 
 
 ENTRIES = Limit(2_000_000, "entries")
-"""In one layer, and in the merged tree."""
+"""In all layers together, as they are all in memory until they are merged; and in the merged tree."""
+TAR_ENTRIES = Limit(1_000_000, "entries")
+"""A tar does not state its count, so the time that a refusal takes is in proportion to this."""
 PATH_BYTES = Limit(4096, "bytes in a path")
 NAME_BYTES = Limit(255, "bytes in a file name")
 PATH_DEPTH = Limit(256, "components in a path")

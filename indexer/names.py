@@ -117,13 +117,17 @@ def list_names(store: Store) -> list[ImageRef]:
     return sorted(ref_of_key(info.key) for info in store.list("names/"))
 
 
+def check_nameable(ref: ImageRef) -> None:
+    if ref.digest is not None:
+        raise Error(f"cannot name an image {ref}: the digest follows from its content, so give NAME[:TAG]")
+
+
 def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest]) -> None:
     """Point these platforms of a name at these images. Its other platforms stay, as matrix builds need.
 
     An image for any platform replaces all others, and is replaced by any other.
     """
-    if ref.digest is not None:
-        raise Error(f"cannot name an image {ref}: the digest follows from its content, so give NAME[:TAG]")
+    check_nameable(ref)
     wanted = {normalise(platform): digest for platform, digest in platforms.items()}
     _record(store, ref, wanted, _current(store, ref))
 

@@ -1,7 +1,6 @@
 """`casfs images`, `inspect` and `diff`: looking at a store, with no daemon."""
 
 import collections
-import contextlib
 import json
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -63,8 +62,7 @@ def _rows_of(store: Store, ref: names.ImageRef) -> list[dict[str, Any]]:
         for listed in rows:
             digest = head.platforms[listed["platform"]]
             listed["size"] = load_index(store, digest).tables.size
-            with contextlib.suppress(NotFound):
-                listed["profile"] = bool(store.stat(image_key(digest, "profile")))
+            listed["profile"] = store.exists(image_key(digest, "profile"))
     except (NotFound, Damaged, Unsupported) as error:
         warn(f"{ref}: {error}")
     return rows
@@ -122,7 +120,7 @@ def _describe(store: Store, index: Index) -> dict[str, Any]:
         "chunks": len(index.chunks),
         "packs": len(locations.packs),
         "layers": index.tables.diff_ids,
-        "config": json.loads(index.tables.config or "{}"),
+        "config": json.loads(index.tables.config.decode("utf-8-sig", errors="replace") or "{}"),
         "profile": profile
         and {
             "commands": profile.commands,

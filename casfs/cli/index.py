@@ -15,7 +15,7 @@ import click
 from cache_tiers.digest import format_digest
 from cache_tiers.errors import Error
 from casfs.cli.options import json_option, store_option
-from casfs.cli.output import print_json, size, warn
+from casfs.cli.output import print_json, printable, size, warn
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -55,14 +55,15 @@ def index(
     gc.set_threshold(100_000, 50, 100)
     from cache_tiers.stores.opener import open_store
     from casfs.cli.index_progress import choose_progress
-    from indexer.names import parse_image
+    from indexer.names import check_nameable, parse_image
     from indexer.pipeline import index_source
     from indexer.sources.opener import SourceOptions, open_source
 
     ref = None if image is None else parse_image(image)
-    if ref and ref.digest:
-        raise Error(f"cannot name an image {ref}: the digest follows from its content, so give NAME[:TAG]")
+    if ref:
+        check_nameable(ref)
     target = open_store(store)
+    _check_store_is_outside(source, target.url)
     with open_source(source, SourceOptions(platform, all_platforms, plain_http, ca_file, auth_file, warn)) as opened:
         try:
             ref = ref or parse_image(opened.default_name or "")
@@ -79,12 +80,19 @@ def index(
         return
     for name, digest in platforms.items():
         click.echo(f"{ref} {name} {digest}")
+    # The store is named because a job that has lost its CASFS_STORE succeeds too, into the default one.
     click.echo(
         f"read {size(summary.bytes_read)}; files: {size(summary.bytes_new)} new, {size(summary.bytes_shared)} shared; "
-        f"added {size(summary.bytes_added)} to the store in {seconds:.1f} s"
+        f"added {size(summary.bytes_added)} to {printable(target.url)} in {seconds:.1f} s"
     )
     if summary.images_mended:
         click.echo(f"other images mended: {summary.images_mended}")
+
+
+def _check_store_is_outside(source: str, store: str) -> None:
+    scheme, _, folder = source.strip().partition(":")
+    if scheme == "path" and folder and Path(store).is_relative_to(os.path.realpath(os.path.expanduser(folder))):
+        raise Error(f"the store {store} lies inside {folder}, and would index itself: give a --store outside it")
 
 
 def _stop(number: int, frame: object) -> NoReturn:

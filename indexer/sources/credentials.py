@@ -78,8 +78,13 @@ def _auth_files(options: SourceOptions) -> Iterator[tuple[str, bytes]]:
         try:
             data = Path(path).read_bytes()
         except OSError as error:
-            raise Error(f"cannot read the auth file {path}: {error.strerror}: check the path and its mode") from error
-        yield path, data
+            problem = f"cannot read the auth file {path}: {error.strerror}: check the path and its mode"
+            if options.auth_file:
+                raise Error(problem) from error
+            # `sudo docker login` leaves such a file, and a public image needs none.
+            options.warn(problem)
+        else:
+            yield path, data
 
 
 def _scope(key: str) -> str:

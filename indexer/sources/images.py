@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -13,6 +14,9 @@ from indexer.sources.blob_layer import BlobLayer, check_digest
 from indexer.sources.blocks import Blocks
 from indexer.sources.manifests import CONFIG_TYPES, Config, Descriptor, Manifest, parse, read_whole, valid_digest
 from indexer.sources.options import SourceOptions, Warn
+
+# A platform becomes part of a key in the store, and is printed.
+_LINUX = re.compile(r"linux(?:/[a-z0-9_.-]{1,40}){1,2}")
 
 
 class Blobs(ABC):
@@ -61,10 +65,10 @@ def select(offers: Iterable[Offer], label: str, options: SourceOptions) -> list[
     linux: dict[str, Offer] = {}
     others: set[str] = set()
     for offer in offers:
-        if offer.platform == platforms.ANY or offer.platform.startswith("linux/"):
+        if offer.platform == platforms.ANY or _LINUX.fullmatch(offer.platform):
             linux.setdefault(offer.platform, offer)
         else:
-            others.add(offer.platform)
+            others.add(offer.platform[:80])
     if not linux:
         held = f"is for {', '.join(sorted(others))}" if others else "holds no container image"
         raise Unsupported(f"{label} {held}: name a Linux container image")

@@ -72,7 +72,10 @@ def docker_source(files: Files, tag: str | None, stem: str | None, options: Sour
     if len({each.config for each in found}) > 1 and len({tuple(each.repo_tags or []) for each in found}) > 1:
         raise _ambiguous(files.label, [each.repo_tags or [] for each in found])
     limits.MANIFESTS.check(len(found), files.label)
-    images = select((_offer(files, each, options) for each in found), files.label, options)
+    offers = [_offer(files, each, options) for each in found]
+    if len({offer.platform for offer in offers}) < len({each.config for each in found}):
+        raise _ambiguous(files.label, [])
+    images = select(offers, files.label, options)
     names = [name for name in found[0].repo_tags or [] if not tag or same_name(name, tag)]
     return Source(familiar_name(names[0]) if names else stem, images)
 
@@ -115,7 +118,9 @@ def _missing(label: str, tag: str, names: list[list[str]]) -> NoReturn:
 
 
 def _ambiguous(label: str, names: list[list[str]]) -> Error:
-    return Error(f"{label} holds several images: add :NAME to the source, with one of {_listing(names)}")
+    if listing := _listing(names):
+        return Error(f"{label} holds several images: add :NAME to the source, with one of {listing}")
+    return Error(f"{label} holds several images that no name tells apart: save them one at a time")
 
 
 def _listing(names: list[list[str]]) -> str:

@@ -61,7 +61,7 @@ class TarReader:
                 entry, stored, body = self._read_entry(*found)
                 count += 1
                 unpacked += entry.size
-                limits.ENTRIES.check(count, self._label)
+                limits.TAR_ENTRIES.check(count, self._label)
                 limits.UNPACKED_BYTES.check(unpacked, self._label)
                 _apply_whiteout(entry)
                 yield entry, body if entry.size else None

@@ -6,7 +6,7 @@ import pytest
 
 from cache_tiers.errors import Damaged, Error
 from cache_tiers.packs import PACK_SIZE, pack_key
-from indexer import intake, marks, packing
+from indexer import intake, limits, marks, packing
 from indexer.pipeline import store_image
 from indexer.sources.opener import SourceOptions, open_source
 from tests.support.indexing import MIB, WatchedStore, files_of, index_into, load_image, noise, read_files
@@ -90,6 +90,21 @@ def test_a_layer_listed_twice_is_read_once_and_applied_twice(store, image):
     twice = layer(file("a", "first"))
     _, summary = index_into(store, image(twice, layer(file("a", "second")), twice))
     assert (summary.layers_read, files_of(store)) == (2, {"a": b"first"})
+
+
+def test_the_limit_on_entries_counts_all_layers_and_stops_before_the_next(store, image, monkeypatch):
+    monkeypatch.setattr(limits, "ENTRIES", limits.Limit(4, "entries"))
+    same = layer(file("a"), file("b"))
+    index_into(store, image(same, same))
+    with pytest.raises(Error, match=r"up to layer 3 .* past the limit of 4 entries"):
+        index_into(store, image(same, same, same, b"never read"))
+
+
+@pytest.mark.parametrize("architecture", ["x\x9b2J", "x" * 300, "a/b/c"])
+def test_a_platform_that_cannot_be_part_of_a_key_is_refused_at_once(store, image, architecture):
+    with pytest.raises(Error, match="name a Linux container image"):
+        index_into(store, image(layer(file("a")), architecture=architecture))
+    assert store.requests == []
 
 
 def test_a_known_diff_id_is_not_believed_of_another_blob(store, image, tmp_path):

@@ -3,6 +3,8 @@ import pytest
 from cache_tiers.digest import digest_of, format_digest
 from cache_tiers.stores.opener import open_store
 from indexer.documents import image_key
+from indexer.pipeline import store_image
+from indexer.sources.base import SourceImage
 from tests.support.care import add_image, add_profile, noise
 from tests.support.layers import device, directory, file, hardlink, layer, oci_image, symlink
 
@@ -62,6 +64,12 @@ def test_inspect(node, digests):
     assert files["/gone\udcff\n"]["inode"] == files["/gone"]["inode"]
     assert files["/edited"]["digest"] == format_digest(digest_of(noise(2)))
     assert "no image none:latest" in node.refused("inspect", "none")
+
+
+def test_inspect_takes_a_config_that_is_not_utf_8(node):
+    config = b'{"config": {"User": "caf\xe9"}}'
+    stored = store_image(open_store(node.store), SourceImage("any", config, []), warn=print)
+    assert node.json("inspect", f"app@{format_digest(stored.digest)}")["config"] == {"config": {"User": "caf\ufffd"}}
 
 
 def test_inspect_files_is_one_safe_line_for_each_entry(node, digests):

@@ -31,6 +31,7 @@ def test_from_a_registry_into_s3_and_again(make_node, registry, s3_store, source
     again = node("index", reference, "other")
     assert f"other:latest {next(iter(first['platforms']))} {first['digest']}" in again.stdout
     assert "read 0 bytes" in again.stdout
+    assert f"added 0 bytes to {s3_store} in " in again.stdout
     assert again.stderr.endswith(": already in the store\n")
 
 
@@ -68,6 +69,11 @@ def test_a_bad_name_is_refused_before_anything_is_stored(node, source, name, rea
 def test_a_source_without_a_usable_name_asks_for_one(node, tmp_path):
     (tmp_path / "my files").mkdir()
     assert "give one" in node.refused("index", f"path:{tmp_path / 'my files'}")
+
+
+def test_a_folder_that_holds_the_store_is_refused(node):
+    assert "would index itself" in node.refused("index", f"path:{os.path.dirname(node.store)}", "app")
+    assert not os.path.exists(node.store)
 
 
 def test_a_store_that_cannot_be_reached_gets_one_line(make_node, source):

@@ -1,6 +1,8 @@
 import base64
+import errno
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -52,6 +54,24 @@ def test_the_most_specific_key_counts(tmp_path):
     save(tmp_path / ".docker/config.json", auths(*((key, f"{place}:pw") for place, key in enumerate(keys))))
     assert [find(text).login[0] for text in ("r.example/teams/a", "r.example/team/a", "ubuntu")] == [b"0", b"1", b"2"]
     assert find("r.example:5000/team/a") is None
+
+
+def test_a_file_that_cannot_be_read_is_an_error_only_when_it_was_asked_for(tmp_path, monkeypatch):
+    save(tmp_path / ".docker/config.json", auths(("r.example", "u:p")))
+    unreadable = save(tmp_path / ".config/containers/auth.json", {})
+    read_bytes = Path.read_bytes
+
+    def read_as_another_user(path):  # No mode stops root.
+        if path == unreadable:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return read_bytes(path)
+
+    monkeypatch.setattr(Path, "read_bytes", read_as_another_user)
+    warnings = []
+    assert find(warn=warnings.append).login == (b"u", b"p")
+    assert [str(unreadable) in warning for warning in warnings] == [True]
+    with pytest.raises(Error, match="cannot read the auth file"):
+        find(auth_file=unreadable)
 
 
 def test_helpers(helper):

@@ -167,6 +167,20 @@ def test_the_newer_docker_layout(layout, tmp_path):
         read_source(source)
 
 
+def test_several_docker_images_without_names_are_refused(layout, tmp_path):
+    saved = []
+    for each in LOWER, UPPER:
+        manifest = json.loads(blob_path(layout, write_manifest(layout, each)).read_text())
+        config, blob = (
+            str(blob_path(layout, d).relative_to(layout)) for d in [manifest["config"], *manifest["layers"]]
+        )
+        saved.append({"Config": config, "RepoTags": None, "Layers": [blob]})
+    (layout / "manifest.json").write_text(json.dumps(saved))
+    run("tar", "-cf", tmp_path / "a.tar", "-C", layout, ".")
+    with pytest.raises(Error, match="several images that no name tells apart"):
+        describe(f"docker-archive:{tmp_path}/a.tar")
+
+
 def test_tags(image, layout):
     assert describe(image)[0] == describe(f"oci:{layout}/")[0] == "img:v1"
     oci_image(layout, UPPER, tag="v2")

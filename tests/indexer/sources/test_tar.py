@@ -220,7 +220,7 @@ def test_limits(limit):
 
 
 def test_the_limit_on_entries(monkeypatch):
-    monkeypatch.setattr(limits, "ENTRIES", limits.Limit(3, "entries"))
+    monkeypatch.setattr(limits, "TAR_ENTRIES", limits.Limit(3, "entries"))
     assert len(read_tar(header() * 3)) == 3
     with pytest.raises(Unsupported, match="3 entries"):
         read_tar(header() * 4)
