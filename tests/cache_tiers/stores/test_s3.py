@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
@@ -12,9 +11,8 @@ from cache_tiers.stores.base import NoStore
 from cache_tiers.stores.opener import open_store, preload
 from tools.servers import ACCESS_KEY, SECRET_KEY
 
-checks_signatures = pytest.mark.skipif(
-    not shutil.which("minio"), reason="moto, in MinIO's place, takes any credentials"
-)
+# moto, which stands in for MinIO on a machine without conda, takes any credentials.
+checks_signatures = pytest.mark.conda
 
 
 @pytest.fixture
