@@ -18,6 +18,7 @@ from casfs.node.image import Image
 from casfs.node.node import Node
 from casfs.snapshotter.node import Outcome
 from casfs.tasks import blocking
+from indexer import chains
 from indexer.chains import Chain
 
 T = TypeVar("T")
@@ -25,6 +26,8 @@ Ts = TypeVarTuple("Ts")
 
 # An image stays open this long after its pull, so that the container that follows finds it so.
 _LINGER = 30
+# containerd asks for a pull's next layer within this many seconds, and does not say which is the last.
+_NEXT_LAYER = 0.1
 
 log = structlog.get_logger()
 
@@ -42,6 +45,9 @@ class SnapshotImages:
         self._counts = counts
         self._token = trio.lowlevel.current_trio_token()
         self._kept: frozenset[str] = frozenset()
+        self._lookups: set[trio.Event] = set()
+        self._tops: set[str] = set()
+        """Whole images that a pull has reached, and has not been seen to go past."""
 
     def find(self, chain_id: str) -> bool:
         return self._run(self._find, chain_id)
@@ -73,17 +79,32 @@ class SnapshotImages:
 
     async def _find(self, chain_id: str) -> bool:
         store = await self._store()
+        self._lookups.add(answered := trio.Event())
         try:
             chain = await self._node.lookup.find_chain(store, chain_id)
         except Error:
             if await self._node.lookup.known(store, chain_id):
                 return True
             raise
-        if chain and chain.image:
+        finally:
+            self._lookups.remove(answered)
+            answered.set()
+        if chain is None:
+            return False
+        self._tops.difference_update(chains.chain_ids(chain.diff_ids))
+        if chain.image:
+            self._tops.add(chain_id)
             self._nursery.start_soon(self._prefetch, store, chain_id, chain)
-        return chain is not None
+        return True
 
     async def _prefetch(self, store: Store, chain_id: str, chain: Chain) -> None:
+        """Unless the image is only the base of the one being pulled, whose own profile needs the link."""
+        await trio.sleep(_NEXT_LAYER)
+        for answered in list(self._lookups):
+            await answered.wait()
+        if chain_id not in self._tops:
+            return
+        self._tops.remove(chain_id)
         try:
             with self._node.library.releasing(await self._open(store, chain_id, chain)):
                 await trio.sleep(_LINGER)
