@@ -36,3 +36,13 @@ def test_a_saved_layer_gives_the_same_tree_and_touches_nothing_outside(tmp_path)
         apply_layer(tmp_path / "saved", second)
         assert not tree_differences(tree_dump(first), tree_dump(second))
         assert victim.read_text() == "untouched"
+
+
+def test_a_layer_as_version_1_saves_it_is_applied(tmp_path):
+    saved, root = tmp_path / "saved", tmp_path / "root"
+    for path in saved / "changed/old/new", root / "old/x", root / "gone", root / "kept":
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    (saved / "removed").write_bytes(b"gone\0old\0")
+    apply_layer(saved, root)
+    assert sorted(str(path.relative_to(root)) for path in root.rglob("*")) == ["kept", "old", "old/new"]

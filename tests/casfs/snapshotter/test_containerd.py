@@ -130,6 +130,35 @@ def test_an_indexed_image_is_lazy_above_a_base_that_was_unpacked(host, overlayfs
     assert differences(app, overlayfs, host.containerd) == []
 
 
+WITHOUT_EROFS = """
+import errno
+from casfs.mounts import syscalls
+
+def refuse(*arguments):
+    raise OSError(errno.ENODEV, "No such device")
+
+syscalls.mount_image = refuse
+"""
+
+
+def test_a_kernel_without_erofs_gets_the_same_trees_through_fuse(make_node, short_path, overlayfs, pushed):
+    node = make_node()
+    layers = busybox_layer(), unique(file("deleted"), file("suid", "x", mode=0o4755, uid=7), file("motd", "hello"))
+    app, fork = pushed(*layers, unique()), pushed(*layers, layer(whiteout("deleted")))
+    index(node, app)
+    (short_path / "sitecustomize.py").write_text(WITHOUT_EROFS)
+    node.env["PYTHONPATH"] = str(short_path)
+    start_daemon(node, short_path)
+    with cri.cri_containerd(short_path) as containerd:
+        for image in app, fork:
+            containerd.pull(image.reference)
+            assert differences(image, overlayfs, containerd) == []
+            assert containerd.run(image.reference, "sh", "-c", "echo ' again' >>/motd; cat /motd") == "hello again\n"
+        assert fork.downloaded_by(containerd) == [False, False, True]
+        with containerd.tree(app.chain_ids[-1]):
+            assert {mount["mode"] for mount in Client(node.cache, start=False).call("mounts")} == {"fuse"}
+
+
 def test_overlay_attributes_reach_no_other_image(host, pushed):
     secret = b"another image's"
     other = pushed(unique(file("secret", secret)))

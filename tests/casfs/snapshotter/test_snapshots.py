@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -8,7 +9,6 @@ import pytest
 
 from cache_tiers.errors import Error, NotFound, Unavailable
 from casfs.snapshotter.errors import Exists, Invalid
-from casfs.snapshotter.records import SNAPSHOT, Snapshot
 from casfs.snapshotter.snapshots import TARGET_LABEL, Snapshots
 from tests.casfs.snapshotter.folders import FolderImages, chain
 
@@ -156,13 +156,21 @@ def test_a_damaged_record_costs_one_snapshot_and_no_files(tmp_path, snapshots, i
     assert files.exists()
 
 
-def test_version_1_records_open():
-    stored = bytes.fromhex(
-        "636173667320736e617073686f7420310a28b52ffd245bd9020088a2696402a46e616d65a162a6706172656e74a161a46b69"
-        "6e64a9636f6d6d6974746564a66c6162656c7381a16ba176aa637265617465645f6e7303aa757064617465645f6e7304a863"
-        "6861696e5f6964a97368613235363a616295884229"
-    )
-    assert SNAPSHOT.decode(stored, "record") == Snapshot(2, "b", "a", "committed", {"k": "v"}, 3, 4, "sha256:ab")
+def test_the_state_of_version_1_opens(tmp_path, images):
+    """Never make these files again: they stand for what users have on their nodes."""
+    root = shutil.copytree(Path(__file__).parents[2] / "golden/snapshotter-v1", tmp_path / "root")
+    tree = images.add(chain("base"))
+    snapshots = Snapshots(root, images)
+    assert [(each.name, each.parent, each.kind, each.labels) for each in snapshots.select([])] == [
+        ("container", "unpacked", "active", {"owner": "golden"}),
+        ("unpacked", "base", "committed", {}),
+        ("base", "", "committed", {"containerd.io/snapshot.ref": chain("base")}),
+    ]
+    assert images.kept == {chain("base")}
+    mount = snapshots.mounts("container")
+    unpacked, lazy = lower(mount)
+    assert ((unpacked / "motd").read_text(), lazy) == ("unpacked\n", tree)
+    assert Path(option(mount, "upperdir"), "note").read_text() == "written\n"
 
 
 def test_a_kill_at_any_step_leaves_a_whole_state(tmp_path, monkeypatch):
