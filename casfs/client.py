@@ -17,6 +17,7 @@ from casfs.cache_layout import CacheLayout
 
 Progress = Callable[[Any], None]
 
+OTHER_NAMESPACE = "the daemon is in another mount namespace: run `casfs shutdown`, or give another --cache-dir"
 _START_SECONDS = 60
 _RESTART_SECONDS = 20
 _ATTEMPTS = 20
@@ -67,9 +68,12 @@ class Client:
                 raise
             root = ContainerRoot(reply)
             try:
+                if not os.path.ismount(root.path):
+                    raise Error(OTHER_NAMESPACE)
                 yield root
             finally:
-                with contextlib.suppress(NoDaemon):
+                # The container's own outcome must stand. The lease lapses here, and a daemon then cleans up.
+                with contextlib.suppress(Error):
                     root.late_warnings = Client(self.layout.root, start=False).call("release", id=mount_id)["warnings"]
 
     def _connect(self) -> socket.socket:

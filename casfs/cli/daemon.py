@@ -107,6 +107,7 @@ def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
     daemon's.
     """
     if reload:
+        _refuse_options(options, check)
         return _reload(Client(cache_dir, start=False, timeout=1))
     from casfs.daemon.holder import hold
 
@@ -139,6 +140,17 @@ def _check(config: Config) -> None:
     ):
         if wanted and importlib.util.find_spec(module) is None:
             raise Error(f"--{option} needs an extra: in the casfs checkout, run `pip install '.[{option}]'`")
+
+
+def _refuse_options(options: dict[str, Any], check: bool) -> None:
+    """A reload runs the daemon's own command line again, so options given here would be lost without a word."""
+    context = click.get_current_context()
+    if check:
+        raise click.UsageError("--check does not go with --reload, which checks the settings itself")
+    for name in options.keys() - {"store"}:
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            key = name.replace("_", "-")
+            raise Error(f"--reload cannot pass on --{key}: set `{key}` in the daemon's config.toml, and then reload")
 
 
 def _holder_pid(layout: CacheLayout) -> int:

@@ -8,9 +8,15 @@ import click
 from cache_tiers.errors import Error
 from casfs.cli.options import cache_dir_option, json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, warn
-from casfs.client import Client, NoDaemon
+from casfs.client import OTHER_NAMESPACE, Client, NoDaemon
 
 _FIELDS = ("image", "digest", "target", "mode", "writable", "purpose")
+
+
+def _target(directory: str) -> str:
+    if not directory:
+        raise Error("DIR is empty: name the mount point")
+    return os.path.realpath(directory)
 
 
 def _shown(mount: dict[str, object]) -> dict[str, object]:
@@ -44,13 +50,13 @@ def mount(
     as_json: bool,
 ) -> None:
     """Mount IMAGE (NAME[:TAG] or NAME@DIGEST) on DIR, and return once it is usable. Files arrive as they are read."""
-    target = os.path.realpath(directory)
+    target = _target(directory)
     options = {"mode": mode, "rw": rw, "fill": fill, "prefetch": not no_prefetch}
     client = Client(cache_dir)
     reply = client.call("mount", id=os.urandom(8).hex(), store=store, image=image, target=target, **options)
     if not os.path.ismount(target):
         client.call("umount", target=target)
-        raise Error("the daemon is in another mount namespace: run `casfs shutdown`, or give another --cache-dir")
+        raise Error(OTHER_NAMESPACE)
     for warning in reply["warnings"]:
         warn(warning)
     if as_json:
@@ -68,17 +74,23 @@ def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
     """Unmount DIR. Changes in a writable layer are kept, unless --discard."""
     from casfs.mounts import syscalls
 
-    target = os.path.realpath(directory)
+    target = _target(directory)
     client = Client(cache_dir, start=cache_dir.exists())
     mounted = target in syscalls.our_mounts()
     if not mounted and not discard:
         raise Error(f"{target} is not a casfs mount: see `casfs mounts`")
     try:
-        reply = client.call("umount", target=target, force=force, discard=discard)
+        reply = client.call("umount", target=target, force=force, discard=discard, leftovers=not mounted)
     except Error:
         # A daemon that had to be started has already cleared the mounts of the one before it.
         if not mounted or target in syscalls.our_mounts():
             raise
+        if discard:
+            # Which layer that mount had is no longer known, and those of other images may lie beside it.
+            raise Error(
+                f"{target} is unmounted, but its daemon had died, so nothing was discarded: "
+                "repeat this to delete every layer that `casfs cache ls` lists there"
+            ) from None
         return
     if reply["kept"]:
         complain(f"the changes are kept in {reply['kept']}, until `casfs umount --discard`")

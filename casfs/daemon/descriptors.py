@@ -28,7 +28,10 @@ def acquire(layout: CacheLayout) -> Held:
             break
         except BlockingIOError:
             if time.monotonic() > deadline:
-                raise Error(f"a daemon is already running for the cache {layout.root}: see `casfs shutdown`") from None
+                raise Error(
+                    f"a daemon is already running for the cache {layout.root}: run `casfs shutdown` first, "
+                    "or put the settings in its config.toml and run `casfs daemon --reload`"
+                ) from None
             time.sleep(0.02)
     session, fuse = _connection(layout, stored)
     # On a full disk the daemon must start all the same.

@@ -68,27 +68,28 @@ class Mounting:
                 )
                 entry.writable, entry.recording, entry.fill = rw, record, fill
                 if rw and target:
-                    self._check_layer_is_free(entry)
-                    layer = WritableLayer(entry.target, image, digest)
-                    found.warnings += await blocking(mounts.mounter.layers.prepare, layer)
+                    found.warnings += await self._prepare_layer(WritableLayer(entry.target, image, digest))
                 await mounts.add(entry, opened, mode)
                 return self._describe(entry, found)
 
-    async def umount(self, target: str, force: bool = False, discard: bool = False) -> dict[str, Any]:
+    async def umount(
+        self, target: str, force: bool = False, discard: bool = False, leftovers: bool = False
+    ) -> dict[str, Any]:
+        """`discard` deletes the mount's layer. With no mount there, `leftovers` deletes all that earlier ones left."""
         layers = self._mounts.mounter.layers
         async with self._mounts.locked(target):
             if (record := self._at(target)) is None:
                 await self._mounts.notice_unmounted()
                 record = self._at(target)
             key = record.target if record else os.fsencode(target)
-            if record is None and not (discard and layers.at(key)):
+            if record is None and not (leftovers and layers.at(key)):
                 raise NotFound(f"{target} is not a mount of the cache {self._layout.root}: see `casfs mounts`")
             if record:
                 await self._mounts.remove(record.id, force)
             elif any(other.record.target == key for other in self._mounts.live.values()):
                 raise Error(f"the mount on {target} has been moved, and is in use: see `casfs mounts`")
             own = [path for path in layers.at(key) if not record or path == layers.path(key, record.digest)]
-            for path in own if discard else []:
+            for path in own if discard or record is None else []:
                 await blocking(remove_tree, path)
         kept = own and record and record.writable and not discard
         return {"kept": str(own[0] / "upper") if kept else None}
@@ -115,10 +116,12 @@ class Mounting:
         records = (mount.record for mount in self._mounts.live.values() if mount.point == point)
         return next((record for record in records if record.purpose == "mount"), None)
 
-    def _check_layer_is_free(self, record: MountRecord) -> None:
-        for other in self._mounts.live.values():
-            if other.record.writable and other.record.target == record.target:
-                raise Error(f"the writable layer of {record.path} is in use at {other.point}: unmount that first")
+    async def _prepare_layer(self, layer: WritableLayer) -> list[str]:
+        """Add the mount straight after, with no wait between: until then the layer counts as unused."""
+        async with self._mounts.locked_layers(layer.target):
+            if other := self._mounts.writer_at(layer.target):
+                raise Error(f"the writable layer of {other.record.path} is in use at {other.point}: unmount that first")
+            return await blocking(self._mounts.mounter.layers.prepare, layer)
 
     async def _make_way(self, path: Path) -> None:
         if self._at(str(path)):

@@ -1,6 +1,8 @@
 """The writable layers of `casfs mount --rw`. Each is of one image at one mount point, and stays until discarded."""
 
+import contextlib
 import os
+import stat
 import subprocess
 from pathlib import Path
 
@@ -18,6 +20,7 @@ class WritableLayer(msgspec.Struct, frozen=True):
 
 
 WRITABLE_LAYER = Format("writable-layer", 1, WritableLayer)
+_NEW_ROOT = (stat.S_IFDIR | 0o755, 0, 0)
 
 
 def remove_tree(path: Path) -> None:
@@ -54,8 +57,12 @@ class WritableLayers:
         ]
 
     def drop_if_unchanged(self, path: Path) -> None:
-        if (upper := path / "upper").is_dir() and not any(upper.iterdir()):
-            remove_tree(path)
+        """A layer whose first mount failed has no upper directory, and a change to the root leaves that empty."""
+        with contextlib.suppress(FileNotFoundError):
+            status = (upper := path / "upper").stat()
+            if (status.st_mode, status.st_uid, status.st_gid) != _NEW_ROOT or any(upper.iterdir()):
+                return
+        remove_tree(path)
 
 
 def _stem(target: bytes) -> str:

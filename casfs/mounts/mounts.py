@@ -64,6 +64,15 @@ class Mounts:
         async with self._locks.setdefault(key, trio.Lock()):
             yield
 
+    def locked_layers(self, target: bytes) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.locked(f"layers at {os.fsdecode(target)}")
+
+    def writer_at(self, target: bytes) -> Mount | None:
+        """Return the mount that uses a writable layer of this mount point, wherever it has been moved to."""
+        return next(
+            (each for each in self.live.values() if each.record.writable and each.record.target == target), None
+        )
+
     def image_of(self, mount_id: str) -> Image:
         if (mount := self.live.get(mount_id)) is None or mount.image is None:
             raise NotFound("the mount is gone: the daemon was shut down or lost meanwhile")
@@ -148,6 +157,9 @@ class Mounts:
                 await self._tend()
             except (Error, OSError) as error:
                 log.warning("cannot tend the mounts", error=str(error))
+            except Exception:
+                self._node.counters.errors["internal"] += 1
+                log.exception("cannot tend the mounts")
             await trio.sleep(1)
 
     async def notice_unmounted(self) -> None:
@@ -181,8 +193,7 @@ class Mounts:
             store = await library.store(record.store)
         except Error:
             return False
-        documents = library.documents(store, record.digest)
-        return all(os.path.exists(self._node.disk.path(documents.name(part))) for part in ("index", "locations"))
+        return library.documents(store, record.digest).exist()
 
     async def _reopen(self, mount: Mount) -> None:
         record, library = mount.record, self._node.library
@@ -223,5 +234,8 @@ class Mounts:
         if self._slots and last:
             self._node.in_background(self._slots.free_pages, record.slot)
         if record.writable and record.purpose == "mount":
-            layers = self.mounter.layers
-            await blocking(layers.drop_if_unchanged, layers.path(record.target, record.digest))
+            # The next mount at this place may have taken the layer up meanwhile.
+            async with self.locked_layers(record.target):
+                if self.writer_at(record.target) is None:
+                    layers = self.mounter.layers
+                    await blocking(layers.drop_if_unchanged, layers.path(record.target, record.digest))

@@ -4,6 +4,7 @@ An overlay keeps its own reference to its layers, so the ones beneath are detach
 mount is then one entry in the mount table, and unmounting it frees everything.
 """
 
+import os
 from pathlib import Path
 
 from cache_tiers.errors import Error, Unsupported
@@ -48,6 +49,7 @@ def mount_writable(lower: Path, layer: Path, target: Path, flags: int, disposabl
     try:
         if not upper.exists():
             upper.mkdir()
+            os.chown(upper, 0, 0)
             upper.chmod(0o755)
         work.mkdir(exist_ok=True)
         # Without `volatile`, unmounting waits until all that is dirty on the cache's file system has been written.

@@ -11,6 +11,7 @@ import pytest
 
 from cache_tiers.errors import Denied
 from casfs.containers.runtimes import find_runtime
+from tests.support.node import COMMAND
 from tools import servers
 
 both = pytest.mark.parametrize("runtime", ["runc", "runsc"])
@@ -85,6 +86,14 @@ def test_a_bad_command_exits_as_in_a_shell(node, command, status):
     done = node("run", "box", command, check=False)
     assert (done.returncode, len(done.stderr.splitlines())) == (status, 1)
     assert command in done.stderr
+
+
+def test_a_daemon_in_another_mount_namespace_is_named(node):
+    node("cache", "ls")
+    command = ["unshare", "-m", "--propagation", "private", *COMMAND, "run", "box", "true"]
+    done = subprocess.run(command, env=os.environ | node.env, capture_output=True, text=True, timeout=30)
+    assert done.returncode == 1 and "in another mount namespace" in done.stderr
+    servers.wait_until(lambda: not leftovers(node), "the root to go")
 
 
 def test_root_is_asked_for_by_name(monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -74,6 +75,37 @@ def test_a_writable_layer_keeps_whole_files_until_it_is_discarded(node):
     assert os.listdir(node.cache / "layers") == []
 
 
+def test_a_layer_goes_unasked_only_when_it_holds_no_change(node):
+    mount = node.mount("a", "--rw")
+    mount.chmod(0o700)
+    node.call("umount", target=str(mount))
+    node("mount", "b", mount, "--rw")
+    kill(node.holder, node.server)
+    assert "nothing was discarded" in node.refused("umount", "--discard", mount)
+    node("mount", "a", mount, "--rw")
+    assert mount.stat().st_mode & 0o777 == 0o700
+    node.call("umount", target=str(mount))
+    node("umount", "--discard", mount)
+    assert os.listdir(node.cache / "layers") == []
+
+
+def test_an_empty_layer_is_not_removed_from_under_the_next_mount(new_node, tmp_path):
+    """The daemon's `rm` is slow here, so the next mount arrives while the last one's layer is still being removed."""
+    (slow := tmp_path / "rm").write_text(
+        f'#!/bin/sh\ncase "$*" in */layers/*) touch {tmp_path}/began; sleep 1;; esac\n'
+        f'{shutil.which("rm")} "$@"\ncase "$*" in */layers/*) touch {tmp_path}/ended;; esac\n'
+    )
+    slow.chmod(0o755)
+    node = new_node()
+    node.env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    subprocess.run(["umount", mount := node.mount("a", "--rw")], check=True)
+    wait_until((tmp_path / "began").exists, "the daemon to notice", 20)
+    node.call("mount", id="0" * 16, store=node.store, image="a", target=str(mount), rw=True)
+    (mount / "notes").write_text("mine")
+    wait_until((tmp_path / "ended").exists, "the old layer to go", 20)
+    assert [path.read_text() for path in node.cache.glob("layers/*/upper/notes")] == ["mine"]
+
+
 def test_a_mount_is_followed_when_it_is_moved_or_covered_and_let_go_when_unmounted(node):
     old, new = node.directory / "old", node.directory / "new"
     for mode in ("kernel", "fuse"):
@@ -112,6 +144,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(node):
     assert str(node.directory / "typo") in complaint("mount", "app", place, "--store", node.directory / "typo")
     assert not place.exists()
     assert "is busy" in complaint("mount", "app", mount)
+    assert "DIR is empty" in complaint("mount", "app", "")
     assert "not a directory" in complaint("mount", "app", node.config)
     assert "not empty" in complaint("mount", "app", node.directory)
     assert "inside the cache" in complaint("mount", "app", node.cache / "x")

@@ -104,6 +104,7 @@ def test_a_reload_applies_settings_and_bad_ones_leave_the_daemon_serving(node):
     node.config.write_text(f"listen = {port}\n")
     probe = node.probe(node.mount("app") / "big")
     server = node.server
+    assert "set `cache-size` in" in node.refused("daemon", "--reload", "--cache-size", "77M")
     node.config.write_text('shared-cache = "memcached://127.0.0.1"\n')
     assert "not reloaded" in node.refused("daemon", "--reload")
     assert node.server == server
