@@ -70,8 +70,10 @@ class Maker:
                 raise Unsupported("the driver cannot reach a process inside runsc to save its GPU: use --runtime runc")
             load_driver()
         store = open_store(self._url)
+        # The boot's reads stand in for work that the rehearsal does not see, and --first-work is always seen.
+        record = not self._recipe.first_work
         with (
-            self._client.container_root(self._url, image, prefetch=False, record=True) as root,
+            self._client.container_root(self._url, image, prefetch=not record, record=record) as root,
             marks.writing(store) as writer,
         ):
             folder = root.directory / "checkpoint"
@@ -137,7 +139,8 @@ class Maker:
         if container.interrupted:
             raise Error("no checkpoint was made, as casfs was interrupted")
         if command and not worked:
-            why = f"within {self._recipe.timeout:g} s" if status is None else f"before it exited with status {status}"
+            late = f"within {self._recipe.timeout:g} s: check it on the host, or give a longer --timeout"
+            why = late if status is None else f"before it exited with status {status}"
             raise Error(f"no checkpoint was made, as --first-work did not succeed on the restored container {why}")
         if status:
             self._warn(f"the container exited with status {status} when it was restored as a rehearsal")

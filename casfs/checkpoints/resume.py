@@ -36,11 +36,12 @@ def run_restored(
     say: Callable[[str], None],
 ) -> int:
     """Return the container's exit status."""
-    if prefetch:
-        threading.Thread(target=_prefetch_root, args=(client, store, checkpoint), daemon=True).start()
     with contextlib.ExitStack() as mounts:
         try:
             files = mounts.enter_context(mounted_files(client, store, checkpoint, prefetch=prefetch))
+            # Only now, to queue behind the memory: nothing runs without that, and a model's weights may be far larger.
+            if prefetch:
+                threading.Thread(target=_prefetch_root, args=(client, store, checkpoint), daemon=True).start()
             streams, _ = restore(container, checkpoint, files.path)
         except Error as error:
             if container.interrupted:

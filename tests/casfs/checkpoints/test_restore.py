@@ -147,6 +147,7 @@ def test_a_restored_server_answers_on_the_host(maker, runtime, before, after):
         (["--runtime", "runsc"], "exec 3>/tmp/x; rm /tmp/x; {pause}", "deleted file"),
         ([], "exit 3", "exited with status 3"),
         (["--timeout", "0.3"], "sleep 100", "/tmp/ready did not appear within 0.3 s"),
+        (["--first-work", "false"], "{pause}; exit 3", "--first-work did not succeed on the restored container"),
         (["--runtime", "crun"], "", "no checkpoints with crun"),
         (["--runtime", "runsc", "--gpus", "all"], "", "use --runtime runc"),
     ],
