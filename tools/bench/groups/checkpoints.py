@@ -1,17 +1,18 @@
 """From an empty node to a restored container's first answer."""
 
 import contextlib
+import http.client
 import os
 import shlex
 import subprocess
 import sys
+import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
-
-import requests
 
 from tools import servers
 from tools.bench.commands import CASFS, run
@@ -26,15 +27,17 @@ _SERVER = "text-server"
 _EXAMPLE = Path(__file__).parents[3] / "examples" / _SERVER
 _PORT = 18931
 """The environment is part of a checkpoint, which is kept between runs, so this cannot be any free port."""
-_URL = f"http://127.0.0.1:{_PORT}/?text="
-_SERVER_OPTIONS = ("-e", f"PORT={_PORT}", _SERVER)
+_SERVER_ENV = (f"--env=PORT={_PORT}", "--env=PYTHONDONTWRITEBYTECODE=1")
+"""For containerd too. Bytecode that the boot wrote would be copied back before every restore, and never be read."""
 _IMPORTED_TORCH = python(
     "import os, time, torch\n"
     "open('/tmp/ready', 'w').close()\n"
     "while os.path.exists('/run/casfs/checkpointing'): time.sleep(0.01)\n"
     "print(torch.ones(3).sum(), flush=True)"
 )
-_TARGETS = {"runsc": 0.6, "runc": 0.8}
+_TARGETS = {"runc": 0.8, "runsc": 0.6}
+_ANSWER_SECONDS = 90
+_READY_SECONDS = 180
 
 Child = subprocess.Popen[str]
 
@@ -50,9 +53,12 @@ def _started(command: Sequence[str], env: Mapping[str, str]) -> Iterator[Child]:
     with subprocess.Popen(
         command, env={**os.environ, **env}, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True
     ) as child:
+        limit = threading.Timer(_ANSWER_SECONDS, child.terminate)
+        limit.start()
         try:
             yield child
         finally:
+            limit.cancel()
             child.terminate()
 
 
@@ -67,14 +73,16 @@ def _first_line(child: Child) -> str:
 
 
 def _first_response(child: Child) -> str:
-    with requests.Session() as session:
-        session.trust_env = False
-        while child.poll() is None:
-            if servers.accepts(_PORT):
-                response = session.get(_URL + "The quickest way to start a container is", timeout=300)
-                response.raise_for_status()
-                return response.text
-            time.sleep(0.02)
+    """The request is its own probe: under runsc, every connection costs a process in the sandbox."""
+    while child.poll() is None:
+        server = http.client.HTTPConnection("127.0.0.1", _PORT, timeout=_ANSWER_SECONDS)
+        with contextlib.closing(server), contextlib.suppress(ConnectionRefusedError):
+            server.request("GET", "/?text=The+quickest+way+to+start+a+container+is")
+            response = server.getresponse()
+            if response.status != http.client.OK:
+                raise RuntimeError(f"the server answered {response.status} {response.reason}")
+            return response.read().decode()
+        time.sleep(0.02)
     raise _failure(child)
 
 
@@ -100,42 +108,54 @@ def _same(answers: Sequence[Answer]) -> None:
         raise RuntimeError(f"a restored container answered differently from a booted one: {texts}")
 
 
-def _make_checkpoints(rig: Rig, store: str, *arguments: str) -> None:
-    with empty_node(rig, store, linked=False) as node:
-        for runtime in _TARGETS:
-            node.casfs("checkpoint", "create", "--runtime", runtime, "--ready-file", "/tmp/ready", *arguments)
+def _make_checkpoint(rig: Rig, store: str, runtime: str, *arguments: str) -> None:
+    """Unless an earlier run has."""
+
+    def make(_: Path) -> None:
+        ready = ("--ready-file", "/tmp/ready", "--timeout", _READY_SECONDS)
+        with empty_node(rig, store, linked=False) as node:
+            node.casfs("checkpoint", "create", "--runtime", runtime, *ready, *arguments)
+
+    rig.prepared(f"stores/{store.rpartition('/')[2]}-{runtime}", make)
 
 
-def _torch_store(rig: Rig) -> str:
-    def fill(store: str) -> None:
-        copy_store(rig, plain_store(rig), store)
-        _make_checkpoints(rig, store, APP, "--", *_IMPORTED_TORCH)
-
-    return kept_store(rig, "checkpoints", fill)
+def for_each_runtime(result: Result, measure: Callable[[str], None]) -> None:
+    """A runtime that fails gets a missed row in place of its own, and costs the other nothing."""
+    for runtime in _TARGETS:
+        try:
+            measure(runtime)
+        except Exception:
+            traceback.print_exc()
+            result.figure(f"{runtime}: measurements that ran to the end", [0], at_least=1)
 
 
 @job("restore", "A process that has imported torch, restored on an empty node")
 def restore(rig: Rig, result: Result) -> None:
-    store = _torch_store(rig)
+    store = kept_store(rig, "checkpoints", lambda store: copy_store(rig, plain_store(rig), store))
+
+    def measure(runtime: str) -> None:
+        _make_checkpoint(rig, store, runtime, APP, "--", *_IMPORTED_TORCH)
+        arguments = ("--runtime", runtime, APP, "--", *_IMPORTED_TORCH)
+        # The first boot brings the files to the node, and the second has the kernel cache them as native files.
+        for _ in range(2):
+            warm_node.casfs("run", "--restore", "never", *arguments)
+            warm_node.settle()
+        boots, restores, traffic = [], [], []
+        for _ in range(rig.runs):
+            boots.append(_answer(warm_node, _first_line, "--restore", "never", *arguments))
+            warm_node.settle()
+            answer, moved = _restored(rig, store, _first_line, *arguments)
+            restores.append(answer)
+            traffic.append(moved)
+            note(f"  {runtime}: restored {answer.seconds:.2f} s, booted warm {boots[-1].seconds:.2f} s")
+        _same(boots + restores)
+        restored, booted = ([answer.seconds for answer in answers] for answers in (restores, boots))
+        label = f"{runtime}: first answer against a boot on a warm node"
+        result.ratio(label, restored, booted, at_most=_TARGETS[runtime])
+        _add_traffic(result, runtime, traffic)
+
     with empty_node(rig, store, linked=False) as warm_node:
-        for runtime, target in _TARGETS.items():
-            arguments = ("--runtime", runtime, APP, "--", *_IMPORTED_TORCH)
-            # The first boot brings the files to the node, and the second has the kernel cache them as native files.
-            for _ in range(2):
-                warm_node.casfs("run", "--restore", "never", *arguments)
-                warm_node.settle()
-            boots, restores, traffic = [], [], []
-            for _ in range(rig.runs):
-                boots.append(_answer(warm_node, _first_line, "--restore", "never", *arguments))
-                warm_node.settle()
-                answer, moved = _restored(rig, store, _first_line, *arguments)
-                restores.append(answer)
-                traffic.append(moved)
-                note(f"  {runtime}: restored {answer.seconds:.2f} s, booted warm {boots[-1].seconds:.2f} s")
-            _same(boots + restores)
-            restored, booted = ([answer.seconds for answer in answers] for answers in (restores, boots))
-            result.ratio(f"{runtime}: first answer against a boot on a warm node", restored, booted, at_most=target)
-            _add_traffic(result, runtime, traffic)
+        for_each_runtime(result, measure)
 
 
 def _server_image(rig: Rig) -> str:
@@ -147,13 +167,10 @@ def _server_image(rig: Rig) -> str:
 
 def _server_store(rig: Rig) -> str:
     source = f"oci:{_server_image(rig)}"
-    # Another text than the one that is timed.
-    ask = shlex.join(["curl", "--fail", "--noproxy", "*", _URL + "Hello"])
 
     def fill(store: str) -> None:
         copy_store(rig, plain_store(rig), store)
         index(rig, store, source, _SERVER)
-        _make_checkpoints(rig, store, "--first-work", ask, *_SERVER_OPTIONS)
 
     return kept_store(rig, _SERVER, fill)
 
@@ -163,7 +180,7 @@ def _pulled_and_booted(rig: Rig) -> Answer:
     with rig.scratch() as scratch, servers.containerd(scratch) as containerd:
         started = time.perf_counter()
         run(*containerd.command("image", "pull", "--plain-http", reference))
-        boot = containerd.command("run", "--rm", "--net-host", "--env", f"PORT={_PORT}", reference, name)
+        boot = containerd.command("run", "--rm", "--net-host", *_SERVER_ENV, reference, name)
         with _started([str(word) for word in boot], {}) as child:
             try:
                 text = _first_response(child)
@@ -178,8 +195,13 @@ def _pulled_and_booted(rig: Rig) -> Answer:
 def restore_server(rig: Rig, result: Result) -> None:
     store = _server_store(rig)
     pulls = [_pulled_and_booted(rig) for _ in range(rig.baseline_runs)]
-    for runtime in _TARGETS:
-        runs = [_restored(rig, store, _first_response, "--runtime", runtime, *_SERVER_OPTIONS) for _ in range(rig.runs)]
+    # Another text than the one that is timed.
+    ask = shlex.join(["curl", "--fail", "--noproxy", "*", f"http://127.0.0.1:{_PORT}/?text=Hello"])
+
+    def measure(runtime: str) -> None:
+        _make_checkpoint(rig, store, runtime, "--first-work", ask, *_SERVER_ENV, _SERVER)
+        arguments = ("--runtime", runtime, *_SERVER_ENV, _SERVER)
+        runs = [_restored(rig, store, _first_response, *arguments) for _ in range(rig.long_runs)]
         _same(pulls + [answer for answer, _ in runs])
         seconds = [answer.seconds for answer, _ in runs]
         if pulls:
@@ -188,3 +210,6 @@ def restore_server(rig: Rig, result: Result) -> None:
         else:
             result.figure(f"{runtime}: first answer", seconds, "s")
         _add_traffic(result, runtime, [traffic for _, traffic in runs])
+        note(f"  {runtime}: restored in {min(seconds):.2f} to {max(seconds):.2f} s")
+
+    for_each_runtime(result, measure)
