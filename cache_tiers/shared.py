@@ -6,12 +6,16 @@ node fetches it, an empty value: the lease. Nothing here is verified; the caller
 
 import itertools
 import time
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from typing import TypeVar
 
+from cache_tiers.errors import Error, NotFound
 from cache_tiers.stores.base import Store
 from cache_tiers.valkey import Command, Valkey, parse_url
+
+T = TypeVar("T")
 
 KEY_VERSION = 1
 BLOCK = 256 << 10
@@ -76,6 +80,18 @@ class SharedTier:
         blocks = _blocks(start, length)
         for first in blocks[::_BATCH]:
             yield from read.batch(range(first, min(first + _BATCH, blocks.stop)))
+
+    def load(self, store: Store, key: str, decode: Callable[[bytes], T]) -> T:
+        """Return a whole object that is named by its content. `decode` must raise `Error` if the bytes are wrong."""
+        if self.available:
+            # Only a GET tells a missing object from a missing bucket.
+            with suppress(NotFound):
+                size = store.stat(key).size
+                data = b"".join(self.stream(store, key, 0, size, known_size=size, tally=Tally()))
+                with suppress(Error):
+                    return decode(data)
+                self.forget(key, 0, size)
+        return decode(store.get(key))
 
     def forget(self, key: str, start: int, length: int) -> None:
         """Drop the blocks of a range that turned out wrong."""

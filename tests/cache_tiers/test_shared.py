@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cache_tiers import shared
-from cache_tiers.errors import NotFound
+from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.shared import BLOCK, SharedTier, Tally, block_key
 from cache_tiers.stores.directory import DirectoryStore
 from tools import servers
@@ -62,6 +62,23 @@ def admin(server):
 @pytest.fixture
 def tier(server, admin, make_tier):
     return make_tier(f"redis://{server.address}")
+
+
+def test_a_whole_object_is_shared_and_never_trusted(tier, store, admin, tmp_path):
+    def decode(data):
+        if data != PACK:
+            raise Damaged("wrong bytes")
+        return "decoded"
+
+    assert tier.load(store, KEY, decode) == "decoded"
+    zeros = DirectoryStore(tmp_path)
+    zeros.put(KEY, bytes(len(PACK)))
+    assert tier.load(zeros, KEY, decode) == "decoded"
+    admin.set(block_key(KEY, 3), bytes(BLOCK))
+    assert tier.load(store, KEY, decode) == "decoded"
+    assert not admin.exists(block_key(KEY, 3))
+    with pytest.raises(NotFound):
+        tier.load(store, "packs/bb/bb", decode)
 
 
 def test_a_range_is_fetched_once_in_whole_blocks(tier, store):
