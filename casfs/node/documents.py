@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import tenacity
 
@@ -15,6 +15,9 @@ from cache_tiers.retry import Patience
 from cache_tiers.stores.base import NoStore, Store
 from indexer.documents import EROFS, ImageDocuments, Part, decode_erofs, image_key
 from indexer.index import Index
+
+if TYPE_CHECKING:
+    from cache_tiers.shared import SharedTier
 
 T = TypeVar("T")
 
@@ -39,8 +42,9 @@ def document_name(digest: Digest, part: str, store_url: str) -> str:
 
 
 class Documents:
-    def __init__(self, disk: Disk, store: Store, digest: Digest) -> None:
+    def __init__(self, disk: Disk, shared: "SharedTier | None", store: Store, digest: Digest) -> None:
         self._disk = disk
+        self._shared = shared
         self._store = store
         self.digest = digest
 
@@ -65,12 +69,12 @@ class Documents:
         """Bring the EROFS image while the index, which alone can vouch for it, is still on its way."""
         if not self._disk.has(self.name("erofs")):
             with contextlib.suppress(Error):
-                self._keep_erofs(EROFS.unseal(self._get("erofs"), "the EROFS image"))
+                self._keep_erofs(self._get("erofs", lambda data: EROFS.unseal(data, "the EROFS image"), share=True))
 
     def check_erofs(self, index: Index) -> None:
         image = self._disk.read(self.name("erofs"))
         if image is None or digest_of(image) != index.tables.erofs:
-            self._keep_erofs(persist(PATIENT, lambda: decode_erofs(self._get("erofs"), index)))
+            self._keep_erofs(persist(PATIENT, lambda: self._get("erofs", lambda data: decode_erofs(data, index))))
 
     def adopt(self, built: ImageDocuments) -> None:
         """Keep documents that were built on this node."""
@@ -99,9 +103,13 @@ class Documents:
         if not self._disk.write_document(self.name("erofs"), image):
             raise Error(f"cannot write to the cache {self._disk.root.parent}: is its disk full?")
 
-    def _get(self, part: Part) -> bytes:
+    def _get(self, part: Part, decode: Callable[[bytes], T], share: bool = False) -> T:
+        """The shared cache is not trusted, so `share` only what a digest vouches for."""
+        key = image_key(self.digest, part)
         try:
-            return self._store.get(image_key(self.digest, part))
+            if share and self._shared:
+                return self._shared.load(self._store, key, decode)
+            return decode(self._store.get(key))
         except NoStore:
             raise
         except NotFound:
@@ -113,9 +121,9 @@ class Documents:
             with contextlib.suppress(Damaged):
                 return decode(copy)
 
-        def fetch() -> T:
-            value = decode(data := self._get(part))
+        def keep(data: bytes) -> T:
+            value = decode(data)
             self._disk.write_document(self.name(part), data)
             return value
 
-        return persist(HASTY if fresh else PATIENT, fetch)
+        return persist(HASTY if fresh else PATIENT, lambda: self._get(part, keep, share=part == "index"))

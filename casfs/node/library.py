@@ -70,7 +70,7 @@ class Library:
         return self._stores[url]
 
     def documents(self, store: Store, digest: Digest) -> Documents:
-        return Documents(self._tiers.disk, store, digest)
+        return Documents(self._tiers.disk, self._tiers.fetcher.shared, store, digest)
 
     async def acquire(self, store: Store, digest: Digest, name: str, erofs: bool = False) -> Image:
         """Open an image, and fetch its EROFS image too if asked. The caller releases it."""

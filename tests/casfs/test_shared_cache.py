@@ -51,6 +51,7 @@ def test_a_second_node_reads_from_the_cache_and_a_third_outlives_it(read_on_new_
     second, _ = read_on_new_node()
     assert second["shared"]["bytes"] >= SIZE and second["shared"]["hit_rate"] == 1
     assert second["store"]["bytes"] < SIZE / 100
+    assert len(admin.keys("*/index:*")) == len(admin.keys("*/erofs:*")) == 1
     admin.shutdown(nosave=True)
     third, log = read_on_new_node()
     assert third["store"]["bytes"] >= SIZE
