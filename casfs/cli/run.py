@@ -142,12 +142,15 @@ class _Start(NamedTuple):
     @contextlib.contextmanager
     def mounted(self, image: str, checkpoints: bool) -> Iterator[ContainerRoot]:
         threading.Thread(target=importlib.import_module, args=["casfs.containers.container"]).start()
-        with self.client.container_root(self.store, image, prefetch=self.prefetch, checkpoints=checkpoints) as root:
-            for warning in root.warnings:
+        root = None
+        try:
+            with self.client.container_root(self.store, image, prefetch=self.prefetch, checkpoints=checkpoints) as root:
+                for warning in root.warnings:
+                    warn(warning)
+                yield root
+        finally:
+            for warning in root.late_warnings if root else []:
                 warn(warning)
-            yield root
-        for warning in root.late_warnings:
-            warn(warning)
 
     def boot(self, root: ContainerRoot) -> int:
         from casfs.containers.container import Container

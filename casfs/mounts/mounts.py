@@ -27,12 +27,13 @@ _REOPEN_SECONDS = 2
 log = structlog.get_logger()
 
 
-def _locate(record: MountRecord, points: dict[str, str], records: list[MountRecord]) -> str | None:
-    """Return where a mount is: at its target, or else wherever it has been moved or copied to."""
-    if (target := str(record.path)) in points:
-        return target
-    taken = {str(other.path) for other in records}
-    return next((point for point, shows in points.items() if shows == record.shows and point not in taken), None)
+async def _read(image: Image, row: int, offset: int, length: int) -> bytes:
+    """A container sees only EIO, so the cause is kept for `casfs run` to print."""
+    try:
+        return await image.read(row, offset, length)
+    except Error as error:
+        image.warn(f"a read of {image.name} failed on this node: {error}")
+        raise
 
 
 @dataclass
@@ -125,7 +126,7 @@ class Mounts:
         records, points = self.table.load(), syscalls.our_mounts()
         stale = []
         for record in records:
-            if record.session == self.session and (point := _locate(record, points, records)):
+            if record.session == self.session and (point := self._locate(record, points, records)):
                 self.live[record.id] = Mount(record, None, standing=True, moved_to=point)
                 if self._slots:
                     self._slots.awaited.add(record.slot)
@@ -144,10 +145,11 @@ class Mounts:
         for record in stale:
             if record.session != self.session:
                 log.warning("clearing a stale mount", image=record.name, target=str(record.path))
-                # After a reboot, what is at that place is a mount of another cache.
-                if record.boot in ("", boot_id()) and (point := _locate(record, points, stale)):
+                # After a reboot or a plain `umount`, what is at that place may be a mount of another cache.
+                if record.boot in ("", boot_id()) and (point := self._locate(record, points, stale)):
                     with contextlib.suppress(Error):
-                        await blocking(self.mounter.unmount, point, True)
+                        if record.shows in (points.pop(point), ""):
+                            await blocking(self.mounter.unmount, point, True)
             if record.purpose != "container" or record.session == self.session:
                 await blocking(self.table.remove, record.id)
 
@@ -170,12 +172,21 @@ class Mounts:
         for mount in standing:
             if mount.record.purpose != "mount":
                 continue
-            if point := _locate(mount.record, points, records):
+            if point := self._locate(mount.record, points, records):
                 mount.moved_to = point
             else:
                 async with self.locked(mount.record.id):
                     if self.live.get(mount.record.id) is mount:
                         await self._forget(mount)
+
+    def _locate(self, record: MountRecord, points: dict[str, str], records: list[MountRecord]) -> str | None:
+        """Return where a mount is: at its target, or else wherever it has been moved or copied to."""
+        if (target := str(record.path)) in points:
+            return target
+        # Mounts of one image in FUSE mode look alike.
+        taken = {str(other.path) for other in records}
+        taken |= {other.point for other in self.live.values() if other.record is not record}
+        return next((point for point, shows in points.items() if shows == record.shows and point not in taken), None)
 
     async def _tend(self) -> None:
         await self.notice_unmounted()
@@ -213,7 +224,7 @@ class Mounts:
         record = mount.record
         if self._slots and all(other.slot != record.slot for other in self.of_image(image)):
             on_open = None if record.recording else functools.partial(self._node.opened, image)
-            tree = self._slots.fill(record.slot, image.index, image.read, on_open)
+            tree = self._slots.fill(record.slot, image.index, functools.partial(_read, image), on_open)
             tree.observe = self.recording(record.id).note if record.recording else None
         mount.image = image
         self._node.mounted(image)

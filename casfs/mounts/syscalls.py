@@ -7,6 +7,7 @@ import fcntl
 import os
 import re
 import struct
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -52,7 +53,10 @@ def mount_image(image: str, target: Path, kind: str) -> None:
 class MountPoint(NamedTuple):
     source: str
     shows: str
-    """The device and the directory in it, which stay the same when the mount is moved or copied."""
+    """The device, the directory in it and a sum of its options, which stay the same when the mount is moved or copied.
+
+    Device numbers are used again at once, but an overlay's options name its own layers.
+    """
 
 
 def mount_points() -> dict[str, MountPoint]:
@@ -69,7 +73,9 @@ def _mounts() -> Iterator[tuple[str, MountPoint]]:
     for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n")[:-1]:
         fields = line.split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), fields[4])
-        yield point, MountPoint(fields[fields.index("-", 6) + 2], f"{fields[2]} {fields[3]}")
+        _, source, *options = fields[fields.index("-", 6) + 1 :]
+        lasting = "".join(options).partition(",")[2]  # The first is ro or rw, which a remount changes.
+        yield point, MountPoint(source, f"{fields[2]} {fields[3]} {zlib.crc32(os.fsencode(lasting)):x}")
 
 
 def _failure(target: str | Path) -> OSError:

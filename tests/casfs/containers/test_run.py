@@ -11,6 +11,7 @@ import pytest
 
 from cache_tiers.errors import Denied
 from casfs.containers.runtimes import find_runtime
+from tests.support.layers import busybox_image
 from tests.support.node import COMMAND
 from tools import servers
 
@@ -94,6 +95,15 @@ def test_a_daemon_in_another_mount_namespace_is_named(node):
     done = subprocess.run(command, env=os.environ | node.env, capture_output=True, text=True, timeout=30)
     assert done.returncode == 1 and "in another mount namespace" in done.stderr
     servers.wait_until(lambda: not leftovers(node), "the root to go")
+
+
+def test_the_cause_of_a_failed_read_is_given(make_node):
+    node = make_node()
+    node("index", busybox_image(node.directory / "box"), "box")
+    for pack in Path(node.store).glob("packs/*/*"):
+        pack.write_bytes(bytes(pack.stat().st_size))
+    done = node("run", "box", "true", check=False)
+    assert done.returncode and "a read of box:latest failed" in done.stderr and "casfs verify" in done.stderr
 
 
 def test_root_is_asked_for_by_name(monkeypatch):

@@ -124,6 +124,14 @@ def test_a_mount_is_followed_when_it_is_moved_or_covered_and_let_go_when_unmount
     assert node.call("mounts") == []
 
 
+def test_two_moved_mounts_of_one_image_are_told_apart(node):
+    old, new = node.directory / "old", node.directory / "new"
+    for name in "xy":
+        node("mount", "a", old / name, "--mode", "fuse")
+    old.rename(new)
+    assert {each["target"] for each in node.call("mounts")} == {str(new / "x"), str(new / "y")}
+
+
 def test_commands_that_start_together_share_one_daemon(node):
     commands = [node.start("mount", "a", node.directory / name, stderr=subprocess.DEVNULL) for name in "xyy"]
     assert sorted(command.wait(60) for command in commands) == [0, 0, 1]

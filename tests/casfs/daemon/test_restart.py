@@ -130,6 +130,18 @@ def test_while_no_serving_process_can_start_reads_wait_and_commands_say_so(node)
     assert probe.answer() == "right"
 
 
+def test_a_stale_record_does_not_claim_a_mount_that_got_its_device_number_or_place(new_node):
+    node, other = new_node(), new_node()
+    other("warm", "a")
+    gone = [node.mount("a"), node.mount("a")]
+    kill(node.holder, node.server)
+    subprocess.run(["umount", *gone], check=True)
+    elsewhere = other.mount("a")
+    other("mount", "a", gone[1])
+    node("cache", "ls")
+    assert is_mounted(elsewhere) and is_mounted(gone[1])
+
+
 def test_after_every_process_has_died_stale_mounts_go_and_writable_layers_stay(node):
     mounts = both_modes(node, "--rw")
     for mount in mounts:
