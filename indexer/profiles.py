@@ -81,7 +81,8 @@ def publish(
     commands = [*(old.commands if old else []), command]
     commands = [list(each) for each in dict.fromkeys(map(tuple, commands))]
     reads = compact(index, [*(old.reads if old else []), *reads])
-    profile, written = build(store, index, locations, commands, reads, _hot_chunks(index, old) if old else {})
+    hot = _hot_chunks(index, old) if old and _is_sound(store, index, old) else {}
+    profile, written = build(store, index, locations, commands, reads, hot)
     return profile, _write(store, index, profile, written)
 
 
@@ -124,13 +125,20 @@ def repair(store: Store, index: Index, locations: Locations) -> int:
     except Damaged:
         store.delete(image_key(index.digest, "profile"))
         return 0
-    if profile is None:
+    if profile is None or _is_sound(store, index, profile):
         return 0
+    return _write(store, index, *build(store, index, locations, profile.commands, profile.reads))
+
+
+def _is_sound(store: Store, index: Index, profile: Profile) -> bool:
+    places = dict(zip(view_u32(profile.rows), _each(profile.locations), strict=True))
+    rows = list(places)
     try:
-        _download(store, index, dict(zip(view_u32(profile.rows), _each(profile.locations), strict=True)))
+        while batch := _take(rows, places):
+            _download(store, index, {row: places[row] for row in batch})
     except (NotFound, Damaged):
-        return _write(store, index, *build(store, index, locations, profile.commands, profile.reads))
-    return 0
+        return False
+    return True
 
 
 def _each(tables: LocationTables) -> list[Location]:
@@ -179,10 +187,10 @@ def _write(store: Store, index: Index, profile: Profile, written: int) -> int:
     return written + len(document)
 
 
-def _take(rows: list[int], locations: Locations) -> list[int]:
+def _take(rows: list[int], locations: Locations | Mapping[int, Location]) -> list[int]:
     count = size = 0
     while count < len(rows) and size < HOT_PACK_SIZE:
-        size += locations.length[rows[count]]
+        size += locations[rows[count]].length
         count += 1
     batch, rows[:] = rows[:count], rows[count:]
     return batch

@@ -113,5 +113,6 @@ def verify(cache_dir: Path, as_json: bool) -> None:
     if as_json:
         print_json(reply)
     else:
-        click.echo(f"checked {reply['checked']} files; {reply['damaged']} were damaged, and will be fetched again")
+        outcome = f"{reply['damaged']} were damaged, and will be fetched again" if reply["damaged"] else "all are sound"
+        click.echo(f"checked {reply['checked']} files; {outcome}")
     sys.exit(1 if reply["damaged"] else 0)

@@ -7,10 +7,12 @@ import subprocess
 import time
 from collections.abc import Callable
 
+from cache_tiers.errors import Error
 from casfs.containers.container import Container
 
 POLL_SECONDS = 0.1
 PROBE_SECONDS = 60
+_NOT_FOUND = 127
 
 
 def wait_until(container: Container, ready: Callable[[], bool], deadline: float) -> bool:
@@ -35,7 +37,9 @@ def succeeds(command: str, container: Container, deadline: float) -> bool:
     ) as probe:
         while not container.interrupted:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                return probe.wait(POLL_SECONDS) == 0
+                if (status := probe.wait(POLL_SECONDS)) == _NOT_FOUND and "CASFS_ROOT" not in command:
+                    raise Error(f"the shell cannot find the program in {command!r}, which runs on the host")
+                return status == 0
             if time.monotonic() > deadline:
                 break
         os.killpg(probe.pid, signal.SIGKILL)

@@ -47,6 +47,7 @@ def build_spec(
         "hostname": os.uname().nodename,
         "process": {
             "terminal": terminal,
+            **(_console_size() if terminal else {}),
             "user": {"uid": identity.uid, "gid": identity.gid, "additionalGids": identity.groups},
             "args": process.args,
             "env": [f"{variable}={value}" for variable, value in env.items()],
@@ -68,3 +69,9 @@ def build_spec(
 def _bind(volume: Volume) -> Spec:
     options = ["rbind", "rprivate", "ro" if volume.read_only else "rw"]
     return {"destination": volume.target, "type": "bind", "source": volume.source, "options": options}
+
+
+def _console_size() -> dict[str, Any]:
+    """The runtime sets the size by itself only after the start, and a program may ask sooner."""
+    columns, lines = os.get_terminal_size(0)
+    return {"consoleSize": {"height": lines, "width": columns}}

@@ -38,8 +38,8 @@ class Image:
         """The contents that the profile reads, once it is being prefetched."""
         self.expected: dict[int, list[int]] = {}
         """For contents that will not be whole in time: the places of the chunks that a start reads, in that order."""
-        self.pushing: set[int] = set()
-        """Those that are being put into the page cache now."""
+        self.pushing: dict[int, set[int]] = {}
+        """Those that are being put into the page cache now, each with the places that a reader has got to first."""
         self.documents: set[str] = set()
         self.users = 0
         """Mounts, pins and work under way. While there are any, its whole files are not evicted."""
@@ -83,6 +83,8 @@ class Image:
         self.last_read = time.monotonic()
         self.demanded.add(row)
         places = content.span(offset, length)
+        if row in self.pushing:
+            self.pushing[row].update(places)
         pieces: list[bytes | memoryview] = (
             [content.head[offset : offset + length]] if offset < len(content.head) else []
         )

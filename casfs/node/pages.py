@@ -27,14 +27,14 @@ def runs(places: Sequence[int]) -> list[list[int]]:
 
 
 async def push_pages(image: Image, row: int, places: Sequence[int], push: Push) -> None:
-    image.pushing.add(row)
+    overtaken = image.pushing.setdefault(row, set())
     try:
-        await _push(image, image.index.content(row), places, push)
+        await _push(image, image.index.content(row), places, overtaken, push)
     finally:
-        image.pushing.discard(row)
+        image.pushing.pop(row, None)
 
 
-async def _push(image: Image, content: FileContent, places: Sequence[int], push: Push) -> None:
+async def _push(image: Image, content: FileContent, places: Sequence[int], overtaken: set[int], push: Push) -> None:
     tiers, chunks = image.tiers, image.index.chunks
     pager = Pager(image, content, push)
     for batch in _batches([place for run in runs(places) for place in run]):
@@ -43,6 +43,9 @@ async def _push(image: Image, content: FileContent, places: Sequence[int], push:
             if flight := tiers.fetcher.flights.get(digest):
                 await flight.done.wait()
             tiers.counters.prefetch_used += image.origin.unused.pop(digest, 0)
+        # Where a reader keeps up with the link, pushing behind it would only do its work over again.
+        if len(overtaken.intersection(batch)) > len(batch) // 2:
+            batch = [place for place in batch if place not in overtaken]
         try:
             await blocking(pager.push, batch)
         except OSError:  # The kernel has forgotten the file.

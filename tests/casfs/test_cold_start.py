@@ -137,6 +137,8 @@ def test_a_damaged_profile_only_costs_time(profiled, make_node, damage):
     done = make_node(profiled.store)("run", "app:1", "--", "cat", "/app/first", text=False)
     assert done.stdout == FILES["app/first"]
     assert b"warning" in done.stderr and b"profile" in done.stderr
+    record(profiled, *START)
+    profiled("verify")
 
 
 def test_a_random_read_stays_small_and_a_walk_is_read_ahead(app):

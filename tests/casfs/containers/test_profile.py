@@ -34,6 +34,7 @@ def test_a_server_is_recorded_until_it_answers(node):
     [
         (["false"], "exited with status 1"),
         (["--ready-cmd", "false", "--duration", "0.3", "sleep", "100"], "did not succeed within 0.3 s"),
+        (["--ready-cmd", "no-such-probe", "sleep", "100"], "cannot find the program"),
         (["--ready-cmd", "false", "true"], "ended before"),
         (["--ready-cmd", "true", "true"], "before the container has started"),
         (["--duration", "soon", "true"], "not a length of time"),
