@@ -18,8 +18,8 @@ def open_store(url: str, *, retry: bool = True) -> Store:
 
 
 def preload() -> None:
-    """Do ahead of time whatever a first request needs, short of the network."""
-    from cache_tiers.stores import http, s3, s3_client  # noqa: F401
+    """Do ahead of time whatever a first request to S3 needs, short of the network."""
+    from cache_tiers.stores import s3, s3_client  # noqa: F401
 
     s3_client.preload()
 

@@ -150,7 +150,7 @@ def _growth(result: Result, what: str, before: _Usage, after: _Usage) -> None:
     # The slack is for connections to the store and from clients, which come and go.
     result.ratio(f"memory {what}", [after.megabytes], [before.megabytes], "MB", at_most=1.1)
     result.figure(f"more descriptors {what}", [after.descriptors - before.descriptors], at_most=8)
-    result.figure(f"loop devices {what.partition(',')[0]}", [after.loop_devices], at_most=0)
+    result.figure(f"loop devices {what.partition(', ')[0]}", [after.loop_devices], at_most=0)
 
 
 def many_mounts(run: Run, result: Result) -> None:
