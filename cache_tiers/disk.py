@@ -64,6 +64,9 @@ class Disk:
         self._needs = needs
         self._counters = counters
         self._booked = 0
+        self._readers: dict[Key, int] = {}
+        self._lingering: dict[Key, int] = {}
+        """What was dropped while it was being read keeps its blocks, and so stays booked, until it is closed."""
         for name in ("files", "segments", "documents", "partial"):
             (root / name).mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -85,16 +88,31 @@ class Disk:
             self.ledger.touch(key)
             self.touched[key] = time.time_ns()
 
-    def read(self, key: Key, offset: int = 0, length: int | None = None) -> bytes | None:
-        """Return unchecked bytes, or None when they are not here."""
+    @contextlib.contextmanager
+    def opened(self, key: Key) -> Iterator[int]:
+        """Give a descriptor to read from. Raises `OSError`."""
+        with self.lock:
+            self._readers[key] = self._readers.get(key, 0) + 1
         try:
             descriptor = os.open(self.path(key), os.O_RDONLY)
             try:
                 if isinstance(key, bytes):
                     self.own_opens.add(key)
-                data = os.pread(descriptor, os.fstat(descriptor).st_size if length is None else length, offset)
+                yield descriptor
             finally:
                 os.close(descriptor)
+        finally:
+            with self.lock:
+                if others := self._readers.pop(key) - 1:
+                    self._readers[key] = others
+                else:
+                    self._booked -= self._lingering.pop(key, 0)
+
+    def read(self, key: Key, offset: int = 0, length: int | None = None) -> bytes | None:
+        """Return unchecked bytes, or None when they are not here."""
+        try:
+            with self.opened(key) as descriptor:
+                data = os.pread(descriptor, os.fstat(descriptor).st_size if length is None else length, offset)
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.EIO, errno.EBADMSG, errno.EUCLEAN):
                 self.drop(key)
@@ -135,7 +153,11 @@ class Disk:
             if isinstance(key, int):
                 self.chunks.drop_segment(key)
             self.generation += 1
-            return self.ledger.remove(key) or 0
+            size = self.ledger.remove(key) or 0
+            if key in self._readers:
+                self._lingering[key] = self._lingering.get(key, 0) + size
+                self._booked += size
+            return size
 
     def evict(self, down_to: int, up_to: Need = Need.LOOSE) -> bool:
         while self.used > down_to:

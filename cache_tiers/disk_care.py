@@ -119,9 +119,8 @@ def verify(disk: Disk, advance: Callable[[int, int], None]) -> tuple[int, list[K
 def _file_is_sound(disk: Disk, digest: Digest) -> bool:
     hasher = blake3()
     try:
-        with open(disk.path(digest), "rb", buffering=0) as file:
-            disk.own_opens.add(digest)
-            while block := file.read(1 << 20):
+        with disk.opened(digest) as descriptor:
+            while block := os.read(descriptor, 1 << 20):
                 hasher.update(block)
     except OSError:
         return False
