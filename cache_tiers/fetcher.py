@@ -20,10 +20,10 @@ import trio
 from cache_tiers.counters import Counters
 from cache_tiers.digest import Digest
 from cache_tiers.disk import Disk
-from cache_tiers.errors import Error, Unavailable
+from cache_tiers.errors import Damaged, Error, Unavailable
 from cache_tiers.flights import Flight, Origin, Why, split
 from cache_tiers.memory import Memory
-from cache_tiers.packs import pack_key
+from cache_tiers.packs import decode_chunk, pack_key
 from cache_tiers.spans import Span
 
 if TYPE_CHECKING:
@@ -163,6 +163,9 @@ class Fetcher:
             for digest, stored in split(Span(rest), pieces):
                 if flight.over:
                     return
+                if (size := flight.awaited.get(digest)) and self._memory.can_await(size):
+                    with contextlib.suppress(Damaged):  # The reader finds that out for itself.
+                        self._memory.put_awaited(digest, decode_chunk(stored, digest, size))
                 flight.arrived[digest] = stored
                 if (arrival := flight.waiters.get(digest)) is not None:
                     self._token.run_sync_soon(arrival.set)

@@ -2,7 +2,7 @@
 
 import enum
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 
 import trio
 
@@ -80,6 +80,8 @@ class Flight:
         """Whether a reader has found one of its chunks damaged."""
         self.arrived: dict[Digest, bytes] = {}
         """Unchecked, and filled by the download's thread, so that a reader need not wait for the rest of the span."""
+        self.awaited: Mapping[Digest, int] = {}
+        """The sizes of the chunks that a sequential reader will ask for, which are unpacked as they arrive."""
         self.waiters: dict[Digest, trio.Event] = {}
         self.error: Error | None = None
         self.done = trio.Event()

@@ -1,11 +1,11 @@
-"""Packs: a header line, then chunks back to back, each one zstd frame or, when that is no smaller, raw."""
+"""Packs: a header line, then chunks back to back, each one zstd frame that is shorter than the chunk, or else raw."""
 
 import threading
 from typing import NamedTuple
 
 import zstandard
 
-from cache_tiers.digest import Buffer, Digest, digest_of
+from cache_tiers.digest import Digest, digest_of
 from cache_tiers.errors import Damaged
 
 PACK_HEADER = b"casfs pack 1\n"
@@ -21,7 +21,6 @@ class Location(NamedTuple):
 
 class _Codecs(threading.local):
     def __init__(self) -> None:
-        self.compressor = zstandard.ZstdCompressor(level=3)
         self.decompressor = zstandard.ZstdDecompressor()
 
 
@@ -30,11 +29,6 @@ _codecs = _Codecs()
 
 def pack_key(pack: Digest) -> str:
     return f"packs/{pack.hex()[:2]}/{pack.hex()}"
-
-
-def encode_chunk(data: Buffer) -> bytes:
-    frame = _codecs.compressor.compress(data)
-    return frame if len(frame) < len(data) else bytes(data)
 
 
 def decode_chunk(stored: bytes, digest: Digest, size: int) -> bytes:

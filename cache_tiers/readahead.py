@@ -41,7 +41,7 @@ class Readahead:
         run.position = max(run.position, end)
         ahead = min(8 * run.length, self._most)
         # Top up in steps of a whole request or more.
-        if run.length < _THRESHOLD or run.requested - run.position > max(ahead - (8 << 20), ahead // 2):
+        if run.length < _THRESHOLD or run.requested - run.position > max(ahead - (11 << 20), ahead // 2):
             return range(0)
         start = max(run.requested, offset)
         run.requested = min(run.position + ahead, self._size)

@@ -1,11 +1,12 @@
 """The read-through path: memory, disk, then the network. No chunk leaves here unchecked.
 
 Fetched chunks rest on the disk as they came, and are checked each time that they are taken from there. Most of a window
-is never read, so checking on arrival would spend the start's CPU on bytes that nobody wants.
+is never read, so checking it on arrival would spend the start's CPU on bytes that nobody wants.
 """
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterable
 
 import structlog
@@ -31,6 +32,8 @@ Fetched = tuple[bytes, bool]
 # A pack that is missing or wrong this many times running, with fresh locations, will not mend by waiting.
 _LASTING = 8
 _LONG_WAY = 1 << 20
+_REQUEST = 7 << 20
+_STREAM_REQUEST = 12 << 20
 
 log = structlog.get_logger()
 
@@ -43,6 +46,8 @@ class Tiers:
         self.counters = counters
         self.patience = patience
         """Seconds for which a read keeps trying."""
+        self.disowned: deque[Digest] = deque(maxlen=64)
+        """The last chunks that were found damaged."""
 
     def holds(self, digest: Digest) -> bool:
         return digest in self.disk.chunks or self.memory.has_stored(digest)
@@ -53,6 +58,16 @@ class Tiers:
     def fetch(self, origin: Origin, rows: Iterable[int], why: Why, sizes: Iterable[int] = ()) -> list[Flight]:
         """Ask for those of the chunks that are neither here nor on their way."""
         return self.fetcher.fetch(origin, gather(self.lacking(map(origin.part, rows)), sizes), why)
+
+    def read_ahead(self, origin: Origin, rows: list[int], streaming: bool) -> None:
+        """A `streaming` reader will want every chunk, so the downloads' threads unpack and check them on arrival."""
+        # Even requests, as few as will do: each costs both ends some milliseconds of CPU.
+        size = sum(origin.locations.length[row] for row in rows)
+        roomy = streaming and self.memory.limit >= 16 * _STREAM_REQUEST
+        count = max(round(size / (_STREAM_REQUEST if roomy else _REQUEST)), 1)
+        awaited = {origin.chunks.digest(row): origin.chunks.sizes[row] for row in rows} if streaming else {}
+        for flight in self.fetch(origin, rows, Why.READAHEAD, [size // count + 1] * count):
+            flight.awaited = awaited
 
     def local(self, digest: Digest, size: int) -> bytes | None:
         """Return a chunk that is on this node, counting nothing. Any thread may call this."""
@@ -201,5 +216,6 @@ class Tiers:
 
     def _disown(self, digest: Digest) -> None:
         self.counters.errors["damaged"] += 1
+        self.disowned.append(digest)
         self.disk.chunks.drop_chunk(digest)
         self.memory.drop_stored(digest)

@@ -10,6 +10,9 @@ import trio
 P = ParamSpec("P")
 T = TypeVar("T")
 
+Progress = Callable[[int, int], Awaitable[None]]
+"""Told how much of a long task is done, and its total."""
+
 # Calls that wait on a dead store must not use up the threads that unmounting needs.
 _THREADS = trio.CapacityLimiter(math.inf)
 

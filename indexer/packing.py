@@ -15,6 +15,9 @@ _ZSTD = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, window_log=20, hash_log=15, min_match=6, write_content_size=True
 )
 
+# Weights shrink by 7% and then unpack at 300 MB/s, which costs a node more time than the bytes that it saves.
+_WORTHWHILE = 0.9
+
 # With the intake's look-ahead, these bound the indexer's memory.
 _JOB_BYTES = 4 << 20
 _COMPRESSING = 6  # Enough to keep up with one layer's gunzip and SHA-256, however many cores there are.
@@ -24,7 +27,7 @@ Encoded = list[tuple[Digest, bytes]]
 
 
 def encode_batch(chunks: list[tuple[Digest, Buffer]]) -> Encoded:
-    """Give each chunk its stored form: one zstd frame or, when that is no smaller, itself."""
+    """Give each chunk its stored form: one zstd frame or, when that saves too little, itself."""
     compressor = zstandard.ZstdCompressor(compression_params=_ZSTD)
     frames: Iterable[bytes]
     if "multi_compress_to_buffer" in zstandard.backend_features:  # Absent when built on the system's libzstd.
@@ -34,7 +37,7 @@ def encode_batch(chunks: list[tuple[Digest, Buffer]]) -> Encoded:
     else:
         frames = (compressor.compress(data) for _, data in chunks)
     return [
-        (digest, frame if len(frame) < len(data) else bytes(data))
+        (digest, frame if len(frame) < len(data) * _WORTHWHILE else bytes(data))
         for (digest, data), frame in zip(chunks, frames, strict=True)
     ]
 

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import click
-import humanfriendly
 import msgspec
 from humanfriendly.text import pluralize
 
@@ -16,7 +15,7 @@ from cache_tiers.errors import Damaged
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
 from casfs.cli.listing import json_text
-from casfs.cli.options import json_option, store_option
+from casfs.cli.options import Duration, json_option, store_option
 from casfs.cli.output import complain, print_json, printable, size
 from indexer import names
 from indexer.gc import Tally, collect
@@ -47,14 +46,14 @@ def rm(images: tuple[str, ...], store: str, as_json: bool) -> None:
         print_json({"removed": removed})
 
 
-def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
-    try:
+class _Grace(Duration):
+    examples = "so give a number and a unit, such as 30d or 10min, or 0"
+
+    def seconds(self, text: str) -> float | None:
+        if re.fullmatch(r"0+ *[a-z]*", text):
+            return 0
         # A bare 30 is far more likely to mean days than seconds, and 1m to mean a month than a minute.
-        if re.fullmatch(r"0|[0-9.]+ *(?!m$)[a-z]+", text.strip().lower()):
-            return humanfriendly.parse_timespan(text)
-    except humanfriendly.InvalidTimespan:
-        pass
-    raise click.BadParameter(f"{text!r} is not a length of time: give a number and a unit, such as 30d or 10min, or 0")
+        return super().seconds(text) if re.fullmatch(r"[0-9.]+ *(?!m$)[a-z]+", text) else None
 
 
 @click.command()
@@ -63,7 +62,7 @@ def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> f
     metavar="TIME",
     default="30d",
     show_default=True,
-    callback=_seconds,
+    type=_Grace(),
     help="Keep an image this long after it lost its last name: longer than any container runs.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")

@@ -15,9 +15,9 @@ from cache_tiers.stores.opener import open_store
 from casfs.checkpoints.resume import network_note
 from casfs.checkpoints.save import Recipe
 from casfs.checkpoints.sockets import spell
-from casfs.cli.options import json_option, store_option
+from casfs.cli.options import Duration, json_option, store_option
 from casfs.cli.output import print_json, print_table, printable, size, warn
-from casfs.cli.run import ContainerCommand, container_options, seconds
+from casfs.cli.run import ContainerCommand, container_options
 from casfs.client import Client
 from casfs.containers.request import Request, container_path
 from indexer import checkpoints, names
@@ -40,7 +40,7 @@ def checkpoint() -> None:
 )
 @click.option(
     "--timeout",
-    type=seconds,
+    type=Duration(),
     metavar="TIME",
     default="10m",
     show_default=True,

@@ -17,7 +17,7 @@ import click
 from cache_tiers.errors import Error, Unavailable
 from casfs import settings
 from casfs.cache_layout import CacheLayout
-from casfs.cli.options import Size, cache_dir_option, store_option
+from casfs.cli.options import Duration, Size, cache_dir_option, store_option
 from casfs.cli.output import complain
 from casfs.client import Client, NoDaemon
 from casfs.daemon.config import Config
@@ -26,20 +26,11 @@ from casfs.snapshotter import DEFAULT_ROOT
 _MIN_CACHE = 1_000_000
 
 
-class _Timeout(click.ParamType[float]):
-    name = "time"
+class _Timeout(Duration):
+    examples = f"{Duration.examples}, or `never`"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        import humanfriendly
-
-        if str(value).strip().lower() == "never":
-            return math.inf
-        try:
-            if (seconds := humanfriendly.parse_timespan(str(value))) > 0:
-                return seconds
-        except humanfriendly.InvalidTimespan:
-            pass
-        self.fail(f"{value!r} is not a length of time, such as 30s or 5m, or `never`", param, ctx)
+    def seconds(self, text: str) -> float | None:
+        return math.inf if text == "never" else super().seconds(text)
 
 
 class _WithFile(click.Command):

@@ -20,6 +20,26 @@ class Size(click.ParamType[int]):
             self.fail(f"{value!r} is not a size, such as 500M, 50G or 1.5GiB", param, ctx)
 
 
+class Duration(click.ParamType[float]):
+    """Seconds, above 0. A subclass changes `seconds` and `examples`."""
+
+    name = "time"
+    examples = "such as 30s or 5m"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if (seconds := self.seconds(str(value).strip().lower())) is None:
+            self.fail(f"{value!r} is not a length of time, {self.examples}", param, ctx)
+        return seconds
+
+    def seconds(self, text: str) -> float | None:
+        import humanfriendly
+
+        try:
+            return humanfriendly.parse_timespan(text) or None
+        except humanfriendly.InvalidTimespan:
+            return None
+
+
 def _store(context: click.Context, parameter: click.Parameter, value: str | None) -> str:
     return settings.store_url(value)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 
 from cache_tiers.errors import Error
-from casfs.cli.options import json_option
+from casfs.cli.options import Duration, json_option
 from casfs.cli.output import print_json, printable, size, warn
-from casfs.cli.run import ContainerCommand, container_options, seconds
+from casfs.cli.run import ContainerCommand, container_options
 from casfs.client import Client
 from casfs.containers.container import Container
 from casfs.containers.readiness import succeeds, wait_until
@@ -20,7 +20,10 @@ from casfs.containers.runtimes import find_runtime
 @click.command(cls=ContainerCommand)
 @container_options
 @click.option(
-    "--duration", type=seconds, metavar="TIME", help="Stop after this long. With --ready-cmd: give up after this long."
+    "--duration",
+    type=Duration(),
+    metavar="TIME",
+    help="Stop after this long. With --ready-cmd: give up after this long.",
 )
 @click.option("--ready-cmd", metavar="COMMAND", help="Stop once this shell command, run on the host, succeeds.")
 @click.option("--replace", is_flag=True, help="Start a new profile, instead of adding to the one that is there.")

@@ -40,15 +40,6 @@ class ContainerCommand(click.Command):
         return super().parse_args(ctx, args)
 
 
-def seconds(text: str) -> float:
-    import humanfriendly
-
-    with contextlib.suppress(humanfriendly.InvalidTimespan):
-        if (value := humanfriendly.parse_timespan(text)) > 0:
-            return value
-    raise click.BadParameter(f"{text!r} is not a length of time, such as 30s or 5m")
-
-
 _OPTIONS = [
     click.argument("image"),
     click.argument("command", nargs=-1, metavar="[-- CMD...]"),

@@ -13,14 +13,13 @@ from cache_tiers.disk import KEPT_SHARE
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.flights import Why
 from cache_tiers.layout import view_u32
-from casfs.daemon.control import Progress
 from casfs.mounts.mounts import Mounts
 from casfs.node import warming
 from casfs.node.image import Image
 from casfs.node.node import Node
 from casfs.node.pins import Pin
 from casfs.node.prefetch import plan_of
-from casfs.tasks import blocking
+from casfs.tasks import Progress, blocking
 from indexer.checkpoints import decode_catalog
 from indexer.names import parse_image
 
@@ -43,8 +42,8 @@ class Caching:
                 plans.append(plan_of(await node.lookup.checkpoint_profile(opened, checkpoint.id)))
             images = [opened, *saved]
             before = sum(each.origin.fetched for each in images)
-            size = await blocking(lambda: sum(_space(each, everything or each is not opened) for each in images))
             if pin:
+                size = await blocking(lambda: sum(_space(each, everything or each is not opened) for each in images))
                 self._check_room(opened.store_url, name, size)
             if everything:
                 found.warnings += await warming.warm_all(opened, Why.WARM, progress)

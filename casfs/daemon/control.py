@@ -15,8 +15,8 @@ import trio
 from cache_tiers.errors import Denied, Error, Unsupported
 from casfs import __version__, protocol
 from casfs.daemon.frames import receive_frame
+from casfs.tasks import Progress
 
-Progress = Callable[[int, int], Awaitable[None]]
 Operation = Callable[..., Awaitable[Any]]
 """Takes the request's arguments by name. One named in `WITH_PROGRESS` also gets `progress`."""
 

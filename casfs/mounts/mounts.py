@@ -204,7 +204,7 @@ class Mounts:
             store = await library.store(record.store)
         except Error:
             return False
-        return library.documents(store, record.digest).exist()
+        return library.documents(store, record.digest).are_here()
 
     async def _reopen(self, mount: Mount) -> None:
         record, library = mount.record, self._node.library

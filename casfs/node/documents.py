@@ -52,10 +52,7 @@ class Documents:
         return document_name(self.digest, part, self._store.url)
 
     def are_here(self) -> bool:
-        return self._disk.has(self.name("index")) and self._disk.has(self.name("locations"))
-
-    def exist(self) -> bool:
-        """Like `are_here`, for before the disk tier has taken stock."""
+        """Asks the file system, since the disk tier may not have taken stock yet."""
         return all(os.path.exists(self._disk.path(self.name(part))) for part in ("index", "locations"))
 
     def index(self) -> Index:

@@ -1,7 +1,6 @@
 """An image that is open on this node, and the reading of its files."""
 
 import functools
-import struct
 import time
 from collections import Counter
 
@@ -11,6 +10,7 @@ import trio
 from cache_tiers.flights import Origin, Why
 from cache_tiers.layout import Locations
 from cache_tiers.readahead import Readahead
+from cache_tiers.segments import chunk_key
 from cache_tiers.stores.base import Store
 from cache_tiers.tiers import Tiers
 from indexer.index import INODE, FileContent, Index, Inode
@@ -19,7 +19,6 @@ from indexer.profiles import Profile
 # In a data file of this size a miss says little about the next read, so it fetches no window.
 _LARGE = 16 << 20
 _READAHEAD_FROM = 2 << 20
-_REQUEST = 7 << 20
 # The kernel's read-around differs a little from run to run. So many strays from a profile are fetched singly.
 _STRAYS = 6
 
@@ -51,6 +50,7 @@ class Image:
         self.started = time.time()
         self.moments: list[tuple[float, str]] = []
         self.last_read = 0.0
+        """When the kernel last got some of its bytes from us."""
         self.demanded: set[int] = set()
         """Contents that were read through FUSE, and are worth making whole."""
         self.executables: set[int] = set()
@@ -59,7 +59,7 @@ class Image:
 
     @functools.cached_property
     def chunk_keys(self) -> frozenset[int]:
-        return frozenset(key for (key,) in struct.iter_unpack("<Q24x", self.index.tables.chunk_digests))
+        return frozenset(map(chunk_key, map(self.index.chunks.digest, range(len(self.index.chunks)))))
 
     @functools.cached_property
     def duplicates(self) -> dict[int, int]:
@@ -97,10 +97,10 @@ class Image:
                 window = self._wants_window(row, content, place)
                 if not window:
                     self.tiers.fetch(self.origin, content.rows[place : places.stop], Why.DEMAND)
-                self._fetch_ahead(ahead)
+                self._fetch_ahead(ahead, passing)
                 data = await self.tiers.demand(self.origin, content.rows[place], window, passing)
             pieces.append(memoryview(data)[max(offset - start, 0) : offset + length - start])
-        self._fetch_ahead(ahead)
+        self._fetch_ahead(ahead, passing)
         if offset == 0 and row not in self.executables and pieces and pieces[0][:4] == b"\x7fELF":
             self.executables.add(row)
         return b"".join(pieces)
@@ -123,12 +123,9 @@ class Image:
         places = content.span(wanted.start, len(wanted))
         return list(content.rows[places.start : places.stop])
 
-    def _fetch_ahead(self, rows: list[int]) -> None:
+    def _fetch_ahead(self, rows: list[int], streaming: bool) -> None:
         if rows:
-            # Even requests, as few as will do: each costs both ends some milliseconds of CPU.
-            size = sum(self.origin.locations.length[row] for row in rows)
-            count = max(round(size / _REQUEST), 1)
-            self.tiers.fetch(self.origin, rows, Why.READAHEAD, [size // count + 1] * count)
+            self.tiers.read_ahead(self.origin, rows, streaming)
             rows.clear()
 
     def footprint(self) -> tuple[int, int]:

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 # An image counts as started, and the machine as free for chores, after this long without a read.
 _QUIET = 1.0
 _CHORES_AT_LEAST_EVERY = 30.0
+_GIVING_WAY = 8.0
 
 log = structlog.get_logger()
 
@@ -82,6 +83,7 @@ class Node:
         self.counters.prefetch_wasted += sum(image.origin.unused.values())
         image.origin.unused.clear()
         image.warnings.clear()
+        image.last_read = 0
         self._complete_soon(image)
 
     def prefetch(self, image: Image, plan: prefetch.Plan | None = None) -> None:
@@ -148,6 +150,9 @@ class Node:
                 while image.demanded:
                     # Not at once: the caller may be timing a container's exit, or about to start the next.
                     await trio.sleep(0.2)
+                    with trio.move_on_after(_GIVING_WAY):
+                        while self._starting():
+                            await trio.sleep(0.1)
                     rows, image.demanded = image.demanded, set()
                     await blocking(complete, rows)
                     if time.monotonic() < image.last_read + _QUIET:
@@ -155,6 +160,11 @@ class Node:
 
         if image.demanded:
             self.spawn(image, "complete", work)
+
+    def _starting(self) -> bool:
+        """Whether some container is being fed, and so needs the cores."""
+        recently = time.monotonic() - _QUIET
+        return any(image.pushing or image.last_read > recently for image in self.library.images.values())
 
     async def _chores(self) -> None:
         generation, synced = self.disk.generation, time.monotonic()

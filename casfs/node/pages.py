@@ -6,6 +6,7 @@ maps large libraries, those trips are most of what is left of the cost.
 
 import itertools
 import mmap
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from casfs.node.image import Image
@@ -50,6 +51,7 @@ async def _push(image: Image, content: FileContent, places: Sequence[int], overt
             await blocking(pager.push, batch)
         except OSError:  # The kernel has forgotten the file.
             return
+        image.last_read = time.monotonic()
 
 
 def _batches(places: list[int]) -> Iterator[list[int]]:

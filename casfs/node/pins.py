@@ -49,7 +49,7 @@ class Pins:
         for pin in [pin for key, pin in self.pins.items() if key not in self._images]:
             try:
                 store = await self._library.store(pin.store)
-                if from_disk and not all(self._library.documents(store, each).exist() for each in pin.digests):
+                if from_disk and not all(self._library.documents(store, each).are_here() for each in pin.digests):
                     continue
                 await self._hold(pin)
             except Error as error:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import structlog
 import trio
 
+from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.flights import Flight, Why
 from cache_tiers.layout import Locations, view_u32
@@ -50,8 +51,8 @@ def plan_of_reads(image: Image, reads: list[Read]) -> Plan:
 def request(image: Image, plan: Plan, why: Why) -> list[Flight]:
     """Ask for the plan's chunks that the node lacks, from hot packs where they are in one."""
     tiers, origin, chunks = image.tiers, image.origin, image.index.chunks
-    contents = map(image.index.content, plan.contents)
-    covered = {row for content in contents if tiers.disk.has(content.digest) for row in content.rows}
+    whole = (number for number in plan.contents if tiers.disk.has(image.index.content_digest(number)))
+    covered = {row for number in whole for row in image.index.content(number).rows}
     origin.hot = plan.hot or origin.hot
     parts = (
         Part(chunks.digest(row), plan.hot[place]) if plan.hot else origin.part(row)
@@ -64,13 +65,13 @@ def request(image: Image, plan: Plan, why: Why) -> list[Flight]:
 async def prefetch(image: Image, plan: Plan) -> None:
     image.profiled |= frozenset(plan.contents)
     flights = request(image, plan, Why.PROFILE)
-    maker = _Maker(image, plan)
-    errors = image.tiers.counters.errors
-    damaged = errors["damaged"]
+    maker = await blocking(_Maker, image, plan)
+    earlier = set(image.tiers.disowned)
     for flight in flights:
         await flight.done.wait()
         await blocking(maker.advance)
-        if isinstance(flight.error, Damaged | NotFound) or flight.wrong or errors["damaged"] > damaged:
+        lost = isinstance(flight.error, Damaged | NotFound)
+        if lost or flight.wrong or _brought(flights, set(image.tiers.disowned) - earlier):
             log.warning("a profile is damaged", image=image.name, pack=pack_key(flight.span.pack))
             image.warn(f"the profile of {image.name} is damaged, so starts are slower: run `casfs verify`")
             image.profiled = frozenset()
@@ -78,6 +79,10 @@ async def prefetch(image: Image, plan: Plan) -> None:
     while not await blocking(maker.advance):
         await trio.sleep(0.01)
     image.mark("profile's files ready")
+
+
+def _brought(flights: list[Flight], digests: set[Digest]) -> bool:
+    return bool(digests) and any(part.digest in digests for flight in flights for part in flight.span.parts)
 
 
 class _Maker:

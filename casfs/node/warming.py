@@ -1,6 +1,6 @@
 """Brings an image, or its profile, to this node and checks it: `casfs warm` and `casfs mount --fill`."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import trio
@@ -11,10 +11,8 @@ from cache_tiers.flights import Flight, Why
 from casfs.node import prefetch
 from casfs.node.image import Image
 from casfs.node.whole_files import make_whole
-from casfs.tasks import blocking
+from casfs.tasks import Progress, blocking
 from indexer.index import FileContent
-
-Progress = Callable[[int, int], Awaitable[None]]
 
 _BATCH = 48 << 20
 _PATIENCE = 20

@@ -3,13 +3,13 @@ import random
 from pathlib import Path
 
 import pytest
+import zstandard
 
 from cache_tiers import disk_care
 from cache_tiers.counters import Counters
 from cache_tiers.digest import digest_of
 from cache_tiers.disk import Disk
 from cache_tiers.errors import Damaged
-from cache_tiers.packs import encode_chunk
 from tests.support.tiers import Needs
 
 
@@ -101,7 +101,7 @@ def test_a_write_that_fails_leaves_nothing(tmp_path):
 def test_verify_removes_what_has_rotted_and_a_cut_segment_is_dropped_at_start(tmp_path):
     disk = opened(tmp_path)
     text = b"text " * 1000
-    disk.write_segment({digest_of(text): encode_chunk(text)})
+    disk.write_segment({digest_of(text): zstandard.compress(text)})
     chunk, cut, file = add_segment(disk, 0), add_segment(disk, 1), add_file(disk, 2)
     os.truncate(disk.path(disk.chunks.find(cut)[0]), 5000)
     disk = opened(tmp_path)

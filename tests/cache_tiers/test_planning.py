@@ -14,9 +14,10 @@ from cache_tiers.formats import Format
 from cache_tiers.layout import Locations
 from cache_tiers.ledger import Ledger, Need
 from cache_tiers.memory import Memory
-from cache_tiers.packs import Location, decode_chunk, encode_chunk
+from cache_tiers.packs import Location, decode_chunk
 from cache_tiers.readahead import MAX_AHEAD, Readahead
 from cache_tiers.spans import GAP, WINDOW, Part, Span, gather, window_rows
+from indexer.packing import encode_batch
 
 MIB = 1 << 20
 READ = 128 << 10
@@ -112,7 +113,7 @@ def test_memory_is_bounded_in_bytes():
 
 @pytest.mark.parametrize("data", [b"compresses " * 50, random.Random(0).randbytes(200)], ids=["zstd", "raw"])
 def test_no_flipped_bit_in_a_chunk_gives_wrong_bytes(data):
-    stored = encode_chunk(data)
+    [(_, stored)] = encode_batch([(digest_of(data), data)])
     assert decode_chunk(stored, digest_of(data), len(data)) == data
     refused = 0
     for place in range(len(stored)):
