@@ -92,21 +92,22 @@ class Ports:
         with client, contextlib.suppress(OSError):
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             command = self._container.command("exec", self._container.name, *self._connector, str(port))
-            inner, theirs = socket.socketpair()
-            with inner:
-                with theirs:
+            # runsc makes each stream non-blocking as it takes it. Given one socket twice, the connector would see that.
+            (inward, stdin), (outward, stdout) = socket.socketpair(), socket.socketpair()
+            with inward, outward:
+                with stdin, stdout:
                     carrier = subprocess.Popen(
                         command,
-                        stdin=theirs.fileno(),
-                        stdout=theirs.fileno(),
+                        stdin=stdin.fileno(),
+                        stdout=stdout.fileno(),
                         stderr=subprocess.DEVNULL,
                         start_new_session=True,
                     )
-                _relay(client, inner)
+                _relay(client, inward, outward)
             carrier.wait()
 
 
-def _relay(client: socket.socket, inner: socket.socket) -> None:
+def _relay(client: socket.socket, inward: socket.socket, outward: socket.socket) -> None:
     """A connector may take the end of input for the end of both directions, so that waits for an answer."""
     owed = False
 
@@ -115,15 +116,16 @@ def _relay(client: socket.socket, inner: socket.socket) -> None:
         with contextlib.suppress(OSError):
             while data := client.recv(1 << 18):
                 owed = True
-                inner.sendall(data)
+                inward.sendall(data)
             if not (owed and answered.wait(_ANSWER_SECONDS)):
-                inner.shutdown(socket.SHUT_RDWR)
+                inward.shutdown(socket.SHUT_RDWR)
+                outward.shutdown(socket.SHUT_RDWR)
 
     answered = threading.Event()
     thread = threading.Thread(target=upstream, daemon=True)
     thread.start()
     with contextlib.suppress(OSError):
-        while data := inner.recv(1 << 18):
+        while data := outward.recv(1 << 18):
             owed = False
             client.sendall(data)
     answered.set()
