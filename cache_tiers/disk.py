@@ -83,10 +83,11 @@ class Disk:
         with self.lock:
             return key in self.ledger
 
-    def touch(self, key: Key) -> None:
+    def touch(self, *keys: Key) -> int:
+        """Note a use of each. Return the space that they take."""
         with self.lock:
-            self.ledger.touch(key)
-            self.touched[key] = time.time_ns()
+            self.touched.update(dict.fromkeys(keys, time.time_ns()))
+            return sum(map(self.ledger.touch, keys))
 
     @contextlib.contextmanager
     def opened(self, key: Key) -> Iterator[int]:

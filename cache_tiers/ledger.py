@@ -51,11 +51,13 @@ class Ledger(Generic[K]):
                 return size
         return None
 
-    def touch(self, key: K) -> None:
-        if key in self._loose:
+    def touch(self, key: K) -> int:
+        """Return its size, or 0 if it is not here."""
+        if (size := self._loose.get(key)) is not None:
             self._loose.move_to_end(key)
         elif (size := self.remove(key)) is not None:
             self.add(key, size)
+        return size or 0
 
     def next_victim(self, up_to: Need) -> K | None:
         while self._loose:

@@ -56,6 +56,8 @@ class Node:
         self.pins = Pins(layout.pins, self.library)
         self.opens = NativeOpens(self.tiers, self.library.images.values())
         self._nursery = nursery
+        # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
+        self._sync_after = 0.5 if config.snapshotter else 5
 
     @property
     def busy(self) -> bool:
@@ -177,7 +179,7 @@ class Node:
                     self._complete_soon(image)
             if generation != self.disk.generation:
                 generation, quiet_since = self.disk.generation, now
-            if now > synced + _CHORES_AT_LEAST_EVERY or (self.disk.unsynced and now > quiet_since + 5):
+            if now > synced + _CHORES_AT_LEAST_EVERY or (self.disk.unsynced and now > quiet_since + self._sync_after):
                 try:
                     await self.flush()
                     await self.pins.restore(from_disk=False)

@@ -1,6 +1,9 @@
 """Sees the opens of whole files that the kernel serves by itself, or the hottest files would look the coldest."""
 
+import binascii
 import contextlib
+import os
+import re
 from collections.abc import Collection
 
 import inotify_simple
@@ -11,7 +14,8 @@ from cache_tiers.tiers import Tiers
 from casfs.node.image import Image
 
 # The kernel's queue of 16,384 events holds far more than arrive in this time.
-_INTERVAL = 0.02
+_INTERVAL = 0.05
+_NAME = re.compile(rb"[0-9a-f]{64}")
 
 log = structlog.get_logger()
 
@@ -38,17 +42,18 @@ class NativeOpens:
         if self._watch is None:
             return
         disk, counters = self._tiers.disk, self._tiers.counters
-        events = self._watch.read(timeout=0)
+        events = b""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                events += os.read(self._watch.fileno(), 1 << 17)
         ours, disk.own_opens = disk.own_opens, set()
-        prefetching = [image for image in self._images if image.origin.unused]
-        for event in events:
-            with contextlib.suppress(ValueError):
-                if (digest := bytes.fromhex(event.name)) and digest not in ours:
-                    disk.touch(digest)
-                    counters.native_opens += 1
-                    counters.disk.bytes += disk.ledger.size(digest) or 0
-                    for image in prefetching:
-                        counters.prefetch_used += _use(image, digest)
+        # An object for each event would cost several times what the kernel spends on the open.
+        opened = [digest for digest in map(binascii.unhexlify, _NAME.findall(events)) if digest not in ours]
+        counters.native_opens += len(opened)
+        counters.disk.bytes += disk.touch(*opened)
+        for image in self._images:
+            if image.origin.unused:
+                counters.prefetch_used += sum(_use(image, digest) for digest in opened)
 
 
 def _use(image: Image, digest: bytes) -> int:
