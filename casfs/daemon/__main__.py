@@ -5,10 +5,8 @@ import sys
 
 # structlog would import rich, for coloured tracebacks that we never print: a quarter of the time to start.
 sys.modules["rich"] = None  # type: ignore[assignment]
-gc.disable()
+gc.disable()  # Until the server has taken over the mounts.
 
 from casfs.daemon.server import main  # noqa: E402
 
-gc.freeze()
-gc.enable()
 main()

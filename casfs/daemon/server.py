@@ -21,7 +21,6 @@ from cache_tiers.errors import Error
 from cache_tiers.stores.opener import preload
 from casfs import __version__
 from casfs.cache_layout import CacheLayout
-from casfs.cli.output import complain
 from casfs.daemon import control, descriptors, holder
 from casfs.daemon.caching import Caching
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
@@ -57,6 +56,8 @@ class Server:
         node, mounts = self._node, self._mounts
         stale = await mounts.take_over()
         await self._nursery.start(self._serve_fuse)
+        gc.freeze()
+        gc.enable()
         await self._nursery.start(self._obey_signals)
         await node.take_stock()
         await mounts.clear(stale)
@@ -180,6 +181,8 @@ async def _main(config: Config, held: Held) -> None:
         try:
             await Server(config, held, nursery).run()
         except (Error, OSError) as error:
+            from casfs.cli.output import complain
+
             complain(f"error: {error}")
             _exit(FAILED)
 
