@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tools.bench.commands import run
@@ -12,7 +13,7 @@ from tools.bench.jobs import job
 from tools.bench.node import empty_node
 from tools.bench.results import MB, Result
 from tools.bench.rig import Rig
-from tools.bench.stores import index, kept_store
+from tools.bench.stores import index, kept_store, object_sizes
 from tools.bench.synthetic import GB, noise, write_folder
 from tools.servers import BUCKET, S3
 
@@ -50,6 +51,22 @@ def _large_file(rig: Rig) -> tuple[Path, str]:
     return folder / "data", kept_store(rig, "large", lambda store: index(rig, store, f"path:{folder}", _IMAGE))
 
 
+def _discarding_rate(rig: Rig, store: str) -> float:
+    """Return what these cores let through the link when nothing is checked, kept or read."""
+    client, sizes = S3(rig.store_link.port).client(), object_sizes(rig, store)
+
+    def discard(key: str) -> None:
+        body = client.get_object(Bucket=BUCKET, Key=f"{store.rpartition('/')[2]}/{key}")["Body"]
+        while body.read(1 << 20):
+            pass
+
+    packs = [key for key in sizes if key.startswith("packs/")]
+    started = time.perf_counter()
+    with ThreadPoolExecutor(5) as pool:
+        list(pool.map(discard, packs))
+    return sum(sizes[key] for key in packs) / MB / (time.perf_counter() - started)
+
+
 @job("large-file", "A 2 GB incompressible file, on an empty cache")
 def large_file(rig: Rig, result: Result) -> None:
     _, store = _large_file(rig)
@@ -62,6 +79,8 @@ def large_file(rig: Rig, result: Result) -> None:
         rates = [cold_rate(reader, linked=True) for _ in range(rig.long_runs)]
         result.ratio(f"{name} against the link's rate", rates, [_LINK_RATE], "MB/s", at_least=0.85)
         result.figure(f"{name} with no slow link", [cold_rate(reader, linked=False)], "MB/s")
+    rates = [_discarding_rate(rig, store) for _ in range(rig.long_runs)]
+    result.ratio("a client that only downloads and discards, against the link's rate", rates, [_LINK_RATE], "MB/s")
 
 
 @job("large-file-cached", "The same file from the disk tier, against a plain file")

@@ -3,7 +3,7 @@
 from cache_tiers.digest import parse_digest
 from cache_tiers.stores.opener import open_store
 from indexer.documents import decode_erofs, image_key, load_index
-from tools.bench.baselines import under_runc, warm
+from tools.bench.baselines import under_runc, warm, warm_and_writable
 from tools.bench.commands import run
 from tools.bench.jobs import job
 from tools.bench.node import Node, empty_node
@@ -37,14 +37,16 @@ def full_cache(rig: Rig, result: Result) -> None:
         node.traffic()
         reads_before, requests = _fuse_reads(node), 0
         for name, command, limit in (("`import torch`", TORCH, 1.1), ("reading files up to 64 KiB", READ_SMALL, 1.25)):
-            warms, times = [], []
+            warms, overlaid, times = [], [], []
             for _ in range(rig.runs):
                 warms.append(warm(rig, "torch", command))
+                overlaid.append(warm_and_writable(rig, "torch", command))
                 with node.mounted(APP, "--mode", "kernel") as (root, _):
                     node.traffic()  # mounting asks the store where the tag points now
                     times.append(under_runc(rig, "torch", command, root).seconds)
                     requests += node.traffic().requests
             result.ratio(f"{name} under runc against warm", times, warms, at_most=limit)
+            result.ratio(f"{name} under runc against warm under a fresh overlay", times, overlaid)
         result.figure("FUSE reads in all those runs", [_fuse_reads(node) - reads_before], at_most=0)
         result.figure("requests to the store once mounted", [requests], at_most=0)
         warms, times = [], []
