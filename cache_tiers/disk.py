@@ -65,8 +65,8 @@ class Disk:
         self._counters = counters
         self._booked = 0
         self._readers: dict[Key, int] = {}
-        self._lingering: dict[Key, int] = {}
-        """What was dropped while it was being read keeps its blocks, and so stays booked, until it is closed."""
+        """What is open is not evicted, as it would keep its blocks until it is closed."""
+        self._spared: set[Key] = set()
         for name in ("files", "segments", "documents", "partial"):
             (root / name).mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -106,8 +106,9 @@ class Disk:
             with self.lock:
                 if others := self._readers.pop(key) - 1:
                     self._readers[key] = others
-                else:
-                    self._booked -= self._lingering.pop(key, 0)
+                elif key in self._spared:
+                    self._spared.remove(key)
+                    self.ledger.touch(key)
 
     def read(self, key: Key, offset: int = 0, length: int | None = None) -> bytes | None:
         """Return unchecked bytes, or None when they are not here."""
@@ -154,11 +155,7 @@ class Disk:
             if isinstance(key, int):
                 self.chunks.drop_segment(key)
             self.generation += 1
-            size = self.ledger.remove(key) or 0
-            if key in self._readers:
-                self._lingering[key] = self._lingering.get(key, 0) + size
-                self._booked += size
-            return size
+            return self.ledger.remove(key) or 0
 
     def evict(self, down_to: int, up_to: Need = Need.LOOSE) -> bool:
         while self.used > down_to:
@@ -174,6 +171,9 @@ class Disk:
             self.ledger.reconsider()
 
     def _need(self, key: Key) -> Need:
+        if key in self._readers:
+            self._spared.add(key)
+            return Need.KEPT
         if isinstance(key, int):
             return self._needs.of_chunks(self.chunks.keys[key]) if key in self.chunks.keys else Need.RUNNING
         return self._needs.of_file(key) if isinstance(key, bytes) else self._needs.of_document(key)

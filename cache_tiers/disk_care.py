@@ -110,7 +110,7 @@ def verify(disk: Disk, advance: Callable[[int, int], None]) -> tuple[int, list[K
     damaged: list[Key] = []
     for done, key in enumerate(keys):
         advance(done, len(keys))
-        sound = _file_is_sound(disk, key) if isinstance(key, bytes) else _segment_is_sound(disk.path(key))
+        sound = _file_is_sound(disk, key) if isinstance(key, bytes) else _segment_is_sound(disk, key)
         if not sound and disk.drop(key):
             damaged.append(key)
     return len(keys), damaged
@@ -127,10 +127,10 @@ def _file_is_sound(disk: Disk, digest: Digest) -> bool:
     return hasher.digest() == digest
 
 
-def _segment_is_sound(path: str) -> bool:
+def _segment_is_sound(disk: Disk, number: int) -> bool:
     try:
-        table = read_table(path)
-        with open(path, "rb") as file:
+        with disk.opened(number) as descriptor, open(descriptor, "rb", closefd=False) as file:
+            table = read_table(disk.path(number))
             file.seek(data_start(len(table)))
             chunks = ((digest, file.read(length)) for digest, length in table)
             return all(

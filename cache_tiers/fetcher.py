@@ -196,7 +196,8 @@ class Fetcher:
         flight.origin.fetched += size
         flight.origin.note(start, flight.why.name.lower(), size)
         if flight.why in _SPECULATIVE:
-            unread = {digest: len(stored) for digest, stored in chunks.items() if digest not in flight.waiters}
+            read = flight.taken.union(flight.waiters)
+            unread = {digest: len(stored) for digest, stored in chunks.items() if digest not in read}
             flight.origin.unused.update(unread)
             self._counters.prefetched += size
             self._counters.prefetch_used += size - sum(unread.values())

@@ -83,6 +83,8 @@ class Flight:
         self.awaited: Mapping[Digest, int] = {}
         """The sizes of the chunks that a sequential reader will ask for, which are unpacked as they arrive."""
         self.waiters: dict[Digest, trio.Event] = {}
+        self.taken: set[Digest] = set()
+        """Awaited chunks that were read before the flight was over."""
         self.error: Error | None = None
         self.done = trio.Event()
 

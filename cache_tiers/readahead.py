@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 MAX_AHEAD = 64 << 20
+STREAM_REQUEST = 12 << 20
 # The kernel's own read-ahead arrives a little out of order, and a walk may skip pages.
 _SLACK = 1 << 20
 # More than the kernel reads around one random access.
@@ -41,7 +42,7 @@ class Readahead:
         run.position = max(run.position, end)
         ahead = min(8 * run.length, self._most)
         # Top up in steps of a whole request or more.
-        if run.length < _THRESHOLD or run.requested - run.position > max(ahead - (11 << 20), ahead // 2):
+        if run.length < _THRESHOLD or run.requested - run.position > max(ahead - STREAM_REQUEST, ahead // 2):
             return range(0)
         start = max(run.requested, offset)
         run.requested = min(run.position + ahead, self._size)

@@ -1,7 +1,8 @@
 """The read-through path: memory, disk, then the network. No chunk leaves here unchecked.
 
 Fetched chunks rest on the disk as they came, and are checked each time that they are taken from there. Most of a window
-is never read, so checking it on arrival would spend the start's CPU on bytes that nobody wants.
+is never read, so checking it on arrival would spend the start's CPU on bytes that nobody wants. Only what a
+streaming reader is about to ask for is checked on arrival.
 """
 
 import math
@@ -21,6 +22,7 @@ from cache_tiers.fetcher import Fetcher
 from cache_tiers.flights import Flight, Origin, Why
 from cache_tiers.memory import Memory
 from cache_tiers.packs import decode_chunk, pack_key
+from cache_tiers.readahead import STREAM_REQUEST
 from cache_tiers.spans import Part, gather, window_rows
 from cache_tiers.stores.base import NoStore
 
@@ -33,7 +35,6 @@ Fetched = tuple[bytes, bool]
 _LASTING = 8
 _LONG_WAY = 1 << 20
 _REQUEST = 7 << 20
-_STREAM_REQUEST = 12 << 20
 
 log = structlog.get_logger()
 
@@ -46,8 +47,8 @@ class Tiers:
         self.counters = counters
         self.patience = patience
         """Seconds for which a read keeps trying."""
-        self.disowned: deque[Digest] = deque(maxlen=64)
-        """The last chunks that were found damaged."""
+        self.disowned: deque[tuple[float, Digest]] = deque(maxlen=64)
+        """The last chunks that were found damaged, and when."""
 
     def holds(self, digest: Digest) -> bool:
         return digest in self.disk.chunks or self.memory.has_stored(digest)
@@ -63,8 +64,8 @@ class Tiers:
         """A `streaming` reader will want every chunk, so the downloads' threads unpack and check them on arrival."""
         # Even requests, as few as will do: each costs both ends some milliseconds of CPU.
         size = sum(origin.locations.length[row] for row in rows)
-        roomy = streaming and self.memory.limit >= 16 * _STREAM_REQUEST
-        count = max(round(size / (_STREAM_REQUEST if roomy else _REQUEST)), 1)
+        roomy = streaming and self.memory.limit >= 16 * STREAM_REQUEST
+        count = max(round(size / (STREAM_REQUEST if roomy else _REQUEST)), 1)
         awaited = {origin.chunks.digest(row): origin.chunks.sizes[row] for row in rows} if streaming else {}
         for flight in self.fetch(origin, rows, Why.READAHEAD, [size // count + 1] * count):
             flight.awaited = awaited
@@ -80,6 +81,8 @@ class Tiers:
         counters = self.counters
         counters.prefetch_used += origin.unused.pop(digest, 0)
         if data := self.memory.get(digest):
+            if flight := self.fetcher.flights.get(digest):
+                flight.taken.add(digest)
             counters.memory.hit(time.monotonic() - start, size)
             return data
         counters.memory.misses += 1
@@ -216,6 +219,6 @@ class Tiers:
 
     def _disown(self, digest: Digest) -> None:
         self.counters.errors["damaged"] += 1
-        self.disowned.append(digest)
+        self.disowned.append((time.monotonic(), digest))
         self.disk.chunks.drop_chunk(digest)
         self.memory.drop_stored(digest)

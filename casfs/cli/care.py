@@ -50,10 +50,8 @@ class _Grace(Duration):
     examples = "so give a number and a unit, such as 30d or 10min, or 0"
 
     def seconds(self, text: str) -> float | None:
-        if re.fullmatch(r"0+ *[a-z]*", text):
-            return 0
         # A bare 30 is far more likely to mean days than seconds, and 1m to mean a month than a minute.
-        return super().seconds(text) if re.fullmatch(r"[0-9.]+ *(?!m$)[a-z]+", text) else None
+        return self.parse(text) if re.fullmatch(r"0|[0-9.]+ *(?!m$)[a-z]+", text) else None
 
 
 @click.command()

@@ -32,11 +32,15 @@ class Duration(click.ParamType[float]):
         return seconds
 
     def seconds(self, text: str) -> float | None:
+        return self.parse(text) or None
+
+    @staticmethod
+    def parse(text: str) -> float | None:
         import humanfriendly
 
         try:
-            return humanfriendly.parse_timespan(text) or None
-        except humanfriendly.InvalidTimespan:
+            return humanfriendly.parse_timespan(text)
+        except (humanfriendly.InvalidTimespan, OverflowError):
             return None
 
 

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 # An image counts as started, and the machine as free for chores, after this long without a read.
 _QUIET = 1.0
 _CHORES_AT_LEAST_EVERY = 30.0
+_START = 15.0
+"""For so long after it is opened, an image that is being read has the cores to itself."""
 _GIVING_WAY = 8.0
 
 log = structlog.get_logger()
@@ -153,7 +155,7 @@ class Node:
                     # Not at once: the caller may be timing a container's exit, or about to start the next.
                     await trio.sleep(0.2)
                     with trio.move_on_after(_GIVING_WAY):
-                        while self._starting():
+                        while self._someone_is_starting():
                             await trio.sleep(0.1)
                     rows, image.demanded = image.demanded, set()
                     await blocking(complete, rows)
@@ -163,10 +165,10 @@ class Node:
         if image.demanded:
             self.spawn(image, "complete", work)
 
-    def _starting(self) -> bool:
-        """Whether some container is being fed, and so needs the cores."""
-        recently = time.monotonic() - _QUIET
-        return any(image.pushing or image.last_read > recently for image in self.library.images.values())
+    def _someone_is_starting(self) -> bool:
+        now = time.monotonic()
+        young = (image for image in self.library.images.values() if now < image.origin.epoch + _START)
+        return any(image.pushing or now < image.last_read + _QUIET for image in young)
 
     async def _chores(self) -> None:
         generation, synced = self.disk.generation, time.monotonic()

@@ -14,7 +14,7 @@ from cache_tiers.tiers import Tiers
 from casfs.node.image import Image
 
 # The kernel's queue of 16,384 events holds far more than arrive in this time.
-_INTERVAL = 0.05
+_INTERVAL = 0.02
 _NAME = re.compile(rb"[0-9a-f]{64}")
 
 log = structlog.get_logger()

@@ -1,5 +1,6 @@
 """Fetches what a start is known to read, and has it ready before the container asks."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -64,14 +65,15 @@ def request(image: Image, plan: Plan, why: Why) -> list[Flight]:
 
 async def prefetch(image: Image, plan: Plan) -> None:
     image.profiled |= frozenset(plan.contents)
+    began = time.monotonic()
     flights = request(image, plan, Why.PROFILE)
     maker = await blocking(_Maker, image, plan)
-    earlier = set(image.tiers.disowned)
     for flight in flights:
         await flight.done.wait()
         await blocking(maker.advance)
         lost = isinstance(flight.error, Damaged | NotFound)
-        if lost or flight.wrong or _brought(flights, set(image.tiers.disowned) - earlier):
+        damaged = {digest for when, digest in image.tiers.disowned.copy() if when > began}
+        if lost or flight.wrong or _brought(flights, damaged):
             log.warning("a profile is damaged", image=image.name, pack=pack_key(flight.span.pack))
             image.warn(f"the profile of {image.name} is damaged, so starts are slower: run `casfs verify`")
             image.profiled = frozenset()

@@ -43,13 +43,14 @@ def test_the_limit_holds_and_what_is_read_stays(tmp_path):
     assert not disk.has(cold) and not os.path.exists(disk.path(cold))
 
 
-def test_a_segment_that_is_evicted_under_a_reader_counts_until_it_is_closed(tmp_path):
+def test_a_segment_is_not_evicted_while_it_is_open(tmp_path):
     disk = opened(tmp_path)
     segment = disk.chunks.find(add_segment(disk, "read", 400_000))[0]
-    with disk.opened(segment) as descriptor:
-        assert all(add_segment(disk, seed) for seed in range(12)) and not disk.has(segment)
-        assert blocks(tmp_path) + os.fstat(descriptor).st_blocks * 512 <= disk.used <= disk.limit
-    assert disk.used < blocks(tmp_path) + 4096
+    with disk.opened(segment):
+        added = [add_segment(disk, seed) for seed in range(12)]
+        assert disk.has(segment) and all(map(disk.read_chunk, added[-5:]))
+        assert blocks(tmp_path) <= disk.used <= disk.limit
+    assert disk.evict(0)
 
 
 def test_files_in_use_are_never_evicted_and_leave_room_for_windows(tmp_path):

@@ -104,6 +104,23 @@ async def test_chunks_for_a_streaming_reader_wait_in_memory_and_a_wrong_one_is_f
     assert (rig.counters.memory.hits, rig.counters.store.hits, rig.counters.errors["damaged"]) == (7, 1, 1)
 
 
+async def test_a_streamed_chunk_that_is_read_before_its_request_ends_counts_as_used(tmp_path, nursery, gate):
+    def last_chunk_late(data):
+        yield data[:SIZE]
+        gate.wait(30)
+        yield data[SIZE:]
+
+    rig = Rig(tmp_path, nursery)
+    rig.store.script = [last_chunk_late]
+    rig.tiers.read_ahead(rig.origin, [0, 1], streaming=True)
+    while not rig.tiers.memory.used:
+        await trio.sleep(0.01)
+    await rig.check(0)
+    gate.set()
+    await rig.settle()
+    assert (rig.counters.prefetch_used, list(rig.origin.unused)) == (SIZE, [digest_of(CHUNKS[1])])
+
+
 async def test_chunks_that_are_awaited_keep_to_their_share_of_memory_and_the_first_stay(tmp_path, nursery):
     rig = Rig(tmp_path, nursery, memory=16 * SIZE)
     rig.tiers.read_ahead(rig.origin, [*range(20)], streaming=True)

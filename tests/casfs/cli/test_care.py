@@ -90,6 +90,6 @@ def test_a_terminated_gc_gives_its_lease_back(make_node, minio, s3_store):
     assert keys(open_store(s3_store), "gc/") == set()
 
 
-@pytest.mark.parametrize("grace", ["30", "1m", "-1d"])
+@pytest.mark.parametrize("grace", ["30", "1m", "-1d", "0never"])
 def test_an_unclear_grace_is_refused(node, grace):
     assert "give a number and a unit" in node.refused("gc", "--grace", grace)
