@@ -1,5 +1,6 @@
 """The `casfs` command. Each subcommand's module is imported only when it is used, so that clients start fast."""
 
+import gc
 import importlib
 import os
 import signal
@@ -66,3 +67,5 @@ def main() -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    finally:
+        gc.freeze()  # Or the exit would search every imported module for cycles.
