@@ -35,10 +35,11 @@ class Slots(View):
         os.pwrite(self._counter, number.to_bytes(8, "little"), 0)
         return self.next_number() if 2 * number in self._views else number
 
-    def fill(self, slot: int, index: Index, reader: Reader, on_open: Opener | None) -> TreeView:
+    def fill(self, slot: int, index: Index, reader: Reader, missed: Reader, on_open: Opener | None) -> TreeView:
+        """`reader` serves FUSE mode, and `missed` the files that kernel mode did not find whole."""
         self.awaited.discard(slot)
         tree = self._views[2 * slot] = TreeView(2 * slot << _VIEW_BITS, index, reader)
-        files = self._views[2 * slot + 1] = FilesView(2 * slot + 1 << _VIEW_BITS, index, reader)
+        files = self._views[2 * slot + 1] = FilesView(2 * slot + 1 << _VIEW_BITS, index, missed)
         tree.on_open = files.on_open = on_open
         return tree
 

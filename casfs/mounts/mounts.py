@@ -20,6 +20,7 @@ from casfs.mounts.table import MountRecord
 from casfs.node.image import Image
 from casfs.node.library import set_profile
 from casfs.node.node import Node
+from casfs.node.scans import Scan
 from casfs.tasks import blocking
 
 _REOPEN_SECONDS = 2
@@ -224,7 +225,9 @@ class Mounts:
         record = mount.record
         if self._slots and all(other.slot != record.slot for other in self.of_image(image)):
             on_open = None if record.recording else functools.partial(self._node.opened, image)
-            tree = self._slots.fill(record.slot, image.index, functools.partial(_read, image), on_open)
+            reader = functools.partial(_read, image)
+            scan = Scan(image, reader, functools.partial(self._node.spawn, image, "scan"))
+            tree = self._slots.fill(record.slot, image.index, reader, scan.read, on_open)
             tree.observe = self.recording(record.id).note if record.recording else None
         mount.image = image
         self._node.mounted(image)

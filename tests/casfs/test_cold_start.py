@@ -153,6 +153,16 @@ def test_a_random_read_stays_small_and_a_walk_is_read_ahead(app):
     assert stats["store_requests"] < 30 and stats["tiers"]["store"]["bytes"] < 26 * MB
 
 
+@pytest.mark.parametrize(("order", "native"), [("path", True), ("random", False)])
+def test_only_a_scan_has_files_made_whole_ahead_of_it(node, tmp_path, order, native):
+    files = {f"data/{number // 100:02}/{number:04}": noise(number, 500 + number) for number in range(1200)}
+    index(node, tmp_path / "app", files, "app:1")
+    root = node.mount("app:1", "--mode", "kernel")
+    names = sorted(files) if order == "path" else random.Random(0).sample(sorted(files), 400)
+    assert all((root / name).read_bytes() == files[name] for name in names)
+    assert (settled(node)["fuse_reads"] < 200) == native
+
+
 def test_warm_leaves_nothing_to_fetch_or_to_serve(profiled, make_node):
     other = make_node(profiled.store)
     part = other.json("warm", "app:1")
