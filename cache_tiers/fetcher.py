@@ -83,6 +83,11 @@ class Fetcher:
             raise type(error)(str(error))
         return flight.arrived[digest]
 
+    async def landed(self, digest: Digest) -> None:
+        """Wait until the flight that has this chunk, if any, has been kept or has failed."""
+        if flight := self.flights.get(digest):
+            await flight.done.wait()
+
     def call_off(self, origin: Origin) -> None:
         """Forget the guesses and prefetches for an origin that have not started."""
         for _, _, flight in self._queue:

@@ -41,8 +41,7 @@ async def _push(image: Image, content: FileContent, places: Sequence[int], overt
     for batch in _batches([place for run in runs(places) for place in run]):
         for place in batch:
             digest = chunks.digest(content.rows[place])
-            if flight := tiers.fetcher.flights.get(digest):
-                await flight.done.wait()
+            await tiers.fetcher.landed(digest)
             tiers.counters.prefetch_used += image.origin.unused.pop(digest, 0)
         # Where a reader keeps up with the link, pushing behind it would only do its work over again.
         if len(overtaken.intersection(batch)) > len(batch) // 2:

@@ -100,10 +100,9 @@ class Scan:
 
     async def _make(self, contents: list[FileContent]) -> None:
         image = self._image
-        for digest in [image.index.chunks.digest(row) for content in contents for row in content.rows]:
-            if flight := image.tiers.fetcher.flights.get(digest):
-                await flight.done.wait()
-
+        for content in contents:
+            for row in content.rows:
+                await image.tiers.fetcher.landed(image.index.chunks.digest(row))
         wanted = [content for content in contents if max(content.rows) > self._position]
         if wanted and not await blocking(lambda: sum(make_whole(image, content) for content in wanted)):
             self._evidence = 0  # The cache has no room, or the store is down.

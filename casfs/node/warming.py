@@ -108,7 +108,6 @@ async def _secure(image: Image, rows: Sequence[int]) -> None:
     for row in bad:
         with trio.move_on_after(_PATIENCE) as waiting:
             await tiers.obtain(image.origin, row, window=True)
-            if flight := tiers.fetcher.flights.get(chunks.digest(row)):
-                await flight.done.wait()
+            await tiers.fetcher.landed(chunks.digest(row))
         if waiting.cancelled_caught:
             raise Unavailable(f"the store {image.store_url} has failed for {_PATIENCE} s: see the daemon's log")

@@ -77,6 +77,15 @@ def held_by(gate):
     return lambda data: [data] if gate.wait(30) else []
 
 
+def tail_held_by(gate):
+    def answer(data):
+        yield data[:SIZE]
+        gate.wait(30)
+        yield data[SIZE:]
+
+    return answer
+
+
 def failing(data):
     raise Unavailable("down")
 
@@ -105,13 +114,8 @@ async def test_chunks_for_a_streaming_reader_wait_in_memory_and_a_wrong_one_is_f
 
 
 async def test_a_streamed_chunk_that_is_read_before_its_request_ends_counts_as_used(tmp_path, nursery, gate):
-    def last_chunk_late(data):
-        yield data[:SIZE]
-        gate.wait(30)
-        yield data[SIZE:]
-
     rig = Rig(tmp_path, nursery)
-    rig.store.script = [last_chunk_late]
+    rig.store.script = [tail_held_by(gate)]
     rig.tiers.read_ahead(rig.origin, [0, 1], streaming=True)
     while not rig.tiers.memory.used:
         await trio.sleep(0.01)
@@ -146,13 +150,8 @@ async def test_a_miss_deep_in_a_window_is_asked_for_from_its_own_chunk(tmp_path,
 
 
 async def test_a_reader_does_not_wait_for_the_rest_of_its_window(tmp_path, nursery, gate):
-    def slow_tail(data):
-        yield data[:SIZE]
-        gate.wait(30)
-        yield data[SIZE:]
-
     rig = Rig(tmp_path, nursery)
-    rig.store.script = [slow_tail]
+    rig.store.script = [tail_held_by(gate)]
     await rig.check(0)
     assert not rig.tiers.holds(digest_of(CHUNKS[1]))
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from casfs.checkpoints.ports import Ports
-from tools.servers import free_port
+from tools.servers import free_port, wait_until
 
 LIKE_RUNSC = "import os, sys; os.set_blocking(1, False); os.execvp(sys.argv[1], sys.argv[1:])"
 
@@ -37,4 +37,5 @@ def test_bash_carries_both_ways_and_ends_with_either_side(closer):
             closing, other = (client, server) if closer == "client" else (server, client)
             closing.close()
             assert other.recv(100) == b""
+        wait_until(lambda: not any(each.is_alive() for each in ports._connections), "the connector to end", 10)
         ports.close()
