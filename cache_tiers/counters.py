@@ -22,6 +22,15 @@ class TierCounters:
 
 
 @dataclass
+class Tally:
+    """What one read through the shared cache cost. Only the store's bytes include the rounding out to blocks."""
+
+    shared_bytes: int = 0
+    store_bytes: int = 0
+    store_requests: int = 0
+
+
+@dataclass
 class Counters:
     memory: TierCounters = field(default_factory=TierCounters)
     disk: TierCounters = field(default_factory=TierCounters)

@@ -1,7 +1,8 @@
-"""The disk tier: segments, whole files and documents, under one limit and one order of eviction.
+"""The disk tier: segments, whole files, partial files and documents, under one limit and one order of eviction.
 
 Space is booked before it is written, so the limit holds under load. Everything is written under another name and then
-renamed. Any thread may call any method.
+renamed. A partial file is counted and evicted block by block, so one that is larger than the cache streams through it.
+ Any thread may call any method.
 """
 
 import contextlib
@@ -12,17 +13,27 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import structlog
 
 from cache_tiers.counters import Counters
-from cache_tiers.digest import Digest
+from cache_tiers.digest import Buffer, Digest
+from cache_tiers.layout import FileContent
 from cache_tiers.ledger import Ledger, Need
-from cache_tiers.segments import ChunkMap, encode_segment
+from cache_tiers.partial import PartialFile, punch_hole
+from cache_tiers.segments import ChunkMap, data_start, decode_chunk_list, encode_segment
 
-Key = int | Digest | str
-"""A segment's number, a whole file's digest, or a document's name."""
+
+class Block(NamedTuple):
+    """`Disk.block_size` bytes of a partial file."""
+
+    digest: Digest
+    number: int
+
+
+Key = int | Digest | str | Block
+"""A segment's number, a whole file's digest, a document's name, or a block."""
 
 UNSYNCED = 0o400
 SYNCED = 0o444
@@ -38,6 +49,8 @@ class Needs(Protocol):
     def of_file(self, digest: Digest) -> Need: ...
     def of_chunks(self, keys: Iterable[int]) -> Need: ...
     def of_document(self, name: str) -> Need: ...
+    def disputes(self, digest: Digest, chunk_list: bytes) -> bool:
+        """Whether an image in use lists other chunks for this file."""
 
 
 def footprint(size: int) -> int:
@@ -52,7 +65,9 @@ class Disk:
         self.files = root / "files"
         self.lock = threading.RLock()
         self.ledger: Ledger[Key] = Ledger(self._need)
-        self.chunks = ChunkMap()
+        self.chunks: ChunkMap[int] = ChunkMap()
+        self.file_chunks: ChunkMap[Digest] = ChunkMap()
+        self.block_size = min(max(limit // 64 >> 18 << 18, 256 << 10), 16 << 20)
         self.numbers = itertools.count(1)
         self.loaded = False
         """Until what is there has been counted, nothing is added."""
@@ -64,10 +79,14 @@ class Disk:
         self._needs = needs
         self._counters = counters
         self._booked = 0
+        self._recent: dict[Key, None] = {}
+        """Uses that the order of eviction has yet to take in, oldest first."""
+        self._blocks: dict[Digest, set[int]] = {}
+        self._partials: dict[Digest, PartialFile] = {}
         self._readers: dict[Key, int] = {}
         """What is open is not evicted, as it would keep its blocks until it is closed."""
         self._spared: set[Key] = set()
-        for name in ("files", "segments", "documents", "partial"):
+        for name in ("files", "segments", "documents", "partial", "chunks"):
             (root / name).mkdir(mode=0o700, parents=True, exist_ok=True)
 
     @property
@@ -75,19 +94,27 @@ class Disk:
         return self.ledger.used + self._booked
 
     def path(self, key: Key) -> str:
+        if isinstance(key, Block):
+            return f"{self.root}/partial/{key.digest.hex()}"
         if isinstance(key, bytes):
             return f"{self.root}/files/{key.hex()}"
         return f"{self.root}/{'segments' if isinstance(key, int) else 'documents'}/{key}"
 
+    def chunk_list_path(self, digest: Digest) -> Path:
+        return self.root / "chunks" / digest.hex()
+
     def has(self, key: Key) -> bool:
-        with self.lock:
-            return key in self.ledger
+        return key in self.ledger
 
     def touch(self, *keys: Key) -> int:
-        """Note a use of each. Return the space that they take."""
-        with self.lock:
-            self.touched.update(dict.fromkeys(keys, time.time_ns()))
-            return sum(map(self.ledger.touch, keys))
+        """Note a use of each, without waiting for the lock. Return the space that they take."""
+        now, space = time.time_ns(), 0
+        for key in keys:
+            if size := self.ledger.size(key):
+                self._recent.pop(key, None)
+                self._recent[key], self.touched[key] = None, now
+                space += size
+        return space
 
     @contextlib.contextmanager
     def opened(self, key: Key) -> Iterator[int]:
@@ -108,7 +135,7 @@ class Disk:
                     self._readers[key] = others
                 elif key in self._spared:
                     self._spared.remove(key)
-                    self.ledger.touch(key)
+                    self.touch(key)
 
     def read(self, key: Key, offset: int = 0, length: int | None = None) -> bytes | None:
         """Return unchecked bytes, or None when they are not here."""
@@ -136,13 +163,93 @@ class Disk:
             return False
         with self.lock:
             if number in self.ledger:
-                self.chunks.add(number, table)
+                self.chunks.add(number, table, data_start(len(table)))
                 self.generation += 1
         return True
 
-    def write_file(self, digest: Digest, size: int, pieces: Iterable[bytes]) -> bool:
+    def write_file(self, digest: Digest, size: int, pieces: Iterable[bytes], chunk_list: bytes = b"") -> bool:
         """`pieces` raises, at the latest at its end, unless it is the file that `digest` names."""
-        return size <= self.limit * KEPT_SHARE and self._write(digest, size, pieces)
+        if size > self.limit * KEPT_SHARE or not self._write(digest, size, pieces):
+            return False
+        with self.lock, contextlib.suppress(OSError):
+            if chunk_list and digest in self.ledger and digest not in self.file_chunks.keys:
+                self.chunk_list_path(digest).write_bytes(chunk_list)
+                self.add_chunk_list(digest, chunk_list)
+                self.ledger.add(digest, footprint(size) + footprint(len(chunk_list)))
+            for number in list(self._blocks.get(digest, ())):
+                self.drop(Block(digest, number))
+        return True
+
+    def add_chunk_list(self, digest: Digest, chunk_list: bytes) -> None:
+        self.file_chunks.add(digest, *decode_chunk_list(chunk_list))
+
+    def open_partial(self, content: FileContent) -> PartialFile | None:
+        """Return None if the file is whole already, or the cache cannot be written."""
+        with self.lock:
+            if not self.loaded or content.digest in self.ledger:
+                return None
+            try:
+                file = self._partials[content.digest] = PartialFile(self.path(Block(content.digest, 0)), content)
+            except OSError as error:
+                self._failed(error, 0)
+                return None
+            return file
+
+    def close_partial(self, file: PartialFile) -> None:
+        with self.lock:
+            if self._partials.get(digest := file.content.digest) is file:
+                del self._partials[digest]
+                self._remove_if_empty(digest)
+        file.close()
+
+    def partial_size(self, digest: Digest) -> int:
+        numbers = list(self._blocks.get(digest, ()))
+        return sum(self.ledger.size(Block(digest, number)) or 0 for number in numbers)
+
+    def has_partial(self, digest: Digest) -> bool:
+        return digest in self._blocks
+
+    def touch_partial(self, digest: Digest, offset: int) -> None:
+        self.touch(Block(digest, offset // self.block_size))
+
+    def write_partial(self, file: PartialFile, chunks: Mapping[int, Buffer], chunk_list: bytes) -> bool:
+        """Write checked chunks. With the last, the file becomes a whole file. Return False if there is no room."""
+        content = file.content
+        stretches = [range(content.start(position), content.ends[position]) for position in chunks]
+        # A chunk may touch a page more at each end, unless its neighbour has paid for that.
+        space = sum(map(len, stretches)) + 8192 * len(stretches)
+        if not self._book(Block(content.digest, 0), space):
+            return False
+        try:
+            file.write(chunks)
+        except OSError as error:
+            self._failed(error, space)
+            return False
+        finally:
+            with self.lock:
+                self._booked -= space
+                if content.digest not in self.ledger:
+                    for stretch in stretches:
+                        self.count_partial(content.digest, stretch)
+                    if not file.missing:
+                        self._finish(file, chunk_list)
+                self.generation += 1
+        return True
+
+    def count_partial(self, digest: Digest, stretch: range) -> None:
+        """Call with the lock."""
+        size = self.block_size
+        start, end = stretch.start & ~4095, stretch.stop + 4095 & ~4095
+        for number in range(start // size, -(-end // size)):
+            more = min(end, (number + 1) * size) - max(start, number * size)
+            self._blocks.setdefault(digest, set()).add(number)
+            self.ledger.add(Block(digest, number), min((self.ledger.size(Block(digest, number)) or 0) + more, size))
+
+    def drop_if_disputed(self, digest: Digest, chunk_list: bytes) -> None:
+        """A download checks each chunk but not the file's own digest, so it is right only for the same chunk list."""
+        with self.lock, contextlib.suppress(FileNotFoundError):
+            if self.chunk_list_path(digest).read_bytes() != chunk_list:
+                self.drop(digest)
 
     def write_document(self, name: str, data: bytes) -> bool:
         """Nothing can be mounted without its documents, so they are written even past the limit."""
@@ -150,14 +257,27 @@ class Disk:
 
     def drop(self, key: Key) -> int:
         with self.lock:
+            self.generation += 1
+            if isinstance(key, Block):
+                self._punch(key)
+                return self.ledger.remove(key) or 0
             with contextlib.suppress(OSError):
                 os.unlink(self.path(key))
             if isinstance(key, int):
-                self.chunks.drop_segment(key)
-            self.generation += 1
+                self.chunks.remove(key)
+            elif isinstance(key, bytes):
+                self.file_chunks.remove(key)
+                with contextlib.suppress(OSError):
+                    self.chunk_list_path(key).unlink()
+                if key in self.ledger and (file := self._partials.pop(key, None)):
+                    file.discard()
             return self.ledger.remove(key) or 0
 
     def evict(self, down_to: int, up_to: Need = Need.LOOSE) -> bool:
+        with self.lock:
+            for key in list(self._recent):
+                self._recent.pop(key, None)
+                self.ledger.touch(key)
         while self.used > down_to:
             with self.lock:
                 if (victim := self.ledger.next_victim(up_to)) is None:
@@ -176,7 +296,45 @@ class Disk:
             return Need.KEPT
         if isinstance(key, int):
             return self._needs.of_chunks(self.chunks.keys[key]) if key in self.chunks.keys else Need.RUNNING
-        return self._needs.of_file(key) if isinstance(key, bytes) else self._needs.of_document(key)
+        if isinstance(key, Block):
+            return min(self._needs.of_file(key.digest), Need.RUNNING)
+        if isinstance(key, str):
+            return self._needs.of_document(key)
+        # Another image may count on the chunks in this file.
+        return self._needs.of_file(key) or self._needs.of_chunks(self.file_chunks.keys.get(key, ()))
+
+    def _punch(self, block: Block) -> None:
+        offset = block.number * self.block_size
+        if file := self._partials.get(block.digest):
+            file.evict(offset, self.block_size)
+        else:
+            with contextlib.suppress(OSError), open(self.path(block), "r+b") as closed:
+                punch_hole(closed.fileno(), offset, self.block_size)
+        self._blocks.get(block.digest, set()).discard(block.number)
+        self._remove_if_empty(block.digest)
+
+    def _remove_if_empty(self, digest: Digest) -> None:
+        if not self._blocks.get(digest) and digest not in self._partials:
+            self._blocks.pop(digest, None)
+            with contextlib.suppress(OSError):
+                os.unlink(self.path(Block(digest, 0)))
+
+    def _finish(self, file: PartialFile, chunk_list: bytes) -> None:
+        """A file that cannot become whole stays partial, and is served as such."""
+        digest, space = file.content.digest, footprint(file.content.size) + footprint(len(chunk_list))
+        if self.ledger.kept + space > self.limit * KEPT_SHARE or self._needs.disputes(digest, chunk_list):
+            return
+        try:
+            self.chunk_list_path(digest).write_bytes(chunk_list)
+            os.fchmod(file.descriptor, UNSYNCED)
+            os.rename(self.path(Block(digest, 0)), self.path(digest))
+        except OSError as error:
+            return self._failed(error, 0)
+        self.ledger.add(digest, space)
+        for number in self._blocks.pop(digest, ()):
+            self.ledger.remove(Block(digest, number))
+        self.unsynced.add(digest)
+        self.add_chunk_list(digest, chunk_list)
 
     def _book(self, key: Key, space: int) -> bool:
         while True:

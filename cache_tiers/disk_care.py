@@ -16,6 +16,7 @@ from cache_tiers.digest import Digest, digest_of
 from cache_tiers.disk import SYNCED, Disk, Key, footprint
 from cache_tiers.errors import Damaged
 from cache_tiers.packs import unpack_unsized
+from cache_tiers.partial import extents
 from cache_tiers.segments import data_start, read_table
 
 log = structlog.get_logger()
@@ -28,12 +29,14 @@ def load(disk: Disk) -> None:
     boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
     last_boot = disk.root / "boot"
     rebooted = not last_boot.exists() or last_boot.read_bytes() != boot
-    for entry in os.scandir(disk.root / "partial"):
-        os.unlink(entry)
     found = sorted([*_segments(disk), *_whole_files(disk, rebooted), *_documents(disk)], key=lambda item: item[0])
     for _, key, size in found:
         with disk.lock:
             disk.ledger.add(key, footprint(size))
+    _load_partial_files(disk)
+    for name, _ in _listed(disk.root / "chunks", "[0-9a-f]{64}"):
+        if bytes.fromhex(name) not in disk.file_chunks.keys:
+            disk.drop(bytes.fromhex(name))
     with contextlib.suppress(OSError):
         last_boot.write_bytes(boot)
     disk.numbers = itertools.count(max(disk.chunks.keys, default=0) + 1)
@@ -52,7 +55,8 @@ def _segments(disk: Disk) -> Iterator[tuple[int, Key, int]]:
     # Oldest first: a chunk that was fetched again because it was damaged is then found in the later segment.
     for number, status in sorted((int(name), status) for name, status in _listed(disk.root / "segments", r"[1-9]\d*")):
         try:
-            disk.chunks.add(number, read_table(disk.path(number)))
+            table = read_table(disk.path(number))
+            disk.chunks.add(number, table, data_start(len(table)))
         except (Damaged, OSError):
             disk.drop(number)
         else:
@@ -68,7 +72,24 @@ def _whole_files(disk: Disk, rebooted: bool) -> Iterator[tuple[int, Key, int]]:
                 disk.drop(digest)
                 continue
             disk.unsynced.add(digest)
-        yield status.st_mtime_ns, digest, status.st_size
+        chunk_list = b""
+        with contextlib.suppress(OSError, Damaged):
+            disk.add_chunk_list(digest, chunk_list := disk.chunk_list_path(digest).read_bytes())
+        yield status.st_mtime_ns, digest, status.st_size + (footprint(len(chunk_list)) if chunk_list else 0)
+
+
+def _load_partial_files(disk: Disk) -> None:
+    """Count what downloads have left. Anything else there is a write that was cut short."""
+    for entry in os.scandir(disk.root / "partial"):
+        digest = bytes.fromhex(entry.name) if re.fullmatch("[0-9a-f]{64}", entry.name) else b""
+        with disk.lock, contextlib.suppress(OSError):
+            if digest and not disk.has(digest):
+                os.chmod(entry, 0o600)
+                with open(entry, "rb") as file:
+                    for extent in extents(file.fileno()):
+                        disk.count_partial(digest, extent)
+            if not disk.has_partial(digest):
+                os.unlink(entry)
 
 
 def _documents(disk: Disk) -> Iterator[tuple[int, Key, int]]:
@@ -98,7 +119,7 @@ def save_recency(disk: Disk) -> None:
     """Keep the order of eviction across restarts, as modification times."""
     with disk.lock:
         touched, disk.touched = disk.touched, {}
-    for key, used in touched.items():
+    for key, used in list(touched.items()):
         with contextlib.suppress(OSError):
             os.utime(disk.path(key), ns=(used, used))
 
@@ -106,7 +127,7 @@ def save_recency(disk: Disk) -> None:
 def verify(disk: Disk, advance: Callable[[int, int], None]) -> tuple[int, list[Key]]:
     """Check every segment and whole file, and remove the damaged. Return how many were checked, and those removed."""
     with disk.lock:
-        keys = [key for key in disk.ledger.keys() if not isinstance(key, str)]  # noqa: SIM118
+        keys = [key for key in disk.ledger.keys() if isinstance(key, int | bytes)]  # noqa: SIM118
     damaged: list[Key] = []
     for done, key in enumerate(keys):
         advance(done, len(keys))

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING
 import structlog
 import trio
 
-from cache_tiers.counters import Counters
+from cache_tiers.counters import Counters, Tally
 from cache_tiers.digest import Digest
 from cache_tiers.disk import Disk
-from cache_tiers.errors import Damaged, Error, Unavailable
+from cache_tiers.errors import Error, Unavailable
 from cache_tiers.flights import Flight, Origin, Why, split
 from cache_tiers.memory import Memory
-from cache_tiers.packs import decode_chunk, pack_key
+from cache_tiers.packs import pack_key
 from cache_tiers.spans import Span
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _LANES = {Why.DEMAND: 20, Why.READAHEAD: 5, Why.PROFILE: 5, Why.GUESS: 4, Why.WA
 _LANES_BESIDE_DEMAND = 3
 _MAX_HEDGES = 4
 _SHARED_STALL = 2.0
-_SPECULATIVE = (Why.READAHEAD, Why.PROFILE, Why.GUESS)
+SPECULATIVE = (Why.READAHEAD, Why.PROFILE, Why.GUESS)
 
 log = structlog.get_logger()
 
@@ -47,7 +47,7 @@ class Fetcher:
         self.shared = shared
         self.flights: dict[Digest, Flight] = {}
         """For every chunk that is queued or under way."""
-        self._nursery = nursery
+        self.nursery = nursery
         self._memory = memory
         self._disk = disk
         self._counters = counters
@@ -88,6 +88,37 @@ class Fetcher:
         if flight := self.flights.get(digest):
             await flight.done.wait()
 
+    @property
+    def is_pressed(self) -> bool:
+        """Whether a container waits for a request, or soon will."""
+        return any(flight.urgent or flight.why is Why.PROFILE for flight in self._active)
+
+    def stream(self, origin: Origin, span: Span, tally: Tally | None = None) -> Generator[bytes, None, None]:
+        """Yield a span's bytes, through the shared cache if there is one. Blocks."""
+        key = pack_key(span.pack)
+        if self.shared is None:
+            yield from origin.store.stream(key, span.start, span.size)
+            return
+        tally, size = tally or Tally(), origin.known_size(span.pack)
+        try:
+            yield from self.shared.stream(origin.store, key, span.start, span.size, known_size=size, tally=tally)
+        finally:
+            self._counters.shared.bytes += tally.shared_bytes
+
+    def forget_shared(self, span: Span) -> None:
+        """Drop the shared cache's copy of a span that had wrong bytes. Blocks."""
+        if self.shared:
+            self.shared.forget(pack_key(span.pack), span.start, span.size)
+
+    def report(self, error: Exception, why: Why) -> Error:
+        """Count and log a failed request, and return the failure as readers should see it."""
+        self._counters.errors["store" if isinstance(error, Error) else "internal"] += 1
+        failure = error if isinstance(error, Error) else Error(f"cannot read from the store: {error!r}")
+        if time.monotonic() > self._complained + 5:
+            self._complained = time.monotonic()
+            log.warning("a request failed", why=why.name.lower(), error=str(failure))
+        return failure
+
     def call_off(self, origin: Origin) -> None:
         """Forget the guesses and prefetches for an origin that have not started."""
         for _, _, flight in self._queue:
@@ -106,7 +137,7 @@ class Fetcher:
                     return
                 flight.started = True
                 self._active.add(flight)
-                self._nursery.start_soon(self._fly, flight)
+                self.nursery.start_soon(self._fly, flight)
             heapq.heappop(self._queue)
 
     async def _fly(self, flight: Flight) -> None:
@@ -135,7 +166,7 @@ class Fetcher:
             await trio.sleep(0.1)
         # With a shared cache only the node that is at the store asks again, and only when nothing is coming.
         arrived = -1
-        while self.shared and not (flight.at_store() and arrived == len(flight.arrived)):
+        while self.shared and not (flight.tally.store_requests and arrived == len(flight.arrived)):
             arrived = len(flight.arrived)
             await trio.sleep(_SHARED_STALL)
         self._counters.hedges += 1
@@ -150,11 +181,7 @@ class Fetcher:
         try:
             await trio.to_thread.run_sync(self._download, flight, second, abandon_on_cancel=True, limiter=self._threads)
         except Exception as error:
-            self._counters.errors["store" if isinstance(error, Error) else "internal"] += 1
-            flight.error = error if isinstance(error, Error) else Error(f"cannot read from the store: {error!r}")
-            if time.monotonic() > self._complained + 5:
-                self._complained = time.monotonic()
-                log.warning("a request failed", why=flight.why.name.lower(), error=str(flight.error))
+            flight.error = self.report(error, flight.why)
         flight.attempts -= 1
         if not flight.rest():
             flight.error = None
@@ -168,41 +195,23 @@ class Fetcher:
             for digest, stored in split(Span(rest), pieces):
                 if flight.over:
                     return
-                if (size := flight.awaited.get(digest)) and self._memory.can_await(size):
-                    with contextlib.suppress(Damaged):  # The reader finds that out for itself.
-                        self._memory.put_awaited(digest, decode_chunk(stored, digest, size))
                 flight.arrived[digest] = stored
                 if (arrival := flight.waiters.get(digest)) is not None:
                     self._token.run_sync_soon(arrival.set)
 
     def _stream(self, flight: Flight, span: Span, second: bool) -> Generator[bytes, None, None]:
-        origin, key = flight.origin, pack_key(span.pack)
-        if self.shared is None or flight.direct or second:
-            if self.shared and flight.direct:
-                self.shared.forget(key, span.start, span.size)
-            yield from origin.store.stream(key, span.start, span.size)
-            return
-        from cache_tiers.shared import Tally
-
-        tally = Tally()
-        flight.at_store = lambda: tally.store_requests > 0
-        known_size = origin.known_size(span.pack)
-        pieces = self.shared.stream(origin.store, key, span.start, span.size, known_size=known_size, tally=tally)
-        try:
-            for piece in pieces:
-                flight.from_shared = not tally.store_requests
-                yield piece
-        finally:
-            pieces.close()
-            self._counters.shared.bytes += tally.shared_bytes
+        if flight.direct:
+            self.forget_shared(span)
+        if flight.direct or second:
+            return flight.origin.store.stream(pack_key(span.pack), span.start, span.size)
+        return self.stream(flight.origin, span, flight.tally)
 
     def _account(self, flight: Flight, chunks: dict[Digest, bytes], start: float) -> None:
         size = sum(map(len, chunks.values()))
         flight.origin.fetched += size
         flight.origin.note(start, flight.why.name.lower(), size)
-        if flight.why in _SPECULATIVE:
-            read = flight.taken.union(flight.waiters)
-            unread = {digest: len(stored) for digest, stored in chunks.items() if digest not in read}
+        if flight.why in SPECULATIVE:
+            unread = {digest: len(stored) for digest, stored in chunks.items() if digest not in flight.waiters}
             flight.origin.unused.update(unread)
             self._counters.prefetched += size
             self._counters.prefetch_used += size - sum(unread.values())

@@ -2,10 +2,13 @@
 
 import enum
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any
 
 import trio
 
+from cache_tiers.counters import Tally
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Error
 from cache_tiers.layout import ChunkTable, Locations
@@ -38,7 +41,9 @@ class Origin:
         """Of the copies in hot packs."""
         self.detach()
         self.unused: dict[Digest, int] = {}
-        """The stored size of each chunk that was prefetched and has not been read."""
+        """The stored size of what was prefetched and has not been read, by the digest of its chunk or large file."""
+        self.downloads: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The open downloads of its large files."""
         self.fetched = 0
         self.waited = 0.0
         self.epoch = time.monotonic()
@@ -74,17 +79,12 @@ class Flight:
         self.started = False
         self.attempts = 0
         self.over = False
-        self.from_shared = False
-        self.at_store: Callable[[], bool] = lambda: True
+        self.tally = Tally()
         self.wrong = False
         """Whether a reader has found one of its chunks damaged."""
         self.arrived: dict[Digest, bytes] = {}
         """Unchecked, and filled by the download's thread, so that a reader need not wait for the rest of the span."""
-        self.awaited: Mapping[Digest, int] = {}
-        """The sizes of the chunks that a sequential reader will ask for, which are unpacked as they arrive."""
         self.waiters: dict[Digest, trio.Event] = {}
-        self.taken: set[Digest] = set()
-        """Awaited chunks that were read before the flight was over."""
         self.error: Error | None = None
         self.done = trio.Event()
 
@@ -94,18 +94,25 @@ class Flight:
 
 def split(span: Span, pieces: Iterable[bytes]) -> Iterator[tuple[Digest, bytes]]:
     """Yield each chunk of a span as soon as the pieces of its range have brought it."""
+    return ((digest, bytes(stored)) for chunks in split_pieces(span, pieces) for digest, stored in chunks)
+
+
+def split_pieces(span: Span, pieces: Iterable[bytes]) -> Iterator[list[tuple[Digest, memoryview]]]:
+    """For each piece, yield the chunks that end in it. Only one that began in an earlier piece is copied."""
     parts = iter(span.parts)
     part = next(parts, None)
     position = span.start
     begun: list[memoryview] = []
     for piece in pieces:
         end = position + len(piece)
+        chunks = []
         while part and part.location.offset < end:
             _, offset, length = part.location
             begun.append(memoryview(piece)[max(offset - position, 0) : offset + length - position])
             if offset + length > end:
                 break
-            yield part.digest, b"".join(begun)
+            chunks.append((part.digest, begun[0] if len(begun) == 1 else memoryview(b"".join(begun))))
             begun.clear()
             part = next(parts, None)
         position = end
+        yield chunks

@@ -7,6 +7,7 @@ Numbers are little-endian, as on every machine that casfs runs on.
 import bisect
 from array import array
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -33,6 +34,26 @@ class ChunkTable:
 
     def digest(self, row: int) -> Digest:
         return self._digests[row * DIGEST_SIZE : (row + 1) * DIGEST_SIZE]
+
+
+class FileContent(NamedTuple):
+    digest: Digest
+    size: int
+    head: bytes
+    rows: Sequence[int]
+    """The file's chunks, as rows of a `ChunkTable`."""
+    ends: Sequence[int]
+    """For each chunk, the offset in the file just past it."""
+
+    def span(self, offset: int, length: int) -> range:
+        """Return the places in `rows` of the chunks that a read touches."""
+        end = min(offset + length, self.size)
+        if end <= max(offset, len(self.head)):
+            return range(0)
+        return range(bisect.bisect_right(self.ends, offset), bisect.bisect_left(self.ends, end) + 1)
+
+    def start(self, place: int) -> int:
+        return self.ends[place - 1] if place else len(self.head)
 
 
 class LocationTables(msgspec.Struct, frozen=True):

@@ -22,42 +22,39 @@ class Ledger(Generic[K]):
         self._need = need
         self._queues: dict[Need, OrderedDict[K, int]] = {each: OrderedDict() for each in Need}
         self._loose = self._queues[Need.LOOSE]
+        self._sizes: dict[K, int] = {}
         self.used = 0
         self.kept = 0
         """Bytes set aside as kept. It is the true total once nothing loose is left."""
 
     def __contains__(self, key: K) -> bool:
-        return self.size(key) is not None
+        """Like `size`, this is safe without the lock that guards the other methods."""
+        return key in self._sizes
 
     def keys(self) -> list[K]:
-        return [key for queue in self._queues.values() for key in queue]
+        return list(self._sizes)
 
     def size(self, key: K) -> int | None:
-        for queue in self._queues.values():
-            if key in queue:
-                return queue[key]
-        return None
+        return self._sizes.get(key)
 
     def add(self, key: K, size: int) -> None:
-        self.remove(key)
-        self._loose[key] = size
-        self.used += size
+        self._unqueue(key)
+        self.used += size - self._sizes.get(key, 0)
+        self._loose[key] = self._sizes[key] = size
 
     def remove(self, key: K) -> int | None:
-        for need, queue in self._queues.items():
-            if (size := queue.pop(key, None)) is not None:
-                self.used -= size
-                self.kept -= size if need is Need.KEPT else 0
-                return size
-        return None
+        self._unqueue(key)
+        self.used -= self._sizes.get(key, 0)
+        return self._sizes.pop(key, None)
 
-    def touch(self, key: K) -> int:
-        """Return its size, or 0 if it is not here."""
-        if (size := self._loose.get(key)) is not None:
-            self._loose.move_to_end(key)
-        elif (size := self.remove(key)) is not None:
-            self.add(key, size)
-        return size or 0
+    def touch(self, key: K) -> None:
+        if key in self._sizes:
+            self.add(key, self._sizes[key])
+
+    def _unqueue(self, key: K) -> None:
+        for need, queue in self._queues.items():
+            size = queue.pop(key, 0)
+            self.kept -= size if need is Need.KEPT else 0
 
     def next_victim(self, up_to: Need) -> K | None:
         while self._loose:

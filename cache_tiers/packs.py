@@ -1,12 +1,14 @@
 """Packs: a header line, then chunks back to back, each one zstd frame that is shorter than the chunk, or else raw."""
 
 import threading
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import zstandard
 
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.errors import Damaged
+
+B = TypeVar("B", bytes, memoryview)
 
 PACK_HEADER = b"casfs pack 1\n"
 PACK_SIZE = 32 << 20
@@ -31,9 +33,9 @@ def pack_key(pack: Digest) -> str:
     return f"packs/{pack.hex()[:2]}/{pack.hex()}"
 
 
-def decode_chunk(stored: bytes, digest: Digest, size: int) -> bytes:
+def decode_chunk(stored: B, digest: Digest, size: int) -> B | bytes:
     """Return a chunk's bytes, checked against its digest."""
-    data = stored
+    data: B | bytes = stored
     try:
         if len(stored) != size and zstandard.frame_content_size(stored) == size:
             data = _codecs.decompressor.decompress(stored)

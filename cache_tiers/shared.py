@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from cache_tiers.counters import Tally
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.stores.base import Store
 from cache_tiers.valkey import Command, Valkey, parse_url
@@ -28,15 +29,6 @@ PATIENCE = 15.0
 
 _BATCH = 2 * STRIPE
 """Blocks claimed, and held in memory, at once: more than any window touches."""
-
-
-@dataclass
-class Tally:
-    """What one read cost. The store's bytes include the rounding out to blocks; the shared cache's do not."""
-
-    shared_bytes: int = 0
-    store_bytes: int = 0
-    store_requests: int = 0
 
 
 def block_key(key: str, block: int) -> str:

@@ -1,28 +1,31 @@
 """The read-through path: memory, disk, then the network. No chunk leaves here unchecked.
 
 Fetched chunks rest on the disk as they came, and are checked each time that they are taken from there. Most of a window
-is never read, so checking it on arrival would spend the start's CPU on bytes that nobody wants. Only what a
-streaming reader is about to ask for is checked on arrival.
+is never read, so checking it on arrival would spend the start's CPU on bytes that nobody wants. A large file that is
+read at length is downloaded instead: checked on arrival, and written straight into its place.
 """
 
+import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 import structlog
 import tenacity
 import trio
 
-from cache_tiers.counters import Counters
+from cache_tiers.counters import Counters, TierCounters
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.disk import Disk
+from cache_tiers.downloader import Downloader
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
 from cache_tiers.fetcher import Fetcher
 from cache_tiers.flights import Flight, Origin, Why
+from cache_tiers.layout import FileContent
 from cache_tiers.memory import Memory
 from cache_tiers.packs import decode_chunk, pack_key
-from cache_tiers.readahead import STREAM_REQUEST
+from cache_tiers.ranges import Download
 from cache_tiers.spans import Part, gather, window_rows
 from cache_tiers.stores.base import NoStore
 
@@ -35,8 +38,16 @@ Fetched = tuple[bytes, bool]
 _LASTING = 8
 _LONG_WAY = 1 << 20
 _REQUEST = 7 << 20
+_BACKGROUND_PATIENCE = 20
 
 log = structlog.get_logger()
+
+
+def _is_near(download: Download, positions: range) -> bool:
+    """Whether none of these chunks lies far down a range, where a request of its own would bring it sooner."""
+    behind = download.content.span(max(download.content.start(positions.start) - 2 * _LONG_WAY, 0), 1).start
+    ranges = {download.ranges.get(position) for position in positions}
+    return bool(download.file.present[behind]) or download.ranges.get(behind, download) not in ranges
 
 
 class Tiers:
@@ -44,6 +55,7 @@ class Tiers:
         self.memory = memory
         self.disk = disk
         self.fetcher = fetcher
+        self.downloader = Downloader(fetcher.nursery, disk, fetcher, counters, self.holds, self.local)
         self.counters = counters
         self.patience = patience
         """Seconds for which a read keeps trying."""
@@ -51,7 +63,8 @@ class Tiers:
         """The last chunks that were found damaged, and when."""
 
     def holds(self, digest: Digest) -> bool:
-        return digest in self.disk.chunks or self.memory.has_stored(digest)
+        disk = self.disk
+        return digest in disk.chunks or digest in disk.file_chunks or disk.has(digest) or self.memory.has_stored(digest)
 
     def lacking(self, parts: Iterable[Part]) -> list[Part]:
         return [part for part in parts if part.digest not in self.fetcher.flights and not self.holds(part.digest)]
@@ -60,19 +73,103 @@ class Tiers:
         """Ask for those of the chunks that are neither here nor on their way."""
         return self.fetcher.fetch(origin, gather(self.lacking(map(origin.part, rows)), sizes), why)
 
-    def read_ahead(self, origin: Origin, rows: list[int], streaming: bool) -> None:
-        """A `streaming` reader will want every chunk, so the downloads' threads unpack and check them on arrival."""
+    def read_ahead(self, origin: Origin, rows: Sequence[int]) -> None:
         # Even requests, as few as will do: each costs both ends some milliseconds of CPU.
         size = sum(origin.locations.length[row] for row in rows)
-        roomy = streaming and self.memory.limit >= 16 * STREAM_REQUEST
-        count = max(round(size / (STREAM_REQUEST if roomy else _REQUEST)), 1)
-        awaited = {origin.chunks.digest(row): origin.chunks.sizes[row] for row in rows} if streaming else {}
-        for flight in self.fetch(origin, rows, Why.READAHEAD, [size // count + 1] * count):
-            flight.awaited = awaited
+        count = max(round(size / _REQUEST), 1)
+        self.fetch(origin, rows, Why.READAHEAD, [size // count + 1] * count)
 
     def local(self, digest: Digest, size: int) -> bytes | None:
         """Return a chunk that is on this node, counting nothing. Any thread may call this."""
-        return self.memory.get(digest) or self._from_segment(digest, size)
+        return self.memory.get(digest) or self._from_segment(digest, size) or self._from_any_file(digest, size)
+
+    async def read_large(
+        self, origin: Origin, content: FileContent, offset: int, length: int, ahead: range, sequential: bool
+    ) -> bytearray | None:
+        """Read from a large file's download, and have that bring the bytes `ahead`. None says to read by chunks."""
+        start, positions = time.monotonic(), content.span(offset, length)
+        async with self.downloader.opened(origin, content) as download:
+            if download is None:
+                return None
+            if ahead:
+                self.downloader.want(download, origin, content.span(ahead.start, len(ahead)), Why.READAHEAD)
+            tier = self.counters.disk
+            if not download.file.has(positions):
+                if download.failures or download.no_room or not (sequential or _is_near(download, positions)):
+                    return None
+                if not all(download.file.present[each] or download.file.unchecked[each] for each in positions):
+                    tier = self.counters.store
+                with self._waiting(origin), trio.move_on_after(self.patience):
+                    await self.downloader.wait(download, origin, positions)
+            data = download.file.read(offset, length, wait=False)
+            if data is None and download.file.has(positions):
+                data = await trio.to_thread.run_sync(download.file.read, offset, length)
+            if data is not None:
+                self._count_large(origin, download, tier, len(positions), len(data), time.monotonic() - start)
+                self.disk.touch_partial(content.digest, offset)
+            return data
+
+    async def download(
+        self, origin: Origin, contents: Sequence[FileContent], why: Why, advanced: Callable[[int], Awaitable[None]]
+    ) -> None:
+        """Bring all of these large files, in this order, as far as they fit. `advanced` is told the bytes fetched."""
+        before = origin.fetched
+        async with contextlib.AsyncExitStack() as stack:
+            jobs = []
+            for content in contents:
+                if download := await stack.enter_async_context(self.downloader.opened(origin, content)):
+                    jobs.append(self.downloader.want(download, origin, range(len(content.rows)), why))
+            for job in jobs:
+                download, file = job.download, job.download.file
+                evictions, missing = file.evictions, math.inf
+                while True:
+                    while job.left or download.ranges:
+                        await download.changed.wait()
+                        await advanced(origin.fetched - before)
+                    if not 0 < file.missing < missing or download.no_room or file.evictions != evictions:
+                        break
+                    # A range failed. Getting one of its chunks rides out the fault, or says why that cannot be done.
+                    missing = file.missing
+                    await self.secure(origin, file.content.rows[file.present.find(0)])
+                    download.failures = 0
+                    job = self.downloader.want(download, origin, range(len(file.present)), why)
+
+    async def secure(self, origin: Origin, row: int, window: bool = False) -> None:
+        """See that a chunk is on this node, for background work, which gives up sooner than a read does."""
+        with trio.move_on_after(_BACKGROUND_PATIENCE):
+            await self.obtain(origin, row, window)
+            return await self.fetcher.landed(origin.chunks.digest(row))
+        raise Unavailable(f"the store {origin.store.url} has failed for {_BACKGROUND_PATIENCE} s: see the daemon's log")
+
+    def _count_large(
+        self, origin: Origin, download: Download, tier: TierCounters, chunks: int, size: int, seconds: float
+    ) -> None:
+        counters, digest = self.counters, download.content.digest
+        counters.memory.misses += chunks
+        if tier is counters.disk:
+            tier.bytes += size
+        else:
+            counters.disk.misses += chunks
+            counters.shared.misses += chunks
+        for _ in range(chunks):
+            tier.hit(seconds)
+        if used := min(origin.unused.get(digest, 0), size):
+            origin.unused[digest] -= used
+            counters.prefetch_used += used
+        download.read_early += size - used if download.ranges else 0
+
+    @contextlib.contextmanager
+    def _waiting(self, origin: Origin) -> Iterator[None]:
+        start = time.monotonic()
+        self.counters.waiting += 1
+        try:
+            yield
+        finally:
+            waited = time.monotonic() - start
+            self.counters.waiting -= 1
+            self.counters.waited_seconds += waited
+            origin.waited += waited
+            origin.note(start, "wait")
 
     def cached(self, origin: Origin, row: int, in_file: InFile, passing: bool = False) -> bytes | None:
         """Return a chunk that a container asks for, if that needs no waiting."""
@@ -81,12 +178,10 @@ class Tiers:
         counters = self.counters
         counters.prefetch_used += origin.unused.pop(digest, 0)
         if data := self.memory.get(digest):
-            if flight := self.fetcher.flights.get(digest):
-                flight.taken.add(digest)
             counters.memory.hit(time.monotonic() - start, size)
             return data
         counters.memory.misses += 1
-        if data := self._from_file(digest, size, in_file) or self._from_segment(digest, size):
+        if data := self._from_file(digest, size, in_file) or self.local(digest, size):
             self.memory.put(digest, data, passing)
             counters.disk.hit(time.monotonic() - start, size)
             return data
@@ -97,20 +192,14 @@ class Tiers:
         """Wait for a chunk that `cached` did not have. With `window`, its neighbours come in the same request."""
         start = time.monotonic()
         counters = self.counters
-        counters.waiting += 1
         try:
-            data, from_shared = await self.obtain(origin, row, window)
+            with self._waiting(origin):
+                data, from_shared = await self.obtain(origin, row, window)
         except Error:
             counters.shared.misses += 1
             counters.store.misses += 1
             raise
-        finally:
-            waited = time.monotonic() - start
-            counters.waiting -= 1
-            counters.waited_seconds += waited
-            origin.waited += waited
-            origin.note(start, "wait")
-        (counters.shared if from_shared else counters.store).hit(waited)
+        (counters.shared if from_shared else counters.store).hit(time.monotonic() - start)
         counters.shared.misses += not from_shared
         self.memory.put(origin.chunks.digest(row), data, passing)
         return data
@@ -181,7 +270,7 @@ class Tiers:
             await flight.done.wait()
             self._disown(digest)
             raise Damaged(f"{error} in {pack_key(flight.span.pack)}: run `casfs verify`") from error
-        return data, flight.from_shared
+        return data, flight.tally.shared_bytes > 0 and not flight.tally.store_requests
 
     def _request(self, origin: Origin, row: int, window: bool, direct: bool) -> None:
         wanted = origin.part(row)
@@ -206,6 +295,11 @@ class Tiers:
         self.counters.errors["damaged"] += 1
         self.disk.drop(in_file[0])
         return None
+
+    def _from_any_file(self, digest: Digest, size: int) -> bytes | None:
+        if place := self.disk.file_chunks.find(digest):
+            return self._from_file(digest, size, place[:2])
+        return self._from_file(digest, size, (digest, 0)) if self.disk.has(digest) else None
 
     def _from_segment(self, digest: Digest, size: int) -> bytes | None:
         stored = self.disk.read_chunk(digest)

@@ -6,7 +6,7 @@ Inodes are numbered from 0, the root. A *content* is one distinct run of file by
 import bisect
 import stat
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -14,7 +14,7 @@ import msgspec
 from cache_tiers.digest import DIGEST_SIZE, Digest, digest_of, format_digest
 from cache_tiers.errors import Damaged
 from cache_tiers.formats import Format
-from cache_tiers.layout import ChunkTable, view_u32
+from cache_tiers.layout import ChunkTable, FileContent, view_u32
 
 ROOT = 0
 INODE = struct.Struct("<IIIIqIIQIII")
@@ -42,26 +42,6 @@ class Inode(NamedTuple):
     """A directory's number of dirents, or a device's minor."""
     parent: int
     """The directory of the inode's first name."""
-
-
-class FileContent(NamedTuple):
-    digest: Digest
-    size: int
-    head: bytes
-    rows: Sequence[int]
-    """The file's chunks, as rows of `Index.chunks`."""
-    ends: Sequence[int]
-    """For each chunk, the offset in the file just past it."""
-
-    def span(self, offset: int, length: int) -> range:
-        """Return the places in `rows` of the chunks that a read touches."""
-        end = min(offset + length, self.size)
-        if end <= max(offset, len(self.head)):
-            return range(0)
-        return range(bisect.bisect_right(self.ends, offset), bisect.bisect_left(self.ends, end) + 1)
-
-    def start(self, place: int) -> int:
-        return self.ends[place - 1] if place else len(self.head)
 
 
 class IndexTables(msgspec.Struct, frozen=True):

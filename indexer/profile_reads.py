@@ -3,10 +3,13 @@
 import re
 import stat
 import struct
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
-from indexer.index import FileContent, Index
+from cache_tiers.layout import FileContent
+from indexer.index import Index
+from indexer.large_files import data_files
 
 # A changed file up to this size is taken whole: guessing where its parts went would save little.
 _WHOLE = 4 << 20
@@ -52,11 +55,28 @@ def _places(index: Index, reads: list[Read]) -> Iterator[tuple[bytes, FileConten
 
 
 def compact(index: Index, reads: list[Read]) -> list[Read]:
-    """Keep the first use of each chunk of each file, as a read of that whole chunk."""
-    return [
-        Read(path, content.start(place), content.ends[place] - content.start(place))
-        for path, content, place in _places(index, reads)
-    ]
+    """Keep the first use of each chunk of each file, as a read of that whole chunk.
+
+    A large data file that is mostly read becomes one read of all of it, as nodes download such a file whole.
+    """
+    chunks = list(_places(index, reads))
+    read = Counter(content.digest for _, content, _ in chunks)
+    data = {content.digest: content for content in map(index.content, data_files(index))}
+    whole = {digest for digest, content in data.items() if 2 * read[digest] >= len(content.rows)}
+    return list(
+        dict.fromkeys(
+            Read(path, 0, content.size)
+            if content.digest in whole
+            else Read(path, content.start(place), content.ends[place] - content.start(place))
+            for path, content, place in chunks
+        )
+    )
+
+
+def downloaded_whole(index: Index, rows: Set[int]) -> set[int]:
+    """Return the large data files that have at least half of their chunks among `rows`."""
+    chunks = {number: index.content(number).rows for number in data_files(index)}
+    return {number for number, its in chunks.items() if 2 * sum(map(rows.__contains__, its)) >= len(its)}
 
 
 def chunk_rows(index: Index, reads: list[Read]) -> list[int]:

@@ -1,11 +1,12 @@
 """Profiles: what a start reads, with those chunks copied into hot packs in first-use order.
 
 A profile is kept as paths and ranges, so that the next build under the same name can inherit it. It lies outside the
-index digest, and nothing depends on it but speed.
+index digest, and nothing depends on it but speed. Large data files that a start reads whole are not copied: their own
+packs hold them in order already.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -21,7 +22,7 @@ from indexer.documents import image_key, load_index
 from indexer.index import Index
 from indexer.marks import writing
 from indexer.names import quote_name
-from indexer.profile_reads import Read, carry_over, chunk_rows, compact, content_rows
+from indexer.profile_reads import Read, carry_over, chunk_rows, compact, content_rows, downloaded_whole
 
 HOT_PACK_SIZE = 128 << 20
 _MAX_OLD_PACKS = 3
@@ -125,20 +126,29 @@ def repair(store: Store, index: Index, locations: Locations) -> int:
     except Damaged:
         store.delete(image_key(index.digest, "profile"))
         return 0
-    if profile is None or _is_sound(store, index, profile):
+    if profile is None:
+        return 0
+    places = dict(zip(view_u32(profile.rows), _each(profile.locations), strict=True))
+    moved = any(places.get(row, locations[row]) != locations[row] for row in _rows_left_in_place(index, places.keys()))
+    if not moved and _is_sound(store, index, profile):
         return 0
     return _write(store, index, *build(store, index, locations, profile.commands, profile.reads))
 
 
 def _is_sound(store: Store, index: Index, profile: Profile) -> bool:
     places = dict(zip(view_u32(profile.rows), _each(profile.locations), strict=True))
-    rows = list(places)
+    in_place = _rows_left_in_place(index, places.keys())
+    rows = [row for row in places if row not in in_place]
     try:
         while batch := _take(rows, places):
             _download(store, index, {row: places[row] for row in batch})
     except (NotFound, Damaged):
         return False
     return True
+
+
+def _rows_left_in_place(index: Index, rows: Set[int]) -> set[int]:
+    return {row for number in downloaded_whole(index, rows) for row in index.content(number).rows}
 
 
 def _each(tables: LocationTables) -> list[Location]:
@@ -160,7 +170,9 @@ def build(
 ) -> tuple[Profile, int]:
     """Write the hot packs that `hot` does not make needless. Return the profile, unwritten, and the bytes written."""
     rows = chunk_rows(index, reads)
-    placed = _worth_keeping(store, {row: hot[d] for row in rows if (d := index.chunks.digest(row)) in hot})
+    placed = {row: locations[row] for row in _rows_left_in_place(index, set(rows))}
+    copied = (row for row in rows if row not in placed)
+    placed |= _worth_keeping(store, {row: hot[d] for row in copied if (d := index.chunks.digest(row)) in hot})
     fresh = [row for row in rows if row not in placed]
     written = 0
     while fresh:

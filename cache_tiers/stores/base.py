@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from cache_tiers.errors import Error, NotFound, Unavailable
 
-PIECE = 256 << 10
 _PART = r"(?!\.\.?(?:/|\Z))[^/\x00-\x1f]+"
 _KEY = re.compile(rf"{_PART}(?:/{_PART})*")
 
@@ -62,6 +61,11 @@ class NoStore(NotFound):
 
 class Unreachable(Unavailable):
     """No connection could be made: more often a wrong address than a passing fault."""
+
+
+def piece_size(length: int | None) -> int:
+    """A short range is handed on in small pieces, as a reader waits for its first. A long one saves calls."""
+    return 1 << 20 if length and length > 8 << 20 else 256 << 10
 
 
 def check_key(key: str) -> str:

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Generator, Iterator, Sequence
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from cache_tiers.stores.base import PIECE, NoStore, ObjectInfo, Store, check_key, check_prefix
+from cache_tiers.stores.base import NoStore, ObjectInfo, Store, check_key, check_prefix, piece_size
 
 STAGING = "tmp"
 """Holds objects while they are written. It is listed only when asked for by name, as gc does."""
@@ -28,7 +28,7 @@ class DirectoryStore(Store):
         with self._classified("read", key), self._file(key) as (file, status):
             end = max(start, status.st_size) if length is None else start + length
             while start < end:
-                if not (piece := os.pread(file, min(PIECE, end - start), start)):
+                if not (piece := os.pread(file, min(piece_size(length), end - start), start)):
                     raise Damaged(f"{key} in the store {self.url} ends before byte {end}")
                 start += len(piece)
                 yield piece

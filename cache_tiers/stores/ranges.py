@@ -6,9 +6,9 @@ from collections.abc import Generator, Mapping
 import urllib3
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from cache_tiers.stores.base import PIECE, Unreachable
+from cache_tiers.stores.base import Unreachable, piece_size
 
-CONNECTIONS = 96
+CONNECTIONS = 160
 CONNECT_TIMEOUT = 5.0
 READ_TIMEOUT = 15.0
 
@@ -40,9 +40,10 @@ def read_range(
         end = size if length is None else start + length
         if length and size is not None and start + length > size:
             raise Damaged(f"{what} ends before byte {end}")
+        most = piece_size(length)
         while end is None or position < end:
             limit = start if position < start else end
-            piece = response.read(PIECE if limit is None else min(PIECE, limit - position), decode_content=False)
+            piece = response.read(most if limit is None else min(most, limit - position), decode_content=False)
             if not piece:
                 if end is None:
                     return

@@ -18,7 +18,7 @@ from casfs.node import warming
 from casfs.node.image import Image
 from casfs.node.node import Node
 from casfs.node.pins import Pin
-from casfs.node.prefetch import plan_of
+from casfs.node.prefetch import large_files, plan_of
 from casfs.tasks import Progress, blocking
 from indexer.checkpoints import decode_catalog
 from indexer.names import parse_image
@@ -145,10 +145,12 @@ class Caching:
 
 
 def _space(image: Image, everything: bool) -> int:
-    """Return about how much disk warming takes, as both the stored chunks and the whole files are kept."""
+    """Return about how much disk warming takes."""
     if everything:
-        return warming.stored_size(image) + warming.whole_size(image)
+        return warming.warmed_size(image)
     if image.profile is None:
         return 0
-    sizes = image.index.chunks.sizes
-    return sum(view_u32(image.profile.locations.length)) + sum(sizes[row] for row in view_u32(image.profile.rows))
+    plan, sizes = plan_of(image.profile), image.index.chunks.sizes
+    large = {row for number in large_files(image, plan) for row in image.index.content(number).rows}
+    stored = zip(plan.rows, view_u32(image.profile.locations.length), strict=True)
+    return sum(sizes[row] + (0 if row in large else length) for row, length in stored)

@@ -43,7 +43,7 @@ async def _converse(operations: Mapping[str, Operation], errors: dict[str, int],
                 if user != os.geteuid():
                     raise Denied(f"this daemon takes requests only from user {os.geteuid()}")
                 result = await _dispatch(operations, json.loads(text), progress)
-                data = isinstance(result, bytes)
+                data = isinstance(result, bytes | bytearray)
                 reply = protocol.encode({"result": None if data else result}, result if data else b"")
             except (Error, OSError) as error:
                 reply = protocol.encode(protocol.failure(error))

@@ -106,7 +106,7 @@ class Mounting:
         live = self._mounts.live.values()
         return [_summary(mount.record) | {"target": mount.point} for mount in live if mount.standing]
 
-    async def read(self, id: str, row: int, offset: int, length: int) -> bytes:
+    async def read(self, id: str, row: int, offset: int, length: int) -> bytes | bytearray:
         with trio.move_on_after(self._node.tiers.patience):
             while (mount := self._mounts.live.get(id)) and mount.image is None:
                 await trio.sleep(0.1)

@@ -32,6 +32,7 @@ from casfs.daemon.reporting import Reporting
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.session import Session
 from casfs.fuse.slots import Slots
+from casfs.fuse.stride import Stride
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Node
 from casfs.tasks import blocking
@@ -90,6 +91,7 @@ class Server:
         if self._held.fuse is None or self._slots is None:
             return task_status.started()
         handlers = Handlers(self._slots.view_of, self._node.counters.errors, self._config.read_timeout)
+        handlers.set_stride = Stride(self._layout.fuse).set
         self._session = Session(self._held.fuse, handlers)
         self._nursery.start_soon(handlers.free_the_killed)
         await self._session.serve(task_status)

@@ -6,7 +6,7 @@ import functools
 import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import pyfuse3
 import structlog
@@ -61,6 +61,7 @@ class Handlers(pyfuse3.Operations):
     def __init__(self, view_of: Callable[[int], View], errors: dict[str, int], patience: float = 0) -> None:
         super().__init__()
         self.patience = patience
+        self.set_stride: Callable[[bool], None] = lambda long: None
         self._view_of = view_of
         self._errors = errors
         self._reading: dict[trio.CancelScope, int] = {}
@@ -119,7 +120,7 @@ class Handlers(pyfuse3.Operations):
         if flags & os.O_ACCMODE != os.O_RDONLY:
             raise FUSEError(errno.EROFS)
         with contextlib.suppress(Error):
-            self._view_of(inode).opened(inode)
+            self.set_stride(self._view_of(inode).opened(inode))
         handle = inode | (process_of(ctx.pid) & _OPENER_MASK) << INODE_BITS
         return pyfuse3.FileInfo(fh=FileHandleT(handle), keep_cache=True)
 
@@ -129,7 +130,8 @@ class Handlers(pyfuse3.Operations):
         with trio.CancelScope() as scope:
             self._reading[scope] = fh
             try:
-                return await self._view_of(inode).read(inode, off, size)
+                # pyfuse3 takes any buffer.
+                return cast(bytes, await self._view_of(inode).read(inode, off, size))
             finally:
                 del self._reading[scope]
         raise FUSEError(errno.EINTR)

@@ -10,11 +10,12 @@ import pyfuse3
 
 from indexer.index import ROOT, Index
 
-Reader = Callable[[int, int, int], Awaitable[bytes]]
+Reader = Callable[[int, int, int], Awaitable[bytes | bytearray]]
 """Takes a content's row, an offset and a length."""
 
-Opener = Callable[[int, Callable[[int, memoryview], None]], None]
-"""Takes a content's row, and a function that puts bytes at an offset into the opened file's page cache."""
+Opener = Callable[[int, Callable[[int, memoryview], None]], bool]
+"""Takes a content's row, and a function that puts bytes at an offset into the opened file's page cache.
+Returns whether the kernel should read that file in long strides."""
 
 _FOREVER = 365 * 86400.0
 
@@ -50,9 +51,10 @@ class View:
     def content(self, inode: int) -> int | None:
         return None
 
-    def opened(self, inode: int) -> None:
-        if self.on_open and (row := self.content(inode)) is not None:
-            self.on_open(row, functools.partial(pyfuse3.notify_store, pyfuse3.InodeT(inode)))
+    def opened(self, inode: int) -> bool:
+        if self.on_open is None or (row := self.content(inode)) is None:
+            return False
+        return self.on_open(row, functools.partial(pyfuse3.notify_store, pyfuse3.InodeT(inode)))
 
     def target(self, inode: int) -> bytes:
         return b""
@@ -60,7 +62,7 @@ class View:
     def xattrs(self, inode: int) -> list[tuple[bytes, bytes]]:
         return []
 
-    async def read(self, inode: int, offset: int, length: int) -> bytes:
+    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray:
         return b""
 
 
@@ -87,7 +89,7 @@ class FilesView(View):
     def content(self, inode: int) -> int | None:
         return inode - self.root - 1
 
-    async def read(self, inode: int, offset: int, length: int) -> bytes:
+    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray:
         return await self._reader(inode - self.root - 1, offset, length)
 
 
@@ -127,7 +129,7 @@ class TreeView(View):
     def content(self, inode: int) -> int | None:
         return self._index.content_of(self._index.inode(inode - self.root))
 
-    async def read(self, inode: int, offset: int, length: int) -> bytes:
+    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray:
         if (row := self.content(inode)) is None:
             return b""
         if self.observe:

@@ -28,7 +28,7 @@ _REOPEN_SECONDS = 2
 log = structlog.get_logger()
 
 
-async def _read(image: Image, row: int, offset: int, length: int) -> bytes:
+async def _read(image: Image, row: int, offset: int, length: int) -> bytes | bytearray:
     """A container sees only EIO, so the cause is kept for `casfs run` to print."""
     try:
         return await image.read(row, offset, length)

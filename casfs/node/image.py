@@ -8,16 +8,15 @@ import cachetools
 import trio
 
 from cache_tiers.flights import Origin, Why
-from cache_tiers.layout import Locations
-from cache_tiers.readahead import Readahead
+from cache_tiers.layout import FileContent, Locations
+from cache_tiers.readahead import CODE, DATA, Readahead
 from cache_tiers.segments import chunk_key
 from cache_tiers.stores.base import Store
 from cache_tiers.tiers import Tiers
-from indexer.index import INODE, FileContent, Index, Inode
+from indexer.index import INODE, Index, Inode
+from indexer.large_files import LARGE, data_files, shard_sets
 from indexer.profiles import Profile
 
-# In a data file of this size a miss says little about the next read, so it fetches no window.
-_LARGE = 16 << 20
 _READAHEAD_FROM = 2 << 20
 # The kernel's read-around differs a little from run to run. So many strays from a profile are fetched singly.
 _STRAYS = 6
@@ -53,7 +52,11 @@ class Image:
         """When the kernel last got some of its bytes from us."""
         self.demanded: set[int] = set()
         """Contents that were read through FUSE, and are worth making whole."""
-        self.executables: set[int] = set()
+        self.data_files = data_files(index)
+        self.downloading: set[int] = set()
+        """Large contents that are being fetched whole, for a profile or as shards of a set."""
+        self.programs: set[int] = set()
+        """Contents that were seen to begin as an ELF file does."""
         self._strays = 0
         self._readaheads: cachetools.LRUCache[int, Readahead] = cachetools.LRUCache(256)
 
@@ -68,6 +71,13 @@ class Image:
         counts = Counter(row for row in map(self.index.content_of, inodes) if row is not None)
         return {row: count for row, count in counts.items() if count > 1}
 
+    @functools.cached_property
+    def shard_sets(self) -> list[list[int]]:
+        return shard_sets(self.index)
+
+    def has_chunks(self, content: FileContent) -> bool:
+        return all(self.tiers.holds(self.index.chunks.digest(row)) for row in content.rows)
+
     def mark(self, what: str) -> None:
         """Put the first time that something happens on the timeline."""
         if all(what != seen for _, seen in self.moments):
@@ -77,7 +87,7 @@ class Image:
         if message not in self.warnings and len(self.warnings) < 8:
             self.warnings.append(message)
 
-    async def read(self, row: int, offset: int, length: int) -> bytes:
+    async def read(self, row: int, offset: int, length: int) -> bytes | bytearray:
         content = self.index.content(row)
         self.tiers.counters.fuse_reads += 1
         self.last_read = time.monotonic()
@@ -85,54 +95,70 @@ class Image:
         places = content.span(offset, length)
         if row in self.pushing:
             self.pushing[row].update(places)
+        ahead = self._ahead(row, content, offset, length)
+        pattern = self._readaheads.get(row)
+        streaming = bool(pattern and pattern.streaming)
+        if self._is_downloaded(content, bool(ahead) and (streaming or row in self.data_files)):
+            sequential = bool(pattern and pattern.sequential)
+            if whole := await self.tiers.read_large(self.origin, content, offset, length, ahead, sequential):
+                return whole
+            # Only when the cache has no room for the download does the memory tier have to carry the read-ahead.
+            ahead = (
+                ahead[: self.tiers.memory.limit // 8] if self.tiers.downloader.has_no_room(content.digest) else range(0)
+            )
         pieces: list[bytes | memoryview] = (
             [content.head[offset : offset + length]] if offset < len(content.head) else []
         )
-        ahead = self._ahead(row, content, offset, length)
-        passing = row in self._readaheads and self._readaheads[row].streaming
         for place in places:
             start = content.start(place)
-            data = self.tiers.cached(self.origin, content.rows[place], (content.digest, start), passing)
+            data = self.tiers.cached(self.origin, content.rows[place], (content.digest, start), streaming)
             if data is None:
                 window = self._wants_window(row, content, place)
                 if not window:
                     self.tiers.fetch(self.origin, content.rows[place : places.stop], Why.DEMAND)
-                self._fetch_ahead(ahead, passing)
-                data = await self.tiers.demand(self.origin, content.rows[place], window, passing)
+                ahead = self._fetch_ahead(content, ahead)
+                data = await self.tiers.demand(self.origin, content.rows[place], window, streaming)
             pieces.append(memoryview(data)[max(offset - start, 0) : offset + length - start])
-        self._fetch_ahead(ahead, passing)
-        if offset == 0 and row not in self.executables and pieces and pieces[0][:4] == b"\x7fELF":
-            self.executables.add(row)
+        self._fetch_ahead(content, ahead)
+        if offset == 0 and pieces and pieces[0][:4] == b"\x7fELF":
+            self.programs.add(row)
         return b"".join(pieces)
+
+    def _is_downloaded(self, content: FileContent, read_at_length: bool) -> bool:
+        if self.tiers.downloader.has_begun(content.digest):
+            return True
+        # With every chunk here, a download would be a second copy that could push the first out of a small cache.
+        return content.size >= LARGE and read_at_length and not self.has_chunks(content)
 
     def _wants_window(self, row: int, content: FileContent, place: int) -> bool:
         if row in self.profiled and self._strays < _STRAYS:
             self._strays += self.index.chunks.digest(content.rows[place]) not in self.tiers.fetcher.flights
             return False
-        return content.size < _LARGE or row in self.executables
+        # In a large data file, one miss says little about the next.
+        return row not in self.data_files or row in self.programs
 
-    def _ahead(self, row: int, content: FileContent, offset: int, length: int) -> list[int]:
+    def _ahead(self, row: int, content: FileContent, offset: int, length: int) -> range:
+        is_data = row in self.data_files
         # A profile says better than a pattern which parts of its programs are read.
-        if content.size < _READAHEAD_FROM or (row in self.profiled and row in self.executables):
-            return []
+        if content.size < _READAHEAD_FROM or (row in self.profiled and row in self.programs):
+            return range(0)
         if (readahead := self._readaheads.get(row)) is None:
             room = max(self.tiers.disk.limit, self.tiers.memory.limit) // 8
-            readahead = self._readaheads[row] = Readahead(content.size, room)
-        if not (wanted := readahead.advise(offset, length)) or self.tiers.disk.has(content.digest):
-            return []
-        places = content.span(wanted.start, len(wanted))
-        return list(content.rows[places.start : places.stop])
+            readahead = self._readaheads[row] = Readahead(content.size, room, DATA if is_data else CODE)
+        wanted = readahead.advise(offset, length)
+        return range(0) if self.tiers.disk.has(content.digest) else wanted
 
-    def _fetch_ahead(self, rows: list[int], streaming: bool) -> None:
-        if rows:
-            self.tiers.read_ahead(self.origin, rows, streaming)
-            rows.clear()
+    def _fetch_ahead(self, content: FileContent, wanted: range) -> range:
+        """Return what is left to ask for, which is nothing."""
+        if places := content.span(wanted.start, len(wanted)):
+            self.tiers.read_ahead(self.origin, content.rows[places.start : places.stop])
+        return range(0)
 
     def footprint(self) -> tuple[int, int]:
         """Return the bytes of disk and the number of files that the image takes in the cache. Slow."""
         disk, chunks = self.tiers.disk, self.index.chunks
         digests = map(self.index.content_digest, range(self.index.content_count))
-        files = [size for digest in digests if (size := disk.ledger.size(digest))]
+        files = [size for digest in digests if (size := disk.ledger.size(digest) or disk.partial_size(digest))]
         places = [place for row in range(len(chunks)) if (place := disk.chunks.find(chunks.digest(row)))]
         return sum(files) + sum(length for _, _, length in places), len(files) + len({place[0] for place in places})
 
@@ -148,5 +174,6 @@ class Image:
                     chunks.sizes[chunk] for chunk in content.rows if not self.tiers.holds(chunks.digest(chunk))
                 )
                 here = 0 if absent == content.size - len(content.head) else here - absent
+                here = max(here, min(self.tiers.disk.partial_size(content.digest), content.size))
             total += here * self.duplicates.get(row, 1)
         return total

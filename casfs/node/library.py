@@ -11,10 +11,12 @@ import structlog
 import trio
 
 from cache_tiers.digest import Digest, format_digest
+from cache_tiers.downloader import DOWNLOAD_FROM
 from cache_tiers.errors import Damaged, Error, NotFound
 from cache_tiers.layout import Locations
 from cache_tiers.ledger import Need
 from cache_tiers.metered import MeteredStore
+from cache_tiers.segments import chunk_list
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
 from cache_tiers.tiers import Tiers
@@ -23,6 +25,7 @@ from casfs.node.image import Image
 from casfs.tasks import blocking, together
 from indexer import chains
 from indexer.documents import Part
+from indexer.index import Index
 from indexer.profiles import decode_profile
 
 log = structlog.get_logger()
@@ -54,6 +57,10 @@ class Holdings:
         digest = name[:64]
         held = digest in self.kept_documents or any(image.index.digest.hex() == digest for image in self._open())
         return Need.KEPT if held else Need.LOOSE
+
+    def disputes(self, digest: Digest, listed: bytes) -> bool:
+        found = ((image.index, image.index.find_content(digest)) for image in self._open())
+        return any(row is not None and chunk_list(index.chunks, index.content(row)) != listed for index, row in found)
 
 
 class Library:
@@ -87,8 +94,20 @@ class Library:
                 image = self.images[key] = Image(self._tiers, store, index, locations, name)
                 image.documents = set(map(documents.name, get_args(Part)))
                 image.origin.relocate = _Relocator(image, documents)
+                if self._tiers.disk.file_chunks.keys:
+                    with trio.CancelScope(shield=True):
+                        await blocking(self._drop_disputed_files, index)
             self.images[key].users += 1
             return self.images[key]
+
+    def _drop_disputed_files(self, index: Index) -> None:
+        """Another image's index must not decide what this image's files hold. Blocks."""
+        disk = self._tiers.disk
+        with disk.lock:
+            large = [digest for digest in disk.file_chunks.keys if (disk.ledger.size(digest) or 0) >= DOWNLOAD_FROM]
+        for digest in large:
+            if (row := index.find_content(digest)) is not None:
+                disk.drop_if_disputed(digest, chunk_list(index.chunks, index.content(row)))
 
     def release(self, image: Image) -> None:
         image.users -= 1

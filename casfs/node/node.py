@@ -28,7 +28,8 @@ from casfs.node.lookup import Lookup
 from casfs.node.opens import NativeOpens
 from casfs.node.pages import Push, push_pages
 from casfs.node.pins import Pins
-from casfs.node.whole_files import is_complete, make_whole
+from casfs.node.weights import fetch_other_shards
+from casfs.node.whole_files import make_whole
 from casfs.tasks import blocking
 
 if TYPE_CHECKING:
@@ -64,7 +65,8 @@ class Node:
     @property
     def busy(self) -> bool:
         images = self.library.images.values()
-        return bool(self.tiers.fetcher.flights) or any(image.tasks or image.demanded for image in images)
+        fetching = bool(self.tiers.fetcher.flights) or self.tiers.downloader.busy
+        return fetching or any(image.tasks or image.demanded for image in images)
 
     async def take_stock(self) -> None:
         """Call once the mounts' images are open, so that nothing of theirs is evicted."""
@@ -84,6 +86,8 @@ class Node:
         for task in image.tasks.values():
             task.cancel()
         self.tiers.fetcher.call_off(image.origin)
+        self.tiers.downloader.call_off(image.origin)
+        image.downloading.clear()
         self.counters.prefetch_wasted += sum(image.origin.unused.values())
         image.origin.unused.clear()
         image.warnings.clear()
@@ -96,10 +100,16 @@ class Node:
         elif image.profile:
             self.spawn(image, "prefetch", lambda: prefetch.prefetch(image, prefetch.plan_of(image.profile)))
 
-    def opened(self, image: Image, row: int, push: Push) -> None:
-        """A file has been opened through FUSE."""
+    def opened(self, image: Image, row: int, push: Push) -> bool:
+        """A file has been opened through FUSE. Return whether the kernel should read it in long strides."""
         if places := image.expected.pop(row, None):
             self.spawn(image, f"pages {row}", lambda: push_pages(image, row, places, push))
+        # A profile that has only parts of a file was recorded with the usual stride.
+        if row not in image.data_files or row in image.profiled:
+            return False
+        if not image.downloading or (row not in image.downloading and not image.profile):
+            self.spawn(image, f"shards {row}", lambda: fetch_other_shards(image, row))
+        return True
 
     def fill(self, image: Image) -> None:
         async def fill() -> None:
@@ -146,7 +156,7 @@ class Node:
 
         def complete(rows: set[int]) -> None:
             for content in map(image.index.content, rows):
-                if is_complete(image, content):
+                if image.has_chunks(content):
                     make_whole(image, content)
 
         async def work() -> None:

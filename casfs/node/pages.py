@@ -9,9 +9,9 @@ import mmap
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from cache_tiers.layout import FileContent
 from casfs.node.image import Image
 from casfs.tasks import blocking
-from indexer.index import FileContent
 
 Push = Callable[[int, memoryview], None]
 """Takes an offset and bytes. It waits for pages that are being read, so the trio thread must never call it."""

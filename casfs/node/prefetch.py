@@ -1,7 +1,7 @@
 """Fetches what a start is known to read, and has it ready before the container asks."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import structlog
@@ -10,14 +10,14 @@ import trio
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.flights import Flight, Why
-from cache_tiers.layout import Locations, view_u32
+from cache_tiers.layout import FileContent, Locations, view_u32
 from cache_tiers.packs import pack_key
 from cache_tiers.spans import Part, gather
 from casfs.node.image import Image
-from casfs.node.whole_files import is_complete, make_whole
-from casfs.tasks import blocking
-from indexer.index import FileContent
-from indexer.profile_reads import Read, chunk_rows, content_rows
+from casfs.node.weights import fetch_whole
+from casfs.node.whole_files import make_whole
+from casfs.tasks import blocking, together
+from indexer.profile_reads import Read, chunk_rows, content_rows, downloaded_whole
 from indexer.profiles import Profile
 
 # Small first, so that the first files arrive after one round trip; then large, so that there are few requests.
@@ -49,10 +49,18 @@ def plan_of_reads(image: Image, reads: list[Read]) -> Plan:
     return Plan(chunk_rows(image.index, reads), list(dict.fromkeys(contents)))
 
 
-def request(image: Image, plan: Plan, why: Why) -> list[Flight]:
-    """Ask for the plan's chunks that the node lacks, from hot packs where they are in one."""
+def large_files(image: Image, plan: Plan) -> list[int]:
+    """Return the plan's files that are downloaded whole, in first-use order."""
+    whole = downloaded_whole(image.index, set(plan.rows)) if image.data_files else set()
+    return [number for number in plan.contents if number in whole]
+
+
+def request(image: Image, plan: Plan, why: Why, large: Collection[int]) -> list[Flight]:
+    """Ask for the plan's chunks that the node lacks, from hot packs where they are in one, but for `large` files."""
     tiers, origin, chunks = image.tiers, image.origin, image.index.chunks
-    whole = (number for number in plan.contents if tiers.disk.has(image.index.content_digest(number)))
+    whole = (
+        number for number in plan.contents if number in large or tiers.disk.has(image.index.content_digest(number))
+    )
     covered = {row for number in whole for row in image.index.content(number).rows}
     origin.hot = plan.hot or origin.hot
     parts = (
@@ -64,10 +72,16 @@ def request(image: Image, plan: Plan, why: Why) -> list[Flight]:
 
 
 async def prefetch(image: Image, plan: Plan) -> None:
-    image.profiled |= frozenset(plan.contents)
+    large = large_files(image, plan)
+    image.downloading.update(large)
+    await together(lambda: _prefetch_chunks(image, plan, set(large)), lambda: fetch_whole(image, large, Why.PROFILE))
+
+
+async def _prefetch_chunks(image: Image, plan: Plan, large: set[int]) -> None:
+    image.profiled |= frozenset(plan.contents) - large
     began = time.monotonic()
-    flights = request(image, plan, Why.PROFILE)
-    maker = await blocking(_Maker, image, plan)
+    flights = request(image, plan, Why.PROFILE, large)
+    maker = await blocking(_Maker, image, plan._replace(contents=[each for each in plan.contents if each not in large]))
     for flight in flights:
         await flight.done.wait()
         await blocking(maker.advance)
@@ -114,7 +128,7 @@ class _Maker:
             if loading and turn > max(loading) + _LEAD:
                 self._pending = waiting + self._pending[done:]
                 return False
-            if is_complete(self._image, content):
+            if self._image.has_chunks(content):
                 make_whole(self._image, content)
             else:
                 waiting.append((turn, content))

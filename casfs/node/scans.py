@@ -11,10 +11,10 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from cache_tiers.flights import Why
+from cache_tiers.layout import FileContent
 from casfs.node.image import Image
 from casfs.node.whole_files import make_whole
 from casfs.tasks import blocking
-from indexer.index import FileContent
 
 _NEAR = 16
 # A step forward adds 1 to the evidence, and a jump takes this much away.
@@ -31,7 +31,7 @@ class Scan:
     def __init__(
         self,
         image: Image,
-        read: Callable[[int, int, int], Awaitable[bytes]],
+        read: Callable[[int, int, int], Awaitable[bytes | bytearray]],
         spawn: Callable[[Callable[[], Awaitable[None]]], None],
     ) -> None:
         """`spawn` runs work in the background, unless the last is still running."""
@@ -45,7 +45,7 @@ class Scan:
         """The place up to which files have been made whole, and so are read unseen."""
         self._order: tuple[array[int], array[int]] | None = None
 
-    async def read(self, number: int, offset: int, length: int) -> bytes:
+    async def read(self, number: int, offset: int, length: int) -> bytes | bytearray:
         if offset == 0 and self._continues(content := self._image.index.content(number)):
             self._spawn(self._run_ahead)
             # The reader has caught up. Let loose, it would take the next files through FUSE too, and slow us down.

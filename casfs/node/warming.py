@@ -1,21 +1,19 @@
 """Brings an image, or its profile, to this node and checks it: `casfs warm` and `casfs mount --fill`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import trio
-
 from cache_tiers.disk import KEPT_SHARE, footprint
-from cache_tiers.errors import Error, Unavailable
+from cache_tiers.downloader import DOWNLOAD_FROM
+from cache_tiers.errors import Error
 from cache_tiers.flights import Flight, Why
+from cache_tiers.layout import FileContent
 from casfs.node import prefetch
 from casfs.node.image import Image
 from casfs.node.whole_files import make_whole
 from casfs.tasks import Progress, blocking
-from indexer.index import FileContent
 
 _BATCH = 48 << 20
-_PATIENCE = 20
 
 
 class _Batch(NamedTuple):
@@ -32,10 +30,31 @@ def whole_size(image: Image) -> int:
     return sum(footprint(image.index.content(row).size) for row in range(image.index.content_count))
 
 
+def warmed_size(image: Image) -> int:
+    """Return the disk that a full image takes. Files that are not downloaded whole leave their chunks there too."""
+    lengths = image.origin.locations.length
+    contents = [image.index.content(row) for row in range(image.index.content_count)]
+    rows = {row for content in contents if not _is_large(content) for row in content.rows}
+    return sum(footprint(content.size) for content in contents) + sum(lengths[row] for row in rows)
+
+
+def _is_large(content: FileContent) -> bool:
+    return content.size >= DOWNLOAD_FROM and not content.head
+
+
+def _stored(image: Image, contents: Iterable[FileContent]) -> int:
+    return sum(image.origin.locations.length[row] for content in contents for row in content.rows)
+
+
 async def warm_plan(image: Image, plan: prefetch.Plan, progress: Progress) -> None:
-    contents = [image.index.content(number) for number in plan.contents]
-    flights = prefetch.request(image, plan, Why.WARM)
-    done, total = 0, sum(flight.span.size for flight in flights)
+    numbers = prefetch.large_files(image, plan)
+    contents = [image.index.content(number) for number in plan.contents if number not in numbers]
+    large = [content for content in map(image.index.content, numbers) if not image.tiers.disk.has(content.digest)]
+    _check_room(image, sum(content.size for content in large))
+    flights = prefetch.request(image, plan, Why.WARM, numbers)
+    done = _stored(image, large)
+    total = done + sum(flight.span.size for flight in flights)
+    await image.tiers.download(image.origin, large, Why.WARM, lambda fetched: progress(min(fetched, done), total))
     for flight in flights:
         await progress(done, total)
         await flight.done.wait()
@@ -51,14 +70,16 @@ async def warm_plan(image: Image, plan: prefetch.Plan, progress: Progress) -> No
 async def warm_all(image: Image, why: Why, progress: Progress) -> list[str]:
     """Return warnings."""
     disk = image.tiers.disk
-    stored = stored_size(image)
-    if stored > disk.limit * KEPT_SHARE:
-        raise Error(f"{image.name} needs {stored / KEPT_SHARE / 1e6:,.0f} MB of cache: raise the daemon's --cache-size")
-    expanded = await blocking(whole_size, image)
-    whole = expanded <= disk.limit * KEPT_SHARE and expanded + stored <= disk.limit * 0.95
-    batches = await blocking(lambda: list(_batches(image)))
+    _check_room(image, stored_size(image))
+    expanded, space = await blocking(lambda: (whole_size(image), warmed_size(image)))
+    whole = expanded <= disk.limit * KEPT_SHARE and space <= disk.limit * 0.95
+    contents = await blocking(_lacking, image)
+    large = [content for content in contents if whole and _is_large(content)]
+    batches = await blocking(lambda: list(_batches(image, (c for c in contents if not (whole and _is_large(c))))))
     lengths = image.origin.locations.length
-    done, total = 0, sum(lengths[row] for batch in batches for row in batch.rows)
+    done, total = await blocking(lambda: (_stored(image, large), _stored(image, contents)))
+    await progress(0, total)
+    await image.tiers.download(image.origin, large, why, lambda fetched: progress(min(fetched, done), total))
     flights: list[list[Flight]] = []
     for place, batch in enumerate(batches):
         await progress(done, total)
@@ -78,12 +99,21 @@ async def warm_all(image: Image, why: Why, progress: Progress) -> list[str]:
     return [] if whole else [f"{image.name} is kept compressed, as the cache is small: reads are slower than native"]
 
 
-def _batches(image: Image) -> Iterator[_Batch]:
+def _check_room(image: Image, size: int) -> None:
+    if size > image.tiers.disk.limit * KEPT_SHARE:
+        raise Error(f"{image.name} needs {size / KEPT_SHARE / 1e6:,.0f} MB of cache: raise the daemon's --cache-size")
+
+
+def _lacking(image: Image) -> list[FileContent]:
     contents = (image.index.content(row) for row in range(image.index.content_count))
     lacking = [content for content in contents if not image.tiers.disk.has(content.digest)]
-    batch, size = _Batch([], []), 0
     # Chunks are numbered in path order, which is how they lie in packs.
-    for content in sorted(lacking, key=lambda content: max(content.rows, default=0)):
+    return sorted(lacking, key=lambda content: max(content.rows, default=0))
+
+
+def _batches(image: Image, contents: Iterable[FileContent]) -> Iterator[_Batch]:
+    batch, size = _Batch([], []), 0
+    for content in contents:
         for row in content.rows:
             if size >= _BATCH:
                 yield batch
@@ -106,8 +136,4 @@ async def _secure(image: Image, rows: Sequence[int]) -> None:
     tiers, chunks = image.tiers, image.index.chunks
     bad = await blocking(lambda: [row for row in rows if not tiers.local(chunks.digest(row), chunks.sizes[row])])
     for row in bad:
-        with trio.move_on_after(_PATIENCE) as waiting:
-            await tiers.obtain(image.origin, row, window=True)
-            await tiers.fetcher.landed(chunks.digest(row))
-        if waiting.cancelled_caught:
-            raise Unavailable(f"the store {image.store_url} has failed for {_PATIENCE} s: see the daemon's log")
+        await tiers.secure(image.origin, row, window=True)

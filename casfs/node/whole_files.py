@@ -5,12 +5,9 @@ from collections.abc import Iterator
 from blake3 import blake3
 
 from cache_tiers.errors import Damaged, NotFound
+from cache_tiers.layout import FileContent
+from cache_tiers.segments import chunk_list
 from casfs.node.image import Image
-from indexer.index import FileContent
-
-
-def is_complete(image: Image, content: FileContent) -> bool:
-    return all(image.tiers.holds(image.index.chunks.digest(row)) for row in content.rows)
 
 
 def make_whole(image: Image, content: FileContent) -> bool:
@@ -18,8 +15,9 @@ def make_whole(image: Image, content: FileContent) -> bool:
     disk = image.tiers.disk
     if disk.has(content.digest):
         return True
+    listed = chunk_list(image.index.chunks, content) if len(content.rows) > 1 else b""
     try:
-        return disk.write_file(content.digest, content.size, _checked(image, content))
+        return disk.write_file(content.digest, content.size, _checked(image, content), listed)
     except NotFound:
         return False
 

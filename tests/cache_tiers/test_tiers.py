@@ -103,37 +103,6 @@ async def test_concurrent_misses_in_a_window_share_one_request_and_each_tier_cou
     assert (counters.memory.hits, counters.disk.hits, counters.store.hits, counters.disk.misses) == (1, 1, 24, 24)
 
 
-async def test_chunks_for_a_streaming_reader_wait_in_memory_and_a_wrong_one_is_fetched_again(tmp_path, nursery):
-    rig = Rig(tmp_path, nursery)
-    rig.store.script = [lambda data: [data[:-1] + bytes([data[-1] ^ 1])]]
-    rig.tiers.read_ahead(rig.origin, [*range(8)], streaming=True)
-    await rig.settle()
-    for row in range(8):
-        await rig.check(row, window=False)
-    assert (rig.counters.memory.hits, rig.counters.store.hits, rig.counters.errors["damaged"]) == (7, 1, 1)
-
-
-async def test_a_streamed_chunk_that_is_read_before_its_request_ends_counts_as_used(tmp_path, nursery, gate):
-    rig = Rig(tmp_path, nursery)
-    rig.store.script = [tail_held_by(gate)]
-    rig.tiers.read_ahead(rig.origin, [0, 1], streaming=True)
-    while not rig.tiers.memory.used:
-        await trio.sleep(0.01)
-    await rig.check(0)
-    gate.set()
-    await rig.settle()
-    assert (rig.counters.prefetch_used, list(rig.origin.unused)) == (SIZE, [digest_of(CHUNKS[1])])
-
-
-async def test_chunks_that_are_awaited_keep_to_their_share_of_memory_and_the_first_stay(tmp_path, nursery):
-    rig = Rig(tmp_path, nursery, memory=16 * SIZE)
-    rig.tiers.read_ahead(rig.origin, [*range(20)], streaming=True)
-    await rig.settle()
-    for row in range(20):
-        await rig.check(row)
-        assert rig.counters.memory.hits == min(row + 1, 5) and rig.tiers.memory.used <= 16 * SIZE
-
-
 async def test_a_window_leaves_out_what_the_node_holds(tmp_path, nursery):
     rig = Rig(tmp_path, nursery)
     rig.tiers.fetch(rig.origin, range(10), Why.WARM)

@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cache_tiers.digest import digest_of
-from cache_tiers.layout import ChunkTable, pack_u32
+from cache_tiers.layout import ChunkTable, FileContent, pack_u32
 from casfs.node.pages import Pager, runs
-from indexer.index import FileContent
 
 PAGE = mmap.PAGESIZE
 

@@ -14,5 +14,8 @@ class Needs:
 
     of_document = of_file
 
+    def disputes(self, digest, chunk_list):
+        return False
+
     def of_chunks(self, keys):
         return Need.RUNNING if self.in_use else Need.LOOSE
