@@ -282,9 +282,18 @@ class Link(Server):
 
 
 @contextlib.contextmanager
-def slowlink(directory: Path, server_port: int, *options: str) -> Iterator[Link]:
-    """Put a server behind the reference link, or behind the one that tools/slowlink's `options` describe."""
+def _link(program: str, directory: Path, *arguments: object) -> Iterator[Link]:
     port, counts = free_port(), directory / "counts.json"
-    command = [sys.executable, Path(__file__).with_name("slowlink"), port, server_port, "--counts", counts, *options]
+    command = [sys.executable, Path(__file__).with_name(program), port, *arguments, "--counts", counts]
     with running(command, directory, lambda: accepts(port)) as process:
         yield Link(port, process.pid, counts)
+
+
+def slowlink(directory: Path, server_port: int, *options: str) -> contextlib.AbstractContextManager[Link]:
+    """Put a server behind the reference link, or behind the one that tools/slowlink's `options` describe."""
+    return _link("slowlink", directory, server_port, *options)
+
+
+def sendstore(directory: Path, buckets: Path, *options: str) -> contextlib.AbstractContextManager[Link]:
+    """Serve the folders in `buckets` as read-only S3 buckets, behind the fast link or the one that `options` give."""
+    return _link("sendstore", directory, buckets, *options)

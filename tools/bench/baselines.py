@@ -14,14 +14,18 @@ from tools.bench.programs import READ_ALL, TORCH, Command
 from tools.bench.rig import Rig, note
 
 
-def under_runc(rig: Rig, tag: str, command: Command, root: Path | None = None, read_only: bool = True) -> Done:
-    """Run a command with plain runc, in a reference image's unpacked tree or in `root`."""
+def under_runc(
+    rig: Rig, tag: str, command: Command, root: Path | None = None, read_only: bool = True, volume: Path | None = None
+) -> Done:
+    """Run a command with plain runc, in a reference image's unpacked tree or in `root`, with `volume` on /mnt."""
     bundle = rig.bundle(tag)
     spec = json.loads((bundle / "config.json").read_text())
     spec["process"].update(args=command, terminal=False, rlimits=[])
     for capabilities in spec["process"]["capabilities"].values():
         capabilities.append("CAP_DAC_OVERRIDE")  # containerd and casfs give it; umoci does not
     spec["root"] = {"path": str(root or bundle / "rootfs"), "readonly": read_only}
+    if volume:
+        spec["mounts"].append({"destination": "/mnt", "source": str(volume), "options": ["bind", "ro"]})
     # As under `casfs run`; setting up a network namespace would only slow the baseline.
     spec["linux"]["namespaces"] = [space for space in spec["linux"]["namespaces"] if space["type"] != "network"]
     with rig.scratch() as scratch:

@@ -26,8 +26,8 @@ class Start(NamedTuple):
 
 
 class Node:
-    def __init__(self, rig: Rig, directory: Path, env: Mapping[str, str]) -> None:
-        self.rig = rig
+    def __init__(self, link: servers.Link, directory: Path, env: Mapping[str, str]) -> None:
+        self.link = link
         self.directory = directory
         self.env = env
 
@@ -45,27 +45,27 @@ class Node:
         """Return the sum of the memory peaks of the daemon's processes, in MB."""
         return sum(peaks_by_pid(self.processes()).values())
 
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += sum(process.cpu_times()[:2])
+        return total
+
     def settle(self) -> None:
         """Wait until the daemon has no background work left, and has stopped using the processor."""
 
-        def cpu_seconds() -> float:
-            total = 0.0
-            for process in self.processes():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    total += sum(process.cpu_times()[:2])
-            return total
-
         def idle() -> bool:
-            before = cpu_seconds()
+            before = self.cpu_seconds()
             time.sleep(0.15)
-            return cpu_seconds() - before < 0.015 and not self.stats()["prefetching"]
+            return self.cpu_seconds() - before < 0.015 and not self.stats()["prefetching"]
 
         servers.wait_until(idle, "the daemon to go idle", 300)
 
     def traffic(self) -> servers.Traffic:
         """Return what has crossed the link since the node started, or since the last call."""
         self.settle()
-        return self.rig.store_link.take_counts()
+        return self.link.take_counts()
 
     def start(self, image: str, command: Command, *options: str) -> Start:
         seconds = self.casfs("run", *options, image, "--", *command).seconds
@@ -82,10 +82,14 @@ class Node:
 
 
 @contextlib.contextmanager
-def empty_node(rig: Rig, store: str, *daemon_options: str, linked: bool = True) -> Iterator[Node]:
+def empty_node(
+    rig: Rig, store: str, *daemon_options: str, linked: bool = True, link: servers.Link | None = None
+) -> Iterator[Node]:
+    """The store is MinIO, behind the reference link if `linked`, or else whatever `link` leads to."""
+    s3 = servers.S3(link.port).env if link else rig.store_env(linked=linked)
     with rig.scratch() as scratch:
         cache = scratch / "cache"
-        node = Node(rig, scratch, {**rig.store_env(linked=linked), "CASFS_STORE": store, "CASFS_CACHE_DIR": str(cache)})
+        node = Node(link or rig.store_link, scratch, {**s3, "CASFS_STORE": store, "CASFS_CACHE_DIR": str(cache)})
 
         def started() -> bool:
             return (cache / "control.sock").exists() and (cache / "daemon.pid").exists()

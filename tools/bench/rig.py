@@ -62,6 +62,19 @@ class Rig(contextlib.ExitStack):
     def store_link(self) -> servers.Link:
         return self.enter_context(servers.slowlink(self.directory / "links/store", self.minio.port))
 
+    @property
+    def buckets(self) -> Path:
+        """Directory stores and plain objects, which the two links below serve at almost no cost in CPU."""
+        return self.directory / "stores/buckets"
+
+    @functools.cached_property
+    def fast_link(self) -> servers.Link:
+        return self.enter_context(servers.sendstore(self.directory / "links/fast", self.buckets))
+
+    @functools.cached_property
+    def reference_link(self) -> servers.Link:
+        return self.enter_context(servers.sendstore(self.directory / "links/slow", self.buckets, "--total-mbs", "250"))
+
     def store_env(self, *, linked: bool = True) -> dict[str, str]:
         return servers.S3(self.store_link.port).env if linked else self.minio.env
 

@@ -1,26 +1,26 @@
-"""Model weights and other large files."""
+"""One large file, against downloading it first with s5cmd. The store is behind the fast link, unless a job says."""
 
 import mmap
 import os
-import sys
+import re
+import signal
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
+from tools import servers
 from tools.bench.commands import run
+from tools.bench.downloads import STORE, Folder, s5cmd_download, served_folder
 from tools.bench.jobs import job
 from tools.bench.node import empty_node
 from tools.bench.results import MB, Result
-from tools.bench.rig import Rig
-from tools.bench.stores import index, kept_store, object_sizes
+from tools.bench.rig import Rig, note
 from tools.bench.synthetic import GB, noise, write_folder
-from tools.servers import BUCKET, S3
 
-_LINK_RATE = 250.0
-_IMAGE = "large"
-_WEIGHTS = "model.safetensors"
-_LOAD = "import sys, safetensors.numpy as s; print(sum(float(t.sum()) for t in s.load_file(sys.argv[1]).values()))"
+Reader = Callable[[Path], None]
+
+_REFERENCE_RATE = 250.0
 
 
 def _read(path: Path) -> None:
@@ -35,100 +35,111 @@ def _touch_every_page(path: Path) -> None:
         pages[:: mmap.PAGESIZE]
 
 
-def _rate(reader: Callable[[Path], None], path: Path) -> float:
+def _seconds(reader: Reader, path: Path) -> float:
     started = time.perf_counter()
     reader(path)
-    return path.stat().st_size / MB / (time.perf_counter() - started)
+    return time.perf_counter() - started
 
 
-def _forget_pages(path: Path) -> None:
-    with path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def _file(rig: Rig, gigabytes: int = 2) -> Folder:
+    name = f"noise-{gigabytes}"
+    return served_folder(rig, name, lambda path: write_folder(path, noise(name, gigabytes * GB)))
 
 
-def _large_file(rig: Rig) -> tuple[Path, str]:
-    folder = rig.prepared("files/large", lambda path: write_folder(path, noise("large", 2 * GB)))
-    return folder / "data", kept_store(rig, "large", lambda store: index(rig, store, f"path:{folder}", _IMAGE))
+class _Cold(NamedTuple):
+    rate: float
+    cpu: float
+    """The daemon's core-seconds for a GB."""
+    peak: float
 
 
-def _discarding_rate(rig: Rig, store: str) -> float:
-    """Return what these cores let through the link when nothing is checked, kept or read."""
-    client, sizes = S3(rig.store_link.port).client(), object_sizes(rig, store)
+def _cold(rig: Rig, folder: Folder, reader: Reader, link: servers.Link, *options: str) -> _Cold:
+    with empty_node(rig, STORE, *options, link=link) as node, node.mounted(folder.image) as (root, _):
+        before = node.cpu_seconds()
+        rate = folder.size / MB / _seconds(reader, root / "data")
+        node.settle()
+        cold = _Cold(rate, (node.cpu_seconds() - before) / folder.size * GB, node.peak())
+    note(f"  casfs {cold.rate:.0f} MB/s, {cold.cpu:.2f} core-s a GB")
+    return cold
 
-    def discard(key: str) -> None:
-        body = client.get_object(Bucket=BUCKET, Key=f"{store.rpartition('/')[2]}/{key}")["Body"]
-        while body.read(1 << 20):
-            pass
 
-    packs = [key for key in sizes if key.startswith("packs/")]
-    started = time.perf_counter()
-    with ThreadPoolExecutor(5) as pool:
-        list(pool.map(discard, packs))
-    return sum(sizes[key] for key in packs) / MB / (time.perf_counter() - started)
+def _downloaded_first(rig: Rig, folder: Folder, reader: Reader) -> float:
+    with rig.scratch() as scratch:
+        rate = folder.size / MB / (s5cmd_download(folder, rig.fast_link, scratch) + _seconds(reader, scratch / "data"))
+    note(f"  s5cmd {rate:.0f} MB/s")
+    return rate
 
 
 @job("large-file", "A 2 GB incompressible file, on an empty cache")
 def large_file(rig: Rig, result: Result) -> None:
-    _, store = _large_file(rig)
-
-    def cold_rate(reader: Callable[[Path], None], linked: bool) -> float:
-        with empty_node(rig, store, linked=linked) as node, node.mounted(_IMAGE) as (root, _):
-            return _rate(reader, root / "data")
-
-    for name, reader in (("`read()`", _read), ("`mmap`", _touch_every_page)):
-        rates = [cold_rate(reader, linked=True) for _ in range(rig.long_runs)]
-        result.ratio(f"{name} against the link's rate", rates, [_LINK_RATE], "MB/s", at_least=0.85)
-        result.figure(f"{name} with no slow link", [cold_rate(reader, linked=False)], "MB/s")
-    rates = [_discarding_rate(rig, store) for _ in range(rig.long_runs)]
-    result.ratio("a client that only downloads and discards, against the link's rate", rates, [_LINK_RATE], "MB/s")
+    folder = _file(rig)
+    for name, reader in (("`read`", _read), ("`mmap`", _touch_every_page)):
+        peers, colds = [], []
+        for _ in range(rig.runs):
+            peers.append(_downloaded_first(rig, folder, reader))
+            colds.append(_cold(rig, folder, reader, rig.fast_link))
+        label = f"{name} against s5cmd's download and then the same"
+        result.ratio(label, [cold.rate for cold in colds], peers, "MB/s", at_least=0.75)
+        result.figure(f"{name}: the daemon's CPU for a GB", [cold.cpu for cold in colds], "core-s", at_most=1.7)
 
 
-@job("large-file-cached", "The same file from the disk tier, against a plain file")
-def large_file_cached(rig: Rig, result: Result) -> None:
-    plain, store = _large_file(rig)
-    with empty_node(rig, store, linked=False) as node:
-        node.casfs("warm", _IMAGE, "--all")
-        node.settle()
-        os.sync()
-        with node.mounted(_IMAGE) as (root, _):
-            from_disk: dict[Path, list[float]] = {root / "data": [], plain: []}
-            from_memory: dict[Path, list[float]] = {path: [] for path in from_disk}
-            for path in list(from_disk) * rig.long_runs:
-                _forget_pages(path)
-                from_disk[path].append(_rate(_read, path))
-                from_memory[path].append(_rate(_read, path))
-            run("cmp", root / "data", plain)
-    for name, rates in (("from the disk", from_disk), ("from the page cache", from_memory)):
-        result.ratio(f"`read()` {name}", rates[root / "data"], rates[plain], "MB/s")
+@job("large-file-warm", "`casfs warm --all` of that file")
+def large_file_warm(rig: Rig, result: Result) -> None:
+    folder, peers, rates, disk = _file(rig), [], [], []
+    for _ in range(rig.runs):
+        peers.append(_downloaded_first(rig, folder, lambda path: None))
+        with empty_node(rig, STORE, link=rig.fast_link) as node:
+            rates.append(folder.size / MB / node.casfs("warm", folder.image, "--all").seconds)
+            os.sync()
+            disk.append(int(run("du", "-sxB1", node.directory / "cache").output.split()[0]) / MB)
+    result.ratio("speed against `s5cmd cp`", rates, peers, "MB/s", at_least=0.8)
+    result.ratio("disk taken against its size", disk, [folder.size / MB], "MB", at_most=1.02)
 
 
-def _download_gpt2(folder: Path) -> None:
-    import huggingface_hub
+@job("large-file-slow", "That file behind the reference link")
+def large_file_slow(rig: Rig, result: Result) -> None:
+    rates = [_cold(rig, _file(rig), _read, rig.reference_link).rate for _ in range(rig.runs)]
+    result.ratio("`read` against the link's rate", rates, [_REFERENCE_RATE], "MB/s", at_least=0.95)
 
-    huggingface_hub.hf_hub_download("openai-community/gpt2", _WEIGHTS, local_dir=folder)
+
+def _against_2_gb(rig: Rig, result: Result, folder: Folder, *options: str) -> None:
+    usual, colds = [], []
+    for _ in range(rig.runs):
+        _cold(rig, _file(rig), _read, rig.fast_link)  # The server's files are in the page cache only after this.
+        usual.append(_cold(rig, _file(rig), _read, rig.fast_link).rate)
+        colds.append(_cold(rig, folder, _read, rig.fast_link, *options))
+    result.ratio("`read` against the 2 GB file's", [cold.rate for cold in colds], usual, "MB/s", at_least=0.8)
+    result.figure("the daemon's memory peak", [cold.peak for cold in colds], "MB", at_most=400)
 
 
-@job("weights", "Loading the weights of openai-community/gpt2 (548 MB of safetensors), on an empty node")
-def weights(rig: Rig, result: Result) -> None:
-    folder = rig.prepared("files/gpt2", _download_gpt2)
-    key = f"downloads/{_WEIGHTS}"
+@job("past-the-cache", "A file of twice the cache's size")
+def past_the_cache(rig: Rig, result: Result) -> None:
+    _against_2_gb(rig, result, _file(rig), "--cache-size", "1G")
 
-    def fill(store: str) -> None:
-        index(rig, store, f"path:{folder}", "gpt2")
-        rig.minio.client().upload_file(str(folder / _WEIGHTS), BUCKET, key)
 
-    store = kept_store(rig, "gpt2", fill)
-    client = S3(rig.store_link.port).client()
-    lazy, eager = [], []
-    for _ in range(rig.long_runs):
-        with rig.scratch() as scratch:
-            started = time.perf_counter()
-            client.download_file(BUCKET, key, str(scratch / _WEIGHTS))
-            expected = run(sys.executable, "-c", _LOAD, scratch / _WEIGHTS).output
-            eager.append(time.perf_counter() - started)
-        with empty_node(rig, store) as node, node.mounted("gpt2") as (root, mounting):
-            loaded = run(sys.executable, "-c", _LOAD, root / _WEIGHTS)
-            lazy.append(mounting + loaded.seconds)
-        if loaded.output != expected:
-            raise RuntimeError(f"the weights sum to {loaded.output.strip()}, not {expected.strip()}")
-    result.ratio("mount and load against boto3's parallel download and load", lazy, eager)
+@job("huge-read", "A 20 GB incompressible file")
+def huge_read(rig: Rig, result: Result) -> None:
+    folder = _file(rig, 20)
+    _against_2_gb(rig, result, folder)
+    result.figure("s5cmd's download and then the same read", [_downloaded_first(rig, folder, _read)], "MB/s")
+
+
+@job("gil", "The daemon's interpreter lock, while the 2 GB file is read")
+def gil(rig: Rig, result: Result) -> None:
+    """py-spy samples without stopping the daemon, and writes only the samples in which a thread holds the lock."""
+    folder, shares, rates, hertz = _file(rig), [], [], 200
+    for _ in range(rig.runs):
+        with empty_node(rig, STORE, link=rig.fast_link) as node, node.mounted(folder.image) as (root, _):
+            spy = ["py-spy", "record", "--gil", "--nonblocking", "--format=raw", "--output=gil.txt", f"--rate={hertz}"]
+            spy.append(f"--pid={node.stats()['daemon']['pid']}")
+            log = node.directory / "spy/server.log"
+            with servers.running(spy, log.parent, log.read_text) as sampler:
+                seconds = _seconds(_read, root / "data")
+                sampler.send_signal(signal.SIGINT)
+                sampler.wait()
+            # A sample that failed, because a stack changed under it, was of a thread that held the lock too.
+            held = sum(map(int, re.findall(r"(?:Samples|Errors): (\d+)", log.read_text()))) / hertz
+        shares.append(100 * held / seconds)
+        rates.append(folder.size / MB / held)
+    result.figure("share of the time for which it is held", shares, "%")
+    result.figure("the rate at which it would always be held", rates, "MB/s")
