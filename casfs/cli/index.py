@@ -28,6 +28,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--plain-http", is_flag=True, help="Speak HTTP to a registry that is not on loopback.")
 @click.option("--ca-file", type=_FILE, help="Also trust the authorities in this PEM file.")
 @click.option("--auth-file", type=_FILE, help="Registry credentials. Default: Podman's and Docker's own files.")
+@click.option("--include", multiple=True, metavar="GLOB", help="hf: only. Take only files that match one of these.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="hf: only. Leave out files that match one of these.")
+@click.option("--dereference", is_flag=True, help="path: only. Store what symlinks lead to, in their place.")
 @click.option("--repair", is_flag=True, help="Check every pack that the image uses, and store again what is damaged.")
 @json_option
 @store_option
@@ -39,14 +42,18 @@ def index(
     plain_http: bool,
     ca_file: Path | None,
     auth_file: Path | None,
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
+    dereference: bool,
     repair: bool,
     as_json: bool,
     store: str,
 ) -> None:
     """Store SOURCE under the name IMAGE, adding only what the store lacks.
 
-    SOURCE is a registry reference, docker://REF, oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE or path:DIR.
-    A FILE of - is standard input. IMAGE is NAME[:TAG], by default the source's.
+    SOURCE is a registry reference, docker://REF, oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE, path:DIR, or
+    hf:ORG/NAME[@REVISION] for a model on the Hugging Face Hub. A FILE of - is standard input. IMAGE is NAME[:TAG], by
+    default the source's.
     """
     started = time.monotonic()
     signal.signal(signal.SIGINT, _stop)
@@ -63,8 +70,10 @@ def index(
     if ref:
         check_nameable(ref)
     target = open_store(store)
-    _check_store_is_outside(source, target.url)
-    with open_source(source, SourceOptions(platform, all_platforms, plain_http, ca_file, auth_file, warn)) as opened:
+    options = SourceOptions(
+        platform, all_platforms, plain_http, ca_file, auth_file, warn, include, exclude, dereference, target.url
+    )
+    with open_source(source, options) as opened:
         try:
             ref = ref or parse_image(opened.default_name or "")
         except Error:
@@ -87,12 +96,6 @@ def index(
     )
     if summary.images_mended:
         click.echo(f"other images mended: {summary.images_mended}")
-
-
-def _check_store_is_outside(source: str, store: str) -> None:
-    scheme, _, folder = source.strip().partition(":")
-    if scheme == "path" and folder and Path(store).is_relative_to(os.path.realpath(os.path.expanduser(folder))):
-        raise Error(f"the store {store} lies inside {folder}, and would index itself: give a --store outside it")
 
 
 def _stop(number: int, frame: object) -> NoReturn:

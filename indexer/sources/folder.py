@@ -11,6 +11,7 @@ from cache_tiers.errors import Error, NotFound
 from indexer import limits, platforms
 from indexer.entries import Entry, Kind
 from indexer.sources.base import Advance, Body, Layer, Source, SourceImage
+from indexer.sources.links import Links
 from indexer.sources.options import Warn
 
 CONFIG = b'{"config":{},"rootfs":{"type":"layers","diff_ids":[]}}'
@@ -25,27 +26,30 @@ _KINDS = {
 }
 
 
-def folder_source(path: str | Path, warn: Warn) -> Source:
+def folder_source(path: str | Path, warn: Warn, links: Links | None = None) -> Source:
     if not os.path.isdir(path):
         raise NotFound(f"{path} is not a folder: give path: the folder to index")
     name = os.path.basename(os.path.abspath(path))
-    return Source(name or None, [SourceImage(platforms.ANY, CONFIG, [FolderLayer(path, warn)])])
+    return Source(name or None, [SourceImage(platforms.ANY, CONFIG, [FolderLayer(path, warn, links or Links())])])
 
 
 class FolderLayer(Layer):
-    def __init__(self, path: str | Path, warn: Warn) -> None:
+    def __init__(self, path: str | Path, warn: Warn, links: Links) -> None:
         self.label = f"folder {path}"
         self.size = 0
         self.blob_digest = self.diff_id = None
         self._root = os.fsencode(os.path.realpath(path))
         self._warn = warn
+        self._links = links
 
     def entries(self, advance: Advance) -> Iterator[tuple[Entry, Body | None]]:
         first_names: dict[tuple[int, int], bytes] = {}
         try:
             for path, location, status in self._walk():
                 entry = self._describe(path, location, status)
-                if status.st_nlink > 1 and entry.kind != Kind.DIRECTORY:
+                # A file that several links lead to is read once, and they become its hard links.
+                shared = status.st_nlink > 1 or (self._links.follows and entry.kind == Kind.FILE)
+                if shared and entry.kind != Kind.DIRECTORY:
                     first = first_names.setdefault((status.st_dev, status.st_ino), path)
                     if first != path:
                         entry.kind, entry.target, entry.size = Kind.HARDLINK, first, 0
@@ -58,16 +62,19 @@ class FolderLayer(Layer):
                     body.check_unchanged()
         except OSError as error:
             raise _unreadable(error.filename or self._root, error) from error
+        if warning := self._links.warning(self.label):
+            self._warn(warning)
 
     def _walk(self) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
         """Yield parents first and names in byte order, so that a folder always gives the same layer."""
-        pending = [b""]
+        pending: list[tuple[bytes, bytes, tuple[bytes, ...]]] = [(b"", self._root, ())]
         count = 0
         while pending:
-            path = pending.pop()
+            path, location, trail = pending.pop()
             limits.check_path(path, self.label)
-            location = os.path.join(self._root, path)
             status = os.lstat(location)
+            if stat.S_ISLNK(status.st_mode) and (target := self._links.resolve(path, location, trail)):
+                location, trail, status = target, (*trail, location), os.lstat(target)
             if stat.S_ISSOCK(status.st_mode):
                 self._warn(f"skipping the socket {limits.quoted(path)} in {self.label}")
                 continue
@@ -76,7 +83,8 @@ class FolderLayer(Layer):
                 names = os.listdir(location)
                 count += len(names)
                 limits.ENTRIES.check(count, self.label)
-                pending += (os.path.join(path, name) for name in sorted(names, reverse=True))
+                for name in sorted(names, reverse=True):
+                    pending.append((os.path.join(path, name), os.path.join(location, name), trail))
 
     def _describe(self, path: bytes, location: bytes, status: os.stat_result) -> Entry:
         kind = _KINDS[stat.S_IFMT(status.st_mode)]

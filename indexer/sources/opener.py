@@ -1,14 +1,17 @@
 """From what the user typed to a source. docs/sources.md lists the spellings."""
 
 import contextlib
+import importlib.util
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
-from cache_tiers.errors import Error, NotFound
+from cache_tiers.errors import Error, NotFound, Unsupported
 from indexer.sources.base import Source
 from indexer.sources.files import STANDARD_INPUT, Directory, Files, open_archive
 from indexer.sources.folder import folder_source
+from indexer.sources.links import FollowedLinks, ReportedLinks
 from indexer.sources.options import SourceOptions
 from indexer.sources.reference import match_reference, parse_reference
 from indexer.sources.saved import DOCKER_LIST, LAYOUT_LIST, docker_source, layout_source
@@ -21,16 +24,20 @@ _OTHER_TRANSPORTS = ("docker-daemon", "containers-storage")
 @contextlib.contextmanager
 def open_source(text: str, options: SourceOptions) -> Iterator[Source]:
     """Read a source's manifests and configs. Its layers can be read until the block ends, from any thread."""
-    if options.platform and options.all_platforms:
-        raise Error("--platform and --all-platforms exclude each other: give one of them")
     scheme, colon, rest = text.strip().partition(":")
-    if not colon or scheme not in ("path", "oci", "oci-archive", "docker-archive"):
+    # `hf:latest` and `hf:5000/app` are references to an image and a registry that are named hf.
+    on_hub = scheme == "hf" and match_reference(text.strip()) is None
+    _check_options(options, on_hub, in_folder=scheme + colon == "path:")
+    if on_hub:
+        with _open_hub(rest.removeprefix("//"), options) as source:
+            yield source
+    elif not colon or scheme not in ("path", "oci", "oci-archive", "docker-archive"):
         with _open_registry(text.strip(), options) as source:
             yield source
     elif not rest:
         raise Error(f"{scheme}: needs a path after the colon")
     elif scheme == "path":
-        yield folder_source(os.path.expanduser(rest), options.warn)
+        yield _open_folder(os.path.expanduser(rest), options)
     else:
         path, tag = _split_tag(os.path.expanduser(rest))
         if scheme == "oci":
@@ -38,6 +45,31 @@ def open_source(text: str, options: SourceOptions) -> Iterator[Source]:
         else:
             with open_archive(path) as archive:
                 yield _saved_source(archive, scheme, path, tag, options)
+
+
+def _check_options(options: SourceOptions, on_hub: bool, in_folder: bool) -> None:
+    if options.platform and options.all_platforms:
+        raise Error("--platform and --all-platforms exclude each other: give one of them")
+    if (options.include or options.exclude) and not on_hub:
+        raise Error("--include and --exclude choose among the files of hf:ORG/NAME only: leave them out")
+    if options.dereference and not in_folder:
+        raise Error("--dereference follows the links of path:DIR only: leave it out")
+    if on_hub and (options.ca_file or options.auth_file):
+        raise Error("--ca-file and --auth-file are for registries: for a hub, set SSL_CERT_FILE and HF_TOKEN")
+
+
+def _open_folder(path: str, options: SourceOptions) -> Source:
+    if options.store and Path(options.store).is_relative_to(os.path.realpath(path)):
+        raise Error(f"the store {options.store} lies inside {path}, and would index itself: give a --store outside it")
+    return folder_source(path, options.warn, FollowedLinks(options.store) if options.dereference else ReportedLinks())
+
+
+def _open_hub(text: str, options: SourceOptions) -> contextlib.AbstractContextManager[Source]:
+    if importlib.util.find_spec("huggingface_hub") is None:
+        raise Unsupported("hf: needs the huggingface_hub package: install casfs with its `hf` extra")
+    from indexer.sources.hub import open_hub
+
+    return open_hub(text, options)
 
 
 def _split_tag(text: str) -> tuple[str, str | None]:

@@ -15,3 +15,8 @@ class SourceOptions:
     ca_file: Path | None = None
     auth_file: Path | None = None
     warn: Warn = lambda message: None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    dereference: bool = False
+    store: str | None = None
+    """Where the image goes. A folder must not hold it, or lead to it."""

@@ -53,3 +53,69 @@ def test_the_name_is_the_last_component(tmp_path):
     assert describe(f"path:{tmp_path}/weights/") == describe("path:~/weights") == ("weights", ["any"])
     with pytest.raises(NotFound, match="not a folder"):
         describe(f"path:{tmp_path}/missing")
+
+
+def read_folder(path, **options):
+    """Return what each path holds (bytes, or a kind and a link's target), and the warnings."""
+    warnings = []
+    (found,) = read_source(f"path:{path}", warn=warnings.append, **options)
+    held = {entry.path.decode(): data or (entry.kind, entry.target) for entry, data in found if entry.path}
+    return held, warnings
+
+
+@pytest.fixture
+def hub_cache(tmp_path):
+    """As huggingface_hub lays it out: a snapshot is links to blobs."""
+    model = tmp_path / "hub/models--org--name"
+    (model / "blobs").mkdir(parents=True)
+    (model / "snapshots/c1/sub").mkdir(parents=True)
+    (model / "blobs/aa").write_bytes(b"weights")
+    (model / "blobs/bb").write_bytes(b"config")
+    (model / "snapshots/c1/model.bin").symlink_to("../../blobs/aa")
+    (model / "snapshots/c1/sub/config.json").symlink_to("../../../blobs/bb")
+    return model
+
+
+def test_a_snapshot_needs_dereference_and_one_warning_says_so(hub_cache):
+    held, (warning,) = read_folder(hub_cache / "snapshots/c1")
+    assert held["model.bin"] == (Kind.SYMLINK, b"../../blobs/aa")
+    assert "'model.bin' and 1 more" in warning and "--dereference" in warning
+    held, warnings = read_folder(hub_cache / "snapshots/c1", dereference=True)
+    assert held == {"model.bin": b"weights", "sub": (Kind.DIRECTORY, b""), "sub/config.json": b"config"}
+    assert not warnings
+
+
+def test_a_whole_cache_keeps_its_links_inside_and_each_blob_is_read_once(hub_cache):
+    assert read_folder(hub_cache)[1] == []
+    held, _ = read_folder(hub_cache, dereference=True)
+    assert (held["blobs/aa"], held["snapshots/c1/model.bin"]) == (b"weights", (Kind.HARDLINK, b"blobs/aa"))
+
+
+def test_an_absolute_link_leaves_unless_the_folder_has_its_target(tmp_path):
+    (tmp_path / "busybox").touch()
+    (tmp_path / "sh").symlink_to("/busybox")
+    assert read_folder(tmp_path)[1] == []
+    (tmp_path / "by-host-path").symlink_to(tmp_path / "busybox")
+    assert "('by-host-path')" in read_folder(tmp_path)[1][0]
+
+
+def test_links_to_folders_are_followed_and_those_that_dangle_or_loop_stay(tmp_path):
+    for folder in "root", "a", "b":
+        (tmp_path / folder).mkdir()
+    (tmp_path / "b/file").write_bytes(b"data")
+    kept = {"root/dangling": "gone", "root/dot": ".", "root/self": "self", "root/up": "..", "b/back": "../a"}
+    for link, target in (kept | {"root/a": "../a", "a/b": "../b"}).items():
+        (tmp_path / link).symlink_to(target)
+    held, (warning,) = read_folder(tmp_path / "root", dereference=True)
+    links = {path: what[1] for path, what in held.items() if what[0] is Kind.SYMLINK}
+    assert links == {"a/b/back": b"../a", "dangling": b"gone", "dot": b".", "self": b"self", "up": b".."}
+    assert held["a/b/file"] == b"data"
+    assert "dangle or loop ('a/b/back' and 4 more)" in warning
+
+
+def test_a_link_to_the_store_is_refused(tmp_path):
+    for folder in "root", "data/store":
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "root/link").symlink_to("../data")
+    with pytest.raises(Error, match="would index itself"):
+        read_folder(tmp_path / "root", dereference=True, store=str(tmp_path / "data/store"))

@@ -1,0 +1,98 @@
+"""The files of a hub's commit as one layer, streamed one after another and checked against the hub's hashes."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from cache_tiers.errors import Damaged
+from indexer import limits
+from indexer.entries import Entry, Kind
+from indexer.sources.base import Advance, Body, Layer
+from indexer.sources.blocks import Blocks, BlockStream, read_ahead
+
+
+class HubFile(NamedTuple):
+    path: str
+    size: int
+    checksum: str
+    """In hex: the SHA-256 of a file in Git LFS, or else Git's ID of the blob."""
+    in_lfs: bool
+
+
+class _FileBody(NamedTuple):
+    stream: BlockStream
+    end: int
+
+    def read(self, size: int, /) -> bytes:
+        return self.stream.read(min(size, self.end - self.stream.position))
+
+
+class HubLayer(Layer):
+    """Owners, modes and times are fixed, so that the same files always give the same image."""
+
+    def __init__(self, label: str, files: list[HubFile], read: Callable[[HubFile], Blocks]) -> None:
+        self.label = label
+        self._files = sorted(files)
+        self._entries = _describe(self._files, label)
+        self._read = read
+        self.size = sum(file.size for file in files)
+        # The listing fixes every byte, so its digest lets a store recognise the layer without reading it again.
+        # What is hashed last is shorter than a tar header, so no layer of a container image has the same diff ID.
+        listing = hashlib.sha256(msgspec.msgpack.encode(self._files)).digest()
+        self.blob_digest = self.diff_id = "sha256:" + hashlib.sha256(b"casfs hub-listing 1\n" + listing).hexdigest()
+
+    def entries(self, advance: Advance) -> Iterator[tuple[Entry, Body | None]]:
+        def counted(blocks: Blocks) -> Blocks:
+            for block in blocks:
+                advance(len(block))
+                yield block
+
+        with contextlib.closing(read_ahead(self._checked_blocks())) as blocks:
+            stream = BlockStream(counted(blocks))
+            for entry in self._entries:
+                end = stream.position + entry.size
+                yield msgspec.structs.replace(entry), _FileBody(stream, end) if entry.size else None
+                stream.skip(end - stream.position)
+            stream.skip(1)  # Waits for the last file's check.
+
+    def _checked_blocks(self) -> Blocks:
+        for file in self._files:
+            found = hashlib.sha256() if file.in_lfs else hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
+            left = file.size
+            with contextlib.closing(self._read(file)) as blocks:
+                for block in blocks:
+                    if (left := left - len(block)) < 0:
+                        break
+                    found.update(block)
+                    yield block
+            if left or found.hexdigest() != file.checksum:
+                raise Damaged(
+                    f"{limits.quoted(file.path.encode())} in {self.label} does not match the size and hash that the "
+                    "hub states: try again, and check any mirror or proxy between"
+                )
+
+
+def _describe(files: list[HubFile], label: str) -> list[Entry]:
+    """Return the files in their order, each after the directories above it."""
+    entries = {b"": Entry(b"", Kind.DIRECTORY, 0o755)}
+    for file in files:
+        path = file.path.encode(errors="backslashreplace")
+        names = path.split(b"/")
+        what = f"{label} lists {limits.quoted(path)}"
+        if path.decode() != file.path or b"\0" in path or {b"", b".", b".."}.intersection(names):
+            raise Damaged(f"{what}, which is not a path inside it: leave that out with --exclude")
+        limits.check_path(path, label)
+        if file.size not in range(1 << 63) or not re.fullmatch(
+            f"[0-9a-f]{{{64 if file.in_lfs else 40}}}", file.checksum
+        ):
+            raise Damaged(f"{what} with no size or hash to check it against: check HF_ENDPOINT")
+        above = (b"/".join(names[:depth]) for depth in range(1, len(names)))
+        kinds = [entries.setdefault(each, Entry(each, Kind.DIRECTORY, 0o755)).kind for each in above]
+        if path in entries or Kind.FILE in kinds:
+            raise Damaged(f"{what}, which clashes with another of its files: leave that out with --exclude")
+        entries[path] = Entry(path, Kind.FILE, 0o644, size=file.size)
+    return list(entries.values())

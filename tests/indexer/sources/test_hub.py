@@ -1,0 +1,178 @@
+import socket
+import sys
+
+import pytest
+from huggingface_hub import constants
+
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable, Unsupported
+from cache_tiers.stores.opener import open_store
+from indexer.entries import Kind
+from indexer.sources import download, registry
+from tests.indexer.sources.reading import describe, read_source
+from tests.support.hub import COMMIT, MODEL, listed, mock_hub
+from tests.support.indexing import MIB, files_of, noise
+from tools import servers
+
+FILES = {
+    "config.json": b"{}",
+    "empty": b"",
+    "model.safetensors": noise(3 * MIB),
+    "onnx/deep/model #1?.onnx": noise(20_000),
+    "onnx/é.json": b"[]",
+}
+SOURCE = f"hf:{MODEL}"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The library reads its variables once, so this process has its constants set, and others the variables."""
+    with mock_hub(FILES) as hub:
+        for name in "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE":
+            monkeypatch.delenv(name, raising=False)
+        for name, value in {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path, "HF_HUB_DISABLE_TELEMETRY": 1}.items():
+            monkeypatch.setenv(name, str(value))
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield hub
+
+
+def read_model(source=SOURCE, **options):
+    (found,) = read_source(source, **options)
+    return {entry.path.decode(): data for entry, data in found if entry.kind == Kind.FILE}
+
+
+def test_a_commit_gives_one_image_and_is_read_once(hub, make_node):
+    node, other = make_node(), make_node()
+    first = node.json("index", SOURCE)
+    assert (first["image"], first["bytes_read"]) == (f"{MODEL}:latest", sum(map(len, FILES.values())))
+    assert files_of(open_store(node.store), MODEL) == {path: data for path, data in FILES.items() if data}
+    hub.listing.reverse()
+    assert other.json("index", f"{SOURCE}@{COMMIT}", "other")["digest"] == first["digest"]
+
+    for _ in range(2):
+        node("gc", "--grace", "0")
+    node("verify")
+    hub.requests.clear()
+    again = node.json("index", f"{SOURCE}@main")
+    assert (again["digest"], again["bytes_read"], again["bytes_added"]) == (first["digest"], 0, 0)
+    assert all(path.startswith("/api/") for _, path, _ in hub.requests)
+    node("index", SOURCE, "part", "--include", "*.json", "--include", "empty", "--exclude", "onnx/")
+    assert files_of(open_store(node.store), "part") == {"config.json": b"{}"}
+
+
+def test_anyone_may_read_the_files(hub):
+    (found,) = read_source(SOURCE)
+    assert {(entry.kind, entry.mode) for entry, _ in found} == {(Kind.DIRECTORY, 0o755), (Kind.FILE, 0o644)}
+    assert [entry.path for entry, _ in found if entry.kind == Kind.DIRECTORY] == [b"", b"onnx", b"onnx/deep"]
+
+
+@pytest.mark.parametrize(("revision", "tag"), [("", ""), ("@refs/pr/1", ":refs-pr-1"), (f"@{COMMIT}", ":0123456789ab")])
+def test_the_default_name(hub, revision, tag):
+    assert describe(SOURCE + revision) == describe(f"hf://{MODEL}{revision}") == (MODEL + tag, ["any"])
+
+
+def test_the_token_goes_to_the_hub_alone(hub, monkeypatch):
+    hub.token = "hf_secret"
+    with pytest.raises(Denied, match=r"is gated.*HF_TOKEN"):
+        read_model()
+    hub.requests.clear()
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    assert read_model() == FILES
+    sent = {(host, headers["Authorization"]) for host, _, headers in hub.requests}
+    assert sent == {("hub", "Bearer hf_secret"), ("cdn", None)}
+
+
+def test_hidden_hashes_mean_a_gated_model(hub):
+    hub.listing[3]["lfs"]["oid"] = "*" * 64
+    with pytest.raises(Denied, match="is gated"):
+        describe(SOURCE)
+
+
+def test_a_body_goes_on_after_any_number_of_breaks(hub):
+    hub.most_bytes = 200_000
+    assert read_model() == FILES
+    assert sum("model.safetensors" in path for host, path, _ in hub.requests if host == "cdn") == 16
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_huge_file_is_asked_for_in_ranges(hub, monkeypatch, ranges):
+    monkeypatch.setattr(download, "RANGE_BYTES", MIB)
+    hub.ranges = ranges
+    assert read_model() == FILES
+    assert sum(bool(headers["Range"]) for host, _, headers in hub.requests if host == "cdn") == (3 if ranges else 1)
+
+
+def test_a_body_that_never_gets_further_fails_without_its_url(hub):
+    hub.most_bytes, hub.ranges = 200_000, False
+    with pytest.raises(Unavailable) as caught:
+        read_model()
+    assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize("path", ["config.json", "model.safetensors", "onnx/é.json"])
+@pytest.mark.parametrize("kept", [slice(None, -1), slice(None)], ids=["changed", "longer"])
+def test_other_bytes_than_the_hub_states_are_refused(hub, path, kept):
+    hub.files[path] = FILES[path][kept] + b"!"
+    with pytest.raises(Damaged, match=f"'{path}' in .* does not match"):
+        read_model()
+
+
+@pytest.mark.parametrize("path", ["../up", "/root", "a//b", "a/./b", "", "a\0", "\ud800", "empty", "empty/x", "onnx"])
+def test_a_hostile_name_is_refused_before_any_download(hub, path):
+    hub.listing.append(listed(path, b"x"))
+    with pytest.raises(Damaged, match=r"not a path inside|clashes with another"):
+        describe(SOURCE)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "kind", "words"),
+    [
+        ("hf:org/absent", {}, NotFound, "has no org/absent"),
+        (f"{SOURCE}@v9", {}, NotFound, "no revision 'v9'"),
+        (f"{SOURCE}@", {}, Error, "write hf:ORG/NAME"),
+        ("hf:a/b/c", {}, Error, "write hf:ORG/NAME"),
+        ("hf:a/b..c", {}, Error, "not a valid name"),
+        (SOURCE, {"include": ("*.json", "*.gguf")}, NotFound, r"'\*.gguf' matches no file"),
+        (SOURCE, {"exclude": ("*",)}, NotFound, "leaves no file"),
+        (SOURCE, {"dereference": True}, Error, "path:DIR only"),
+        ("path:.", {"include": ("*",)}, Error, "hf:ORG/NAME only"),
+    ],
+)
+def test_what_is_wrong_is_said_in_one_line(hub, source, options, kind, words):
+    with pytest.raises(kind, match=words) as caught:
+        describe(source, **options)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_hub_that_is_down_is_named(hub, monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{servers.free_port()}")
+    with pytest.raises(Unavailable, match=r"cannot ask 127.0.0.1:\d+ \(Connection refused\)"):
+        describe(SOURCE)
+
+
+def test_a_silent_hub_is_given_up(hub, monkeypatch):
+    monkeypatch.setattr("indexer.sources.hub.TIMEOUT_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(Unavailable, match="Timeout"):
+            describe(SOURCE)
+
+
+def test_the_extra_is_asked_for_by_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(Unsupported, match="`hf` extra"):
+        describe(SOURCE)
+
+
+@pytest.mark.parametrize(("text", "host"), [("hf", "docker.io"), ("hf:latest", "docker.io"), ("hf:5000/a", "hf:5000")])
+def test_an_image_or_a_registry_named_hf_is_still_one(monkeypatch, text, host):
+    def refuse(reference, options):
+        raise NotFound(f"asked {reference.host}")
+
+    monkeypatch.setattr(registry, "open_registry", refuse)
+    with pytest.raises(NotFound, match=f"asked {host}"):
+        describe(text)
