@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from cache_tiers.digest import Digest
 from cache_tiers.errors import Error, Unavailable, Unsupported
 from cache_tiers.layout import Locations, pack_u32
 from cache_tiers.packs import pack_key
@@ -25,8 +26,9 @@ from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.save import Recipe, save
 from casfs.client import Client, ContainerRoot
 from casfs.containers.container import CHECKPOINTING, RESTORED, Container
+from casfs.containers.images import Images, mounted_images
 from casfs.containers.readiness import succeeds, wait_until
-from casfs.containers.request import Request
+from casfs.containers.request import ImageVolume, Request
 from casfs.containers.runtimes import Runtime, find_runtime
 from indexer import marks, profiles
 from indexer.checkpoints import Checkpoint, catalog_key, checkpoints_of, profile_key, publish_checkpoint, record_key
@@ -47,7 +49,8 @@ class Created(NamedTuple):
 
 class _Rehearsal(NamedTuple):
     file_reads: list[Read]
-    root_reads: list[Read]
+    image_reads: dict[Digest, list[Read]]
+    """From the root's image, and from those of the volumes."""
     ports: list[Address]
     worked: bool
 
@@ -73,26 +76,32 @@ class Maker:
         # The boot's reads stand in for work that the rehearsal does not see, and --first-work is always seen.
         record = not self._recipe.first_work
         with (
-            self._client.container_root(self._url, image, prefetch=not record, record=record) as root,
+            mounted_images(
+                self._client, self._url, image, self._request.mounts, self._warn, prefetch=not record, record=record
+            ) as images,
             marks.writing(store) as writer,
         ):
+            root = images.root
             folder = root.directory / "checkpoint"
             folder.mkdir(mode=0o700)
-            with Container(self._runtime, root, self._request, CHECKPOINTING) as container:
+            with Container(self._runtime, images, self._request, CHECKPOINTING) as container:
                 saved = save(container, self._request, self._recipe, folder)
             digest = bytes.fromhex(root.digest)
             stored = self._store_files(store, writer, digest, folder)
-            launch = describe_launch(self._runtime.name, container.process, self._request)
+            launch = describe_launch(self._runtime.name, container.process, self._request, images)
             size = stored.index.tables.size
             checkpoint = Checkpoint(digest, image, launch, machine, stored.digest, size, time.time(), *saved)
-            rehearsal = self._rehearse(checkpoint)
-            root_reads = rehearsal.root_reads
+            rehearsal = self._rehearse(checkpoint, images.pinned)
+            reads = rehearsal.image_reads
             if not rehearsal.worked:
-                # Pages of libraries are not in a checkpoint. Unseen work most likely needs those that the boot did.
-                root_reads += [read for read in self._recorded(root) if _LIBRARY.search(read.path)]
+                # Pages of mapped files, such as libraries and weights, are not in a checkpoint.
+                # Unseen work most likely needs those that the boot did.
+                reads[digest] += [read for read in self._recorded(root) if _LIBRARY.search(read.path)]
+                for mount in images.volumes.values():
+                    reads[bytes.fromhex(mount.digest)] += self._recorded(mount)
             checkpoint = msgspec.structs.replace(checkpoint, ports=rehearsal.ports)
             _publish_file_profile(store, stored, rehearsal.file_reads)
-            _publish(store, writer, checkpoint, root_reads)
+            _publish(store, writer, checkpoint, reads)
         return Created(checkpoint, stored.summary.bytes_added)
 
     def _store_files(self, store: Store, writer: marks.Writer, image: bytes, folder: Path) -> Stored:
@@ -104,11 +113,12 @@ class Maker:
         (source,) = folder_source(folder, self._warn).images
         return store_image(store, source, warn=self._warn, similar=[*earlier, image], writer=writer)
 
-    def _rehearse(self, checkpoint: Checkpoint) -> _Rehearsal:
+    def _rehearse(self, checkpoint: Checkpoint, volumes: list[ImageVolume]) -> _Rehearsal:
+        image = checkpoint.image_by_digest
         with (
-            self._client.container_root(self._url, checkpoint.image_by_digest, prefetch=False, record=True) as root,
+            mounted_images(self._client, self._url, image, volumes, self._warn, prefetch=False, record=True) as images,
             mounted_files(self._client, self._url, checkpoint, prefetch=False, record=True) as files,
-            Container(self._runtime, root, self._request, RESTORED) as container,
+            Container(self._runtime, images, self._request, RESTORED) as container,
         ):
             try:
                 streams, ports = restore(container, checkpoint, files.path)
@@ -116,7 +126,7 @@ class Maker:
                 raise Error(f"no checkpoint was made, as the saved container does not restore: {error}") from error
             streams.connect(stdin=None, stdout=2, stderr=2)
             worked = self._first_work(container, ports)
-            return _Rehearsal(self._recorded(files), self._recorded(root), ports.addresses, worked)
+            return _Rehearsal(self._recorded(files), self._recorded_by_image(images), ports.addresses, worked)
 
     def _first_work(self, container: Container, ports: Ports) -> bool:
         """Return whether the restored container was seen to do any."""
@@ -149,10 +159,16 @@ class Maker:
     def _wait_for_quiet(self, container: Container, deadline: float) -> None:
         """Wait until the container ends, or stops reading anything new."""
         before = None
-        while (count := len(self._recorded(container.root))) != before and time.monotonic() < deadline:
+        while (reads := self._recorded_by_image(container.images)) != before and time.monotonic() < deadline:
             if container.interrupted or container.wait(_QUIET_SECONDS) is not None:
                 return
-            before = count
+            before = reads
+
+    def _recorded_by_image(self, images: Images) -> dict[Digest, list[Read]]:
+        reads: dict[Digest, list[Read]] = {}
+        for mount in images.mounts:
+            reads.setdefault(bytes.fromhex(mount.digest), []).extend(self._recorded(mount))
+        return reads
 
     def _recorded(self, root: ContainerRoot) -> list[Read]:
         return [
@@ -170,15 +186,28 @@ def _publish_file_profile(store: Store, files: Stored, reads: list[Read]) -> Non
     store.put(image_key(files.digest, "profile"), profiles.PROFILE.encode(profile))
 
 
-def _publish(store: Store, writer: marks.Writer, checkpoint: Checkpoint, reads: list[Read]) -> None:
-    image = checkpoint.image
+def _publish(store: Store, writer: marks.Writer, checkpoint: Checkpoint, reads: dict[Digest, list[Read]]) -> None:
+    """Each image's profile lies under that image, so gc keeps its packs for as long as they can be of use."""
+    documents = {image: _claim_profile(store, writer, checkpoint, image, reads[image]) for image in reads}
+    writer.confirm()
+    own = documents.pop(checkpoint.image)
+    for image, document in documents.items():
+        store.put(profile_key(image, checkpoint.id), document)
+    publish_checkpoint(store, checkpoint, own)
+
+
+def _claim_profile(
+    store: Store, writer: marks.Writer, checkpoint: Checkpoint, image: Digest, reads: list[Read]
+) -> bytes:
+    """Return the profile's document, once gc can no longer take what it points to."""
     index = load_index(store, image)
     profile, _ = profiles.build(
         store, index, load_locations(store, index), [checkpoint.launch.args], compact(index, reads)
     )
     needed = [image_key(image, "index"), *map(pack_key, profile.locations.packs)]
-    planned = [record_key(image, checkpoint.id), profile_key(image, checkpoint.id), catalog_key(image)]
+    planned = [profile_key(image, checkpoint.id)]
+    if image == checkpoint.image:
+        planned += [record_key(image, checkpoint.id), catalog_key(image)]
     if writer.claim(image, needed, planned):
         raise Unavailable(f"gc removed part of {checkpoint.name} while its checkpoint was being made: run this again")
-    writer.confirm()
-    publish_checkpoint(store, checkpoint, profiles.PROFILE.encode(profile))
+    return profiles.PROFILE.encode(profile)

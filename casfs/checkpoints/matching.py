@@ -1,24 +1,47 @@
 """Whether a checkpoint can stand in for a boot. The image is already the same: checkpoints are found by its digest."""
 
+from cache_tiers.digest import Digest, format_digest, parse_digest
+from casfs.containers.images import Images
 from casfs.containers.process import Process
 from casfs.containers.request import Request
 from indexer.checkpoints import Launch, Machine
 
+_IMAGE = "image@"
+"""Begins the source of a volume that is an image. No path of a host does, so a node without --mount matches none."""
 
-def describe_launch(runtime: str, process: Process, request: Request) -> Launch:
+
+def describe_launch(runtime: str, process: Process, request: Request, images: Images) -> Launch:
     volumes = [(volume.source, volume.target, volume.read_only) for volume in request.volumes]
+    for volume, mount in images.volumes.items():
+        volumes.append((_IMAGE + format_digest(bytes.fromhex(mount.digest)), volume.target, True))
     return Launch(runtime, process.args, process.env, process.cwd, process.user, volumes, request.gpus or "")
+
+
+def volume_images(launch: Launch) -> dict[str, Digest]:
+    """Return the image on each path that has one."""
+    return {
+        target: parse_digest(source.removeprefix(_IMAGE))
+        for source, target, _ in launch.volumes
+        if source.startswith(_IMAGE)
+    }
 
 
 def launch_differences(saved: Launch, now: Launch) -> list[str]:
     """Each is a clause about the checkpoint. Values of variables may be secret, so only their names appear."""
     variables = sorted({name for name, _ in saved.env.items() ^ now.env.items()})
-    mounts = sorted({target for _, target, _ in set(saved.volumes) ^ set(now.volumes)})
+    changed = {target for _, target, _ in set(saved.volumes) ^ set(now.volumes)}
+    old, new = volume_images(saved), volume_images(now)
+    images = sorted(changed & old.keys() & new.keys())
+    mounts = sorted(changed.difference(images))
     clauses = [
         (saved.runtime != now.runtime, f"was made with {saved.runtime}, not {now.runtime}"),
         (saved.args != now.args, "has another command"),
         (bool(variables), f"has another environment ({', '.join(variables)})"),
         (bool(mounts), f"has other mounts ({', '.join(mounts)})"),
+        *(
+            (True, f"has another image on {path} ({old[path].hex()[:12]}, not {new[path].hex()[:12]})")
+            for path in images
+        ),
         (saved.cwd != now.cwd, f"has the working directory {saved.cwd}"),
         (saved.user != now.user, f"has the user {saved.user or 'root'}"),
         (saved.gpus != now.gpus, f"was made with --gpus {saved.gpus}" if saved.gpus else "was made without --gpus"),

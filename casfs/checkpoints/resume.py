@@ -9,8 +9,9 @@ from casfs.checkpoints.choice import choose
 from casfs.checkpoints.matching import describe_launch
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.sockets import spell
-from casfs.client import Client, ContainerRoot
+from casfs.client import Client
 from casfs.containers.container import Container
+from casfs.containers.images import Images
 from casfs.containers.process import plan_process
 from casfs.containers.request import Request
 from casfs.containers.runtimes import Runtime
@@ -21,10 +22,10 @@ class RestoreFailed(Error):
     """The container never ran, and its root may hold part of the checkpoint's writable layer."""
 
 
-def find_checkpoint(root: ContainerRoot, request: Request, runtime: Runtime) -> Checkpoint:
-    data = root.reply.get("checkpoints")
-    catalog = decode_catalog(bytes.fromhex(data), bytes.fromhex(root.digest)) if data else []
-    return choose(catalog, describe_launch(runtime.name, plan_process(root.config, request), request), runtime)
+def find_checkpoint(images: Images, request: Request, runtime: Runtime) -> Checkpoint:
+    root = images.root
+    catalog = decode_catalog(root.checkpoints, bytes.fromhex(root.digest)) if root.checkpoints else []
+    return choose(catalog, describe_launch(runtime.name, plan_process(root.config, request), request, images), runtime)
 
 
 def run_restored(
@@ -40,8 +41,9 @@ def run_restored(
         try:
             files = mounts.enter_context(mounted_files(client, store, checkpoint, prefetch=prefetch))
             # Only now, to queue behind the memory: nothing runs without that, and a model's weights may be far larger.
-            if prefetch:
-                threading.Thread(target=_prefetch_root, args=(client, store, checkpoint), daemon=True).start()
+            images = [checkpoint.image_by_digest, *(volume.image for volume in container.images.pinned)]
+            for image in images if prefetch else []:
+                threading.Thread(target=_prefetch, args=(client, store, image, checkpoint), daemon=True).start()
             streams, _ = restore(container, checkpoint, files.path)
         except Error as error:
             if container.interrupted:
@@ -52,10 +54,10 @@ def run_restored(
     return container.finish()
 
 
-def _prefetch_root(client: Client, store: str, checkpoint: Checkpoint) -> None:
+def _prefetch(client: Client, store: str, image: str, checkpoint: Checkpoint) -> None:
     """This takes a round trip to the store, which nothing need wait for; and if it fails, that costs only time."""
     with contextlib.suppress(Error, OSError):
-        client.call("prefetch", store=store, image=checkpoint.image_by_digest, checkpoint=checkpoint.id)
+        client.call("prefetch", store=store, image=image, checkpoint=checkpoint.id)
 
 
 def network_note(checkpoint: Checkpoint) -> str:

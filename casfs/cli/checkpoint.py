@@ -9,9 +9,11 @@ from typing import Any
 
 import click
 
-from cache_tiers.digest import format_digest
+from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
+from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
+from casfs.checkpoints.matching import volume_images
 from casfs.checkpoints.resume import network_note
 from casfs.checkpoints.save import Recipe
 from casfs.checkpoints.sockets import spell
@@ -140,8 +142,16 @@ def rm(targets: tuple[str, ...], store: str) -> None:
             raise NotFound(f"{target!r} is no checkpoint, nor an image that has one: see `casfs checkpoint ls`")
         doomed += found
     for digest, checkpoint_id in dict.fromkeys(doomed):
-        checkpoints.remove_checkpoint(source, digest, checkpoint_id)
+        _remove(source, digest, checkpoint_id)
         click.echo(f"removed checkpoint {checkpoint_id}")
+
+
+def _remove(store: Store, image: Digest, checkpoint_id: str) -> None:
+    with contextlib.suppress(NotFound, Damaged, Unsupported):
+        saved = checkpoints.load_checkpoint(store, checkpoints.record_key(image, checkpoint_id))
+        for volume in volume_images(saved.launch).values():
+            store.delete(checkpoints.profile_key(volume, checkpoint_id))
+    checkpoints.remove_checkpoint(store, image, checkpoint_id)
 
 
 def _parse_port(text: str) -> tuple[str, int]:
@@ -167,6 +177,9 @@ def _report(saved: Checkpoint) -> dict[str, Any]:
         "command": saved.launch.args,
         "variables": sorted(saved.launch.env),
         "volumes": [f"{source}:{target}{':ro' * read_only}" for source, target, read_only in saved.launch.volumes],
+        "mounts": [
+            {"target": path, "digest": format_digest(image)} for path, image in volume_images(saved.launch).items()
+        ],
         "gpus": saved.machine.gpu_models,
         "ports": [spell(address) for address in saved.ports],
     }

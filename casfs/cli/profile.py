@@ -3,6 +3,7 @@
 import math
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -12,6 +13,7 @@ from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
 from casfs.client import Client
 from casfs.containers.container import Container
+from casfs.containers.images import Images, mounted_images
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import Request
 from casfs.containers.runtimes import find_runtime
@@ -41,32 +43,48 @@ def profile(
     """Run a container, and publish what it reads as IMAGE's profile. Needs root.
 
     Every later start fetches the profile ahead of the container. The container's output goes to standard error.
-    A command that fails publishes nothing.
+    Each image of a --mount gets a profile of its own. A command that fails publishes nothing.
     """
     runtime = find_runtime(request.runtime)
     client = Client(cache_dir)
-    with client.container_root(store, image, prefetch=False, record=True) as root:
-        for warning in root.warnings:
-            warn(warning)
-        with Container(runtime, root, request) as container:
+    with mounted_images(client, store, image, request.mounts, warn, prefetch=False, record=True) as images:
+        with Container(runtime, images, request) as container:
             deadline = time.monotonic() + (duration or math.inf)
             if ready_cmd and succeeds(ready_cmd, container, deadline):
                 raise Error("--ready-cmd succeeds before the container has started: stop whatever answers it")
             container.boot(stdout=2)
             _record(container, duration, ready_cmd)
-        summary = client.call(
+        summary, *others = _publish(client, store, image, images, container.process.args, replace)
+    mounts = [
+        {"image": mount.image, "target": mount.target} | each
+        for mount, each in zip(request.mounts, others, strict=True)
+    ]
+    if as_json:
+        print_json(summary | {"mounts": mounts})
+        return
+    for name, each in [(image, summary), *((f"{each['image']} on {each['target']}", each) for each in mounts)]:
+        click.echo(f"{printable(name)}: the profile holds {each['files']} files, {size(each['bytes'])}")
+
+
+def _publish(
+    client: Client, store: str, image: str, images: Images, command: list[str], replace: bool
+) -> list[dict[str, Any]]:
+    """Return a summary for each mount, the root first. An image that is mounted twice gets the reads of both."""
+    reads: dict[str, list[Any]] = {mount.digest: [] for mount in images.mounts}
+    for mount in images.mounts:
+        reads[mount.digest] += client.call("recorded", id=mount.id)
+    return [
+        client.call(
             "publish_profile",
             store=store,
-            digest=root.digest,
-            name=None if "@" in image else image,
-            command=container.process.args,
-            reads=client.call("recorded", id=root.id),
+            digest=mount.digest,
+            name=None if "@" in name else name,
+            command=command,
+            reads=reads[mount.digest],
             replace=replace,
         )
-    if as_json:
-        print_json(summary)
-    else:
-        click.echo(f"{printable(image)}: the profile holds {summary['files']} files, {size(summary['bytes'])}")
+        for name, mount in zip([image, *(volume.image for volume in images.volumes)], images.mounts, strict=True)
+    ]
 
 
 def _record(container: Container, duration: float | None, ready_cmd: str | None) -> None:

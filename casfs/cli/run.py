@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +15,9 @@ import click
 from cache_tiers.errors import Error
 from casfs.cli.options import cache_dir_option, store_option
 from casfs.cli.output import complain, warn
-from casfs.client import Client, ContainerRoot
-from casfs.containers.request import Request, container_path, parse_env, parse_volumes
+from casfs.client import Client
+from casfs.containers.images import Images, mounted_images, pin
+from casfs.containers.request import ImageVolume, Request, container_path, parse_env, parse_mounts, parse_volumes
 from casfs.containers.runtimes import RUNTIMES, Runtime, find_runtime
 
 
@@ -53,6 +54,13 @@ _OPTIONS = [
     click.option(
         "-v", "--volume", "volumes", multiple=True, metavar="HOST:PATH[:ro]", help="Mount a path of the host."
     ),
+    click.option(
+        "--mount",
+        "mounts",
+        multiple=True,
+        metavar="type=image,src=IMAGE,dst=PATH",
+        help="Mount another image of the store, such as a model, read-only.",
+    ),
     click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass on your own."),
     click.option("--entrypoint", metavar="PROGRAM", help="Replace the image's entrypoint and drop its command."),
     click.option("-u", "--user", metavar="USER[:GROUP]", help="Names from the image, or numbers."),
@@ -83,6 +91,7 @@ def container_options(function: Callable[..., None]) -> Callable[..., None]:
         fields = {name: given.pop(name) for name in Request._fields}
         fields["env"] = parse_env(fields["env"])
         fields["volumes"] = parse_volumes(fields["volumes"])
+        fields["mounts"] = parse_mounts(fields["mounts"], fields["volumes"])
         if fields["workdir"]:
             fields["workdir"] = container_path(fields["workdir"], "the working directory")
         _leave_terminal_if_in_background()
@@ -101,7 +110,7 @@ def container_options(function: Callable[..., None]) -> Callable[..., None]:
     default="auto",
     help="auto: restore a checkpoint that matches, else boot. always: fail rather than boot.",
 )
-@click.option("--no-prefetch", is_flag=True, help="Do not fetch the image's profile ahead of the container.")
+@click.option("--no-prefetch", is_flag=True, help="Do not fetch the images' profiles ahead of the container.")
 @click.option("--no-tty", is_flag=True, help="Give the container no terminal, even when run from one.")
 def run(
     image: str, request: Request, store: str, cache_dir: Path, restore: str, no_prefetch: bool, no_tty: bool
@@ -112,11 +121,11 @@ def run(
     """
     terminal = os.isatty(0) and os.isatty(1) and not no_tty
     start = _Start(Client(cache_dir), store, request, find_runtime(request.runtime), not no_prefetch, terminal)
-    with start.mounted(image, checkpoints=restore != "never") as root:
-        if restore == "always" or root.reply.get("checkpoints"):
-            status = start.restore_or_boot(image, root, insist=restore == "always")
+    with start.mounted(image, request.mounts, checkpoints=restore != "never") as images:
+        if restore == "always" or images.root.checkpoints:
+            status = start.restore_or_boot(image, images, insist=restore == "always")
         else:
-            status = start.boot(root)
+            status = start.boot(images)
     sys.exit(status)
 
 
@@ -130,24 +139,19 @@ class _Start(NamedTuple):
     prefetch: bool
     terminal: bool
 
-    @contextlib.contextmanager
-    def mounted(self, image: str, checkpoints: bool) -> Iterator[ContainerRoot]:
+    def mounted(
+        self, image: str, volumes: Sequence[ImageVolume], checkpoints: bool
+    ) -> contextlib.AbstractContextManager[Images]:
         threading.Thread(target=importlib.import_module, args=["casfs.containers.container"]).start()
-        root = None
-        try:
-            with self.client.container_root(self.store, image, prefetch=self.prefetch, checkpoints=checkpoints) as root:
-                for warning in root.warnings:
-                    warn(warning)
-                yield root
-        finally:
-            for warning in root.late_warnings if root else []:
-                warn(warning)
+        return mounted_images(
+            self.client, self.store, image, volumes, warn, prefetch=self.prefetch, checkpoints=checkpoints
+        )
 
-    def boot(self, root: ContainerRoot) -> int:
+    def boot(self, images: Images) -> int:
         from casfs.containers.container import Container
         from casfs.containers.process import CannotExecute
 
-        with Container(self.runtime, root, self.request) as container:
+        with Container(self.runtime, images, self.request) as container:
             try:
                 container.boot(self.terminal)
             except CannotExecute as error:
@@ -155,7 +159,7 @@ class _Start(NamedTuple):
                 return error.status
             return container.finish()
 
-    def restore_or_boot(self, image: str, root: ContainerRoot, insist: bool) -> int:
+    def restore_or_boot(self, image: str, images: Images, insist: bool) -> int:
         from casfs.checkpoints.resume import RestoreFailed, find_checkpoint, run_restored
         from casfs.containers.container import RESTORED, Container
 
@@ -164,19 +168,19 @@ class _Start(NamedTuple):
                 raise Error(f"{error}; --restore always forbids a boot: see `casfs checkpoint ls`") from error
             complain(f"booting, as {error}")
 
-        same_image = f"{image.partition('@')[0]}@{root.digest}"
+        same_image = pin(image, images.root)
         try:
-            checkpoint = find_checkpoint(root, self.request, self.runtime)
+            checkpoint = find_checkpoint(images, self.request, self.runtime)
         except Error as error:
             give_up(error)
             # The daemon held the image's profile back when it saw that there are checkpoints.
             if self.prefetch:
                 self.client.call("prefetch", store=self.store, image=same_image)
-            return self.boot(root)
+            return self.boot(images)
         try:
-            with Container(self.runtime, root, self.request, RESTORED) as container:
+            with Container(self.runtime, images, self.request, RESTORED) as container:
                 return run_restored(self.client, self.store, checkpoint, container, self.prefetch, complain)
         except RestoreFailed as error:
             give_up(error)
-        with self.mounted(same_image, checkpoints=False) as unspoilt:
-            return self.boot(unspoilt)
+        with self.mounted(same_image, [], checkpoints=False) as unspoilt:
+            return self.boot(images._replace(root=unspoilt.root))

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cache_tiers.errors import Error
-from casfs.client import ContainerRoot
+from casfs.containers.images import Images
 from casfs.containers.process import check_command, find_identity, plan_process
 from casfs.containers.request import Request, Volume
 from casfs.containers.runtimes import Runtime
@@ -31,13 +31,14 @@ _FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 class Container:
     """A context manager: nothing of the container outlives the block. `notice` marks one that is saved or restored."""
 
-    def __init__(self, runtime: Runtime, root: ContainerRoot, request: Request, notice: str | None = None) -> None:
+    def __init__(self, runtime: Runtime, images: Images, request: Request, notice: str | None = None) -> None:
         self.runtime = runtime
-        self.root = root
+        self.images = images
+        self.root = root = images.root
         self.process = plan_process(root.config, request)
         self.name = f"casfs-{os.urandom(6).hex()}"
         self.bundle = Path(root.directory, self.name)
-        self.tree = Tree(str(root.path), request.volumes)
+        self.tree = Tree(str(root.path), [*request.volumes, *images.binds])
         self.interrupted: int | None = None
         """The last signal that asked the container to end."""
         self.exits = contextlib.ExitStack()
@@ -53,7 +54,9 @@ class Container:
 
     def __enter__(self) -> "Container":
         self.bundle.mkdir(mode=0o700)
-        self.root.on_abandon(self.command("delete", "--force", self.name))
+        # Whichever mount the daemon clears first, the container ends before it loses any of its files.
+        for mount in self.images.mounts:
+            mount.on_abandon(self.command("delete", "--force", self.name))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -90,7 +93,9 @@ class Container:
 
     def _launch(self, action: list[str], terminal: bool, streams: Sequence[int]) -> None:
         identity = find_identity(self.process.user, self.tree)
-        spec = build_spec(self.name, str(self.root.path), self.process, identity, self._volumes(), terminal)
+        volumes = self._volumes()
+        _check_mount_points(volumes, self.images)
+        spec = build_spec(self.name, str(self.root.path), self.process, identity, volumes, terminal)
         if self._request.gpus:
             from casfs.containers.gpus import add_gpus
 
@@ -157,7 +162,8 @@ class Container:
             # Unless /tmp is a mount, gVisor covers it with a tmpfs, in which the host could see no ready file.
             if self.runtime.sandboxed and (tmp := self.tree.find("/tmp")):
                 volumes.append(Volume(tmp, "/tmp", read_only=False))
-        return list({volume.target: volume for volume in [*volumes, *self._request.volumes]}.values())
+        volumes += [*self._request.volumes, *self.images.binds]
+        return list({volume.target: volume for volume in volumes}.values())
 
     @contextlib.contextmanager
     def _forwarding_signals(self) -> Iterator[None]:
@@ -205,6 +211,19 @@ class Container:
                     number = signal.SIGKILL
                 os.kill(pid, number)
         return True
+
+
+def _check_mount_points(volumes: list[Volume], images: Images) -> None:
+    """The runtime makes a mount point that is missing, but cannot in a read-only image."""
+    targets = {volume.target for volume in volumes}
+    for outer, mount in images.volumes.items():
+        for path in map(Path, sorted(targets)):
+            inside = next((str(parent) for parent in path.parents if str(parent) in targets), None) == outer.target
+            if inside and not os.path.lexists(mount.path / path.relative_to(outer.target)):
+                raise Error(
+                    f"nothing can be mounted on {path}, as the read-only image {outer.image} on {outer.target} "
+                    "has no such path: move one of the two"
+                )
 
 
 def _expects(pid: int, number: int) -> bool:

@@ -1,16 +1,27 @@
 """What the user asks of a container, checked before anything is mounted."""
 
+import csv
 import os
 import posixpath
 from typing import NamedTuple
 
 from cache_tiers.errors import Error
 
+_MOUNT_FORM = "type=image,src=IMAGE,dst=PATH"
+_MOUNT_ALIASES = {"source": "src", "destination": "dst", "target": "dst", "ro": "readonly"}
+
 
 class Volume(NamedTuple):
     source: str
     target: str
     read_only: bool
+
+
+class ImageVolume(NamedTuple):
+    """An image that is mounted, read-only, on `target` in the container."""
+
+    image: str
+    target: str
 
 
 class Request(NamedTuple):
@@ -23,6 +34,7 @@ class Request(NamedTuple):
     volumes: tuple[Volume, ...] = ()
     gpus: str | None = None
     runtime: str | None = None
+    mounts: tuple[ImageVolume, ...] = ()
 
 
 def container_path(text: str, what: str) -> str:
@@ -47,10 +59,54 @@ def _parse_volume(text: str) -> Volume:
     source = os.path.realpath(os.path.expanduser(parts[0]))
     if not os.path.exists(source):
         raise Error(f"-v {text!r}: {source} does not exist on this host: create it first")
-    target = container_path(parts[1], "the volume's path")
-    if target == "/":
-        raise Error(f"-v {text!r} would hide the whole image: choose a path below /")
-    return Volume(source, target, parts[2:] == ["ro"])
+    return Volume(source, _volume_target(parts[1], f"-v {text!r}"), parts[2:] == ["ro"])
+
+
+def _volume_target(path: str, option: str) -> str:
+    if (target := container_path(path, "the volume's path")) == "/":
+        raise Error(f"{option} would hide the whole image: choose a path below /")
+    return target
+
+
+def parse_mounts(texts: tuple[str, ...], volumes: tuple[Volume, ...]) -> tuple[ImageVolume, ...]:
+    mounts: dict[str, ImageVolume] = {}
+    for mount in map(_parse_mount, texts):
+        if mounts.setdefault(mount.target, mount) != mount:
+            raise Error(f"two images are mounted on {mount.target}: leave one --mount out")
+        if any(volume.target == mount.target for volume in volumes):
+            raise Error(f"both -v and --mount are on {mount.target}: leave one out, or choose another path")
+    return tuple(mounts[target] for target in sorted(mounts))
+
+
+def _parse_mount(text: str) -> ImageVolume:
+    option = f"--mount {text!r}"
+    fields = _mount_fields(text, option)
+    if fields.pop("type", "").lower() != "image":
+        raise Error(f"{option} is not of type=image, the only type: write {_MOUNT_FORM}, or use -v for a host's path")
+    if fields.pop("readonly", "true").lower() not in ("true", "1"):
+        raise Error(f"{option}: an image is always mounted read-only: leave readonly out")
+    image, target = fields.pop("src", ""), fields.pop("dst", "")
+    if fields:
+        raise Error(f"{option}: casfs has no field {next(iter(fields))!r}: write {_MOUNT_FORM}")
+    if not image or not target:
+        raise Error(f"{option} has no {'dst' if image else 'src'}: write {_MOUNT_FORM}")
+    return ImageVolume(image, _volume_target(target, option))
+
+
+def _mount_fields(text: str, option: str) -> dict[str, str]:
+    """As in Docker, the text is one CSV record of KEY=VALUE fields."""
+    try:
+        record = next(csv.reader([text], strict=True))
+    except csv.Error:
+        raise Error(f'{option} is badly quoted: put quotes round a whole field, as in "dst=/a,b"') from None
+    fields: dict[str, str] = {}
+    for field in record:
+        key, equals, value = field.partition("=")
+        key = _MOUNT_ALIASES.get(key.lower(), key.lower())
+        if key in fields:
+            raise Error(f"{option} gives {key} twice: write one --mount for each image")
+        fields[key] = "true" if key == "readonly" and not equals else value
+    return fields
 
 
 def parse_env(texts: tuple[str, ...]) -> tuple[str, ...]:
