@@ -8,14 +8,20 @@ import contextlib
 import ctypes
 import errno
 import itertools
+import mmap
 import os
+import struct
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import trio
 
 from cache_tiers.digest import Buffer
 from cache_tiers.layout import FileContent
 
 _PUNCH_HOLE = 0x03
+_CACHESTAT = 451
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -49,6 +55,7 @@ class PartialFile:
         self.evictions = 0
         self.discarded = False
         self._lock = threading.Lock()
+        self._reading: set[threading.Lock] = set()
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             os.ftruncate(self.descriptor, content.size)
@@ -67,18 +74,15 @@ class PartialFile:
     def has(self, positions: range) -> bool:
         return self.present.find(0, positions.start, positions.stop) < 0
 
-    def read(self, offset: int, length: int, *, wait: bool = True) -> bytearray | None:
-        """Return None unless all of it is present. Without `wait`, also when it is not in the page cache."""
-        evictions = self.evictions
-        if not self.has(self.content.span(offset, length)):
-            return None
-        data = bytearray(max(min(length, self.content.size - offset), 0))
-        try:
-            count = os.preadv(self.descriptor, [data], offset, 0 if wait else os.RWF_NOWAIT)
-        except OSError:
-            return None
-        # This takes no lock, so a hole may have been punched meanwhile, which would read as zeros.
-        return data if count == len(data) and evictions == self.evictions else None
+    @contextlib.contextmanager
+    def held(self, offset: int, length: int) -> Iterator[bool]:
+        """Give whether these bytes are present. If so, no hole is punched in them until the block ends. Never waits."""
+        with (reading := threading.Lock()):
+            self._reading.add(reading)
+            try:
+                yield self.has(self.content.span(offset, length))
+            finally:
+                self._reading.remove(reading)
 
     def write(self, chunks: Mapping[int, Buffer]) -> None:
         """The caller has checked them. Raises `OSError`."""
@@ -102,11 +106,14 @@ class PartialFile:
                 self.missing += self.present[position]
                 self.present[position] = self.unchecked[position] = 0
             self.evictions += 1
+            for reading in list(self._reading):
+                with reading:
+                    pass
             with contextlib.suppress(OSError):
                 punch_hole(self.descriptor, offset, length)
 
     def discard(self) -> None:
-        """The file is no longer the cache's, so stop serving it."""
+        """The file is no longer the cache's, or cannot be read, so stop serving it."""
         with self._lock:
             self.discarded = True
             self.present[:] = self.unchecked[:] = bytes(len(self.present))
@@ -122,3 +129,35 @@ class PartialFile:
         for position in positions:
             self.present[position] = 1
         self.missing -= len(positions)
+
+
+class Slice(NamedTuple):
+    """Bytes of a partial file that were present a moment ago."""
+
+    file: PartialFile
+    offset: int
+    length: int
+
+    def held(self) -> contextlib.AbstractContextManager[bool]:
+        return self.file.held(self.offset, self.length)
+
+    def in_memory(self) -> bool:
+        """Whether it is all in the page cache. Before Linux 6.5 the answer is always no."""
+        pages = (ctypes.c_uint64 * 5)()
+        _libc.syscall(_CACHESTAT, self.file.descriptor, struct.pack("QQ", self.offset, self.length), pages, 0)
+        return bool(pages[0] * mmap.PAGESIZE >= self.length + self.offset % mmap.PAGESIZE)
+
+    async def read(self) -> bytearray | None:
+        """Return None if it has been evicted since, or cannot be read."""
+        return self._read(os.RWF_NOWAIT) or await trio.to_thread.run_sync(self._read, 0)
+
+    def _read(self, flags: int) -> bytearray | None:
+        data = bytearray(self.length)
+        with contextlib.suppress(OSError), self.held() as present:
+            if not present:
+                return None
+            if os.preadv(self.file.descriptor, [data], self.offset, flags) == self.length:
+                return data
+        if not flags:
+            self.file.discard()
+        return None

@@ -25,6 +25,7 @@ from cache_tiers.flights import Flight, Origin, Why
 from cache_tiers.layout import FileContent
 from cache_tiers.memory import Memory
 from cache_tiers.packs import decode_chunk, pack_key
+from cache_tiers.partial import Slice
 from cache_tiers.ranges import Download
 from cache_tiers.spans import Part, gather, window_rows
 from cache_tiers.stores.base import NoStore
@@ -85,11 +86,11 @@ class Tiers:
 
     async def read_large(
         self, origin: Origin, content: FileContent, offset: int, length: int, ahead: range, sequential: bool
-    ) -> bytearray | None:
+    ) -> Slice | None:
         """Read from a large file's download, and have that bring the bytes `ahead`. None says to read by chunks."""
         start, positions = time.monotonic(), content.span(offset, length)
         async with self.downloader.opened(origin, content) as download:
-            if download is None:
+            if download is None or not positions:
                 return None
             if ahead:
                 self.downloader.want(download, origin, content.span(ahead.start, len(ahead)), Why.READAHEAD)
@@ -101,13 +102,12 @@ class Tiers:
                     tier = self.counters.store
                 with self._waiting(origin), trio.move_on_after(self.patience):
                     await self.downloader.wait(download, origin, positions)
-            data = download.file.read(offset, length, wait=False)
-            if data is None and download.file.has(positions):
-                data = await trio.to_thread.run_sync(download.file.read, offset, length)
-            if data is not None:
-                self._count_large(origin, download, tier, len(positions), len(data), time.monotonic() - start)
-                self.disk.touch_partial(content.digest, offset)
-            return data
+            if not download.file.has(positions):
+                return None
+            length = min(length, content.size - offset)
+            self._count_large(origin, download, tier, len(positions), length, time.monotonic() - start)
+            self.disk.touch_partial(content.digest, offset)
+            return Slice(download.file, offset, length)
 
     async def download(
         self, origin: Origin, contents: Sequence[FileContent], why: Why, advanced: Callable[[int], Awaitable[None]]

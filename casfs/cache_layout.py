@@ -24,6 +24,7 @@ class CacheLayout:
         self.reload_error = root / "reload.error"
         self.slot = root / "slot"
         self.fuse = root / "fuse"
+        self.large_fuse = root / "fuse-large"
         self.data = root / "data"
         """The disk tier. All of it can be fetched again."""
         self.catalogue = root / "catalogue"

@@ -67,11 +67,11 @@ def mount(
 
 @click.command()
 @click.argument("directory", metavar="DIR")
-@click.option("--force", is_flag=True, help="Unmount even if it is in use. Those who use it may get errors.")
+@click.option("--force", is_flag=True, help="Unmount even if files in it are open.")
 @click.option("--discard", is_flag=True, help="Delete its writable layer, or those that earlier mounts on DIR left.")
 @cache_dir_option
 def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
-    """Unmount DIR. Changes in a writable layer are kept, unless --discard."""
+    """Unmount DIR. A container that has it goes on reading. A writable layer is kept, unless --discard."""
     from casfs.mounts import syscalls
 
     target = _target(directory)
@@ -92,6 +92,8 @@ def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
                 "repeat this to delete every layer that `casfs cache ls` lists there"
             ) from None
         return
+    if reply.get("in_use"):
+        complain(f"{target} is unmounted, and is served on for whatever still uses its image")
     if reply["kept"]:
         complain(f"the changes are kept in {reply['kept']}, until `casfs umount --discard`")
 

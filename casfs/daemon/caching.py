@@ -97,6 +97,7 @@ class Caching:
 
     async def cache_prune(self, keep: int) -> dict[str, int]:
         disk = self._node.disk
+        await self._mounts.forget_unused()
         # An image stays open for a moment after its last mount has gone.
         with trio.move_on_after(10):
             while any(image.tasks and not self._mounts.of_image(image) for image in self._node.library.images.values()):

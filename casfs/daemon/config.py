@@ -53,6 +53,8 @@ class Held:
     """Names the FUSE connection. A mount that was recorded under another name is stale."""
     holder: int
     fuse: int | None = None
+    large_fuse: int | None = None
+    """The second FUSE connection, for large data files."""
     http: int | None = None
     listen: str | None = None
     server: int | None = None
@@ -61,7 +63,9 @@ class Held:
     """Whether a serving process has ever been ready. From then on there may be mounts, so we never give up."""
 
     def descriptors(self) -> list[int]:
-        return [number for number in (self.lock, self.control, self.fuse, self.http) if number is not None]
+        return [
+            number for number in (self.lock, self.control, self.fuse, self.large_fuse, self.http) if number is not None
+        ]
 
     def environment(self) -> dict[str, str]:
         return {_HELD: json.dumps(dataclasses.asdict(self))}

@@ -1,4 +1,4 @@
-"""Opens what the holder holds: the cache's lock, the FUSE connection, the control socket and the HTTP port."""
+"""Opens what the holder holds: the cache's lock, the FUSE connections, the control socket and the HTTP port."""
 
 import contextlib
 import fcntl
@@ -6,6 +6,7 @@ import os
 import select
 import socket
 import time
+from pathlib import Path
 
 from cache_tiers.errors import Error
 from casfs import protocol
@@ -14,6 +15,9 @@ from casfs.daemon import systemd
 from casfs.daemon.config import Held
 from casfs.fuse import device
 from casfs.mounts import syscalls
+
+LARGE = "-large"
+"""Ends the name under which systemd keeps the second FUSE connection."""
 
 
 def acquire(layout: CacheLayout) -> Held:
@@ -33,12 +37,25 @@ def acquire(layout: CacheLayout) -> Held:
                     "or put the settings in its config.toml and run `casfs daemon --reload`"
                 ) from None
             time.sleep(0.02)
-    session, fuse = _connection(layout, stored)
+    held = Held(lock, open_control(layout), os.urandom(8).hex(), os.getpid())
+    _adopt(layout, held, dict(stored))
     # On a full disk the daemon must start all the same.
     with contextlib.suppress(OSError):
         layout.pid.write_text(f"{os.getpid()}\n")
         layout.set_supervised(systemd.supervised())
-    return Held(lock, open_control(layout), session, os.getpid(), fuse)
+    return held
+
+
+def connect(layout: CacheLayout, held: Held) -> None:
+    """Open the FUSE connections that are not held yet. A holder that an earlier release started has only the first."""
+    if os.geteuid() != 0:
+        return
+    if held.fuse is None:
+        held.fuse = _mount(layout.fuse, held.session, acls=True)
+    if held.large_fuse is None:
+        # Without it, large files are only slower.
+        with contextlib.suppress(Error, OSError):
+            held.large_fuse = _mount(layout.large_fuse, held.session + LARGE, acls=False)
 
 
 def release(layout: CacheLayout) -> None:
@@ -46,6 +63,7 @@ def release(layout: CacheLayout) -> None:
     layout.pid.unlink(missing_ok=True)
     layout.set_supervised(False)
     syscalls.detach(layout.fuse)
+    syscalls.detach(layout.large_fuse)
 
 
 def open_control(layout: CacheLayout) -> int:
@@ -82,17 +100,25 @@ def open_http(listen: str) -> int:
         raise Error(f"cannot listen on {listen}: {error.args[-1]}; give another --listen") from error
 
 
-def _connection(layout: CacheLayout, stored: list[tuple[str, int]]) -> tuple[str, int | None]:
-    session = os.urandom(8).hex()
-    if os.geteuid() != 0:
-        return session, None
-    for name, descriptor in stored:
-        if device.is_connected(descriptor) and str(layout.fuse) in syscalls.mount_points():
-            return name, descriptor
+def _adopt(layout: CacheLayout, held: Held, stored: dict[str, int]) -> None:
+    """Take the connections that systemd has kept, if they still work."""
+
+    def take(name: str, point: Path) -> int | None:
+        works = name in stored and device.is_connected(stored[name]) and str(point) in syscalls.mount_points()
+        return stored.pop(name) if works else None
+
+    for name in [name for name in stored if not name.endswith(LARGE)]:
+        if (fuse := take(name, layout.fuse)) is not None:
+            held.session, held.fuse, held.large_fuse = name, fuse, take(name + LARGE, layout.large_fuse)
+            break
+    for name, descriptor in stored.items():
         systemd.notify(f"FDSTOREREMOVE=1\nFDNAME={name}")
         os.close(descriptor)
-    syscalls.detach(layout.fuse)
-    layout.fuse.mkdir(mode=0o700, exist_ok=True)
-    descriptor = device.mount_as_root(layout.fuse)
-    systemd.notify(f"FDSTORE=1\nFDNAME={session}", descriptor)
-    return session, descriptor
+
+
+def _mount(point: Path, name: str, acls: bool) -> int:
+    syscalls.detach(point)
+    point.mkdir(mode=0o700, exist_ok=True)
+    descriptor = device.mount_as_root(point, acls)
+    systemd.notify(f"FDSTORE=1\nFDNAME={name}", descriptor)
+    return descriptor

@@ -58,6 +58,7 @@ class _Holder:
     def run(self) -> int:
         self._stop_server(signal.SIGTERM)
         try:
+            descriptors.connect(self._layout, self._held)
             self._listen()
         except Error as error:
             if not self._held.served:
@@ -178,6 +179,7 @@ class _Holder:
             self._layout.reload_error.write_text(message)
 
     def _release(self) -> int:
-        systemd.notify(f"FDSTOREREMOVE=1\nFDNAME={self._held.session}")
+        for name in (self._held.session, self._held.session + descriptors.LARGE):
+            systemd.notify(f"FDSTOREREMOVE=1\nFDNAME={name}")
         descriptors.release(self._layout)
         return 0

@@ -82,17 +82,23 @@ class Mounting:
                 await self._mounts.notice_unmounted()
                 record = self._at(target)
             key = record.target if record else os.fsencode(target)
+            await self._mounts.forget_unused()
             if record is None and not (leftovers and layers.at(key)):
                 raise NotFound(f"{target} is not a mount of the cache {self._layout.root}: see `casfs mounts`")
             if record:
                 await self._mounts.remove(record.id, force)
             elif any(other.record.target == key for other in self._mounts.live.values()):
-                raise Error(f"the mount on {target} has been moved, and is in use: see `casfs mounts`")
+                raise Error(f"the mount on {target} has been moved or detached, and is in use: see `casfs mounts`")
+            in_use = bool(record and record.detached)
+            if in_use and discard and record and record.writable:
+                raise Error(
+                    f"{target} is unmounted, but nothing was discarded, as a container or process still uses it"
+                )
             own = [path for path in layers.at(key) if not record or path == layers.path(key, record.digest)]
             for path in own if discard or record is None else []:
                 await blocking(remove_tree, path)
         kept = own and record and record.writable and not discard
-        return {"kept": str(own[0] / "upper") if kept else None}
+        return {"kept": str(own[0] / "upper") if kept else None, "in_use": in_use}
 
     async def release(self, id: str) -> dict[str, Any]:
         _check_id(id)
@@ -113,7 +119,7 @@ class Mounting:
         return await self._mounts.image_of(id).read(row, offset, length)
 
     def _at(self, point: str) -> MountRecord | None:
-        records = (mount.record for mount in self._mounts.live.values() if mount.point == point)
+        records = (mount.record for mount in self._mounts.live.values() if mount.point == point and mount.standing)
         return next((record for record in records if record.purpose == "mount"), None)
 
     async def _prepare_layer(self, layer: WritableLayer) -> list[str]:
@@ -126,6 +132,7 @@ class Mounting:
     async def _make_way(self, path: Path) -> None:
         if self._at(str(path)):
             await self._mounts.notice_unmounted()
+        await self._mounts.forget_unused()
         await blocking(check_target, path, self._layout)
 
     def _describe(self, record: MountRecord, found: Found) -> dict[str, Any]:

@@ -90,6 +90,7 @@ class Reporting:
                     each.id, each.target.decode(errors="backslashreplace"), each.mode, each.writable, each.purpose
                 )
                 for each in self._mounts.of_image(image)
+                if not each.detached
             ],
             started=image.started,
             moments=[report.Moment(*moment) for moment in image.moments],

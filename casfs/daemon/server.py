@@ -31,7 +31,8 @@ from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.session import Session
-from casfs.fuse.slots import Slots
+from casfs.fuse.slots import Slots, Top
+from casfs.fuse.splicing import SplicingSession
 from casfs.fuse.stride import Stride
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Node
@@ -47,9 +48,11 @@ class Server:
         self._nursery = nursery
         self._layout = layout = CacheLayout(Path(config.cache_dir))
         self._node = Node(nursery, layout, config)
-        self._slots = None if held.fuse is None else Slots(layout.fuse, layout.slot)
+        large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
+        self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large)
         self._mounts = Mounts(self._node, layout, self._slots, held.session)
         self._session: Session | None = None
+        self._splicing: SplicingSession | None = None
         self._services = contextlib.ExitStack()
         self._ending = False
 
@@ -90,14 +93,20 @@ class Server:
     async def _serve_fuse(self, task_status: trio.TaskStatus[None]) -> None:
         if self._held.fuse is None or self._slots is None:
             return task_status.started()
-        handlers = Handlers(self._slots.view_of, self._node.counters.errors, self._config.read_timeout)
-        handlers.set_stride = Stride(self._layout.fuse).set
-        self._session = Session(self._held.fuse, handlers)
-        self._nursery.start_soon(handlers.free_the_killed)
+        if large := self._slots.large:
+            self._splicing = SplicingSession(large.descriptor, self._handlers(large))
+            self._nursery.start_soon(self._splicing.serve)
+        self._session = Session(self._held.fuse, self._handlers(self._slots.main))
         await self._session.serve(task_status)
         if not self._ending:
             log.error("the FUSE connection was aborted or unmounted, so every mount is dead; shutting down")
             await self._end()
+
+    def _handlers(self, top: Top) -> Handlers:
+        handlers = Handlers(top.view_of, self._node.counters.errors, self._config.read_timeout)
+        handlers.set_stride = Stride(top.mountpoint).set
+        self._nursery.start_soon(handlers.free_the_killed)
+        return handlers
 
     async def _start_services(self, reporting: Reporting) -> None:
         token = trio.lowlevel.current_trio_token()
@@ -136,8 +145,11 @@ class Server:
 
     async def shutdown(self, force: bool = False) -> None:
         await self._mounts.notice_unmounted()
+        await self._mounts.forget_unused()
         if (live := list(self._mounts.live.values())) and not force:
-            some = ", ".join(mount.point for mount in live[:3]) + (", ..." if len(live) > 3 else "")
+            some = ", ".join(mount.point + " (detached)" * mount.record.detached for mount in live[:3]) + (
+                ", ..." if len(live) > 3 else ""
+            )
             raise Error(f"mounts are in use ({some}): unmount them first, or add --force")
         self._nursery.start_soon(self._end)
 
@@ -153,6 +165,8 @@ class Server:
         await self._stop_services()
         if self._session:
             await self._session.stop()
+            if self._splicing and not self._session.resend:
+                await self._splicing.stop(30)
         _exit(REPLACE_ME)
 
     async def _end(self) -> None:

@@ -14,10 +14,10 @@ from pathlib import Path
 from cache_tiers.errors import Error
 from casfs.mounts import syscalls
 
-_IN = struct.Struct("<IIQQIIII")
-_OUT = struct.Struct("<IiQ")
+IN_HEADER = struct.Struct("<IIQQIIII")
+OUT_HEADER = struct.Struct("<IiQ")
 _INIT = 26
-_NOTIFY_RESEND = 7
+_NOTIFY_INVALIDATE_ENTRY, _NOTIFY_RESEND = 3, 7
 _MAJOR, _MINOR = 7, 31
 _ASYNC_READ, _READDIRPLUS, _ASYNC_DIO, _PARALLEL_DIROPS = 1 << 0, 1 << 13, 1 << 15, 1 << 18
 _POSIX_ACL, _MAX_PAGES, _CACHE_SYMLINKS = 1 << 20, 1 << 22, 1 << 23
@@ -27,7 +27,7 @@ MAX_BACKGROUND = 4000
 """Reads that may be unanswered at once. At the kernel's default of 12, cached reads would queue behind slow ones."""
 
 
-def mount_as_root(target: Path) -> int:
+def mount_as_root(target: Path, acls: bool = True) -> int:
     """Mount for all users, with the kernel checking permissions."""
     descriptor = os.open("/dev/fuse", os.O_RDWR)
     options = f"fd={descriptor},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
@@ -37,7 +37,7 @@ def mount_as_root(target: Path) -> int:
         )
     except OSError as error:
         raise Error(f"cannot mount FUSE ({error.strerror}): in a container, casfs needs CAP_SYS_ADMIN") from error
-    _answer_init(descriptor, _FLAGS | _POSIX_ACL)
+    _answer_init(descriptor, _FLAGS | _POSIX_ACL * acls)
     return descriptor
 
 
@@ -68,22 +68,28 @@ def is_connected(descriptor: int) -> bool:
 
 def made_up_init() -> bytes:
     body = struct.pack("<IIII48x", _MAJOR, _MINOR, 128 << 10, _FLAGS)
-    return _IN.pack(_IN.size + len(body), _INIT, 2, 0, 0, 0, 0, 0) + body
+    return IN_HEADER.pack(IN_HEADER.size + len(body), _INIT, 2, 0, 0, 0, 0, 0) + body
 
 
 def resend(descriptor: int) -> bool:
     """Have the kernel queue again the requests that were read but not answered. Return False before Linux 6.9."""
     try:
-        os.write(descriptor, _OUT.pack(_OUT.size, _NOTIFY_RESEND, 0))
+        os.write(descriptor, OUT_HEADER.pack(OUT_HEADER.size, _NOTIFY_RESEND, 0))
     except OSError:
         return False
     return True
 
 
+def invalidate_entry(descriptor: int, parent: int, name: bytes) -> None:
+    """Have the kernel forget a name, and what is unused below it. Blocks. Raises `OSError` if it had none such."""
+    body = struct.pack("<QI4x", parent, len(name)) + name + b"\0"
+    os.write(descriptor, OUT_HEADER.pack(OUT_HEADER.size + len(body), _NOTIFY_INVALIDATE_ENTRY, 0) + body)
+
+
 def _answer_init(descriptor: int, wanted: int) -> None:
     request = os.read(descriptor, 1 << 20)
-    unique = _IN.unpack_from(request)[2]
-    _, _, readahead, offered = struct.unpack_from("<IIII", request, _IN.size)
+    unique = IN_HEADER.unpack_from(request)[2]
+    _, _, readahead, offered = struct.unpack_from("<IIII", request, IN_HEADER.size)
     limits = MAX_BACKGROUND, MAX_BACKGROUND, 4096, 1, 256
     body = struct.pack("<IIIIHHIIH34x", _MAJOR, _MINOR, readahead, wanted & offered, *limits)
-    os.write(descriptor, _OUT.pack(_OUT.size + len(body), 0, unique) + body)
+    os.write(descriptor, OUT_HEADER.pack(OUT_HEADER.size + len(body), 0, unique) + body)

@@ -130,7 +130,7 @@ class Handlers(pyfuse3.Operations):
         with trio.CancelScope() as scope:
             self._reading[scope] = fh
             try:
-                # pyfuse3 takes any buffer.
+                # pyfuse3 takes any buffer. Only the views of the splicing session give a `Slice`.
                 return cast(bytes, await self._view_of(inode).read(inode, off, size))
             finally:
                 del self._reading[scope]

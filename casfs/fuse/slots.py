@@ -1,5 +1,6 @@
-"""The root daemon's one FUSE file system: a numbered slot for each image, with `<slot>.tree` and `<slot>.files` in it.
+"""What the root daemon's two FUSE connections show: a numbered slot for each image.
 
+The first has `<slot>.tree` and `<slot>.files`. The second has `<slot>.files` too, with only the large data files.
 A slot's number is in all of its inode numbers. Numbers are handed out in turn and remembered across restarts, so that
 an inode that the kernel still holds can never come to mean another image's file.
 """
@@ -13,59 +14,98 @@ import pyfuse3
 from pyfuse3 import ROOT_INODE
 
 from cache_tiers.errors import NotFound
+from casfs.fuse import device
 from casfs.fuse.handlers import INODE_BITS, NotYet
-from casfs.fuse.views import FilesView, Opener, Reader, TreeView, View
-from indexer.index import Index
+from casfs.fuse.views import View
 
 _VIEW_BITS = 22
 _SLOTS = 1 << INODE_BITS - _VIEW_BITS - 1
+_KINDS = ("tree", "files")
 
 
-class Slots(View):
-    def __init__(self, mountpoint: Path, counter: Path) -> None:
+def root_inode(slot: int, kind: str) -> int:
+    return 2 * slot + _KINDS.index(kind) << _VIEW_BITS
+
+
+class Top(View):
+    """The top directory of one connection."""
+
+    def __init__(self, mountpoint: Path, descriptor: int, awaited: set[int]) -> None:
         super().__init__(ROOT_INODE)
-        self._mountpoint = mountpoint
-        self._counter = os.open(counter, os.O_RDWR | os.O_CREAT, 0o600)
-        self._views: dict[int, View] = {0: self}
-        self.awaited: set[int] = set()
-        """Slots that were taken over, and whose index has yet to be loaded."""
+        self.mountpoint = mountpoint
+        self.descriptor = descriptor
+        self.views: dict[int, View] = {0: self}
+        self._awaited = awaited
 
-    def next_number(self) -> int:
-        number = int.from_bytes(os.pread(self._counter, 8, 0), "little") % (_SLOTS - 1) + 1
-        os.pwrite(self._counter, number.to_bytes(8, "little"), 0)
-        return self.next_number() if 2 * number in self._views else number
-
-    def fill(self, slot: int, index: Index, reader: Reader, missed: Reader, on_open: Opener | None) -> TreeView:
-        """`reader` serves FUSE mode, and `missed` the files that kernel mode did not find whole."""
-        self.awaited.discard(slot)
-        tree = self._views[2 * slot] = TreeView(2 * slot << _VIEW_BITS, index, reader)
-        files = self._views[2 * slot + 1] = FilesView(2 * slot + 1 << _VIEW_BITS, index, missed)
-        tree.on_open = files.on_open = on_open
-        return tree
-
-    def empty(self, slot: int) -> None:
-        self.awaited.discard(slot)
-        self._views.pop(2 * slot, None)
-        self._views.pop(2 * slot + 1, None)
-
-    def free_pages(self, slot: int) -> None:
-        """Have the kernel drop an empty slot's inodes, and their pages with them. Blocks."""
-        for kind in ("tree", "files"):
-            with contextlib.suppress(OSError):
-                pyfuse3.invalidate_entry(ROOT_INODE, f"{slot}.{kind}".encode())
+    def add(self, view: View) -> None:
+        self.views[view.root >> _VIEW_BITS] = view
 
     def path(self, slot: int, kind: str) -> Path:
-        return self._mountpoint / f"{slot}.{kind}"
+        return self.mountpoint / f"{slot}.{kind}"
 
     def view_of(self, inode: int) -> View:
         try:
-            return self._views[inode >> _VIEW_BITS]
+            return self.views[inode >> _VIEW_BITS]
         except KeyError:
-            if inode >> _VIEW_BITS + 1 in self.awaited:
+            if inode >> _VIEW_BITS + 1 in self._awaited:
                 raise NotYet("the image's index is neither in the cache nor to be had from the store") from None
             raise NotFound("the file belongs to an image that is no longer mounted") from None
 
     def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
         match = re.fullmatch(rb"([1-9]\d*)\.(tree|files)", name)
-        view = self._views.get(2 * int(match[1]) + (match[2] == b"files")) if match else None
+        view = self.views.get(2 * int(match[1]) + (match[2] == b"files")) if match else None
         return view.attributes(view.root) if view else None
+
+
+class Slots:
+    def __init__(self, counter: Path, main: tuple[Path, int], large: tuple[Path, int] | None) -> None:
+        """Each connection is a mount point and a descriptor. A holder of an earlier release has no `large`."""
+        self.awaited: set[int] = set()
+        """Slots that were taken over, and whose index has yet to be loaded."""
+        self.main = Top(*main, self.awaited)
+        self.large = Top(*large, self.awaited) if large else None
+        self._tops = [self.main, self.large] if self.large else [self.main]
+        self._counter = os.open(counter, os.O_RDWR | os.O_CREAT, 0o600)
+
+    def next_number(self) -> int:
+        number = int.from_bytes(os.pread(self._counter, 8, 0), "little") % (_SLOTS - 1) + 1
+        os.pwrite(self._counter, number.to_bytes(8, "little"), 0)
+        return self.next_number() if 2 * number in self.main.views else number
+
+    def fill(self, slot: int, tree: View, files: View, large_files: View) -> None:
+        self.awaited.discard(slot)
+        self.main.add(tree)
+        self.main.add(files)
+        if self.large:
+            self.large.add(large_files)
+
+    def empty(self, slot: int) -> None:
+        self.awaited.discard(slot)
+        for top in self._tops:
+            top.views.pop(2 * slot, None)
+            top.views.pop(2 * slot + 1, None)
+
+    def free_pages(self, slot: int) -> None:
+        """Have the kernel drop a slot's unused inodes, and their pages with them. Blocks."""
+        for top in self._tops:
+            for kind in _KINDS:
+                with contextlib.suppress(OSError):
+                    device.invalidate_entry(top.descriptor, ROOT_INODE, f"{slot}.{kind}".encode())
+
+    def is_in_use(self, slot: int) -> bool:
+        """Whether a mount in any namespace, or an open file, still holds one of the slot's directories. Blocks.
+
+        The kernel is told to forget them, which it can do only if nothing does. That also undoes mounts below them.
+        """
+        paths = [self.main.path(slot, kind) for kind in _KINDS]
+        for path in paths:
+            os.path.exists(path)
+        for path in paths:
+            with contextlib.suppress(OSError):
+                device.invalidate_entry(self.main.descriptor, ROOT_INODE, path.name.encode())
+        for kind in _KINDS:
+            with contextlib.suppress(OSError):
+                pyfuse3.invalidate_inode(pyfuse3.InodeT(root_inode(slot, kind)), attr_only=True)
+                # This gives the directories their names back.
+                return any([os.path.exists(path) for path in paths])  # noqa: C419
+        return False

@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Callable, Iterator
 
 import pyfuse3
 
+from cache_tiers.partial import Slice
 from indexer.index import ROOT, Index
 
-Reader = Callable[[int, int, int], Awaitable[bytes | bytearray]]
+Reader = Callable[[int, int, int], Awaitable[bytes | bytearray | Slice]]
 """Takes a content's row, an offset and a length."""
 
 Opener = Callable[[int, Callable[[int, memoryview], None]], bool]
@@ -62,15 +63,18 @@ class View:
     def xattrs(self, inode: int) -> list[tuple[bytes, bytes]]:
         return []
 
-    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray:
+    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray | Slice:
         return b""
 
 
 class FilesView(View):
     """The last layer of a kernel-mode mount: one file for each content, named by its digest."""
 
-    def __init__(self, root: int, index: Index, reader: Reader) -> None:
+    def __init__(
+        self, root: int, index: Index, reader: Reader, shows: Callable[[int], bool] = lambda row: True
+    ) -> None:
         super().__init__(root)
+        self._shows = shows
         self._index = index
         self._reader = reader
 
@@ -84,12 +88,12 @@ class FilesView(View):
             row = self._index.find_content(bytes.fromhex(name.decode()))
         except ValueError:
             return None
-        return None if row is None else self.attributes(self.root + 1 + row)
+        return self.attributes(self.root + 1 + row) if row is not None and self._shows(row) else None
 
     def content(self, inode: int) -> int | None:
         return inode - self.root - 1
 
-    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray:
+    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray | Slice:
         return await self._reader(inode - self.root - 1, offset, length)
 
 
@@ -129,7 +133,7 @@ class TreeView(View):
     def content(self, inode: int) -> int | None:
         return self._index.content_of(self._index.inode(inode - self.root))
 
-    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray:
+    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray | Slice:
         if (row := self.content(inode)) is None:
             return b""
         if self.observe:

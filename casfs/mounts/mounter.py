@@ -96,7 +96,8 @@ class Mounter:
                 path.mkdir(exist_ok=True)
         if record.mode == "kernel":
             erofs = await self._node.library.erofs_path(image)
-            data = [self._node.disk.files, self._slots.path(record.slot, "files")]
+            tops = [self._slots.large, self._slots.main] if image.data_files else [self._slots.main]
+            data = [self._node.disk.files, *(top.path(record.slot, "files") for top in tops if top)]
             try:
                 await blocking(stacks.mount_kernel, erofs, data, directory / "meta", lower, flags)
             except Unsupported as error:
@@ -104,7 +105,7 @@ class Mounter:
                     raise
                 await self._choose(record, "fuse", mode, str(error))
         if record.mode == "fuse":
-            await blocking(stacks.bind_view, self._slots.path(record.slot, "tree"), lower, flags)
+            await blocking(stacks.bind_view, self._slots.main.path(record.slot, "tree"), lower, flags)
         if record.writable:
             kept = record.purpose == "mount"
             layer = self.layers.path(record.target, record.digest) if kept else directory

@@ -4,15 +4,17 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import structlog
 import trio
 
 from cache_tiers.errors import Error, NotFound
 from casfs.cache_layout import CacheLayout, boot_id
-from casfs.fuse.slots import Slots
+from casfs.fuse.slots import Slots, root_inode
+from casfs.fuse.views import FilesView, TreeView
 from casfs.mounts import syscalls
 from casfs.mounts.mounter import Mounter
 from casfs.mounts.recording import Recording
@@ -23,15 +25,17 @@ from casfs.node.node import Node
 from casfs.node.scans import Scan
 from casfs.tasks import blocking
 
+T = TypeVar("T")
+
 _REOPEN_SECONDS = 2
 
 log = structlog.get_logger()
 
 
-async def _read(image: Image, row: int, offset: int, length: int) -> bytes | bytearray:
+async def _noting_failure(image: Image, read: Callable[[int, int, int], Awaitable[T]], *what: int) -> T:
     """A container sees only EIO, so the cause is kept for `casfs run` to print."""
     try:
-        return await image.read(row, offset, length)
+        return await read(*what)
     except Error as error:
         image.warn(f"a read of {image.name} failed on this node: {error}")
         raise
@@ -107,10 +111,10 @@ class Mounts:
 
     async def remove(self, mount_id: str, force: bool = False) -> None:
         async with self.locked(mount_id):
-            if mount := self.live.get(mount_id):
+            if (mount := self.live.get(mount_id)) and not mount.record.detached:
                 with trio.CancelScope(shield=True):
                     await blocking(self.mounter.unmount, mount.point, force)
-                    await self._forget(mount)
+                    await self._detach(mount)
                 log.info("unmounted", image=mount.record.name, target=str(mount.record.path))
 
     async def end_container(self, mount_id: str, abandoned: bool) -> None:
@@ -127,8 +131,9 @@ class Mounts:
         records, points = self.table.load(), syscalls.our_mounts()
         stale = []
         for record in records:
-            if record.session == self.session and (point := self._locate(record, points, records)):
-                self.live[record.id] = Mount(record, None, standing=True, moved_to=point)
+            point = None if record.detached else self._locate(record, points, records)
+            if record.session == self.session and (point or record.detached):
+                self.live[record.id] = Mount(record, None, standing=not record.detached, moved_to=point)
                 if self._slots:
                     self._slots.awaited.add(record.slot)
             else:
@@ -147,7 +152,8 @@ class Mounts:
             if record.session != self.session:
                 log.warning("clearing a stale mount", image=record.name, target=str(record.path))
                 # After a reboot or a plain `umount`, what is at that place may be a mount of another cache.
-                if record.boot in ("", boot_id()) and (point := self._locate(record, points, stale)):
+                standing = not record.detached and record.boot in ("", boot_id())
+                if standing and (point := self._locate(record, points, stale)):
                     with contextlib.suppress(Error):
                         if record.shows in (points.pop(point), ""):
                             await blocking(self.mounter.unmount, point, True)
@@ -177,26 +183,34 @@ class Mounts:
                 mount.moved_to = point
             else:
                 async with self.locked(mount.record.id):
-                    if self.live.get(mount.record.id) is mount:
-                        await self._forget(mount)
+                    if self.live.get(mount.record.id) is mount and mount.standing:
+                        await self._detach(mount)
+
+    async def forget_unused(self) -> None:
+        """Let go of detached mounts whose last user has gone."""
+        for mount in [mount for mount in self.live.values() if mount.record.detached]:
+            async with self.locked(mount.record.id):
+                if self.live.get(mount.record.id) is mount and not await self._is_in_use(mount.record):
+                    await self._forget(mount)
 
     def _locate(self, record: MountRecord, points: dict[str, str], records: list[MountRecord]) -> str | None:
         """Return where a mount is: at its target, or else wherever it has been moved or copied to."""
         if (target := str(record.path)) in points:
             return target
         # Mounts of one image in FUSE mode look alike.
-        taken = {str(other.path) for other in records}
-        taken |= {other.point for other in self.live.values() if other.record is not record}
+        taken = {str(other.path) for other in records if not other.detached}
+        taken |= {other.point for other in self.live.values() if other.record is not record and other.standing}
         return next((point for point, shows in points.items() if shows == record.shows and point not in taken), None)
 
     async def _tend(self) -> None:
         await self.notice_unmounted()
+        await self.forget_unused()
         containers = {mount.record.id for mount in self.live.values() if mount.record.purpose == "container"}
         for mount_id in containers | self.table.strays(set(self.live)):
             if not self.table.is_leased(mount_id) and (mount_id in containers or mount_id not in self._locks):
                 await self.end_container(mount_id, abandoned=True)
         for mount in list(self.live.values()):
-            if mount.image is None and mount.standing:
+            if mount.image is None and (mount.standing or mount.record.detached):
                 await self._reopen(mount)
 
     async def _is_here(self, record: MountRecord) -> bool:
@@ -224,15 +238,44 @@ class Mounts:
     def _attach(self, mount: Mount, image: Image) -> None:
         record = mount.record
         if self._slots and all(other.slot != record.slot for other in self.of_image(image)):
-            on_open = None if record.recording else functools.partial(self._node.opened, image)
-            reader = functools.partial(_read, image)
-            scan = Scan(image, reader, functools.partial(self._node.spawn, image, "scan"))
-            tree = self._slots.fill(record.slot, image.index, reader, scan.read, on_open)
-            tree.observe = self.recording(record.id).note if record.recording else None
+            self._fill_slot(self._slots, record, image)
         mount.image = image
         self._node.mounted(image)
         if record.fill:
             self._node.fill(image)
+
+    def _fill_slot(self, slots: Slots, record: MountRecord, image: Image) -> None:
+        read, locate = (functools.partial(_noting_failure, image, each) for each in (image.read, image.locate))
+        scan = Scan(image, read, functools.partial(self._node.spawn, image, "scan"))
+        tree = TreeView(root_inode(record.slot, "tree"), image.index, read)
+        files = FilesView(root_inode(record.slot, "files"), image.index, scan.read)
+        large = FilesView(files.root, image.index, locate, image.is_read_at_length)
+        if record.recording:
+            tree.observe = self.recording(record.id).note
+        else:
+            tree.on_open = files.on_open = functools.partial(self._node.opened, image)
+            large.on_open = lambda row, push: self._node.opened_large(image, row)
+        slots.fill(record.slot, tree, files, large)
+
+    async def _detach(self, mount: Mount) -> None:
+        """The mount has left our tree. A container may have it still, as Docker's do of a volume."""
+        mount.standing = False
+        if mount.record.purpose != "mount" or not await self._is_in_use(mount.record):
+            return await self._forget(mount)
+        mount.record.detached = True
+        with contextlib.suppress(OSError):
+            await blocking(self.table.save, mount.record)
+
+    async def _is_in_use(self, record: MountRecord) -> bool:
+        """Mounts of one image share a slot, so the last of them to go stays for the users of all."""
+        others = [each for each in self.live.values() if each.record.slot == record.slot and each.record is not record]
+        if self._slots and not record.writable and any(each.record.purpose == "mount" for each in others):
+            return False
+        if record.shows and await blocking(syscalls.is_shown_anywhere, record.shows):
+            return True
+        if self._slots is None or any(each.record.purpose == "mount" for each in others):
+            return False
+        return bool(others) or await blocking(self._slots.is_in_use, record.slot)
 
     async def _forget(self, mount: Mount) -> None:
         record, image = mount.record, mount.image

@@ -69,8 +69,24 @@ def our_mounts() -> dict[str, str]:
     return {point: mount.shows for point, mount in _mounts() if mount.source == SOURCE}
 
 
-def _mounts() -> Iterator[tuple[str, MountPoint]]:
-    for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n")[:-1]:
+def is_shown_anywhere(shows: str) -> bool:
+    """Whether this mount, or a part of it, is mounted in the namespace of any process that we can see."""
+    device, root, options = shows.split(" ")
+    seen = set()
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if (namespace := os.readlink(f"/proc/{process}/ns/mnt")) not in seen:
+                found = [mount.shows.split(" ") for _, mount in _mounts(process)]
+                if any(
+                    (each[0], each[2]) == (device, options) and Path(each[1]).is_relative_to(root) for each in found
+                ):
+                    return True
+                seen.add(namespace)
+    return False
+
+
+def _mounts(process: str = "self") -> Iterator[tuple[str, MountPoint]]:
+    for line in os.fsdecode(Path(f"/proc/{process}/mountinfo").read_bytes()).split("\n")[:-1]:
         fields = line.split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), fields[4])
         _, source, *options = fields[fields.index("-", 6) + 1 :]

@@ -42,6 +42,8 @@ class MountRecord(msgspec.Struct):
     boot: str = ""
     shows: str = ""
     """What the kernel lists for the mount, once it stands. It is found by this when a directory above is renamed."""
+    detached: bool = False
+    """It has been unmounted here, and is served on for a container or a process that still has it."""
 
     @property
     def path(self) -> Path:

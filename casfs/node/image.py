@@ -9,6 +9,7 @@ import trio
 
 from cache_tiers.flights import Origin, Why
 from cache_tiers.layout import FileContent, Locations
+from cache_tiers.partial import Slice
 from cache_tiers.readahead import CODE, DATA, Readahead
 from cache_tiers.segments import chunk_key
 from cache_tiers.stores.base import Store
@@ -75,6 +76,10 @@ class Image:
     def shard_sets(self) -> list[list[int]]:
         return shard_sets(self.index)
 
+    def is_read_at_length(self, row: int) -> bool:
+        """Whether a file is large data, of which no profile says that only a little is read."""
+        return row in self.data_files and row not in self.profiled
+
     def has_chunks(self, content: FileContent) -> bool:
         return all(self.tiers.holds(self.index.chunks.digest(row)) for row in content.rows)
 
@@ -88,6 +93,13 @@ class Image:
             self.warnings.append(message)
 
     async def read(self, row: int, offset: int, length: int) -> bytes | bytearray:
+        while isinstance(found := await self.locate(row, offset, length), Slice):
+            if data := await found.read():
+                return data
+        return found
+
+    async def locate(self, row: int, offset: int, length: int) -> bytes | Slice:
+        """Return the bytes or, in a large file's download, where they lie."""
         content = self.index.content(row)
         self.tiers.counters.fuse_reads += 1
         self.last_read = time.monotonic()

@@ -104,9 +104,9 @@ class Node:
         """A file has been opened through FUSE. Return whether the kernel should read it in long strides."""
         if places := image.expected.pop(row, None):
             self.spawn(image, f"pages {row}", lambda: push_pages(image, row, places, push))
-        # A profile that has only parts of a file was recorded with the usual stride.
-        if row not in image.data_files or row in image.profiled:
-            return False
+        return image.is_read_at_length(row) and self.opened_large(image, row)
+
+    def opened_large(self, image: Image, row: int) -> bool:
         if not image.downloading or (row not in image.downloading and not image.profile):
             self.spawn(image, f"shards {row}", lambda: fetch_other_shards(image, row))
         return True

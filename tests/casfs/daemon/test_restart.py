@@ -170,7 +170,10 @@ def service(node):
     def start():
         environment = os.environ | node.env | {"NOTIFY_SOCKET": str(address)}
         environment |= {"LISTEN_FDS": str(len(stored)), "LISTEN_FDNAMES": ":".join(stored)}
-        script = "".join(f"exec 3<&{number}; " for number in stored.values()) + 'LISTEN_PID=$$ exec "$@"'
+        script = (
+            "".join(f"exec {place}<&{number}; " for place, number in enumerate(stored.values(), 3))
+            + 'LISTEN_PID=$$ exec "$@"'
+        )
         command = ["bash", "-c", script, "bash", *COMMAND, "daemon"]
         daemon = psutil.Popen(command, env=environment, pass_fds=list(stored.values()))
         stack.callback(lambda: daemon.poll() is None and kill(*daemon.children(), daemon))
