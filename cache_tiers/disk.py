@@ -21,7 +21,7 @@ from cache_tiers.counters import Counters
 from cache_tiers.digest import Buffer, Digest
 from cache_tiers.layout import FileContent
 from cache_tiers.ledger import Ledger, Need
-from cache_tiers.partial import PartialFile, punch_hole
+from cache_tiers.partial import PartialFile, punch_hole, runs
 from cache_tiers.segments import ChunkMap, data_start, decode_chunk_list, encode_segment
 
 
@@ -215,8 +215,8 @@ class Disk:
     def write_partial(self, file: PartialFile, chunks: Mapping[int, Buffer], chunk_list: bytes) -> bool:
         """Write checked chunks. With the last, the file becomes a whole file. Return False if there is no room."""
         content = file.content
-        stretches = [range(content.start(position), content.ends[position]) for position in chunks]
-        # A chunk may touch a page more at each end, unless its neighbour has paid for that.
+        stretches = [range(content.start(run.start), content.ends[run.stop - 1]) for run in runs(chunks)]
+        # Each may touch part of a page at both ends.
         space = sum(map(len, stretches)) + 8192 * len(stretches)
         if not self._book(Block(content.digest, 0), space):
             return False

@@ -7,12 +7,11 @@ before it counts as present, so neither a kill nor a power cut can make it serve
 import contextlib
 import ctypes
 import errno
-import itertools
 import mmap
 import os
 import struct
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import trio
@@ -36,6 +35,17 @@ def extents(descriptor: int) -> Iterator[range]:
                 return
             raise
         yield range(start, end := os.lseek(descriptor, start, os.SEEK_HOLE))
+
+
+def runs(positions: Iterable[int]) -> Iterator[range]:
+    """Yield the stretches of consecutive numbers, in order."""
+    start = stop = 0
+    for position in sorted(positions):
+        if position != stop:
+            yield from [range(start, stop)] * (start < stop)
+            start = position
+        stop = position + 1
+    yield from [range(start, stop)] * (start < stop)
 
 
 def punch_hole(descriptor: int, offset: int, length: int) -> None:
@@ -87,17 +97,17 @@ class PartialFile:
     def write(self, chunks: Mapping[int, Buffer]) -> None:
         """The caller has checked them. Raises `OSError`."""
         with self._lock:
-            positions = sorted(position for position in chunks if not self.present[position])
-            for _, numbered in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
-                run = [position for _, position in numbered]
-                self._write_run([chunks[position] for position in run], self.content.start(run[0]))
-                self._mark(run)
+            for run in runs(position for position in chunks if not self.present[position]):
+                self._write_run([chunks[position] for position in run], self.content.start(run.start))
+                self.present[run.start : run.stop] = b"\1" * len(run)
+                self.missing -= len(run)
 
     def confirm(self, position: int, evictions: int) -> None:
         """An unchecked chunk was found right, by a read that began when `self.evictions` had this value."""
         with self._lock:
             if evictions == self.evictions and not self.present[position]:
-                self._mark([position])
+                self.present[position] = 1
+                self.missing -= 1
 
     def evict(self, offset: int, length: int) -> None:
         """Free a stretch of the file. Every chunk that touches it is then missing."""
@@ -124,11 +134,6 @@ class PartialFile:
             raise OSError(errno.ESTALE, "the file was removed from the cache")
         if os.pwritev(self.descriptor, pieces, offset) < sum(map(len, pieces)):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    def _mark(self, positions: Sequence[int]) -> None:
-        for position in positions:
-            self.present[position] = 1
-        self.missing -= len(positions)
 
 
 class Slice(NamedTuple):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 MAX_AHEAD = 64 << 20
-DATA_READ_AROUND = 1 << 20
+DATA_READ_AROUND = 1020 << 10
 """What the kernel is told to read at once from a large data file. Other files get its default of 128 KiB."""
 # The kernel's own read-ahead arrives a little out of order, and a walk may skip pages.
 _SLACK = 1 << 20

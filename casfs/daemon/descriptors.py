@@ -51,11 +51,11 @@ def connect(layout: CacheLayout, held: Held) -> None:
     if os.geteuid() != 0:
         return
     if held.fuse is None:
-        held.fuse = _mount(layout.fuse, held.session, acls=True)
+        held.fuse = _mount(layout.fuse, held.session, spliced=False)
     if held.large_fuse is None:
         # Without it, large files are only slower.
         with contextlib.suppress(Error, OSError):
-            held.large_fuse = _mount(layout.large_fuse, held.session + LARGE, acls=False)
+            held.large_fuse = _mount(layout.large_fuse, held.session + LARGE, spliced=True)
 
 
 def release(layout: CacheLayout) -> None:
@@ -116,9 +116,9 @@ def _adopt(layout: CacheLayout, held: Held, stored: dict[str, int]) -> None:
         os.close(descriptor)
 
 
-def _mount(point: Path, name: str, acls: bool) -> int:
+def _mount(point: Path, name: str, spliced: bool) -> int:
     syscalls.detach(point)
     point.mkdir(mode=0o700, exist_ok=True)
-    descriptor = device.mount_as_root(point, acls)
+    descriptor = device.mount_as_root(point, spliced)
     systemd.notify(f"FDSTORE=1\nFDNAME={name}", descriptor)
     return descriptor

@@ -27,7 +27,7 @@ MAX_BACKGROUND = 4000
 """Reads that may be unanswered at once. At the kernel's default of 12, cached reads would queue behind slow ones."""
 
 
-def mount_as_root(target: Path, acls: bool = True) -> int:
+def mount_as_root(target: Path, spliced: bool = False) -> int:
     """Mount for all users, with the kernel checking permissions."""
     descriptor = os.open("/dev/fuse", os.O_RDWR)
     options = f"fd={descriptor},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
@@ -37,7 +37,7 @@ def mount_as_root(target: Path, acls: bool = True) -> int:
         )
     except OSError as error:
         raise Error(f"cannot mount FUSE ({error.strerror}): in a container, casfs needs CAP_SYS_ADMIN") from error
-    _answer_init(descriptor, _FLAGS | _POSIX_ACL * acls)
+    _answer_init(descriptor, *((_FLAGS, 255) if spliced else (_FLAGS | _POSIX_ACL, 256)))
     return descriptor
 
 
@@ -86,10 +86,10 @@ def invalidate_entry(descriptor: int, parent: int, name: bytes) -> None:
     os.write(descriptor, OUT_HEADER.pack(OUT_HEADER.size + len(body), _NOTIFY_INVALIDATE_ENTRY, 0) + body)
 
 
-def _answer_init(descriptor: int, wanted: int) -> None:
+def _answer_init(descriptor: int, wanted: int, max_pages: int = 256) -> None:
     request = os.read(descriptor, 1 << 20)
     unique = IN_HEADER.unpack_from(request)[2]
     _, _, readahead, offered = struct.unpack_from("<IIII", request, IN_HEADER.size)
-    limits = MAX_BACKGROUND, MAX_BACKGROUND, 4096, 1, 256
+    limits = MAX_BACKGROUND, MAX_BACKGROUND, 4096, 1, max_pages
     body = struct.pack("<IIIIHHIIH34x", _MAJOR, _MINOR, readahead, wanted & offered, *limits)
     os.write(descriptor, OUT_HEADER.pack(OUT_HEADER.size + len(body), 0, unique) + body)

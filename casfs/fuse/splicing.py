@@ -26,8 +26,8 @@ _LOOKUP, _GETATTR, _OPEN, _READ, _STATFS, _RELEASE = 1, 3, 14, 15, 17, 18
 _UNANSWERED = {2, 36, 42}  # FORGET, INTERRUPT, BATCH_FORGET
 _KEEP_CACHE = 2
 _FOREVER = 365 * 86400
-_PIPE_SIZE = 2 << 20
-"""A reply of 1 MiB and its header."""
+_PIPE_SIZE = 1 << 20
+"""The most that needs no privilege. The connection's longest read is a page less, which leaves room for the header."""
 
 
 def _attributes(entry: EntryAttributes) -> bytes:

@@ -245,7 +245,8 @@ class Mounts:
             self._node.fill(image)
 
     def _fill_slot(self, slots: Slots, record: MountRecord, image: Image) -> None:
-        read, locate = (functools.partial(_noting_failure, image, each) for each in (image.read, image.locate))
+        read = functools.partial(_noting_failure, image, image.read)
+        locate = functools.partial(_noting_failure, image, image.locate)
         scan = Scan(image, read, functools.partial(self._node.spawn, image, "scan"))
         tree = TreeView(root_inode(record.slot, "tree"), image.index, read)
         files = FilesView(root_inode(record.slot, "files"), image.index, scan.read)
@@ -271,7 +272,8 @@ class Mounts:
         others = [each for each in self.live.values() if each.record.slot == record.slot and each.record is not record]
         if self._slots and not record.writable and any(each.record.purpose == "mount" for each in others):
             return False
-        if record.shows and await blocking(syscalls.is_shown_anywhere, record.shows):
+        shown = await blocking(syscalls.is_shown_anywhere, record.shows) if record.shows else False
+        if shown:
             return True
         if self._slots is None or any(each.record.purpose == "mount" for each in others):
             return False
