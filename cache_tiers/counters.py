@@ -14,11 +14,11 @@ class TierCounters:
     latencies: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
     seconds: float = 0.0
 
-    def hit(self, seconds: float, size: int = 0) -> None:
-        self.hits += 1
+    def hit(self, seconds: float, size: int = 0, count: int = 1) -> None:
+        self.hits += count
         self.bytes += size
-        self.seconds += seconds
-        self.latencies[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+        self.seconds += seconds * count
+        self.latencies[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += count
 
 
 @dataclass

@@ -4,6 +4,7 @@ Nothing but the file is stored. What an earlier process left in it is found from
 before it counts as present, so neither a kill nor a power cut can make it serve a wrong byte.
 """
 
+import bisect
 import contextlib
 import ctypes
 import errno
@@ -79,10 +80,17 @@ class PartialFile:
             raise
 
     def close(self) -> None:
+        self.discard()
+        self._await_readers()
         os.close(self.descriptor)
 
     def has(self, positions: range) -> bool:
         return self.present.find(0, positions.start, positions.stop) < 0
+
+    def present_from(self, offset: int) -> int:
+        """Return how many bytes are present from this offset on, with no gap."""
+        gap = self.present.find(0, bisect.bisect_right(self.content.ends, offset))
+        return max((self.content.size if gap < 0 else self.content.start(gap)) - offset, 0)
 
     @contextlib.contextmanager
     def held(self, offset: int, length: int) -> Iterator[bool]:
@@ -116,9 +124,7 @@ class PartialFile:
                 self.missing += self.present[position]
                 self.present[position] = self.unchecked[position] = 0
             self.evictions += 1
-            for reading in list(self._reading):
-                with reading:
-                    pass
+            self._await_readers()
             with contextlib.suppress(OSError):
                 punch_hole(self.descriptor, offset, length)
 
@@ -128,6 +134,11 @@ class PartialFile:
             self.discarded = True
             self.present[:] = self.unchecked[:] = bytes(len(self.present))
             self.missing = len(self.present)
+
+    def _await_readers(self) -> None:
+        for reading in list(self._reading):
+            with reading:
+                pass
 
     def _write_run(self, pieces: Sequence[Buffer], offset: int) -> None:
         if self.discarded:
@@ -142,6 +153,8 @@ class Slice(NamedTuple):
     file: PartialFile
     offset: int
     length: int
+    reach: int = 0
+    """A sequential reader's next reads, up to this offset, have been accounted for, and need not be reported."""
 
     def held(self) -> contextlib.AbstractContextManager[bool]:
         return self.file.held(self.offset, self.length)

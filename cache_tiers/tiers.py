@@ -151,8 +151,7 @@ class Tiers:
         else:
             counters.disk.misses += chunks
             counters.shared.misses += chunks
-        for _ in range(chunks):
-            tier.hit(seconds)
+        tier.hit(seconds, count=chunks)
         if used := min(origin.unused.get(digest, 0), size):
             origin.unused[digest] -= used
             counters.prefetch_used += used

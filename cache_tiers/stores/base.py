@@ -65,7 +65,7 @@ class Unreachable(Unavailable):
 
 def piece_size(length: int | None) -> int:
     """A short range is handed on in small pieces, as a reader waits for its first. A long one saves calls."""
-    return 1 << 20 if length and length > 8 << 20 else 256 << 10
+    return 2 << 20 if length and length > 8 << 20 else 256 << 10
 
 
 def check_key(key: str) -> str:

@@ -94,7 +94,7 @@ class Server:
         if self._held.fuse is None or self._slots is None:
             return task_status.started()
         if large := self._slots.large:
-            self._splicing = SplicingSession(large.descriptor, self._handlers(large))
+            self._splicing = SplicingSession(large.descriptor, self._handlers(large), self._node.counters)
             self._nursery.start_soon(self._splicing.serve)
         self._session = Session(self._held.fuse, self._handlers(self._slots.main))
         await self._session.serve(task_status)

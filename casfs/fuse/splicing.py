@@ -10,12 +10,14 @@ import errno
 import fcntl
 import os
 import struct
+from collections import deque
 from types import SimpleNamespace
 from typing import Any, cast
 
 import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT
 
+from cache_tiers.counters import Counters
 from cache_tiers.partial import Slice
 from casfs.fuse import device
 from casfs.fuse.device import IN_HEADER, OUT_HEADER
@@ -24,6 +26,7 @@ from casfs.tasks import blocking
 
 _LOOKUP, _GETATTR, _OPEN, _READ, _STATFS, _RELEASE = 1, 3, 14, 15, 17, 18
 _UNANSWERED = {2, 36, 42}  # FORGET, INTERRUPT, BATCH_FORGET
+_READ_IN = struct.Struct("<QQI")
 _KEEP_CACHE = 2
 _FOREVER = 365 * 86400
 _PIPE_SIZE = 1 << 20
@@ -35,10 +38,12 @@ def _attributes(entry: EntryAttributes) -> bytes:
 
 
 class SplicingSession:
-    def __init__(self, descriptor: int, handlers: Handlers) -> None:
+    def __init__(self, descriptor: int, handlers: Handlers, counters: Counters) -> None:
+        self._counters = counters
         self._descriptor = descriptor
         self._handlers = handlers
         self._pipes: list[tuple[int, int]] = []
+        self._recent: deque[tuple[int, Slice]] = deque(maxlen=16)
         self._accepting = trio.CancelScope()
         self._ended = trio.Event()
 
@@ -52,7 +57,8 @@ class SplicingSession:
                     await trio.lowlevel.wait_readable(self._descriptor)
                     with contextlib.suppress(BlockingIOError, FileNotFoundError):
                         while True:
-                            nursery.start_soon(self._answer, os.read(self._descriptor, 16 << 10))
+                            if not self._answer_at_once(request := os.read(self._descriptor, 16 << 10)):
+                                nursery.start_soon(self._answer, request)
         self._ended.set()
 
     async def stop(self, seconds: float) -> None:
@@ -61,6 +67,20 @@ class SplicingSession:
         with trio.move_on_after(seconds):
             await self._ended.wait()
 
+    def _answer_at_once(self, request: bytes) -> bool:
+        """Splice a read that lies within the reach of an earlier one, which spares it the way through the tiers."""
+        _, code, unique, inode, *_ = IN_HEADER.unpack_from(request)
+        if code != _READ:
+            return False
+        _, offset, size = _READ_IN.unpack_from(request, IN_HEADER.size)
+        for earlier_inode, earlier in self._recent:
+            if earlier_inode == inode and earlier.offset < offset and offset + size <= earlier.reach:
+                data = Slice(earlier.file, offset, size)
+                answered = data.in_memory() and self._splice(unique, data)
+                self._counters.fuse_reads += answered
+                return answered
+        return False
+
     async def _answer(self, request: bytes) -> None:
         _, code, unique, inode, _, _, pid, _ = IN_HEADER.unpack_from(request)
         if code in _UNANSWERED:
@@ -68,6 +88,8 @@ class SplicingSession:
         try:
             reply = await self._handle(code, InodeT(inode), request[IN_HEADER.size :], SimpleNamespace(pid=pid))
             while isinstance(reply, Slice):
+                if reply.reach:
+                    self._recent.appendleft((inode, reply))
                 if self._splice(unique, reply) if reply.in_memory() else await blocking(self._splice, unique, reply):
                     return
                 reply = await reply.read() or await self._handle(code, InodeT(inode), request[IN_HEADER.size :], None)
@@ -78,7 +100,7 @@ class SplicingSession:
     async def _handle(self, code: int, inode: InodeT, body: bytes, context: Any) -> bytes | bytearray | Slice:
         handlers = self._handlers
         if code == _READ:
-            handle, offset, size = struct.unpack_from("<QQI", body)
+            handle, offset, size = _READ_IN.unpack_from(body)
             return cast(bytes | Slice, await handlers.read(FileHandleT(handle), offset, size))
         if code == _LOOKUP:
             entry = await handlers.lookup(inode, body.rstrip(b"\0"), context)

@@ -19,6 +19,7 @@ from indexer.large_files import LARGE, data_files, shard_sets
 from indexer.profiles import Profile
 
 _READAHEAD_FROM = 2 << 20
+_REACH = 32 << 20
 # The kernel's read-around differs a little from run to run. So many strays from a profile are fetched singly.
 _STRAYS = 6
 
@@ -93,12 +94,25 @@ class Image:
             self.warnings.append(message)
 
     async def read(self, row: int, offset: int, length: int) -> bytes | bytearray:
-        while isinstance(found := await self.locate(row, offset, length), Slice):
+        while isinstance(found := await self._locate(row, offset, length), Slice):
             if data := await found.read():
                 return data
         return found
 
     async def locate(self, row: int, offset: int, length: int) -> bytes | Slice:
+        """Like `_locate`. Far into a run, what is present beyond the read is accounted for with it, in one step."""
+        found = await self._locate(row, offset, length)
+        if not (isinstance(found, Slice) and (pattern := self._readaheads.get(row)) and pattern.streaming):
+            return found
+        end = offset + found.length
+        if (more := min(found.file.present_from(end), _REACH) // length * length) and await self._locate(
+            row, end, more
+        ):
+            self.tiers.counters.fuse_reads -= 1  # Those reads are counted as they come.
+            return found._replace(reach=end + more)
+        return found
+
+    async def _locate(self, row: int, offset: int, length: int) -> bytes | Slice:
         """Return the bytes or, in a large file's download, where they lie."""
         content = self.index.content(row)
         self.tiers.counters.fuse_reads += 1

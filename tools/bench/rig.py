@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tools import servers
 from tools.bench.commands import run
+from tools.bench.memory import backed_memory
 
 
 def note(text: str) -> None:
@@ -69,6 +70,7 @@ class Rig(contextlib.ExitStack):
 
     @functools.cached_property
     def fast_link(self) -> servers.Link:
+        self.enter_context(backed_memory())
         return self.enter_context(servers.sendstore(self.directory / "links/fast", self.buckets))
 
     @functools.cached_property
