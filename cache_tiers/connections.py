@@ -3,7 +3,7 @@
 More than that only slow the requests that containers wait for. No I/O happens here.
 """
 
-FEWEST, FIRST, MOST = 6, 16, 96
+FEWEST, FIRST, MOST = 6, 14, 96
 _ROUND_SECONDS = 0.4
 _NOISE = 0.05
 

@@ -143,7 +143,10 @@ class PartialFile:
     def _write_run(self, pieces: Sequence[Buffer], offset: int) -> None:
         if self.discarded:
             raise OSError(errno.ESTALE, "the file was removed from the cache")
-        if os.pwritev(self.descriptor, pieces, offset) < sum(map(len, pieces)):
+        size = sum(map(len, pieces))
+        # Only for speed: ext4 would otherwise reserve each page by itself.
+        _libc.fallocate(self.descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
+        if os.pwritev(self.descriptor, pieces, offset) < size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 

@@ -57,6 +57,8 @@ class Tiers:
         self.disk = disk
         self.fetcher = fetcher
         self.downloader = Downloader(fetcher.nursery, disk, fetcher, counters, self.holds, self.local)
+        self.loaded = trio.Event()
+        """Set once the disk tier knows what it holds."""
         self.counters = counters
         self.patience = patience
         """Seconds for which a read keeps trying."""
@@ -133,6 +135,16 @@ class Tiers:
                     await self.secure(origin, file.content.rows[file.present.find(0)])
                     download.failures = 0
                     job = self.downloader.want(download, origin, range(len(file.present)), why)
+
+    async def finish_download(self, origin: Origin, content: FileContent) -> None:
+        """Make a partial file whole, if all that it lacks is on this node: a reader's first chunks lie in segments."""
+        async with self.downloader.opened(origin, content) as download:
+            if download is None:
+                return
+            file, chunks = download.file, origin.chunks
+            lacking = (n for n, present in enumerate(file.present) if not (present or file.unchecked[n]))
+            if await trio.to_thread.run_sync(all, (self.holds(chunks.digest(content.rows[n])) for n in lacking)):
+                self.downloader.want(download, origin, range(len(content.rows)), Why.WARM)
 
     async def secure(self, origin: Origin, row: int, window: bool = False) -> None:
         """See that a chunk is on this node, for background work, which gives up sooner than a read does."""

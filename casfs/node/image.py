@@ -115,6 +115,8 @@ class Image:
     async def _locate(self, row: int, offset: int, length: int) -> bytes | Slice:
         """Return the bytes or, in a large file's download, where they lie."""
         content = self.index.content(row)
+        if content.size >= LARGE and not self.tiers.disk.loaded:
+            await self.tiers.loaded.wait()  # Part of it may be here, from before a restart.
         self.tiers.counters.fuse_reads += 1
         self.last_read = time.monotonic()
         self.demanded.add(row)

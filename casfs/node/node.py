@@ -72,6 +72,7 @@ class Node:
         """Call once the mounts' images are open, so that nothing of theirs is evicted."""
         await self.pins.restore(from_disk=True)
         await blocking(disk_care.load, self.disk)
+        self.tiers.loaded.set()
         await blocking(self.disk.evict, self.disk.limit, Need.RUNNING)
         await blocking(self.catalogue.open)
         self._nursery.start_soon(self.opens.follow)
@@ -168,7 +169,10 @@ class Node:
                         while self._someone_is_starting():
                             await trio.sleep(0.1)
                     rows, image.demanded = image.demanded, set()
-                    await blocking(complete, rows)
+                    begun = {row for row in rows if self.tiers.downloader.has_begun(image.index.content_digest(row))}
+                    for row in begun:
+                        await self.tiers.finish_download(image.origin, image.index.content(row))
+                    await blocking(complete, rows - begun)
                     if time.monotonic() < image.last_read + _QUIET:
                         break
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from blake3 import blake3
 
 _LONGEST_READ = 512 << 10
+_LONGEST_RUN = 12 << 20
 _KEPT_OPEN = 4
 _PAUSE = 0.02
 
@@ -81,10 +82,14 @@ def _roam(score: Score, paths: list[Path], dice: random.Random) -> None:
                 file = dice.choice(kept)
             else:
                 file = stack.enter_context(contextlib.closing(OpenFile(dice.choice(paths))))
-            _check(score, file, dice.randrange(len(file.map)), dice.randint(1, _LONGEST_READ), dice.random() < 0.5)
+            offset, length, mapped = dice.randrange(len(file.map)), dice.randint(1, _LONGEST_READ), dice.random() < 0.5
+            # In a large file, a run of reads starts a download.
+            run = dice.randint(1, _LONGEST_RUN) if len(file.map) > _LONGEST_RUN else 1
+            for start in range(offset, min(offset + run, len(file.map)), _LONGEST_READ):
+                _check(score, file, start, _LONGEST_READ if run > 1 else length, mapped)
+                score.longest, began = max(score.longest, time.monotonic() - began), time.monotonic()
+                score.reads += 1
             file.forget()
-        score.longest = max(score.longest, time.monotonic() - began)
-        score.reads += 1
         time.sleep(dice.uniform(0, 2 * _PAUSE))
 
 

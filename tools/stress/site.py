@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from casfs.client import Client
+from indexer.large_files import LARGE
 from tools import servers
 from tools.bench.commands import CASFS, run
 from tools.faults import FaultyProxy, faulty_proxy
@@ -23,7 +24,9 @@ def index_noise(directory: Path, s3: servers.S3, size: int) -> str:
     """Return a new store that has `IMAGE`, of at least `size` bytes."""
     folder, store = directory / "noise", f"s3://{s3.bucket}/scratch/{uuid.uuid4().hex}"
     folder.mkdir()
-    for number, length in enumerate(_FILE_SIZES * -(-size // sum(_FILE_SIZES))):
+    small = _FILE_SIZES * -(-(size // 2) // sum(_FILE_SIZES))
+    # Half is in large files. One can become whole, and one is larger than a cache of a third of the image.
+    for number, length in enumerate((*small, max(size // 8, LARGE), max(size * 3 // 8, LARGE))):
         (folder / f"file{number}").write_bytes(expected(f"file{number}", 0, length))
     run(*CASFS, "index", "--store", store, f"path:{folder}", IMAGE, env=s3.env)
     run("rm", "-r", folder)

@@ -15,6 +15,7 @@ def test_each_kind_of_fault_is_ridden_out_from_the_mount_on(node, proxy):
     probe = node.probe(node.mount("app") / "big")
     proxy.only, proxy.stall = "packs/", 100
     for number, fault in enumerate([*faults, Fault.STALL]):
+        proxy.script.clear()
         proxy.script.extend([fault] * (1 if fault is Fault.STALL else 2))
         assert probe.read(("read", "mmap")[number % 2], (37 - 4 * number) * MIB, 200_000) == "right", fault
     assert {request.fault for request in proxy.requests} >= {*faults, Fault.STALL}
