@@ -77,13 +77,16 @@ def select(offers: Iterable[Offer], label: str, options: SourceOptions) -> list[
             options.warn(f"skipping {', '.join(sorted(others))} in {label}: only Linux images can be mounted")
         return [offer.load() for offer in linux.values()]
     wanted = platforms.normalise(options.platform or platforms.this_platform())
-    chosen = platforms.choose(wanted, linux)
-    if chosen is None and not options.platform and len(linux) == 1:
-        (chosen,) = linux
-        options.warn(f"{label} is for {chosen}, and this machine is {wanted}")
-    if chosen is None:
+    if chosen := platforms.at_most(wanted, linux):
+        return [linux[chosen].load()]
+    # With no baseline, taking only this processor's best variant would leave older nodes with nothing to run.
+    if not options.platform and (variants := platforms.runnable_here(linux)):
+        return [linux[variant].load() for variant in variants]
+    if options.platform or len(linux) > 1:
         raise NotFound(f"{label} has no image for {wanted}: give --platform one of {', '.join(linux)}")
-    return [linux[chosen].load()]
+    (only,) = linux.values()
+    options.warn(f"{label} is for {only.platform}, and this machine is {wanted}")
+    return [only.load()]
 
 
 class ManifestWalk:
