@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import click
+import msgspec
 
 from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import Damaged, NotFound, Unsupported
@@ -17,6 +18,7 @@ from casfs import settings
 from casfs.cli.listing import entry_lines, entry_records, json_text, moment
 from casfs.cli.options import json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, size, warn
+from casfs.containers.process import Defaults, read_defaults
 from indexer import names
 from indexer.diff import changes, new_rows
 from indexer.documents import image_key, load_index, load_locations
@@ -105,7 +107,7 @@ def inspect(image: str, files: bool, platform: str | None, store: str, as_json: 
     if as_json:
         print_json(facts | ({"files": list(entry_records(index))} if files else {}))
     else:
-        _print_fields(_summary(facts))
+        _print_fields(_summary(facts, _defaults(index)))
 
 
 def _describe(store: Store, index: Index) -> dict[str, Any]:
@@ -132,15 +134,23 @@ def _describe(store: Store, index: Index) -> dict[str, Any]:
     }
 
 
-def _summary(facts: dict[str, Any]) -> list[tuple[str, str]]:
+def _defaults(index: Index) -> Defaults:
+    try:
+        return read_defaults(index.tables.config)
+    except Damaged as error:
+        warn(str(error))
+        return Defaults()
+
+
+def _summary(facts: dict[str, Any], defaults: Defaults) -> list[tuple[str, str]]:
     fields = [(key.title(), facts[key]) for key in ("image", "digest", "platform")]
     fields.append(("Size", f"{size(facts['size'])} in {facts['entries']:,} entries"))
     fields.append(("Stored", f"{size(facts['stored_bytes'])}; chunks: {facts['chunks']:,}; packs: {facts['packs']}"))
     fields += [("Layer", layer) for layer in facts["layers"]]
-    config = facts["config"].get("config")
+    config = msgspec.to_builtins(defaults)
     for key in ("Entrypoint", "Cmd", "WorkingDir", "User", "Env"):
-        if isinstance(config, dict) and (value := config.get(key)):
-            fields.append((key, shlex.join(map(str, value)) if isinstance(value, list) else str(value)))
+        if value := config[key]:
+            fields.append((key, shlex.join(value) if isinstance(value, list) else value))
     if not (profile := facts["profile"]):
         return [*fields, ("Profile", "none: `casfs profile` records one")]
     fields.append(("Profile", f"{size(profile['stored_bytes'])} stored, from {profile['files']:,} files"))

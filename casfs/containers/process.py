@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from cache_tiers import go_json
 from cache_tiers.errors import Damaged, Error
 from casfs.containers.request import Request
 from casfs.containers.tree import Tree
@@ -35,7 +36,7 @@ class Identity(NamedTuple):
     groups: list[int]
 
 
-class _Defaults(msgspec.Struct, rename="pascal"):
+class Defaults(msgspec.Struct, rename="pascal"):
     entrypoint: list[str] | None = None
     cmd: list[str] | None = None
     env: list[str] | None = None
@@ -44,14 +45,18 @@ class _Defaults(msgspec.Struct, rename="pascal"):
 
 
 class _ImageConfig(msgspec.Struct):
-    config: _Defaults | None = None
+    config: Defaults | None = None
+
+
+def read_defaults(config: bytes | str) -> Defaults:
+    try:
+        return go_json.decode(config or "{}", _ImageConfig).config or Defaults()
+    except ValueError as error:
+        raise Damaged(f"the image's config is not valid: {error}: rebuild the image") from error
 
 
 def plan_process(config: str, request: Request) -> Process:
-    try:
-        defaults = msgspec.json.decode(config or "{}", type=_ImageConfig).config or _Defaults()
-    except msgspec.DecodeError as error:
-        raise Damaged(f"the image's config is not valid: {error}: rebuild the image") from error
+    defaults = read_defaults(config)
     if request.entrypoint is None:
         entrypoint = [] if defaults.entrypoint == [""] else defaults.entrypoint or []
         args = [*entrypoint, *(request.command or defaults.cmd or [])]

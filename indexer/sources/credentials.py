@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from cache_tiers import go_json
 from cache_tiers.errors import Denied, Error
 from indexer.sources.manifests import parse
 from indexer.sources.options import SourceOptions
@@ -122,11 +123,11 @@ def _ask_helper(name: str, host: str, options: SourceOptions) -> Credential | No
         if done.returncode and b"credentials not found" in done.stdout.lower():
             return None
         done.check_returncode()
-        answer = msgspec.json.decode(done.stdout, type=_HelperAnswer)
+        answer = go_json.decode(done.stdout, _HelperAnswer)
     except OSError as error:
         options.warn(f"cannot run the credential helper {program}: {error.strerror}: install it, or put it on PATH")
         return None
-    except (subprocess.SubprocessError, msgspec.DecodeError, UnicodeError):
+    except (subprocess.SubprocessError, ValueError):
         options.warn(f"the credential helper gave no login: see why with `echo {server} | {program} get`")
         return None
     if answer.username == "<token>":

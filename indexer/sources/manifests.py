@@ -1,12 +1,12 @@
 """The JSON documents of an image, in their OCI and Docker forms, with only the fields that indexing needs."""
 
-import codecs
 import contextlib
 import re
 from typing import TypeVar
 
 import msgspec
 
+from cache_tiers import go_json
 from cache_tiers.errors import Damaged, Unsupported
 from indexer import platforms
 from indexer.limits import Limit
@@ -78,8 +78,8 @@ class Config(Platform):
 
 def parse(data: bytes, shape: type[T], what: str, advice: str = "build or copy the image again") -> T:
     try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        return go_json.decode(data, shape)
+    except ValueError as error:
         raise Damaged(f"{what} is not valid ({error}): {advice}") from error
 
 

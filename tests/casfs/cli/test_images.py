@@ -72,6 +72,16 @@ def test_inspect_takes_a_config_that_is_not_utf_8(node):
     assert node.json("inspect", f"app@{format_digest(stored.digest)}")["config"] == {"config": {"User": "caf\ufffd"}}
 
 
+@pytest.mark.parametrize(
+    ("config", "shown"),
+    [(b'{"Config": {"user": "7"}}', "User:       7\n"), (b"null", "Size:"), (b'{"config": {"Cmd": 1}}', "not valid")],
+)
+def test_inspect_shows_the_config_as_run_reads_it(node, config, shown):
+    stored = store_image(open_store(node.store), SourceImage("any", config, []), warn=print)
+    done = node("inspect", f"app@{format_digest(stored.digest)}")
+    assert shown in done.stdout + done.stderr
+
+
 def test_inspect_files_is_one_safe_line_for_each_entry(node, digests):
     lines = [" ".join(line.split()) for line in node("inspect", "old", "--files").stdout.splitlines()]
     time, digest = "2023-11-14T22:13:20Z", digest_of(b"x").hex()[:12]

@@ -26,6 +26,12 @@ def test_the_command_follows_dockers_rules(request_, args):
     assert plan_process(CONFIG, request_).args == args
 
 
+def test_the_config_is_read_as_go_reads_it():
+    config = '{"Config": {"user": "65534", "CMD": ["a"], "entrypoint": null, "env": [null, "A=1"], "workingdir": "/w"}}'
+    process = plan_process(config, Request())
+    assert (process.user, process.args, process.env["A"], process.cwd) == ("65534", ["a"], "1", "/w")
+
+
 def test_variables_override_the_images():
     process = plan_process(CONFIG, Request(env=("B=x=y", "C=")))
     assert {name: process.env[name] for name in "ABC"} == {"A": "1", "B": "x=y", "C": ""}

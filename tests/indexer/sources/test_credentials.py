@@ -74,6 +74,14 @@ def test_a_file_that_cannot_be_read_is_an_error_only_when_it_was_asked_for(tmp_p
         find(auth_file=unreadable)
 
 
+def test_files_and_helpers_are_read_as_go_reads_them(tmp_path, helper):
+    entries = {"other": None, "r.example": {"auth": None, "UserName": "u", "PASSWORD": "p", "identityToken": "t"}}
+    found = find(auth_file=save(tmp_path / "given", {"Auths": entries, "credsStore": None}))
+    assert (found.login, found.identity_token) == ((b"u", b"p"), "t")
+    helper("""echo '{"ServerURL": null, "username": "u", "secret": "s"}'""")
+    assert find().login == (b"u", b"s")
+
+
 def test_helpers(helper):
     helper("""echo '{"Username": "'$1-$(cat)'", "Secret": "s"}'""")
     assert find().login == (b"get-r.example", b"s")

@@ -251,6 +251,21 @@ def test_bad_manifests(layout, edit, kind, message):
         describe(edit_manifest(layout, edit))
 
 
+def test_every_document_is_read_as_go_reads_it(layout, tmp_path):
+    tar = write_blob(layout, None, LOWER)
+    rootfs = {"Type": "layers", "Diff_IDs": [tar["digest"]]}
+    config = write_blob(layout, None, {"OS": "linux", "Architecture": "s390x", "Variant": None, "RootFS": rootfs})
+    layers = [{"Digest": tar["digest"], "SIZE": tar["size"], "annotations": {"a": None}}]
+    manifest = write_blob(layout, None, {"schemaVersion": None, "Config": config, "layers": [], "Layers": layers})
+    (layout / "index.json").write_text(json.dumps({"Manifests": [manifest]}))
+    paths = [str(blob_path(layout, each).relative_to(layout)) for each in (config, tar)]
+    (layout / "manifest.json").write_text(json.dumps([{"config": paths[0], "layers": paths[1:], "repotags": ["a:1"]}]))
+    run("tar", "-cf", tmp_path / "a.tar", "-C", layout, ".")
+    for source, name in (f"oci:{layout}", "img"), (f"docker-archive:{tmp_path}/a.tar", "a:1"):
+        assert describe(source) == (name, ["linux/s390x"])
+        assert read_source(source) == [read_tar(LOWER)]
+
+
 def test_a_changed_config_is_noticed(layout):
     source = edit_manifest(layout, lambda manifest: blob_path(layout, manifest["config"]).write_text("{}"))
     with pytest.raises(Damaged, match=r"config .* does not match its digest"):
