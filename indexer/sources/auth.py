@@ -1,15 +1,15 @@
 """Answers to a registry's 401: basic auth, or a bearer token from the service that the challenge names."""
 
 import base64
-import re
+import contextlib
 import threading
-from urllib.request import parse_http_list, parse_keqv_list
 
 import msgspec
 import requests
 
 from cache_tiers.errors import Denied
 from indexer import limits
+from indexer.sources.challenges import Challenge, parse_challenges
 from indexer.sources.credentials import Credential, find_credential
 from indexer.sources.manifests import parse, read_whole
 from indexer.sources.options import SourceOptions
@@ -23,6 +23,8 @@ class _Grant(msgspec.Struct):
 
 
 class Authorizer:
+    """Speaks to one host, and knows only the login for that host."""
+
     def __init__(self, reference: Reference, transport: Transport, options: SourceOptions) -> None:
         self.header: str | None = None
         """The value of `Authorization` for the next request."""
@@ -31,21 +33,25 @@ class Authorizer:
         self._options = options
         self._lock = threading.Lock()
         self._credential: Credential | None = None
+        self._answered = ""
 
-    def renew(self, challenge: str, refused: str | None) -> None:
-        """Replace the header that was `refused`, unless another thread just has."""
+    def renew(self, challenges: str, refused: str | None) -> str:
+        """Return a header in place of the one that was `refused`. Threads that meet the same challenges share one."""
         with self._lock:
-            if self.header != refused:
-                return
-            # Looked up each time, because what a helper gives can expire too.
-            self._credential = find_credential(self._reference, self._options)
-            if bearer := re.search(r"(?i)\bbearer\s+(.*)", challenge):
-                fields = parse_keqv_list([item for item in parse_http_list(bearer[1]) if re.match(r"\w+=.", item)])
-                self.header = f"Bearer {self._token({key.lower(): value for key, value in fields.items()})}"
-            elif (basic := self._basic()) and re.search(r"(?i)\bbasic\b", challenge):
-                self.header = basic
-            else:
-                raise self.refusal()
+            if not self.header or self.header == refused or challenges != self._answered:
+                # Looked up each time, because what a helper gives can expire too.
+                self._credential = find_credential(self._reference, self._options)
+                self.header, self._answered = self._answer(parse_challenges(challenges)), challenges
+            return self.header
+
+    def _answer(self, challenges: list[Challenge]) -> str:
+        for scheme, parameters in challenges:
+            if scheme == "bearer":
+                with contextlib.suppress(Denied):
+                    return f"Bearer {self._token(parameters)}"
+        if (basic := self._basic()) and any(scheme == "basic" for scheme, _ in challenges):
+            return basic
+        raise self.refusal()
 
     def refusal(self) -> Denied:
         host, repository = self._reference[:2]
@@ -60,14 +66,19 @@ class Authorizer:
         credential = self._credential
         if credential and credential.registry_token:
             return credential.registry_token
-        realm = challenge.get("realm", "")
-        query = {"service": challenge.get("service"), "scope": f"repository:{self._reference.repository}:pull"}
+        if not (realm := challenge.get("realm")):
+            raise self.refusal()
+        query = {"service": challenge.get("service")}
+        # A mirror or a proxy may know the repository by another name. As containerd does, ask for both.
+        own = [f"repository:{self._reference.repository}:pull"] if self._reference.repository else []
+        scopes = list(dict.fromkeys([*challenge.get("scope", "").split(), *own]))
         if credential and credential.identity_token:
             grant = {"grant_type": "refresh_token", "refresh_token": credential.identity_token, "client_id": "casfs"}
-            request = requests.Request("POST", realm, data=query | grant)
+            request = requests.Request("POST", realm, data=query | grant | {"scope": " ".join(scopes) or None})
         else:
             basic = self._basic()
-            request = requests.Request("GET", realm, {"Authorization": basic} if basic else {}, params=query)
+            headers = {"Authorization": basic} if basic else {}
+            request = requests.Request("GET", realm, headers, params={**query, "scope": scopes})
         what = f"the answer of the token service {host_of(realm)}"
         with self._transport.send(request) as response:
             if response.status_code != 200:

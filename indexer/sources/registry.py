@@ -4,11 +4,13 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 import requests
 
-from cache_tiers.errors import Error, NotFound, Unavailable
+from cache_tiers.errors import Denied, Error, NotFound, Unavailable
 from indexer import limits
 from indexer.sources.auth import Authorizer
 from indexer.sources.base import Source
@@ -17,8 +19,14 @@ from indexer.sources.blocks import Blocks
 from indexer.sources.images import Blobs, ManifestWalk
 from indexer.sources.manifests import MANIFEST_TYPES, Manifest, parse, read_whole
 from indexer.sources.options import SourceOptions
-from indexer.sources.reference import DOCKER_HUB, Reference, is_loopback
-from indexer.sources.transport import NotTLS, Transport, body_blocks, host_of, same_origin, with_retries
+from indexer.sources.reference import DOCKER_HUB, Reference, canonical_host, is_loopback
+from indexer.sources.transport import NotTLS, Transport, body_blocks, host_of, origin_of, same_origin, with_retries
+
+_MOST_CHALLENGERS = 4
+
+
+class _RedirectDenied(Denied, Unavailable):
+    """Worth another attempt: a signed URL can expire, and the next redirect gives a new one."""
 
 
 @contextlib.contextmanager
@@ -34,7 +42,10 @@ class Repository(Blobs):
         self.label = f"{reference.host}/{reference.repository}{'@' if reference.digest else ':'}{self._wanted}"
         self._reference = reference
         self._transport = transport
+        self._options = options
         self._authorizer = Authorizer(reference, transport, options)
+        self._others: dict[str, Authorizer] = {}
+        """By origin: the registries that this one has redirected to."""
         self._scheme = "http" if options.plain_http else "https"
 
     def top_manifest(self) -> Manifest:
@@ -92,31 +103,51 @@ class Repository(Blobs):
 
         return with_retries(fetch)
 
-    def _get(self, path: str, headers: dict[str, str]) -> requests.Response:
+    @property
+    def _base(self) -> str:
         host = "registry-1.docker.io" if self._reference.host == DOCKER_HUB else self._reference.host
-        url = f"{self._scheme}://{host}/v2/{self._reference.repository}/{path}"
-        for renewed in (False, True):
-            sent = self._authorizer.header
-            request = requests.Request("GET", url, headers | ({"Authorization": sent} if sent else {}))
-            response = self._transport.send(request)
+        return f"{self._scheme}://{host}/v2/{self._reference.repository}"
+
+    def _get(self, path: str, headers: dict[str, str]) -> requests.Response:
+        url = f"{self._base}/{path}"
+        header = self._authorizer.header
+        challengers: set[str] = set()
+        while True:
+            request = requests.Request("GET", url, headers | ({"Authorization": header} if header else {}))
+            response = self._transport.send(request, lambda target: self._authorizer_of(target).header)
             if response.status_code in ((200, 206, 416) if "Range" in headers else (200,)):
                 return response
             response.close()
-            # Only the registry itself may ask for our login, never a host that it redirects to.
-            if renewed or response.status_code != 401 or not same_origin(url, response.url):
-                break
-            self._authorizer.renew(response.headers.get("WWW-Authenticate", ""), sent)
-        raise self._failure(response, url, path)
+            url = response.url
+            if response.status_code != 401 or origin_of(url) in challengers or len(challengers) == _MOST_CHALLENGERS:
+                raise self._failure(response, path)
+            challengers.add(origin_of(url))
+            challenges, sent = response.headers.get("WWW-Authenticate", ""), response.request.headers
+            try:
+                header = self._authorizer_of(url).renew(challenges, sent.get("Authorization"))
+            except Denied:
+                if same_origin(self._base, url):
+                    raise
+                raise self._failure(response, path) from None
 
-    def _failure(self, response: requests.Response, url: str, path: str) -> Error:
+    def _authorizer_of(self, url: str) -> Authorizer:
+        if same_origin(self._base, url):
+            return self._authorizer
+        origin = origin_of(url)
+        named = re.fullmatch(r"/v2/([\w./-]+)/(?:blobs|manifests)/[^/]+", urlsplit(url).path)
+        reference = Reference(canonical_host(host_of(origin)), named[1] if named else "", None, None)
+        return self._others.setdefault(origin, Authorizer(reference, self._transport, self._options))
+
+    def _failure(self, response: requests.Response, path: str) -> Error:
         status, host = response.status_code, host_of(response.url)
         if status == 404 and path == f"manifests/{self._wanted}":
             return NotFound(f"there is no image {self.label}: check the name and the tag")
         if status == 404:
             return NotFound(f"{self.label} lacks {path.partition('/')[2]}: push the image again")
-        if status in (401, 403) and same_origin(url, response.url):
+        if status in (401, 403) and same_origin(self._base, response.url):
             return self._authorizer.refusal()
-        if status in (401, 403):  # A signed URL can expire, and the next attempt gets a new one.
-            return Unavailable(f"{host}, to which the registry redirects, answers {status}: check access to that host")
+        if status in (401, 403):
+            advice = f"check access to that host, and if it is a registry too, run `docker login {host}`"
+            return _RedirectDenied(f"{host}, to which the registry redirects, answers {status}: {advice}")
         advice = "if it serves HTTPS, leave out --plain-http" if self._scheme == "http" else "check the address"
         return Error(f"{host} answers {status} for {self.label}: {advice}")

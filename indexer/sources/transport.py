@@ -75,8 +75,13 @@ class Transport:
     def close(self) -> None:
         self._adapter.close()
 
-    def send(self, request: requests.Request) -> requests.Response:
-        """Make one attempt, and follow its redirects. The caller closes the response."""
+    def send(
+        self, request: requests.Request, authorization: Callable[[str], str | None] = lambda url: None
+    ) -> requests.Response:
+        """Make one attempt, and follow its redirects. The caller closes the response.
+
+        `Authorization` never follows a redirect to another origin: `authorization` gives that origin's own, if any.
+        """
         with _translated(request.url):
             prepared = request.prepare()
             for _ in range(_MOST_REDIRECTS):
@@ -89,6 +94,8 @@ class Transport:
                 prepared.prepare_url(target, None)
                 if not same_origin(url, target):
                     prepared.headers.pop("Authorization", None)
+                    if header := authorization(str(prepared.url)):
+                        prepared.headers["Authorization"] = header
                     prepared.prepare_method("GET")
                     prepared.body = None
                     prepared.headers.pop("Content-Length", None)
@@ -117,7 +124,12 @@ def body_blocks(response: requests.Response) -> Blocks:
 
 
 def same_origin(one: str, other: str) -> bool:
-    return urlsplit(one)[:2] == urlsplit(other)[:2]
+    return origin_of(one) == origin_of(other)
+
+
+def origin_of(url: str) -> str:
+    scheme, netloc = urlsplit(url.lower())[:2]
+    return f"{scheme}://{netloc.removesuffix(':443' if scheme == 'https' else ':80')}"
 
 
 def host_of(url: str) -> str:

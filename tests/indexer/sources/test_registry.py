@@ -271,6 +271,84 @@ def test_a_redirect_carries_no_login_and_leaks_no_signature(serve, upstream, tmp
     assert set(seen) == {None}
 
 
+@pytest.fixture
+def guarded(serve):
+    """Serve behind a token service that takes `password`. Return the address, and the requests that it has had."""
+
+    def start(respond, challenge, password=BASIC):
+        seen = []
+
+        def guard(request):
+            form = request.rfile.read(int(request.headers.get("Content-Length", 0))).decode()
+            query, header = parse_qs(form or urlsplit(request.path).query), request.headers["Authorization"]
+            seen.append((header, query.get("scope")))
+            if request.path.startswith("/token"):
+                request.reply(200 if form or header == password else 401, json.dumps({"Token": address}).encode())
+            elif header == f"Bearer {address}":
+                respond(request)
+            else:
+                request.reply(401, headers={"WWW-Authenticate": challenge.format(f"http://{address}/token")})
+
+        address = serve(guard)
+        return address, seen
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("challenge", "scopes"),
+    [
+        ('Bearer realm="{}",scope="repository:mirror/app:pull"', ["repository:mirror/app:pull"]),
+        ('Bearer scope="a:b:pull,push c:d:*",realm="{}"', ["a:b:pull,push", "c:d:*"]),
+        ('Bearer realm="{}",scope="repository:sources/app:pull"', []),
+        ('Bearer realm="{}", Basic realm="other"', []),
+        ('Basic realm="a bearer of news", Bearer error="none", bearer realm={}', []),
+    ],
+)
+def test_a_token_request_carries_the_challenges_scopes(guarded, upstream, tmp_path, challenge, scopes):
+    address, seen = guarded(lambda request: request.reply(*upstream(request)), challenge)
+    for fields in {}, {"identitytoken": "identity"}:
+        assert read_source(f"{address}/sources/app:1", auth_file=login(tmp_path, address, **fields)) == EXPECTED
+    scopes = [*scopes, "repository:sources/app:pull"]
+    assert [asked for _, asked in seen if asked] == [scopes, [" ".join(scopes)]]
+
+
+def test_basic_auth_serves_when_the_token_service_refuses(serve, upstream, tmp_path):
+    def respond(request):
+        if request.headers["Authorization"] == BASIC and request.path.startswith("/v2/"):
+            return request.reply(*upstream(request))
+        request.reply(401, headers={"WWW-Authenticate": f'Bearer realm="http://{address}/token", Basic realm="a"'})
+
+    address = serve(respond)
+    assert read_source(f"{address}/sources/app:1", auth_file=login(tmp_path, address)) == EXPECTED
+
+
+@pytest.mark.parametrize("password", [None, "Basic " + base64.b64encode(b"you:other").decode()])
+def test_a_redirect_to_a_registry_with_its_own_challenge(guarded, upstream, tmp_path, password):
+    def second(request):
+        request.path = request.path.replace("/origin/", "/sources/")
+        request.reply(*upstream(request), cut=200_000)
+
+    def first(request):
+        if "/blobs/" not in request.path:
+            return request.reply(*upstream(request))
+        request.reply(307, headers={"Location": f"http://{other}{request.path.replace('/sources/', '/origin/')}"})
+
+    other, seen = guarded(second, 'Bearer realm="{}"', password)
+    address, _ = guarded(first, 'Bearer realm="{}"')
+    reference, auth_file = f"{address}/sources/app:1", login(tmp_path, address)
+    if password:
+        with pytest.raises(Denied, match=f"docker login {other}"):
+            read_source(reference, auth_file=auth_file)
+        logins = json.loads(auth_file.read_text())["auths"] | {other: {"username": "you", "password": "other"}}
+        auth_file.write_text(json.dumps({"auths": logins}))
+        assert {header for header, _ in seen} == {None}
+        seen.clear()
+    assert read_source(reference, auth_file=auth_file) == EXPECTED
+    assert {header for header, _ in seen} == {None, password, f"Bearer {other}"}
+    assert [asked for _, asked in seen if asked] == [["repository:origin/app:pull"]]
+
+
 @pytest.mark.parametrize("stated_length", [True, False])
 def test_a_download_outlasts_more_breaks_than_attempts(serve, upstream, stated_length):
     ranges = []
