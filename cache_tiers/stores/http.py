@@ -3,6 +3,7 @@
 import email.utils
 import os
 from collections.abc import Generator, Iterator
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import requests
@@ -12,6 +13,19 @@ from requests.adapters import HTTPAdapter
 from cache_tiers.errors import Error, Unsupported
 from cache_tiers.stores import ranges
 from cache_tiers.stores.base import ObjectInfo, Store, check_key
+from cache_tiers.stores.proxies import Proxies
+
+
+class _Adapter(HTTPAdapter):
+    """Chooses the proxy for each request, since a redirect may lead to a host for which the choice differs."""
+
+    def __init__(self) -> None:
+        super().__init__(pool_maxsize=ranges.CONNECTIONS)
+        self._proxies = Proxies()
+
+    def send(self, request: requests.PreparedRequest, *args: Any, **options: Any) -> requests.Response:
+        options["proxies"] = self._proxies.for_requests(str(request.url))
+        return super().send(request, *args, **options)
 
 
 class HttpStore(Store):
@@ -27,12 +41,12 @@ class HttpStore(Store):
         self.url = self._server + parts.path.rstrip("/")
         self._query = parts.query and f"?{parts.query}"
         self._session = session = requests.Session()
-        session.mount(f"{parts.scheme}://", HTTPAdapter(pool_maxsize=ranges.CONNECTIONS))
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, _Adapter())
         session.headers["Accept-Encoding"] = "identity"
         if parts.username:
             session.auth = (unquote(parts.username), unquote(parts.password or ""))
         # Read the environment once: doing so for each request would double its cost.
-        session.proxies = requests.utils.get_environ_proxies(self.url)
         session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
         session.trust_env = False
 

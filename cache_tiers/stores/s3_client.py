@@ -15,10 +15,12 @@ import botocore.session
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSPreparedRequest, AWSRequest
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.httpsession import ProxyConfiguration
 from urllib3 import BaseHTTPResponse
 
 from cache_tiers.errors import Error
 from cache_tiers.stores import ranges
+from cache_tiers.stores.proxies import Proxies
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -58,6 +60,17 @@ def _send_small_body_at_once(request: AWSPreparedRequest, **_: object) -> None:
         request.headers.pop("Expect", None)  # type: ignore[attr-defined]  # The stubs name another class.
 
 
+class _Proxies(ProxyConfiguration):
+    """boto3 chooses once, by the endpoint's name without the bucket's, and knows no ranges and no `*.` in NO_PROXY."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._choice = Proxies()
+
+    def proxy_url_for(self, url: str) -> Any:
+        return self._choice.for_url(url)
+
+
 class _Route(NamedTuple):
     base_url: str
     region: str
@@ -77,8 +90,10 @@ class BucketClient:
         self.server = f"{endpoint.scheme}://{endpoint.netloc.rpartition('@')[2]}"
         self.credentials = session.get_credentials()
         self._bucket = bucket
-        # Not a public attribute. Without it, every GET takes the long way.
+        # Not a public attribute. Without it, every GET takes the long way, and boto3 chooses the proxy.
         self._pool = getattr(getattr(self.api, "_endpoint", None), "http_session", None)
+        if self._pool:
+            self._pool._proxy_config = _Proxies()
         self._route: _Route | None = None
         self._sent = threading.local()
         self.api.meta.events.register("before-send.s3.GetObject", self._note_request)

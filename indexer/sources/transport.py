@@ -16,6 +16,7 @@ import tenacity
 import urllib3
 
 from cache_tiers.errors import Error, Unavailable
+from cache_tiers.stores.proxies import Proxies
 from indexer.sources.blocks import Blocks, read_blocks
 from indexer.sources.options import SourceOptions
 from indexer.sources.reference import is_loopback
@@ -70,6 +71,7 @@ class Transport:
 
     def __init__(self, host: str, options: SourceOptions) -> None:
         self._plain_http = options.plain_http
+        self._proxies = Proxies()
         self._adapter = _Adapter(tls_context(host, options.ca_file))
 
     def close(self) -> None:
@@ -106,8 +108,8 @@ class Transport:
         if not (url.startswith("https://") or (url.startswith("http://") and (local or self._plain_http))):
             raise Error(f"the registry sends us to {host_of(url)} without TLS: add --plain-http to allow that")
         request.headers.update({"User-Agent": "casfs", "Accept-Encoding": "identity"})
-        proxies = {} if local else requests.utils.get_environ_proxies(url)
         with _translated(url):
+            proxies = self._proxies.for_requests(url)
             response = self._adapter.send(request, stream=True, timeout=_TIMEOUTS, proxies=proxies)
         if response.status_code in (408, 429, 500, 502, 503, 504):
             response.close()

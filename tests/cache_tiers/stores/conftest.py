@@ -1,5 +1,8 @@
+import contextlib
+import http.server
 import os
 import subprocess
+import threading
 import uuid
 
 import pytest
@@ -64,3 +67,34 @@ def behind_proxy(request, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         store = open_store(direct.url.replace(server.url, proxy.url), retry=False)
         yield store, proxy, writer
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, body, headers = self.server.respond(self)
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_PUT = do_DELETE = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def mock_server():
+    """Start a server on loopback and return its port. `respond(request)` gives a status, a body and headers."""
+    with contextlib.ExitStack() as stack:
+
+        def start(respond):
+            server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler))
+            server.respond = respond
+            threading.Thread(target=server.serve_forever, args=[0.01]).start()
+            stack.callback(server.shutdown)
+            return server.server_port
+
+        yield start

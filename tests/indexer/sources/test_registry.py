@@ -7,6 +7,7 @@ import http.server
 import json
 import random
 import shutil
+import socket
 import ssl
 import threading
 import time
@@ -405,6 +406,15 @@ def test_a_proxy(serve, upstream, monkeypatch):
         describe("registry.invalid/sources/app:1")
     assert "hunter2" not in "".join(traceback.format_exception(refusal.value, limit=0))
     assert seen == {("http://registry.invalid", BASIC), ("registry.invalid:443", BASIC)}
+
+
+def test_a_registry_that_no_proxy_covers_is_reached_directly(serve, registry, pushed, monkeypatch):
+    proxied, resolve = [], socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *args, **options: resolve("127.0.0.1", *args, **options))
+    monkeypatch.setenv("HTTP_PROXY", f"http://{serve(proxied.append)}")
+    monkeypatch.setenv("NO_PROXY", "*.corp.test")
+    assert read_source(f"r.corp.test:{registry.port}/sources/app:1", plain_http=True) == EXPECTED
+    assert not proxied
 
 
 def test_no_login_goes_to_a_token_service_without_tls(serve, monkeypatch):
