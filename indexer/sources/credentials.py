@@ -4,7 +4,7 @@ import base64
 import os
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,8 +53,9 @@ class _HelperAnswer(msgspec.Struct, rename="pascal"):
 def find_credential(reference: Reference, options: SourceOptions) -> Credential | None:
     for origin, data in _auth_files(options):
         file = parse(data.strip() or b"{}", _AuthFile, origin, "it must be JSON in UTF-8, as `docker login` writes it")
-        helpers = {_scope(key): name for key, name in (file.cred_helpers or {}).items()}
-        helper = helpers.get(reference.host, file.creds_store)
+        helpers = file.cred_helpers or {}
+        key = _best_key(helpers, reference.host, "")
+        helper = file.creds_store if key is None else helpers[key]
         if found := (helper and _ask_helper(helper, reference.host, options)) or _listed(file, reference, origin):
             return found
     return None
@@ -88,27 +89,40 @@ def _auth_files(options: SourceOptions) -> Iterator[tuple[str, bytes]]:
             yield path, data
 
 
-def _scope(key: str) -> str:
-    """Docker's keys may be URLs, whose path means nothing. Podman's may be a host and a namespace."""
-    _, scheme, rest = key.rpartition("://")
-    host, slash, namespace = rest.rstrip("/").partition("/")
-    return canonical_host(host) + ("" if scheme else slash + namespace)
+def _best_key(keys: Iterable[str], host: str, repository: str) -> str | None:
+    ranks = {key: rank for key in keys if (rank := _exactness(key, host, repository))}
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def _exactness(key: str, host: str, repository: str) -> tuple[int, ...] | None:
+    """Rank a key: the longest namespace, then the host as a login writes it today, then older and looser spellings.
+
+    Podman's keys may be a host and a namespace. Docker's may be URLs, which serve the whole host whatever their path.
+    """
+    scheme, _, rest = key.rpartition("://")
+    spelled, _, path = rest.rstrip("/").partition("/")
+    inside = f"{repository}/".startswith(f"{path}/") if path else True
+    api = path in ("v1", "v2")
+    if canonical_host(spelled) != host or not (scheme or inside or api):
+        return None
+    length = len(path) if inside else 0 if api else -1
+    namespace = 0 if scheme else length
+    exact = key == (f"{host}/{path}" if namespace else host)
+    return namespace, exact, key == _HUB_KEY, not scheme, length, scheme == "https"
 
 
 def _listed(file: _AuthFile, reference: Reference, origin: str) -> Credential | None:
-    logins = {_scope(key): login for key, login in (file.auths or {}).items() if login != _Login()}
-    scope = f"{reference.host}/{reference.repository}"
-    while scope and scope not in logins:
-        scope = scope.rpartition("/")[0]
-    if not scope:
+    logins = {key: login for key, login in (file.auths or {}).items() if login != _Login()}
+    if (key := _best_key(logins, reference.host, reference.repository)) is None:
         return None
-    login = logins[scope]
+    login = logins[key]
     username, password = login.username.encode(), login.password.encode()
     if login.auth:
         try:
             username, password = base64.b64decode(login.auth + "==").rstrip(b"\r\n").split(b":", 1)
         except ValueError:
-            raise Error(f"the login for {scope} in {origin} is not base64 of USER:PASSWORD: log in again") from None
+            problem = f"the login for {reference.host} in {origin} is not base64 of USER:PASSWORD"
+            raise Error(f"{problem}: log in again") from None
     return Credential(origin, (username, password) if username else None, login.identitytoken, login.registrytoken)
 
 

@@ -56,6 +56,37 @@ def test_the_most_specific_key_counts(tmp_path):
     assert find("r.example:5000/team/a") is None
 
 
+@pytest.mark.parametrize(
+    ("image", "best_first"),
+    [
+        (
+            "r.example/team/app",
+            "r.example/team/app r.example/team r.example r.example/v2/ https://r.example/team https://r.example/v1/ "
+            "http://r.example https://r.example/other",
+        ),
+        ("r.example:5000/app", "r.example:5000 R.example:5000/ https://r.example:5000"),
+        (
+            "ubuntu",
+            "docker.io/library docker.io https://index.docker.io/v1/ index.docker.io https://registry-1.docker.io "
+            "https://index.docker.io/v1/refresh-token",
+        ),
+    ],
+)
+def test_the_most_exact_key_wins_in_any_order(tmp_path, image, best_first):
+    keys, unrelated = best_first.split(), ["r.example/tea", "r.example/team/app/x", "r.example:1", "https://example"]
+    for start in range(len(keys) + 1):
+        for order in 1, -1:
+            entries = {key: {"username": key} for key in (keys[start:] + unrelated)[::order]}
+            found = find(image, auth_file=save(tmp_path / "given", {"auths": entries}))
+            assert (found and found.login[0].decode()) == next(iter(keys[start:]), None)
+
+
+def test_the_most_exact_key_names_the_helper(tmp_path, helper):
+    helper("""echo '{"Username": "u", "Secret": "s"}'""")
+    helpers = {"r.example": "test", "https://r.example": "retired"}
+    assert find(auth_file=save(tmp_path / "given", {"credHelpers": helpers})).login == (b"u", b"s")
+
+
 def test_a_file_that_cannot_be_read_is_an_error_only_when_it_was_asked_for(tmp_path, monkeypatch):
     save(tmp_path / ".docker/config.json", auths(("r.example", "u:p")))
     unreadable = save(tmp_path / ".config/containers/auth.json", {})
