@@ -12,7 +12,16 @@ from indexer import limits, platforms
 from indexer.sources.base import Layer, SourceImage
 from indexer.sources.blob_layer import BlobLayer, check_digest
 from indexer.sources.blocks import Blocks
-from indexer.sources.manifests import CONFIG_TYPES, Config, Descriptor, Manifest, parse, read_whole, valid_digest
+from indexer.sources.manifests import (
+    Config,
+    Descriptor,
+    Manifest,
+    is_layer,
+    may_be_layer,
+    parse,
+    read_whole,
+    valid_digest,
+)
 from indexer.sources.options import SourceOptions, Warn
 
 # A platform becomes part of a key in the store, and is printed.
@@ -39,6 +48,7 @@ class LayerBlob(NamedTuple):
     size: int
     digest: str | None
     read: Callable[[], Blocks]
+    media_type: str | None
 
 
 class Offer(NamedTuple):
@@ -50,14 +60,25 @@ def assemble(config: bytes, blobs: list[LayerBlob], label: str, warn: Warn) -> S
     limits.LAYERS.check(len(blobs), label)
     parsed = parse(config, Config, f"the config of {label}")
     diff_ids = (parsed.rootfs and parsed.rootfs.diff_ids) or []
-    if len(diff_ids) != len(blobs):
-        raise Damaged(f"{label} has {len(blobs)} layers but its config lists {len(diff_ids)}: build the image again")
     layers: list[Layer] = []
-    for place, (blob, diff_id) in enumerate(zip(blobs, diff_ids, strict=True), 1):
+    for place, (blob, diff_id) in enumerate(_paired(blobs, diff_ids, label), 1):
         valid_digest(diff_id, f"the config of {label}")
         name = f"layer {place} ({(blob.digest or diff_id)[:19]})"
         layers.append(BlobLayer(name, blob.size, blob.digest, diff_id, blob.read, warn))
     return SourceImage(parsed.spelled(), config, layers)
+
+
+def _paired(blobs: list[LayerBlob], diff_ids: list[str], label: str) -> list[tuple[LayerBlob, str]]:
+    """Pass over blobs that are not layers, such as an SBOM. The config may give them diff IDs or not."""
+    if len(blobs) == len(diff_ids):
+        return [pair for pair in zip(blobs, diff_ids, strict=True) if may_be_layer(pair[0].media_type)]
+    for counts in (may_be_layer, is_layer):
+        layers = [blob for blob in blobs if counts(blob.media_type)]
+        others = {blob.digest for blob in blobs if not counts(blob.media_type)}
+        theirs = [diff_id for diff_id in diff_ids if diff_id not in others]
+        if len(layers) == len(theirs):
+            return list(zip(layers, theirs, strict=True))
+    raise Damaged(f"{label} has {len(layers)} layers but its config lists {len(theirs)}: build the image again")
 
 
 def select(offers: Iterable[Offer], label: str, options: SourceOptions) -> list[SourceImage]:
@@ -104,7 +125,7 @@ class ManifestWalk:
     def _offers(self, manifest: Manifest) -> Iterator[Offer]:
         if manifest.schema_version != 2:
             raise Unsupported(f"{self._label} has a schema 1 manifest: push it again with a current Docker or skopeo")
-        if manifest.config and (manifest.config.media_type or CONFIG_TYPES[0]) in CONFIG_TYPES:
+        if manifest.is_image():
             image = self._image(manifest)
             yield Offer(image.platform, lambda: image)
         for child in filter(Descriptor.may_be_image, manifest.manifests or []):
@@ -135,11 +156,14 @@ class ManifestWalk:
         return assemble(config, list(map(self._layer, manifest.layers or [])), self._label, self._options.warn)
 
     def _layer(self, layer: Descriptor) -> LayerBlob:
+        read = functools.partial(self._blobs.read_blob, layer.digest, layer.size)
+        if not may_be_layer(layer.media_type):
+            return LayerBlob(layer.size, layer.digest, read, layer.media_type)  # It is never read.
         if (layer.media_type or "").endswith("+encrypted"):
             raise Unsupported(f"{self._label} has encrypted layers: decrypt it with `skopeo copy --decryption-key`")
         digest = valid_digest(layer.digest, self._label)
         limits.UNPACKED_BYTES.check(layer.size, f"a layer of {self._label}")
-        return LayerBlob(layer.size, digest, functools.partial(self._blobs.read_blob, digest, layer.size))
+        return LayerBlob(layer.size, digest, read, layer.media_type)
 
     def _document(
         self, descriptor: Descriptor, read: Callable[[str, int], Blocks], limit: limits.Limit, kind: str

@@ -25,6 +25,16 @@ CONFIG_TYPES = (
     "application/vnd.docker.container.image.v1+json",
     "application/octet-stream",
 )
+_LAYER_TYPES = ("application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs.")
+
+
+def is_layer(media_type: str | None) -> bool:
+    return not media_type or media_type.startswith(_LAYER_TYPES)
+
+
+def may_be_layer(media_type: str | None) -> bool:
+    """Some tools give a layer a type of their own, or a general one."""
+    return is_layer(media_type) or bool(re.search(r"\b(tar|gzip|zstd|octet-stream)\b", media_type or ""))
 
 
 class Platform(msgspec.Struct):
@@ -66,6 +76,12 @@ class Manifest(msgspec.Struct, rename="camel"):
     config: Descriptor | None = None
     layers: list[Descriptor] | None = None
     manifests: list[Descriptor] | None = None
+
+    def is_image(self) -> bool:
+        """Signatures and Wasm modules can have an image's config too, but none of their blobs is a layer."""
+        if not self.config or (self.config.media_type or CONFIG_TYPES[0]) not in CONFIG_TYPES:
+            return False
+        return not self.layers or any(may_be_layer(blob.media_type) for blob in self.layers)
 
 
 class RootFS(msgspec.Struct):

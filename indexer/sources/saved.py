@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import re
+from collections.abc import Callable
 from typing import NoReturn
 
 import msgspec
@@ -12,7 +13,7 @@ from cache_tiers.errors import Error, NotFound
 from indexer import limits
 from indexer.sources import compression
 from indexer.sources.base import Source
-from indexer.sources.blob_layer import check_digest
+from indexer.sources.blob_layer import BlobLayer, check_digest
 from indexer.sources.blocks import Blocks
 from indexer.sources.files import Files
 from indexer.sources.images import Blobs, LayerBlob, ManifestWalk, Offer, assemble, select
@@ -84,12 +85,10 @@ def _offer(files: Files, saved: _Saved, options: SourceOptions) -> Offer:
     config = files.document(saved.config, limits.CONFIG_BYTES)
     stated = re.search(r"([0-9a-f]{64})(?:\.json)?$", saved.config)
     check_digest(hashlib.sha256(config).hexdigest(), stated and f"sha256:{stated[1]}", f"the config of {files.label}")
-    names = saved.layers or []
-    blobs = [LayerBlob(files.size(name) or 0, _digest_in(name), functools.partial(files.read, name)) for name in names]
-    image = assemble(config, blobs, files.label, options.warn)
-    for layer, name in zip(image.layers, names, strict=True):
+    image = assemble(config, [_blob(files, name) for name in saved.layers or []], files.label, options.warn)
+    for layer in image.layers:
         # A plain tar's digest is its diff ID, and knowing it lets the indexer skip a layer that the store has.
-        if layer.blob_digest is None and not _is_compressed(files, name):
+        if layer.blob_digest is None and isinstance(layer, BlobLayer) and not compression.sniff(_start(layer.read)):
             layer.blob_digest = layer.diff_id
     return Offer(image.platform, lambda: image)
 
@@ -100,9 +99,17 @@ def _digest_in(name: str) -> str | None:
     return f"sha256:{match[1]}" if match else None
 
 
-def _is_compressed(files: Files, name: str) -> bool:
-    with contextlib.closing(files.read(name)) as blocks:
-        return compression.peek(blocks)[0] is not None
+def _blob(files: Files, name: str) -> LayerBlob:
+    """This list states no media types. A JSON document, such as an SBOM, lacks the zeros of a tar's header."""
+    size, digest, read = files.size(name) or 0, _digest_in(name), functools.partial(files.read, name)
+    start = _start(read) if size and digest else b""
+    is_json = start.lstrip().startswith(b"{") and b"\0" not in start
+    return LayerBlob(size, digest, read, "application/json" if is_json else None)
+
+
+def _start(read: Callable[[], Blocks]) -> bytes:
+    with contextlib.closing(read()) as blocks:
+        return next(compression.peek(blocks)[1])[:512]
 
 
 def _names(descriptor: Descriptor) -> list[str]:

@@ -234,6 +234,7 @@ def test_a_layer_is_not_opened_until_it_is_read(layout):
         (lambda m: m["layers"][0].update(digest="sha256:../../x"), Damaged, "malformed digest"),
         (lambda m: m["layers"][0].update(digest="sha512:" + "0" * 128), Unsupported, "sha512"),
         (lambda m: m["layers"][0].update(mediaType="tar+gzip+encrypted"), Unsupported, "encrypted"),
+        (lambda m: m["layers"][0].update(mediaType="application/wasm"), Unsupported, "no container"),
         (lambda m: m.update(layers=[]), Damaged, "0 layers but its config lists 1"),
         (lambda m: m.update(layers=m["layers"] * 1001), Unsupported, "1,000 layers"),
         (lambda m: m.update(layers="none"), Damaged, "not valid"),
@@ -264,6 +265,44 @@ def test_every_document_is_read_as_go_reads_it(layout, tmp_path):
     for source, name in (f"oci:{layout}", "img"), (f"docker-archive:{tmp_path}/a.tar", "a:1"):
         assert describe(source) == (name, ["linux/s390x"])
         assert read_source(source) == [read_tar(LOWER)]
+
+
+def with_other_blobs(layout, others):
+    """`others` are a place among the layers, a media type, and whether the config has a diff ID for the blob."""
+    descriptor = write_manifest(layout, *LAYERS)
+    manifest = json.loads(blob_path(layout, descriptor).read_text())
+    config = json.loads(blob_path(layout, manifest["config"]).read_text())
+    pairs = list(zip(manifest["layers"], config["rootfs"]["diff_ids"], strict=True))
+    for place, media_type, listed in others:
+        blob = write_blob(layout, media_type, {"place": place})
+        pairs.insert(place, (blob, listed and blob["digest"]))
+    config["rootfs"]["diff_ids"] = [diff_id for _, diff_id in pairs if diff_id]
+    manifest["config"] = write_blob(layout, manifest["config"]["mediaType"], config)
+    manifest["layers"] = [blob for blob, _ in pairs]
+    paths = [str(blob_path(layout, each).relative_to(layout)) for each in [manifest["config"], *manifest["layers"]]]
+    (layout / "manifest.json").write_text(json.dumps([{"Config": paths[0], "Layers": paths[1:]}]))
+    return write_tag(layout, "v1", write_blob(layout, descriptor["mediaType"], manifest))
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        [(3, "application/spdx+json", False)],
+        [(0, "application/vnd.in-toto+json", True)],
+        [(1, "application/vnd.cyclonedx+json", True), (3, "text/plain", False)],
+        [(1, "application/octet-stream", False)],
+    ],
+)
+def test_blobs_that_are_not_layers_are_passed_over(layout, tmp_path, others):
+    assert read_source(with_other_blobs(layout, others)) == EXPECTED
+    run("tar", "-cf", tmp_path / "a.tar", "-C", layout, ".")
+    assert read_source(f"docker-archive:{tmp_path}/a.tar") == EXPECTED
+
+
+@pytest.mark.parametrize("media_type", [None, "application/x-tar", "application/octet-stream"])
+def test_a_layer_with_a_loose_type_is_kept(layout, media_type):
+    source = edit_manifest(layout, lambda manifest: manifest["layers"][0].update(mediaType=media_type))
+    assert read_source(source) == [read_tar(LOWER)]
 
 
 def test_a_changed_config_is_noticed(layout):
