@@ -1,7 +1,9 @@
 """The process that a container starts: the image's config with the user's changes, by Docker's rules."""
 
+import contextlib
 import os
 import posixpath
+import threading
 from typing import NamedTuple
 
 import msgspec
@@ -91,9 +93,27 @@ def check_command(process: Process, tree: Tree) -> None:
 
 def find_identity(user: str, tree: Tree) -> Identity:
     """Resolve `USER[:GROUP]`, names or numbers, in the container's own /etc/passwd and /etc/group."""
-    if not user:
-        # Reads nothing, so on an empty node the runtime starts while the first bytes are still on their way.
-        return Identity(0, 0, [])
+    # On an empty node each file is a round trip to the store, so both are asked for at once.
+    ahead = threading.Thread(target=_read_ahead, args=(tree, "/etc/group"), daemon=True)
+    ahead.start()
+    try:
+        uid, gid, groups = _look_up(user, tree)
+    except Error:
+        if user:
+            raise
+        uid, gid, groups = 0, 0, []  # Root needs neither file.
+    finally:
+        ahead.join()  # An open file would keep the root busy.
+    # As in Docker and containerd. Otherwise a setgid program could shed the group, and a denial that is aimed at it.
+    return Identity(uid, gid, list(dict.fromkeys([gid, *groups])))
+
+
+def _read_ahead(tree: Tree, path: str) -> None:
+    with contextlib.suppress(Error, OSError):  # Whoever needs the file meets the failure again.
+        tree.lines(path)
+
+
+def _look_up(user: str, tree: Tree) -> Identity:
     name, _, group = user.partition(":")
     uid = _number(name or "0")
     accounts = (row for row in _table(tree, "/etc/passwd") if _number(row[3]) is not None)
@@ -121,7 +141,7 @@ def _find_group(group: str, tree: Tree) -> int:
 
 def _table(tree: Tree, path: str) -> list[list[str]]:
     rows = ([*line.strip().split(":"), ""] for line in tree.lines(path))
-    return [row for row in rows if len(row) > 3 and _number(row[2]) is not None]
+    return [row for row in rows if len(row) > 3 and not row[0].startswith("#") and _number(row[2]) is not None]
 
 
 def _number(text: str) -> int | None:

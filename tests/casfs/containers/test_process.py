@@ -1,5 +1,6 @@
 import json
 import os
+import threading
 
 import pytest
 
@@ -9,8 +10,8 @@ from casfs.containers.request import Request, Volume, parse_env, parse_volumes
 from casfs.containers.tree import Tree
 
 CONFIG = json.dumps({"config": {"Entrypoint": ["init"], "Cmd": ["serve"], "Env": ["A=1", "B=2"], "WorkingDir": "app"}})
-PASSWD = "root:x:0:0::/root:/bin/sh\nbroken\napp:x:1000:100::/home/app:/bin/sh\n"
-GROUP = "users:x:100:\nvideo:x:44:other,app\nnear:x:45:application\n"
+PASSWD = "root:x:0:5::/root:/bin/sh\nbroken\napp:x:1000:100::/home/app:/bin/sh\n"
+GROUP = "users:x:100:\nvideo:x:44:other,app\nnear:x:45:application\nadm:x:10:root\n#old:x:11:root\n"
 
 
 @pytest.mark.parametrize(
@@ -58,16 +59,37 @@ def tree(tmp_path, request):
 @pytest.mark.parametrize(
     ("user", "identity"),
     [
-        ("root", (0, 0, [])),
-        ("app", (1000, 100, [44])),
-        ("1000", (1000, 100, [44])),
-        ("app:video", (1000, 44, [])),
-        ("7", (7, 0, [])),
-        ("7:8", (7, 8, [])),
+        ("", (0, 5, [5, 10])),
+        ("root", (0, 5, [5, 10])),
+        (":video", (0, 44, [44])),
+        ("app", (1000, 100, [100, 44])),
+        ("1000", (1000, 100, [100, 44])),
+        ("app:video", (1000, 44, [44])),
+        ("7", (7, 0, [0])),
+        ("7:8", (7, 8, [8])),
     ],
 )
 def test_users_resolve_in_the_image(tree, user, identity):
     assert find_identity(user, tree) == identity
+
+
+def test_root_needs_no_account(tmp_path):
+    assert find_identity("", Tree(str(tmp_path))) == (0, 0, [0])
+    (tmp_path / "etc/passwd").mkdir(parents=True)
+    assert find_identity("", Tree(str(tmp_path))) == (0, 0, [0])
+
+
+def test_both_files_are_awaited_at_once(tree, monkeypatch):
+    lines, both, arrived = tree.lines, threading.Barrier(2, timeout=30), threading.Event()
+
+    def slow_lines(path):
+        if not arrived.is_set():
+            both.wait()
+            arrived.set()
+        return lines(path)
+
+    monkeypatch.setattr(tree, "lines", slow_lines)
+    assert find_identity("", tree) == (0, 5, [5, 10])
 
 
 @pytest.mark.parametrize("user", ["nobody", "app:wheel", "-1", "4294967296"])

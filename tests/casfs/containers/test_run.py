@@ -11,7 +11,7 @@ import pytest
 
 from cache_tiers.errors import Denied
 from casfs.containers.runtimes import find_runtime
-from tests.support.layers import busybox_image
+from tests.support.layers import busybox_image, file, layer
 from tests.support.node import COMMAND
 from tools import servers
 
@@ -32,6 +32,13 @@ def started(node, script, *options):
 @both
 def test_the_images_config_applies(node, runtime):
     assert node("run", "--runtime", runtime, "app").stdout == "1000 /srv 1 /tmp\n"
+
+
+@both
+def test_root_has_its_groups_when_the_image_names_no_user(node, runtime, tmp_path):
+    accounts = layer(file("etc/passwd", "root:x:0:5::/root:/bin/sh\n"), file("etc/group", "wheel:x:10:root\n"))
+    node("index", busybox_image(tmp_path, accounts), "wheel")
+    assert node("run", "--runtime", runtime, "wheel", "--", "id", "-G").stdout.split() == ["5", "10"]
 
 
 def test_options_override_the_config(node):
