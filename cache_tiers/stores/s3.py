@@ -4,13 +4,15 @@ import base64
 import contextlib
 import hashlib
 import threading
+import zlib
 from collections.abc import Generator, Iterator
+from typing import Any
 
 import botocore.exceptions as boto
 from botocore.parsers import ResponseParserError
 from urllib3.exceptions import HTTPError
 
-from cache_tiers.errors import Denied, Error, Unavailable
+from cache_tiers.errors import Denied, Error, NotFound, Unavailable
 from cache_tiers.stores import ranges
 from cache_tiers.stores.base import NoStore, ObjectInfo, Store, check_key, check_prefix
 from cache_tiers.stores.s3_client import BucketClient
@@ -18,6 +20,8 @@ from cache_tiers.stores.s3_client import BucketClient
 # The answer to a HEAD has no body, so there an expired token is a bare 400.
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId", "InvalidAccessKeyId", "400"}
 _PASSING = {"RequestTimeout", "SlowDown", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
+# The names of S3 Express's directory buckets, and of their access points, end so.
+_EXPRESS = ("--x-s3", "--xa-s3")
 
 
 class S3Store(Store):
@@ -37,13 +41,24 @@ class S3Store(Store):
         yield from ranges.read_range(response, start, length, self._what(key))
 
     def put(self, key: str, data: bytes) -> None:
-        checksum = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        checksum = self._checksum(data)
         with self._attempt("write", key) as client:
-            client.api.put_object(Bucket=self._bucket, Key=self._path(key), Body=data, ContentMD5=checksum)
+            client.api.put_object(Bucket=self._bucket, Key=self._path(key), Body=data, **checksum)
+
+    def _checksum(self, data: bytes) -> dict[str, Any]:
+        """Directory buckets refuse MD5, which is the only checksum that all other servers know."""
+        if self._bucket.endswith(_EXPRESS):
+            return {"ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
+        return {"ContentMD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
 
     def delete(self, key: str) -> None:
-        with self._attempt("delete", key) as client:
-            client.api.delete_object(Bucket=self._bucket, Key=self._path(key))
+        try:
+            with self._attempt("delete", key) as client:
+                client.api.delete_object(Bucket=self._bucket, Key=self._path(key))
+        except NoStore:
+            raise
+        except NotFound:
+            pass  # Google Cloud Storage's answer for a missing key, where S3 reports success.
 
     def stat(self, key: str) -> ObjectInfo:
         with self._attempt("read", key) as client:
@@ -51,6 +66,11 @@ class S3Store(Store):
         return ObjectInfo(key, head["ContentLength"], head["LastModified"].timestamp())
 
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
+        """In the order of the keys, which a directory bucket does not keep by itself."""
+        found = self._list(prefix)
+        yield from sorted(found) if self._bucket.endswith(_EXPRESS) else found
+
+    def _list(self, prefix: str) -> Iterator[ObjectInfo]:
         with self._attempt("list", prefix or "/") as client:
             pages = client.api.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix + check_prefix(prefix)):

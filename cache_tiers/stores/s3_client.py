@@ -25,6 +25,7 @@ from cache_tiers.stores.proxies import Proxies
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
+# A directory bucket's requests are signed for `s3express`, with a session's keys, so they all take the long way.
 _SCOPE = re.compile(rb"AWS4-HMAC-SHA256 Credential=[^ ]+/([^/ ]+)/s3/aws4_request")
 
 _preloaded: list[botocore.session.Session] = []
@@ -37,7 +38,7 @@ def _config() -> botocore.config.Config:
         read_timeout=ranges.READ_TIMEOUT,
         retries={"total_max_attempts": 1, "mode": "standard"},
         tcp_keepalive=True,
-        # A PUT carries a signed Content-MD5, which servers compute anyway. SHA-256 would be a second pass at both ends.
+        # A PUT carries a signed checksum that servers compute anyway. SHA-256 would be a second pass at both ends.
         s3={"payload_signing_enabled": False},
         # Other makers' servers do not know the checksums that boto3 sends by default.
         request_checksum_calculation="when_required",
