@@ -13,10 +13,24 @@ from pathlib import Path
 from typing import Any
 
 from cache_tiers import errors
+from cache_tiers.stores.base import NoStore, Unreachable
 
 VERSION = 1
 LENGTHS = struct.Struct("<II")
 MAX_FRAME = 256 << 20
+# The failures that keep their class on the way to a client. Of two that fit, the earlier is sent.
+_KINDS = {
+    kind.__name__: kind
+    for kind in (
+        NoStore,
+        errors.NotFound,
+        errors.Denied,
+        Unreachable,
+        errors.Unavailable,
+        errors.Damaged,
+        errors.Unsupported,
+    )
+} | {"PermissionError": errors.Denied}
 
 
 def encode(message: dict[str, Any], data: bytes = b"") -> bytes:
@@ -29,12 +43,13 @@ def request(op: str, args: dict[str, Any]) -> bytes:
 
 
 def failure(error: Exception) -> dict[str, Any]:
-    return {"error": str(error), "kind": type(error).__name__}
+    names = (name for name, kind in _KINDS.items() if isinstance(error, kind))
+    return {"error": str(error), "kind": next(names, type(error).__name__)}
 
 
 def result_of(reply: dict[str, Any]) -> Any:
     if "error" in reply:
-        raise getattr(errors, reply["kind"], errors.Error)(reply["error"])
+        raise _KINDS.get(reply["kind"], errors.Error)(reply["error"])
     return reply["result"]
 
 

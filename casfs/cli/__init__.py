@@ -2,15 +2,17 @@
 
 import gc
 import importlib
+import itertools
 import os
 import signal
 import sys
+from typing import Any
 
 import click
 
 from cache_tiers.errors import Error
 from casfs import __version__
-from casfs.cli.output import complain
+from casfs.cli.output import OWES_JSON, complain, print_json_failure
 
 # Subcommand -> the module in this package that defines a function of that name.
 COMMANDS = {
@@ -45,6 +47,18 @@ class _Commands(click.Group):
             return None
         command: click.Command = getattr(importlib.import_module(f"casfs.cli.{COMMANDS[cmd_name]}"), cmd_name)
         return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # A command line that does not parse never gets as far as the option itself.
+        typed = "--json" in itertools.takewhile("--".__ne__, ctx.args)
+        try:
+            return super().invoke(ctx)
+        except click.exceptions.Exit:
+            raise
+        except Exception as error:
+            if ctx.meta.get(OWES_JSON, typed and isinstance(error, click.UsageError)):
+                print_json_failure(error)
+            raise
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

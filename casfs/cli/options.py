@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from casfs import settings
+from casfs.cli.output import OWES_JSON
 
 
 class Size(click.ParamType[int]):
@@ -52,6 +53,11 @@ def _cache_dir(context: click.Context, parameter: click.Parameter, value: str | 
     return settings.cache_dir(value)
 
 
+def _json(context: click.Context, parameter: click.Parameter, value: bool) -> bool:
+    context.meta[OWES_JSON] = value
+    return value
+
+
 store_option = click.option(
     "--store",
     metavar="STORE",
@@ -68,4 +74,11 @@ cache_dir_option = click.option(
     callback=_cache_dir,
     help="The node cache, which selects its daemon. Default: /var/lib/casfs for root, else in your data folder.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+json_option = click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    is_eager=True,
+    callback=_json,
+    help="Print the result, or the cause of a failure, as JSON.",
+)

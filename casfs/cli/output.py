@@ -1,9 +1,13 @@
 """How commands print: results on standard output, everything else on standard error."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Sequence
 
 import click
+
+OWES_JSON = "casfs.owes_json"
+"""A key of the command's `Context.meta`: true from `--json` until the result has been printed."""
 
 
 def printable(text: str | bytes) -> str:
@@ -23,6 +27,17 @@ def warn(message: str) -> None:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+    if context := click.get_current_context(silent=True):
+        context.meta[OWES_JSON] = False
+
+
+def print_json_failure(error: Exception) -> None:
+    """On one line, as it may end a stream of one document a line."""
+    from casfs.cli.causes import cause_of
+
+    message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+    with contextlib.suppress(OSError):  # Standard output itself may be what failed.
+        click.echo(json.dumps({"error": message, "cause": cause_of(error)}))
 
 
 def size(count: float) -> str:
