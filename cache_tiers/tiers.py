@@ -17,17 +17,17 @@ import trio
 
 from cache_tiers.counters import Counters, TierCounters
 from cache_tiers.digest import Digest, digest_of
-from cache_tiers.disk import Disk
-from cache_tiers.downloader import Downloader
+from cache_tiers.disk.partial import Slice
+from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from cache_tiers.fetcher import Fetcher
-from cache_tiers.flights import Flight, Origin, Why
-from cache_tiers.layout import FileContent
+from cache_tiers.fetch.downloader import Downloader
+from cache_tiers.fetch.fetcher import Fetcher
+from cache_tiers.fetch.ranges import Download
+from cache_tiers.fetch.requests import Origin, Priority, Request
+from cache_tiers.fetch.spans import Part, gather, window_rows
+from cache_tiers.locations import FileContent
 from cache_tiers.memory import Memory
 from cache_tiers.packs import decode_chunk, pack_key
-from cache_tiers.partial import Slice
-from cache_tiers.ranges import Download
-from cache_tiers.spans import Part, gather, window_rows
 from cache_tiers.stores.base import NoStore
 
 InFile = tuple[Digest, int]
@@ -70,17 +70,19 @@ class Tiers:
         return digest in disk.chunks or digest in disk.file_chunks or disk.has(digest) or self.memory.has_stored(digest)
 
     def lacking(self, parts: Iterable[Part]) -> list[Part]:
-        return [part for part in parts if part.digest not in self.fetcher.flights and not self.holds(part.digest)]
+        return [part for part in parts if part.digest not in self.fetcher.requests and not self.holds(part.digest)]
 
-    def fetch(self, origin: Origin, rows: Iterable[int], why: Why, sizes: Iterable[int] = ()) -> list[Flight]:
+    def fetch(
+        self, origin: Origin, rows: Iterable[int], priority: Priority, sizes: Iterable[int] = ()
+    ) -> list[Request]:
         """Ask for those of the chunks that are neither here nor on their way."""
-        return self.fetcher.fetch(origin, gather(self.lacking(map(origin.part, rows)), sizes), why)
+        return self.fetcher.fetch(origin, gather(self.lacking(map(origin.part, rows)), sizes), priority)
 
     def read_ahead(self, origin: Origin, rows: Sequence[int]) -> None:
         # Even requests, as few as will do: each costs both ends some milliseconds of CPU.
         size = sum(origin.locations.length[row] for row in rows)
         count = max(round(size / _REQUEST), 1)
-        self.fetch(origin, rows, Why.READAHEAD, [size // count + 1] * count)
+        self.fetch(origin, rows, Priority.READAHEAD, [size // count + 1] * count)
 
     def local(self, digest: Digest, size: int) -> bytes | None:
         """Return a chunk that is on this node, counting nothing. Any thread may call this."""
@@ -95,7 +97,7 @@ class Tiers:
             if download is None or not positions:
                 return None
             if ahead:
-                self.downloader.want(download, origin, content.span(ahead.start, len(ahead)), Why.READAHEAD)
+                self.downloader.want(download, origin, content.span(ahead.start, len(ahead)), Priority.READAHEAD)
             tier = self.counters.disk
             if not download.file.has(positions):
                 if download.failures or download.no_room or not (sequential or _is_near(download, positions)):
@@ -112,7 +114,11 @@ class Tiers:
             return Slice(download.file, offset, length)
 
     async def download(
-        self, origin: Origin, contents: Sequence[FileContent], why: Why, advanced: Callable[[int], Awaitable[None]]
+        self,
+        origin: Origin,
+        contents: Sequence[FileContent],
+        priority: Priority,
+        advanced: Callable[[int], Awaitable[None]],
     ) -> None:
         """Bring all of these large files, in this order, as far as they fit. `advanced` is told the bytes fetched."""
         before = origin.fetched
@@ -120,7 +126,7 @@ class Tiers:
             jobs = []
             for content in contents:
                 if download := await stack.enter_async_context(self.downloader.opened(origin, content)):
-                    jobs.append(self.downloader.want(download, origin, range(len(content.rows)), why))
+                    jobs.append(self.downloader.want(download, origin, range(len(content.rows)), priority))
             for job in jobs:
                 download, file = job.download, job.download.file
                 evictions, missing = file.evictions, math.inf
@@ -134,7 +140,7 @@ class Tiers:
                     missing = file.missing
                     await self.secure(origin, file.content.rows[file.present.find(0)])
                     download.failures = 0
-                    job = self.downloader.want(download, origin, range(len(file.present)), why)
+                    job = self.downloader.want(download, origin, range(len(file.present)), priority)
 
     async def finish_download(self, origin: Origin, content: FileContent) -> None:
         """Make a partial file whole, if all that it lacks is on this node: a reader's first chunks lie in segments."""
@@ -144,7 +150,7 @@ class Tiers:
             file, chunks = download.file, origin.chunks
             lacking = (n for n, present in enumerate(file.present) if not (present or file.unchecked[n]))
             if await trio.to_thread.run_sync(all, (self.holds(chunks.digest(content.rows[n])) for n in lacking)):
-                self.downloader.want(download, origin, range(len(content.rows)), Why.WARM)
+                self.downloader.want(download, origin, range(len(content.rows)), Priority.WARM)
 
     async def secure(self, origin: Origin, row: int, window: bool = False) -> None:
         """See that a chunk is on this node, for background work, which gives up sooner than a read does."""
@@ -263,25 +269,25 @@ class Tiers:
 
     async def _attempt(self, origin: Origin, row: int, window: bool, direct: bool) -> Fetched:
         digest, size = origin.chunks.digest(row), origin.chunks.sizes[row]
-        if digest not in self.fetcher.flights:
+        if digest not in self.fetcher.requests:
             if data := self.local(digest, size):
                 return data, False
             self._request(origin, row, window, direct)
-        flight = self.fetcher.flights[digest]
+        request = self.fetcher.requests[digest]
         try:
-            stored = await self.fetcher.wait(flight, digest)
+            stored = await self.fetcher.wait(request, digest)
         except Error as error:
             # A hot pack, or another image's store, is no reason to give up on this chunk's own pack.
-            raise error if flight.span.pack == origin.locations[row].pack else Unavailable(str(error)) from None
+            raise error if request.span.pack == origin.locations[row].pack else Unavailable(str(error)) from None
         self.counters.prefetch_used += origin.unused.pop(digest, 0)
         try:
             data = self.memory.get(digest) or decode_chunk(stored, digest, size)
         except Damaged as error:
-            flight.wrong = True
-            await flight.done.wait()
+            request.wrong = True
+            await request.done.wait()
             self._disown(digest)
-            raise Damaged(f"{error} in {pack_key(flight.span.pack)}: run `casfs verify`") from error
-        return data, flight.tally.shared_bytes > 0 and not flight.tally.store_requests
+            raise Damaged(f"{error} in {pack_key(request.span.pack)}: run `casfs verify`") from error
+        return data, request.tally.shared_bytes > 0 and not request.tally.store_requests
 
     def _request(self, origin: Origin, row: int, window: bool, direct: bool) -> None:
         wanted = origin.part(row)
@@ -291,8 +297,8 @@ class Tiers:
         if sum(part.location.length for part in before) < _LONG_WAY:
             before = []
         # The first span is the one with the chunk. Others lie beyond a stretch that is here already.
-        self.fetcher.fetch(origin, gather([wanted, *parts[len(before) :]])[:1], Why.DEMAND, direct)
-        self.fetcher.fetch(origin, gather(before)[-1:], Why.GUESS, direct)
+        self.fetcher.fetch(origin, gather([wanted, *parts[len(before) :]])[:1], Priority.DEMAND, direct)
+        self.fetcher.fetch(origin, gather(before)[-1:], Priority.GUESS, direct)
         if window:
             origin.missed(row)
 

@@ -4,7 +4,7 @@ import stat
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from indexer.index import Index
+from indexer.format.index import Index
 
 
 class Change(NamedTuple):

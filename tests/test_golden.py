@@ -11,13 +11,14 @@ import pytest
 import zstandard
 from blake3 import blake3
 
-from cache_tiers.layout import LOCATIONS
+from cache_tiers.locations import LOCATIONS
 from cache_tiers.stores.directory import DirectoryStore
-from indexer import chains, checkpoints, hooks, layers, marks, names, profiles
-from indexer.documents import EROFS, load_index
-from indexer.gc import collect
-from indexer.index import INDEX
-from indexer.pipeline import index_source
+from indexer.format import chains, checkpoints, hooks, layers, names, profiles
+from indexer.format.index import INDEX
+from indexer.format.metadata import EROFS, load_index
+from indexer.gc import marks
+from indexer.gc.collect import collect
+from indexer.ingest.pipeline import index_source
 from indexer.sources.opener import SourceOptions, open_source
 from tests.support.care import age, keys, problems
 

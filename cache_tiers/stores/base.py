@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cache_tiers.errors import Error, NotFound, Unavailable
 
+PIECE = 256 << 10
 _PART = r"(?!\.\.?(?:/|\Z))[^/\x00-\x1f]+"
 _KEY = re.compile(rf"{_PART}(?:/{_PART})*")
 
@@ -65,7 +66,7 @@ class Unreachable(Unavailable):
 
 def piece_size(length: int | None) -> int:
     """A short range is handed on in small pieces, as a reader waits for its first. A long one saves calls."""
-    return 2 << 20 if length and length > 8 << 20 else 256 << 10
+    return 2 << 20 if length and length > 8 << 20 else PIECE
 
 
 def check_key(key: str) -> str:

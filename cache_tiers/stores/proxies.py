@@ -14,7 +14,8 @@ class Proxies:
     """The environment as it was when this was made."""
 
     def __init__(self) -> None:
-        self._proxies = {scheme: proxy for scheme in _PORTS if (proxy := _variable(f"{scheme}_proxy"))}
+        fallback = _variable("all_proxy")  # Go ignores it, but casfs has always read it.
+        self._proxies = {scheme: proxy for scheme in _PORTS if (proxy := _variable(f"{scheme}_proxy") or fallback)}
         self._exempt = [entry.strip() for entry in _variable("no_proxy").lower().split(",")]
         self._is_direct = functools.lru_cache(256)(self._is_exempt)
 

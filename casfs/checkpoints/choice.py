@@ -4,7 +4,7 @@ from cache_tiers.errors import NotFound
 from casfs.checkpoints.machine import describe_machine
 from casfs.checkpoints.matching import launch_differences, machine_differences
 from casfs.containers.runtimes import Runtime
-from indexer.checkpoints import Checkpoint, Launch
+from indexer.format.checkpoints import Checkpoint, Launch
 
 
 def choose(catalog: list[Checkpoint], launch: Launch, runtime: Runtime) -> Checkpoint:

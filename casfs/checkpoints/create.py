@@ -14,7 +14,7 @@ import msgspec
 
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Error, Unavailable, Unsupported
-from cache_tiers.layout import Locations, pack_u32
+from cache_tiers.locations import Locations, pack_u32
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
@@ -24,17 +24,25 @@ from casfs.checkpoints.matching import describe_launch
 from casfs.checkpoints.ports import Address, Ports
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.save import Recipe, save
-from casfs.client import Client, ContainerRoot
 from casfs.containers.container import CHECKPOINTING, RESTORED, Container
 from casfs.containers.images import Images, mounted_images
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import ImageVolume, Request
 from casfs.containers.runtimes import Runtime, find_runtime
-from indexer import marks, profiles
-from indexer.checkpoints import Checkpoint, catalog_key, checkpoints_of, profile_key, publish_checkpoint, record_key
-from indexer.documents import image_key, load_index, load_locations
-from indexer.pipeline import Stored, store_image
-from indexer.profile_reads import Read, chunk_rows, compact, content_rows
+from casfs.control.client import Client, ContainerRoot
+from indexer.format import profiles
+from indexer.format.checkpoints import (
+    Checkpoint,
+    catalog_key,
+    checkpoints_of,
+    profile_key,
+    publish_checkpoint,
+    record_key,
+)
+from indexer.format.metadata import image_key, load_index, load_locations
+from indexer.format.profile_reads import Read, chunk_rows, compact, content_rows
+from indexer.gc import marks
+from indexer.ingest.pipeline import Stored, store_image
 from indexer.sources.folder import folder_source
 
 _QUIET_SECONDS = 2.0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cache_tiers.errors import NotFound, Unsupported
 from casfs.containers.runtimes import Runtime
-from indexer.checkpoints import Machine
+from indexer.format.checkpoints import Machine
 
 _NVIDIA = Path("/proc/driver/nvidia")
 

@@ -4,7 +4,7 @@ from cache_tiers.digest import Digest, format_digest, parse_digest
 from casfs.containers.images import Images
 from casfs.containers.process import Process
 from casfs.containers.request import Request
-from indexer.checkpoints import Launch, Machine
+from indexer.format.checkpoints import Launch, Machine
 
 _IMAGE = "image@"
 """Begins the source of a volume that is an image. No path of a host does, so a node without --mount matches none."""

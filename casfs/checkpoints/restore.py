@@ -9,10 +9,10 @@ from cache_tiers.errors import Error
 from casfs.checkpoints.layer import apply_layer
 from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.ports import Ports
-from casfs.client import Client, ContainerRoot
 from casfs.containers.container import Container
 from casfs.containers.streams import Streams
-from indexer.checkpoints import Checkpoint
+from casfs.control.client import Client, ContainerRoot
+from indexer.format.checkpoints import Checkpoint
 
 MEMORY = "memory"
 LAYER = "layer"

@@ -9,13 +9,13 @@ from casfs.checkpoints.choice import choose
 from casfs.checkpoints.matching import describe_launch
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.sockets import spell
-from casfs.client import Client
 from casfs.containers.container import Container
 from casfs.containers.images import Images
 from casfs.containers.process import plan_process
 from casfs.containers.request import Request
 from casfs.containers.runtimes import Runtime
-from indexer.checkpoints import Checkpoint, decode_catalog
+from casfs.control.client import Client
+from indexer.format.checkpoints import Checkpoint, decode_catalog
 
 
 class RestoreFailed(Error):

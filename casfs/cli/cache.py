@@ -10,7 +10,7 @@ import click
 
 from casfs.cli.options import Size, cache_dir_option, json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, size, warn
-from casfs.client import Client
+from casfs.control.client import Client
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import click
 
 from cache_tiers.errors import Damaged, Denied, NotFound, Unavailable, Unsupported
 from cache_tiers.stores.base import NoStore
-from casfs.client import NoDaemon
+from casfs.control.client import NoDaemon
 
 # The first that fits.
 _CAUSES: dict[type[Exception], str] = {

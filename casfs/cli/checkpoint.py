@@ -20,10 +20,10 @@ from casfs.checkpoints.sockets import spell
 from casfs.cli.options import Duration, json_option, store_option
 from casfs.cli.output import print_json, print_table, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
-from casfs.client import Client
 from casfs.containers.request import Request, container_path
-from indexer import checkpoints, names
-from indexer.checkpoints import Checkpoint
+from casfs.control.client import Client
+from indexer.format import checkpoints, names
+from indexer.format.checkpoints import Checkpoint
 
 
 @click.group()

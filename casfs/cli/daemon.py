@@ -19,7 +19,7 @@ from casfs import settings
 from casfs.cache_layout import CacheLayout
 from casfs.cli.options import Duration, Size, cache_dir_option, store_option
 from casfs.cli.output import complain
-from casfs.client import Client, NoDaemon
+from casfs.control.client import Client, NoDaemon
 from casfs.daemon.config import Config
 from casfs.snapshotter import DEFAULT_ROOT
 

@@ -11,7 +11,7 @@ import msgspec
 
 from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import Damaged, NotFound, Unsupported
-from cache_tiers.layout import view_u32
+from cache_tiers.locations import view_u32
 from cache_tiers.stores.base import NoStore, Store
 from cache_tiers.stores.opener import open_store
 from casfs import settings
@@ -19,11 +19,11 @@ from casfs.cli.listing import entry_lines, entry_records, json_text, moment
 from casfs.cli.options import json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, size, warn
 from casfs.containers.process import Defaults, read_defaults
-from indexer import names
 from indexer.diff import changes, new_rows
-from indexer.documents import image_key, load_index, load_locations
-from indexer.index import Index
-from indexer.profiles import Profile, load_profile
+from indexer.format import names
+from indexer.format.index import Index
+from indexer.format.metadata import image_key, load_index, load_locations
+from indexer.format.profiles import Profile, load_profile
 
 platform_option = click.option("--platform", metavar="OS/ARCH", help="Default: this machine's, or the only one.")
 

@@ -62,8 +62,8 @@ def index(
     gc.set_threshold(100_000, 50, 100)
     from cache_tiers.stores.opener import open_store
     from casfs.cli.index_progress import choose_progress
-    from indexer.names import check_nameable, parse_image
-    from indexer.pipeline import index_source
+    from indexer.format.names import check_nameable, parse_image
+    from indexer.ingest.pipeline import index_source
     from indexer.sources.opener import SourceOptions, open_source
 
     ref = None if image is None else parse_image(image)
@@ -108,6 +108,6 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 def _main_digest(platforms: dict[str, str]) -> str:
     """This machine's image if there is one, or else the first."""
-    from indexer.platforms import choose, this_platform
+    from indexer.format.platforms import choose, this_platform
 
     return platforms[choose(this_platform(), platforms) or next(iter(platforms))]

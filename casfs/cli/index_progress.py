@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import click
 
 from casfs.cli.output import printable, size
+from indexer.ingest.summary import Progress
 from indexer.sources.base import Advance, Layer
-from indexer.summary import Progress
 
 _LOG_INTERVAL = 10.0
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cache_tiers.digest import format_digest
 from casfs.cli.output import printable
-from indexer.index import Index
+from indexer.format.index import Index
 
 _TYPES = {
     stat.S_IFREG: "file",

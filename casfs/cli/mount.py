@@ -8,7 +8,7 @@ import click
 from cache_tiers.errors import Error
 from casfs.cli.options import cache_dir_option, json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, warn
-from casfs.client import OTHER_NAMESPACE, Client, NoDaemon
+from casfs.control.client import OTHER_NAMESPACE, Client, NoDaemon
 
 _FIELDS = ("image", "digest", "target", "mode", "writable", "purpose")
 
@@ -72,7 +72,7 @@ def mount(
 @cache_dir_option
 def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
     """Unmount DIR. A container that has it goes on reading. A writable layer is kept, unless --discard."""
-    from casfs.mounts import syscalls
+    from casfs import syscalls
 
     target = _target(directory)
     client = Client(cache_dir, start=cache_dir.exists())

@@ -11,12 +11,12 @@ from cache_tiers.errors import Error
 from casfs.cli.options import Duration, json_option
 from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
-from casfs.client import Client
 from casfs.containers.container import Container
 from casfs.containers.images import Images, mounted_images
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import Request
 from casfs.containers.runtimes import find_runtime
+from casfs.control.client import Client
 
 
 @click.command(cls=ContainerCommand)

@@ -15,10 +15,10 @@ import click
 from cache_tiers.errors import Error
 from casfs.cli.options import cache_dir_option, store_option
 from casfs.cli.output import complain, warn
-from casfs.client import Client
 from casfs.containers.images import Images, mounted_images, pin
 from casfs.containers.request import ImageVolume, Request, container_path, parse_env, parse_mounts, parse_volumes
 from casfs.containers.runtimes import RUNTIMES, Runtime, find_runtime
+from casfs.control.client import Client
 
 
 class ContainerCommand(click.Command):

@@ -12,7 +12,7 @@ import click
 from cache_tiers.errors import Unavailable, Unsupported
 from casfs.cli.options import cache_dir_option, json_option
 from casfs.cli.output import print_json, warn
-from casfs.client import Client, NoDaemon
+from casfs.control.client import Client, NoDaemon
 
 if TYPE_CHECKING:
     from rich.console import Group

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from casfs.client import Client, ContainerRoot
 from casfs.containers.request import ImageVolume, Volume
+from casfs.control.client import Client, ContainerRoot
 
 
 class Images(NamedTuple):

@@ -7,21 +7,21 @@ from typing import Any
 
 import trio
 
-from cache_tiers import disk_care
 from cache_tiers.digest import format_digest
-from cache_tiers.disk import KEPT_SHARE
+from cache_tiers.disk import recovery
+from cache_tiers.disk.tier import KEPT_SHARE
 from cache_tiers.errors import Error, NotFound
-from cache_tiers.flights import Why
-from cache_tiers.layout import view_u32
+from cache_tiers.fetch.requests import Priority
+from cache_tiers.locations import view_u32
 from casfs.mounts.mounts import Mounts
-from casfs.node import warming
 from casfs.node.image import Image
 from casfs.node.node import Node
 from casfs.node.pins import Pin
-from casfs.node.prefetch import large_files, plan_of
+from casfs.prefetch import warming
+from casfs.prefetch.profile import large_files, plan_of
 from casfs.tasks import Progress, blocking
-from indexer.checkpoints import decode_catalog
-from indexer.names import parse_image
+from indexer.format.checkpoints import decode_catalog
+from indexer.format.names import parse_image
 
 
 class Caching:
@@ -31,27 +31,27 @@ class Caching:
 
     async def warm(self, store: str, image: str, everything: bool, pin: bool, progress: Progress) -> dict[str, Any]:
         node, name, erofs = self._node, str(parse_image(image)), self._mounts.privileged
-        found = await node.lookup.by_name(store, image, erofs=erofs, checkpoints=True)
+        found = await node.resolver.by_name(store, image, erofs=erofs, checkpoints=True)
         with contextlib.ExitStack() as held:
-            opened = held.enter_context(node.library.releasing(found.image))
+            opened = held.enter_context(node.open_images.releasing(found.image))
             plans = [plan_of(opened.profile)]
             saved = []
             for checkpoint in decode_catalog(found.checkpoints, opened.index.digest) if found.checkpoints else []:
-                other = await node.lookup.by_name(store, f"checkpoint@{checkpoint.files.hex()}", erofs=erofs)
-                saved.append(held.enter_context(node.library.releasing(other.image)))
-                plans.append(plan_of(await node.lookup.checkpoint_profile(opened, checkpoint.id)))
+                other = await node.resolver.by_name(store, f"checkpoint@{checkpoint.files.hex()}", erofs=erofs)
+                saved.append(held.enter_context(node.open_images.releasing(other.image)))
+                plans.append(plan_of(await node.resolver.checkpoint_profile(opened, checkpoint.id)))
             images = [opened, *saved]
             before = sum(each.origin.fetched for each in images)
             if pin:
                 size = await blocking(lambda: sum(_space(each, everything or each is not opened) for each in images))
                 self._check_room(opened.store_url, name, size)
             if everything:
-                found.warnings += await warming.warm_all(opened, Why.WARM, progress)
+                found.warnings += await warming.warm_all(opened, Priority.WARM, progress)
             else:
                 for plan in plans:
                     await warming.warm_plan(opened, plan, progress)
             for other_image in saved:
-                found.warnings += await warming.warm_all(other_image, Why.WARM, progress)
+                found.warnings += await warming.warm_all(other_image, Priority.WARM, progress)
             if not (everything or opened.profile or saved):
                 found.warnings.append(f"{name} has no profile, so only its index was fetched: add --all, or record one")
             if pin:
@@ -62,21 +62,21 @@ class Caching:
 
     async def unpin(self, store: str, image: str) -> None:
         name = str(parse_image(image))
-        if not self._node.pins.remove((await self._node.library.store(store)).url, name):
+        if not self._node.pins.remove((await self._node.open_images.store(store)).url, name):
             raise NotFound(f"{name} from the store {store} is not pinned: see `casfs cache ls`")
 
     async def cache_list(self) -> dict[str, Any]:
-        node, library = self._node, self._node.library
-        names = {(each.store_url, each.index.digest): [each.name] for each in library.images.values()}
+        node, open_images = self._node, self._node.open_images
+        names = {(each.store_url, each.index.digest): [each.name] for each in open_images.images.values()}
         for alias in await blocking(node.catalogue.aliases):
             names.setdefault((alias.store, alias.digest), []).append(alias.name)
         images = []
         for (url, digest), known_as in names.items():
-            store = await library.store(url)
-            if (url, digest) in library.images or library.documents(store, digest).are_here():
+            store = await open_images.store(url)
+            if (url, digest) in open_images.images or open_images.documents(store, digest).are_here():
                 with (
                     contextlib.suppress(Error),
-                    library.releasing(await library.acquire(store, digest, known_as[0])) as image,
+                    open_images.releasing(await open_images.acquire(store, digest, known_as[0])) as image,
                 ):
                     images.append(await self._describe(image) | {"names": sorted(set(known_as))})
         layers = self._mounts.mounter.layers
@@ -100,7 +100,9 @@ class Caching:
         await self._mounts.forget_unused()
         # An image stays open for a moment after its last mount has gone.
         with trio.move_on_after(10):
-            while any(image.tasks and not self._mounts.of_image(image) for image in self._node.library.images.values()):
+            while any(
+                image.tasks and not self._mounts.of_image(image) for image in self._node.open_images.images.values()
+            ):
                 await trio.sleep(0.05)
         self._node.opens.drain()
         before = disk.used
@@ -117,7 +119,7 @@ class Caching:
                 trio.from_thread.run(progress, done, total, trio_token=token)
 
         token = trio.lowlevel.current_trio_token()
-        checked, damaged = await blocking(disk_care.verify, self._node.disk, advance)
+        checked, damaged = await blocking(recovery.verify, self._node.disk, advance)
         self._node.counters.errors["damaged"] += len(damaged)
         files = [key for key in damaged if isinstance(key, bytes)]
         remount = [

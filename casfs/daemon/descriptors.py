@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 
 from cache_tiers.errors import Error
-from casfs import protocol
+from casfs import syscalls
 from casfs.cache_layout import CacheLayout
+from casfs.control import protocol
 from casfs.daemon import systemd
 from casfs.daemon.config import Held
 from casfs.fuse import device
-from casfs.mounts import syscalls
 
 LARGE = "-large"
 """Ends the name under which systemd keeps the second FUSE connection."""

@@ -18,8 +18,8 @@ from casfs.node.image import Image
 from casfs.node.node import Node
 from casfs.snapshotter.node import Outcome
 from casfs.tasks import blocking
-from indexer import chains
-from indexer.chains import Chain
+from indexer.format import chains
+from indexer.format.chains import Chain
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -75,15 +75,15 @@ class SnapshotImages:
         return trio.from_thread.run(function, *args, trio_token=self._token)
 
     async def _store(self) -> Store:
-        return await self._node.library.store(self._store_url)
+        return await self._node.open_images.store(self._store_url)
 
     async def _find(self, chain_id: str) -> bool:
         store = await self._store()
         self._lookups.add(answered := trio.Event())
         try:
-            chain = await self._node.lookup.find_chain(store, chain_id)
+            chain = await self._node.resolver.find_chain(store, chain_id)
         except Error:
-            if await self._node.lookup.known(store, chain_id):
+            if await self._node.resolver.known(store, chain_id):
                 return True
             raise
         finally:
@@ -106,7 +106,7 @@ class SnapshotImages:
             return
         self._tops.remove(chain_id)
         try:
-            with self._node.library.releasing(await self._open(store, chain_id, chain)):
+            with self._node.open_images.releasing(await self._open(store, chain_id, chain)):
                 await trio.sleep(_LINGER)
         except (Error, OSError) as error:
             log.warning("cannot prefetch an image", chain=chain_id, error=str(error))
@@ -115,12 +115,12 @@ class SnapshotImages:
 
     async def _open(self, store: Store, chain_id: str, chain: Chain | None = None) -> Image:
         async with self._mounts.locked(chain_id):
-            image = next((each for each in self._node.library.images.values() if each.chain == chain_id), None)
+            image = next((each for each in self._node.open_images.images.values() if each.chain == chain_id), None)
             if image and image.store_url == store.url:
                 image.users += 1
             else:
-                image = (await self._node.lookup.by_chain(store, chain_id, chain)).image
-                self._node.holdings.kept_documents |= {image.index.digest.hex()}
+                image = (await self._node.resolver.by_chain(store, chain_id, chain)).image
+                self._node.retention.kept_documents |= {image.index.digest.hex()}
         self._node.prefetch(image)
         return image
 
@@ -129,7 +129,7 @@ class SnapshotImages:
         path = mounts.table.directory(mount_id) / "root"
         async with mounts.locked(mount_id):
             if mount_id not in mounts.live:
-                with self._node.library.releasing(await self._open(await self._store(), chain_id)) as image:
+                with self._node.open_images.releasing(await self._open(await self._store(), chain_id)) as image:
                     record = MountRecord(
                         mount_id,
                         "snapshot",
@@ -148,12 +148,15 @@ class SnapshotImages:
         url, find = (await self._store()).url, self._node.catalogue.find
         async with self._mounts.locked("kept documents"):
             digests = await blocking(lambda: [find(url, chain_id) for chain_id in self._kept])
-            self._node.holdings.kept_documents = frozenset(digest.hex() for digest in digests if digest)
+            self._node.retention.kept_documents = frozenset(digest.hex() for digest in digests if digest)
         self._node.disk.reconsider()
 
     async def _usage(self, chain_id: str) -> tuple[int, int]:
-        store, library = await self._store(), self._node.library
-        if digest := await self._node.lookup.known(store, chain_id):
-            with contextlib.suppress(Error), library.releasing(await library.acquire(store, digest, chain_id)) as image:
+        store, open_images = await self._store(), self._node.open_images
+        if digest := await self._node.resolver.known(store, chain_id):
+            with (
+                contextlib.suppress(Error),
+                open_images.releasing(await open_images.acquire(store, digest, chain_id)) as image,
+            ):
                 return await blocking(image.footprint)
         return 0, 0

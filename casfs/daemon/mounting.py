@@ -13,8 +13,8 @@ from casfs.mounts.layers import WritableLayer, remove_tree
 from casfs.mounts.mounter import check_target
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
-from casfs.node.lookup import Found
 from casfs.node.node import Node
+from casfs.node.resolve import Found
 from casfs.tasks import blocking
 
 
@@ -50,8 +50,8 @@ class Mounting:
                 await self._make_way(path)
             await blocking(mounts.mounter.make_room)
             erofs = mounts.privileged and mode != "fuse" and not record
-            found = await self._node.lookup.by_name(store, image, erofs=erofs, checkpoints=checkpoints)
-            with self._node.library.releasing(found.image) as opened:
+            found = await self._node.resolver.by_name(store, image, erofs=erofs, checkpoints=checkpoints)
+            with self._node.open_images.releasing(found.image) as opened:
                 opened.name = label or opened.name
                 if prefetch and not found.checkpoints:
                     self._node.prefetch(opened)

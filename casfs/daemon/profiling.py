@@ -4,16 +4,16 @@ import os
 from typing import Any
 
 from cache_tiers.digest import format_digest, parse_digest
-from cache_tiers.layout import view_u32
+from cache_tiers.locations import view_u32
 from cache_tiers.stores.opener import open_store
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Node
-from casfs.node.prefetch import plan_of, plan_of_reads
+from casfs.prefetch.profile import plan_of, plan_of_reads
 from casfs.tasks import blocking
-from indexer import profiles
-from indexer.documents import load_locations
-from indexer.names import parse_image
-from indexer.profile_reads import Read, compact
+from indexer.format import profiles
+from indexer.format.metadata import load_locations
+from indexer.format.names import parse_image
+from indexer.format.profile_reads import Read, compact
 
 Reads = list[tuple[str, int, int]]
 
@@ -35,14 +35,14 @@ class Profiling:
     async def publish_profile(
         self, store: str, digest: str, name: str | None, command: list[str], reads: Reads, replace: bool = False
     ) -> dict[str, Any]:
-        library = self._node.library
+        open_images = self._node.open_images
 
         def publish() -> dict[str, Any]:
             patient = open_store(store)
             locations = load_locations(patient, index)
             profile, added = profiles.publish(patient, index, locations, _parse(reads), command, replace=replace)
             if name:
-                profiles.bequeath(patient, parse_image(name).name, index)
+                profiles.set_lineage(patient, parse_image(name).name, index)
             return {
                 "digest": format_digest(index.digest),
                 "commands": profile.commands,
@@ -52,22 +52,22 @@ class Profiling:
                 "bytes_added": added,
             }
 
-        with library.releasing(
-            await library.acquire(await library.store(store), parse_digest(digest), digest)
+        with open_images.releasing(
+            await open_images.acquire(await open_images.store(store), parse_digest(digest), digest)
         ) as image:
             index = image.index
             return await blocking(publish)
 
     async def prefetch(self, store: str, image: str, reads: Reads | None = None, checkpoint: str | None = None) -> None:
         """Start fetching these reads, or what a restore of the checkpoint reads, or else the image's profile."""
-        library = self._node.library
-        key = (await library.store(store)).url, parse_image(image).digest or b""
-        if opened := library.images.get(key):
+        open_images = self._node.open_images
+        key = (await open_images.store(store)).url, parse_image(image).digest or b""
+        if opened := open_images.images.get(key):
             opened.users += 1
         else:
-            opened = (await self._node.lookup.by_name(store, image)).image
-        with library.releasing(opened):
+            opened = (await self._node.resolver.by_name(store, image)).image
+        with open_images.releasing(opened):
             plan = None if reads is None else await blocking(plan_of_reads, opened, _parse(reads))
-            if checkpoint and (profile := await self._node.lookup.checkpoint_profile(opened, checkpoint)):
+            if checkpoint and (profile := await self._node.resolver.checkpoint_profile(opened, checkpoint)):
                 plan = plan_of(profile)
             self._node.prefetch(opened, plan)

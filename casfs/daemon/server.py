@@ -16,16 +16,16 @@ from typing import NoReturn
 import structlog
 import trio
 
-from cache_tiers import disk_care
+from cache_tiers.disk import recovery
 from cache_tiers.errors import Error
 from cache_tiers.stores.opener import preload
 from casfs import __version__
 from casfs.cache_layout import CacheLayout
-from casfs.daemon import control, descriptors, holder
+from casfs.control import server as control
+from casfs.daemon import descriptors, holder
 from casfs.daemon.caching import Caching
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
 from casfs.daemon.lazy_images import SnapshotImages
-from casfs.daemon.logs import configure_logs, keep_short
 from casfs.daemon.mounting import Mounting
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
@@ -34,6 +34,7 @@ from casfs.fuse.session import Session
 from casfs.fuse.slots import Slots, Top
 from casfs.fuse.splicing import SplicingSession
 from casfs.fuse.stride import Stride
+from casfs.logs import configure_logs, keep_short
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Node
 from casfs.tasks import blocking
@@ -63,7 +64,7 @@ class Server:
         gc.freeze()
         gc.enable()
         await self._nursery.start(self._obey_signals)
-        await node.take_stock()
+        await node.load_cache()
         await mounts.clear(stale)
         reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None)
         self._nursery.start_soon(mounts.tend)
@@ -159,7 +160,7 @@ class Server:
         with trio.move_on_after(2):
             await blocking(self._services.close)
         with trio.move_on_after(2):
-            await blocking(disk_care.save_recency, self._node.disk)
+            await blocking(recovery.save_recency, self._node.disk)
 
     async def _hand_over(self) -> None:
         await self._stop_services()

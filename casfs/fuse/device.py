@@ -12,7 +12,7 @@ import subprocess
 from pathlib import Path
 
 from cache_tiers.errors import Error
-from casfs.mounts import syscalls
+from casfs import syscalls
 
 IN_HEADER = struct.Struct("<IIQQIIII")
 OUT_HEADER = struct.Struct("<IiQ")

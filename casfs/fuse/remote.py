@@ -8,13 +8,13 @@ import trio
 from pyfuse3 import ROOT_INODE
 
 from cache_tiers.errors import Unavailable
-from casfs import protocol
-from casfs.daemon.frames import receive_frame
-from casfs.daemon.logs import configure_logs
+from casfs.control import protocol
+from casfs.control.frames import receive_frame
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.session import Session
 from casfs.fuse.views import TreeView
-from indexer.index import Index
+from casfs.logs import configure_logs
+from indexer.format.index import Index
 
 _IDLE_CONNECTIONS = 16
 

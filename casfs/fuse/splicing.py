@@ -18,7 +18,7 @@ import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT
 
 from cache_tiers.counters import Counters
-from cache_tiers.partial import Slice
+from cache_tiers.disk.partial import Slice
 from casfs.fuse import device
 from casfs.fuse.device import IN_HEADER, OUT_HEADER
 from casfs.fuse.handlers import Handlers

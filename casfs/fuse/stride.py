@@ -10,8 +10,8 @@ from pathlib import Path
 
 import structlog
 
-from cache_tiers.readahead import DATA_READ_AROUND
-from casfs.mounts import syscalls
+from cache_tiers.fetch.readahead import DATA_READ_AROUND
+from casfs import syscalls
 
 _DEFAULT = 128 << 10
 

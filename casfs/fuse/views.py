@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Iterator
 
 import pyfuse3
 
-from cache_tiers.partial import Slice
-from indexer.index import ROOT, Index
+from cache_tiers.disk.partial import Slice
+from indexer.format.index import ROOT, Index
 
 Reader = Callable[[int, int, int], Awaitable[bytes | bytearray | Slice]]
 """Takes a content's row, an offset and a length."""

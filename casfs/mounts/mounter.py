@@ -5,12 +5,13 @@ import errno
 import os
 from pathlib import Path
 
+from cache_tiers.disk.eviction import Need
 from cache_tiers.errors import Error, Unsupported
-from cache_tiers.ledger import Need
+from casfs import syscalls
 from casfs.cache_layout import CacheLayout
 from casfs.fuse import worker
 from casfs.fuse.slots import Slots
-from casfs.mounts import stacks, syscalls
+from casfs.mounts import stacks
 from casfs.mounts.layers import WritableLayers
 from casfs.mounts.support import NEEDS_ROOT
 from casfs.mounts.table import MountRecord, MountTable
@@ -86,7 +87,9 @@ class Mounter:
     async def _stack(self, record: MountRecord, image: Image, mode: str) -> None:
         directory = self.table.directory(record.id)
         if self._slots is None:
-            index = self._node.disk.path(self._node.library.documents(image.origin.store, record.digest).name("index"))
+            index = self._node.disk.path(
+                self._node.open_images.documents(image.origin.store, record.digest).name("index")
+            )
             await blocking(worker.start, self._layout.root, record.id, index, record.digest.hex(), record.path)
             return
         flags = stacks.UNTRUSTED if record.purpose == "mount" else 0
@@ -95,7 +98,7 @@ class Mounter:
             if path.parent == directory:
                 path.mkdir(exist_ok=True)
         if record.mode == "kernel":
-            erofs = await self._node.library.erofs_path(image)
+            erofs = await self._node.open_images.erofs_path(image)
             tops = [self._slots.large, self._slots.main] if image.data_files else [self._slots.main]
             data = [self._node.disk.files, *(top.path(record.slot, "files") for top in tops if top)]
             try:

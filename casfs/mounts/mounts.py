@@ -12,17 +12,17 @@ import structlog
 import trio
 
 from cache_tiers.errors import Error, NotFound
+from casfs import syscalls
 from casfs.cache_layout import CacheLayout, boot_id
 from casfs.fuse.slots import Slots, root_inode
 from casfs.fuse.views import FilesView, TreeView
-from casfs.mounts import syscalls
 from casfs.mounts.mounter import Mounter
 from casfs.mounts.recording import Recording
 from casfs.mounts.table import MountRecord
 from casfs.node.image import Image
-from casfs.node.library import set_profile
 from casfs.node.node import Node
-from casfs.node.scans import Scan
+from casfs.node.open_images import set_profile
+from casfs.prefetch.scans import Scan
 from casfs.tasks import blocking
 
 T = TypeVar("T")
@@ -214,25 +214,25 @@ class Mounts:
                 await self._reopen(mount)
 
     async def _is_here(self, record: MountRecord) -> bool:
-        library = self._node.library
+        open_images = self._node.open_images
         try:
-            store = await library.store(record.store)
+            store = await open_images.store(record.store)
         except Error:
             return False
-        return library.documents(store, record.digest).are_here()
+        return open_images.documents(store, record.digest).are_here()
 
     async def _reopen(self, mount: Mount) -> None:
-        record, library = mount.record, self._node.library
+        record, open_images = mount.record, self._node.open_images
         try:
-            store = await library.store(record.store)
-            image = await library.acquire(store, record.digest, record.name)
+            store = await open_images.store(record.store)
+            image = await open_images.acquire(store, record.digest, record.name)
         except Error as error:
             log.error("cannot serve a mount yet", image=record.name, target=str(record.path), error=str(error))
             return
         if self.live.get(record.id) is not mount:
-            return library.release(image)
+            return open_images.release(image)
         image.chain = record.chain or image.chain
-        set_profile(image, library.documents(store, record.digest).copy_of("profile"))
+        set_profile(image, open_images.documents(store, record.digest).copy_of("profile"))
         self._attach(mount, image)
 
     def _attach(self, mount: Mount, image: Image) -> None:
@@ -288,7 +288,7 @@ class Mounts:
         if image:
             if not self.of_image(image):
                 self._node.unmounted(image)
-            self._node.library.release(image)
+            self._node.open_images.release(image)
         await blocking(self.table.remove, record.id)
         if self._slots and last:
             self._node.in_background(self._slots.free_pages, record.slot)

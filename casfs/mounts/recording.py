@@ -4,8 +4,8 @@ import os
 import struct
 from pathlib import Path
 
-from indexer.index import Index
-from indexer.profile_reads import Read
+from indexer.format.index import Index
+from indexer.format.profile_reads import Read
 
 _READ = struct.Struct("<IQI")
 

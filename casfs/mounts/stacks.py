@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 
 from cache_tiers.errors import Error, Unsupported
-from casfs.mounts import syscalls
-from casfs.mounts.syscalls import BIND, NODEV, NOSUID, RDONLY, REMOUNT, SOURCE
+from casfs import syscalls
+from casfs.syscalls import BIND, NODEV, NOSUID, RDONLY, REMOUNT, SOURCE
 
 UNTRUSTED = NOSUID | NODEV
 

@@ -36,9 +36,10 @@ def kernel_mode_obstacle(scratch_dir: Path) -> str | None:
     import tempfile
 
     from cache_tiers.packs import Location
-    from casfs.mounts import stacks, syscalls
-    from indexer.build import build_image
-    from indexer.documents import EROFS
+    from casfs import syscalls
+    from casfs.mounts import stacks
+    from indexer.build.image import build_image
+    from indexer.format.metadata import EROFS
 
     nowhere: dict[bytes, Location] = {}
     built = build_image(

@@ -18,7 +18,7 @@ import msgspec
 import structlog
 
 from cache_tiers.digest import Digest, digest_of
-from cache_tiers.disk import Disk
+from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged
 from cache_tiers.formats import Format
 from casfs import records

@@ -7,16 +7,16 @@ from collections import Counter
 import cachetools
 import trio
 
-from cache_tiers.flights import Origin, Why
-from cache_tiers.layout import FileContent, Locations
-from cache_tiers.partial import Slice
-from cache_tiers.readahead import CODE, DATA, Readahead
-from cache_tiers.segments import chunk_key
+from cache_tiers.disk.partial import Slice
+from cache_tiers.disk.segments import chunk_key
+from cache_tiers.fetch.readahead import CODE, DATA, Readahead
+from cache_tiers.fetch.requests import Origin, Priority
+from cache_tiers.locations import FileContent, Locations
 from cache_tiers.stores.base import Store
 from cache_tiers.tiers import Tiers
-from indexer.index import INODE, Index, Inode
-from indexer.large_files import LARGE, data_files, shard_sets
-from indexer.profiles import Profile
+from indexer.format.index import INODE, Index, Inode
+from indexer.format.large_files import LARGE, data_files, shard_sets
+from indexer.format.profiles import Profile
 
 _READAHEAD_FROM = 2 << 20
 _REACH = 32 << 20
@@ -143,7 +143,7 @@ class Image:
             if data is None:
                 window = self._wants_window(row, content, place)
                 if not window:
-                    self.tiers.fetch(self.origin, content.rows[place : places.stop], Why.DEMAND)
+                    self.tiers.fetch(self.origin, content.rows[place : places.stop], Priority.DEMAND)
                 ahead = self._fetch_ahead(content, ahead)
                 data = await self.tiers.demand(self.origin, content.rows[place], window, streaming)
             pieces.append(memoryview(data)[max(offset - start, 0) : offset + length - start])
@@ -160,7 +160,7 @@ class Image:
 
     def _wants_window(self, row: int, content: FileContent, place: int) -> bool:
         if row in self.profiled and self._strays < _STRAYS:
-            self._strays += self.index.chunks.digest(content.rows[place]) not in self.tiers.fetcher.flights
+            self._strays += self.index.chunks.digest(content.rows[place]) not in self.tiers.fetcher.requests
             return False
         # In a large data file, one miss says little about the next.
         return row not in self.data_files or row in self.programs
@@ -186,7 +186,7 @@ class Image:
         """Return the bytes of disk and the number of files that the image takes in the cache. Slow."""
         disk, chunks = self.tiers.disk, self.index.chunks
         digests = map(self.index.content_digest, range(self.index.content_count))
-        files = [size for digest in digests if (size := disk.ledger.size(digest) or disk.partial_size(digest))]
+        files = [size for digest in digests if (size := disk.order.size(digest) or disk.partial_size(digest))]
         places = [place for row in range(len(chunks)) if (place := disk.chunks.find(chunks.digest(row)))]
         return sum(files) + sum(length for _, _, length in places), len(files) + len({place[0] for place in places})
 

@@ -8,32 +8,33 @@ from typing import TYPE_CHECKING
 import structlog
 import trio
 
-from cache_tiers import disk_care
 from cache_tiers.counters import Counters
-from cache_tiers.disk import Disk
+from cache_tiers.disk import recovery
+from cache_tiers.disk.eviction import Need
+from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Error, Unavailable
-from cache_tiers.fetcher import Fetcher
-from cache_tiers.flights import Why
-from cache_tiers.ledger import Need
+from cache_tiers.fetch.fetcher import Fetcher
+from cache_tiers.fetch.requests import Priority
 from cache_tiers.memory import Memory
 from cache_tiers.tiers import Tiers
 from casfs.cache_layout import CacheLayout
 from casfs.daemon.config import Config
-from casfs.node import prefetch, warming
 from casfs.node.catalogue import Catalogue
-from casfs.node.guesses import guess_neighbours
 from casfs.node.image import Image
-from casfs.node.library import Holdings, Library
-from casfs.node.lookup import Lookup
+from casfs.node.open_images import OpenImages, RetentionPolicy
 from casfs.node.opens import NativeOpens
-from casfs.node.pages import Push, push_pages
 from casfs.node.pins import Pins
-from casfs.node.weights import fetch_other_shards
-from casfs.node.whole_files import make_whole
+from casfs.node.resolve import Resolver
+from casfs.prefetch import profile as prefetch
+from casfs.prefetch import warming
+from casfs.prefetch.guesses import guess_neighbours
+from casfs.prefetch.pages import Push, push_pages
+from casfs.prefetch.weights import fetch_other_shards
+from casfs.prefetch.whole_files import make_whole
 from casfs.tasks import blocking
 
 if TYPE_CHECKING:
-    from cache_tiers.shared import SharedTier
+    from cache_tiers.shared.tier import SharedTier
 
 # An image counts as started, and the machine as free for chores, after this long without a read.
 _QUIET = 1.0
@@ -48,30 +49,30 @@ log = structlog.get_logger()
 class Node:
     def __init__(self, nursery: trio.Nursery, layout: CacheLayout, config: Config) -> None:
         self.counters = Counters()
-        self.holdings = Holdings()
-        self.disk = Disk(layout.data, config.cache_size, self.holdings, self.counters)
+        self.retention = RetentionPolicy()
+        self.disk = Disk(layout.data, config.cache_size, self.retention, self.counters)
         memory = Memory(config.memory_size)
         fetcher = Fetcher(nursery, memory, self.disk, open_shared(config), self.counters)
         self.tiers = Tiers(memory, self.disk, fetcher, self.counters, config.read_timeout)
-        self.library = Library(self.tiers, self.holdings)
+        self.open_images = OpenImages(self.tiers, self.retention)
         self.catalogue = Catalogue(layout.catalogue, self.disk)
-        self.lookup = Lookup(self.library, self.catalogue)
-        self.pins = Pins(layout.pins, self.library)
-        self.opens = NativeOpens(self.tiers, self.library.images.values())
+        self.resolver = Resolver(self.open_images, self.catalogue)
+        self.pins = Pins(layout.pins, self.open_images)
+        self.opens = NativeOpens(self.tiers, self.open_images.images.values())
         self._nursery = nursery
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
         self._sync_after = 0.5 if config.snapshotter else 5
 
     @property
     def busy(self) -> bool:
-        images = self.library.images.values()
-        fetching = bool(self.tiers.fetcher.flights) or self.tiers.downloader.busy
+        images = self.open_images.images.values()
+        fetching = bool(self.tiers.fetcher.requests) or self.tiers.downloader.busy
         return fetching or any(image.tasks or image.demanded for image in images)
 
-    async def take_stock(self) -> None:
+    async def load_cache(self) -> None:
         """Call once the mounts' images are open, so that nothing of theirs is evicted."""
         await self.pins.restore(from_disk=True)
-        await blocking(disk_care.load, self.disk)
+        await blocking(recovery.load, self.disk)
         self.tiers.loaded.set()
         await blocking(self.disk.evict, self.disk.limit, Need.RUNNING)
         await blocking(self.catalogue.open)
@@ -120,7 +121,7 @@ class Node:
                     await trio.sleep(0.1)
             while True:
                 try:
-                    await warming.warm_all(image, Why.FILL, lambda done, total: trio.lowlevel.checkpoint())
+                    await warming.warm_all(image, Priority.FILL, lambda done, total: trio.lowlevel.checkpoint())
                     return image.mark("filled")
                 except Unavailable:
                     await trio.sleep(5)
@@ -142,7 +143,7 @@ class Node:
             finally:
                 if image.tasks.get(name) is scope:
                     del image.tasks[name]
-                self.library.release(image)
+                self.open_images.release(image)
 
         if name not in image.tasks or image.tasks[name].cancel_called:
             image.users += 1
@@ -181,7 +182,7 @@ class Node:
 
     def _someone_is_starting(self) -> bool:
         now = time.monotonic()
-        young = (image for image in self.library.images.values() if now < image.origin.epoch + _START)
+        young = (image for image in self.open_images.images.values() if now < image.origin.epoch + _START)
         return any(image.pushing or now < image.last_read + _QUIET for image in young)
 
     async def _chores(self) -> None:
@@ -190,7 +191,7 @@ class Node:
         while True:
             await trio.sleep(0.5)
             now = time.monotonic()
-            for image in list(self.library.images.values()):
+            for image in list(self.open_images.images.values()):
                 if now > image.last_read + _QUIET:
                     self._complete_soon(image)
             if generation != self.disk.generation:
@@ -205,13 +206,13 @@ class Node:
                 synced = time.monotonic()
 
     async def flush(self) -> None:
-        await blocking(disk_care.save_recency, self.disk)
-        await blocking(disk_care.sync, self.disk)
+        await blocking(recovery.save_recency, self.disk)
+        await blocking(recovery.sync, self.disk)
 
 
 def open_shared(config: Config) -> "SharedTier | None":
     if not config.shared_cache:
         return None
-    from cache_tiers.shared import SharedTier
+    from cache_tiers.shared.tier import SharedTier
 
     return SharedTier(config.shared_cache)

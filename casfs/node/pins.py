@@ -6,12 +6,12 @@ import msgspec
 import structlog
 
 from cache_tiers.digest import Digest, digest_of
+from cache_tiers.disk.segments import chunk_key
 from cache_tiers.errors import Error
 from cache_tiers.formats import Format
-from cache_tiers.segments import chunk_key
 from casfs import records
 from casfs.node.image import Image
-from casfs.node.library import Library
+from casfs.node.open_images import OpenImages
 
 log = structlog.get_logger()
 
@@ -37,10 +37,10 @@ def _pinned_keys(pin: Pin, image: Image) -> frozenset[int]:
 
 
 class Pins:
-    def __init__(self, directory: Path, library: Library) -> None:
+    def __init__(self, directory: Path, open_images: OpenImages) -> None:
         directory.mkdir(mode=0o700, exist_ok=True)
         self._directory = directory
-        self._library = library
+        self._open_images = open_images
         self.pins = {(pin.store, pin.name): pin for pin in records.load_all(directory.glob("*.pin"), PIN)}
         self._images: dict[tuple[str, str], list[Image]] = {}
 
@@ -48,8 +48,8 @@ class Pins:
         """Hold the pinned images that are not held yet."""
         for pin in [pin for key, pin in self.pins.items() if key not in self._images]:
             try:
-                store = await self._library.store(pin.store)
-                if from_disk and not all(self._library.documents(store, each).are_here() for each in pin.digests):
+                store = await self._open_images.store(pin.store)
+                if from_disk and not all(self._open_images.documents(store, each).are_here() for each in pin.digests):
                     continue
                 await self._hold(pin)
             except Error as error:
@@ -70,17 +70,17 @@ class Pins:
         return self._directory / f"{digest_of(msgspec.msgpack.encode([store, name])).hex()[:32]}.pin"
 
     async def _hold(self, pin: Pin) -> None:
-        store = await self._library.store(pin.store)
+        store = await self._open_images.store(pin.store)
         images: list[Image] = []
         try:
             for digest in pin.digests:
-                images.append(await self._library.acquire(store, digest, pin.name))
+                images.append(await self._open_images.acquire(store, digest, pin.name))
             if self.pins.get((pin.store, pin.name)) is pin:
                 self._replace((pin.store, pin.name), images)
                 images = []
         finally:
             for image in images:
-                self._library.release(image)
+                self._open_images.release(image)
 
     def _replace(self, key: tuple[str, str], images: list[Image]) -> None:
         old, self._images[key] = self._images.get(key, []), images
@@ -90,4 +90,4 @@ class Pins:
             image.pinned_keys = frozenset().union(*(_pinned_keys(pin, image) for pin in pins))
         for image in old:
             image.tiers.disk.reconsider()
-            self._library.release(image)
+            self._open_images.release(image)

@@ -16,8 +16,8 @@ from cache_tiers.stores.base import NoStore, Store
 from cache_tiers.stores.opener import open_store
 from casfs import __version__
 from casfs.cache_layout import CacheLayout
-from casfs.client import Client, NoDaemon
 from casfs.containers.runtimes import RUNTIMES
+from casfs.control.client import Client, NoDaemon
 from casfs.mounts.support import fuse_obstacle, kernel_mode_obstacle
 
 LOW_SPACE = 2 * 10**9

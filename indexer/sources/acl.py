@@ -3,7 +3,7 @@
 import re
 import struct
 
-from indexer.limits import quoted
+from indexer.format.limits import quoted
 
 _VERSION = struct.pack("<I", 2)
 _RULE = struct.Struct("<HHI")

@@ -8,7 +8,7 @@ import msgspec
 import requests
 
 from cache_tiers.errors import Denied
-from indexer import limits
+from indexer.format import limits
 from indexer.sources.challenges import Challenge, parse_challenges
 from indexer.sources.credentials import Credential, find_credential
 from indexer.sources.manifests import parse, read_whole

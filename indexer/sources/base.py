@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from indexer.entries import Entry
+from indexer.format.entries import Entry
 
 Advance = Callable[[int], None]
 """Told how many more of a layer's `size` bytes have been read."""
@@ -37,7 +37,7 @@ class Layer(ABC):
 @dataclass
 class SourceImage:
     platform: str
-    """`os/architecture[/variant]`, or `indexer.platforms.ANY` for a folder."""
+    """`os/architecture[/variant]`, or `indexer.format.platforms.ANY` for a folder."""
     config: bytes
     """The image config's JSON, byte for byte."""
     layers: list[Layer]

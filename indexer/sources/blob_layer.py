@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from cache_tiers.errors import Damaged
-from indexer.entries import Entry
+from indexer.format.entries import Entry
 from indexer.sources.base import Advance, Body, Layer
 from indexer.sources.blocks import Blocks, BlockStream, read_ahead
 from indexer.sources.compression import decompress, peek

@@ -10,7 +10,7 @@ import zstandard
 from isal import igzip, isal_zlib
 
 from cache_tiers.errors import Damaged, Unsupported
-from indexer import limits
+from indexer.format import limits
 from indexer.sources.blocks import BLOCK_SIZE, BlockFile, Blocks, read_blocks
 
 SNIFF_SIZE = 10

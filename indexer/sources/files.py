@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from cache_tiers.errors import Error, NotFound
-from indexer import limits
-from indexer.entries import Kind
+from indexer.format import limits
+from indexer.format.entries import Kind
 from indexer.sources import compression
 from indexer.sources.blocks import Blocks, BlockStream, FileStream, Stream, read_blocks
 from indexer.sources.manifests import read_whole

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cache_tiers.errors import Error, NotFound
-from indexer import limits, platforms
-from indexer.entries import Entry, Kind
+from indexer.format import limits, platforms
+from indexer.format.entries import Entry, Kind
 from indexer.sources.base import Advance, Body, Layer, Source, SourceImage
 from indexer.sources.links import Links
 from indexer.sources.options import Warn

@@ -19,7 +19,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, filter_repo_objects
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from indexer import limits, platforms
+from indexer.format import limits, platforms
 from indexer.sources.base import Source, SourceImage
 from indexer.sources.blocks import Blocks
 from indexer.sources.download import download

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 
 from cache_tiers.errors import Damaged
-from indexer import limits
-from indexer.entries import Entry, Kind
+from indexer.format import limits
+from indexer.format.entries import Entry, Kind
 from indexer.sources.base import Advance, Body, Layer
 from indexer.sources.blocks import Blocks, BlockStream, read_ahead
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from cache_tiers.errors import Damaged, NotFound, Unsupported
-from indexer import limits, platforms
+from indexer.format import limits, platforms
 from indexer.sources.base import Layer, SourceImage
 from indexer.sources.blob_layer import BlobLayer, check_digest
 from indexer.sources.blocks import Blocks

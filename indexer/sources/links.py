@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from cache_tiers.errors import Error
-from indexer import limits
+from indexer.format import limits
 
 
 class Links:

@@ -8,8 +8,8 @@ import msgspec
 
 from cache_tiers import go_json
 from cache_tiers.errors import Damaged, Unsupported
-from indexer import platforms
-from indexer.limits import Limit
+from indexer.format import platforms
+from indexer.format.limits import Limit
 from indexer.sources.blocks import Blocks
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import requests
 
 from cache_tiers.errors import Denied, Error, NotFound, Unavailable
-from indexer import limits
+from indexer.format import limits
 from indexer.sources.auth import Authorizer
 from indexer.sources.base import Source
 from indexer.sources.blob_layer import check_digest

@@ -10,7 +10,7 @@ from typing import NoReturn
 import msgspec
 
 from cache_tiers.errors import Error, NotFound
-from indexer import limits
+from indexer.format import limits
 from indexer.sources import compression
 from indexer.sources.base import Source
 from indexer.sources.blob_layer import BlobLayer, check_digest

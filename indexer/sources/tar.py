@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from cache_tiers.errors import Damaged
-from indexer import limits
-from indexer.entries import Entry, Kind
-from indexer.limits import quoted
+from indexer.format import limits
+from indexer.format.entries import Entry, Kind
+from indexer.format.limits import quoted
 from indexer.sources import acl, sparse
 from indexer.sources.base import Body
 from indexer.sources.blocks import BlockStream, Stream

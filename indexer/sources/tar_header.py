@@ -10,7 +10,7 @@ import struct
 from typing import NamedTuple
 from zlib import adler32
 
-from indexer.limits import quoted
+from indexer.format.limits import quoted
 
 BLOCK = 512
 Records = list[tuple[bytes, bytes]]

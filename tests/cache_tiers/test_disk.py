@@ -5,17 +5,17 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from cache_tiers import disk_care
 from cache_tiers.counters import Counters
 from cache_tiers.digest import digest_of
-from cache_tiers.disk import Disk
+from cache_tiers.disk import recovery
+from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged
 from tests.support.tiers import Needs
 
 
 def opened(root, limit=1_000_000, needs=None):
     disk = Disk(root, limit, needs or Needs(), Counters())
-    disk_care.load(disk)
+    recovery.load(disk)
     return disk
 
 
@@ -69,7 +69,7 @@ def test_contents_and_recency_survive_a_restart(tmp_path):
     os.utime(disk.path(used), (1, 1))
     os.utime(disk.path(old), (2, 2))
     disk.touch(used)
-    disk_care.save_recency(disk)
+    recovery.save_recency(disk)
     again = opened(tmp_path)
     assert again.used == disk.used
     again.evict(again.used - 1)
@@ -79,7 +79,7 @@ def test_contents_and_recency_survive_a_restart(tmp_path):
 def test_after_a_reboot_only_files_that_were_not_synced_are_checked(tmp_path):
     disk = opened(tmp_path)
     synced = add_file(disk, 0)
-    disk_care.sync(disk)
+    recovery.sync(disk)
     sound, torn = add_file(disk, 1), add_file(disk, 2)
     os.truncate(disk.path(torn), 4096)
     (tmp_path / "boot").write_text("an earlier boot")
@@ -110,6 +110,6 @@ def test_verify_removes_what_has_rotted_and_a_cut_segment_is_dropped_at_start(tm
     for key in (disk.chunks.find(chunk)[0], file):
         path = Path(disk.path(key))
         path.write_bytes(path.read_bytes()[:-4] + b"rot!")
-    checked, damaged = disk_care.verify(disk, lambda done, total: None)
+    checked, damaged = recovery.verify(disk, lambda done, total: None)
     assert (checked, len(damaged)) == (3, 2)
     assert (chunk in disk.chunks, disk.has(file), digest_of(text) in disk.chunks) == (False, False, True)

@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 import trio
 
-from cache_tiers import disk_care
-from cache_tiers.connections import FEWEST, FIRST, ConnectionLimit
 from cache_tiers.counters import Counters
 from cache_tiers.digest import digest_of
-from cache_tiers.disk import Block, Disk
-from cache_tiers.flights import Origin, Why
-from cache_tiers.layout import FileContent
-from cache_tiers.partial import Slice
-from cache_tiers.segments import chunk_list
+from cache_tiers.disk import recovery
+from cache_tiers.disk.partial import Slice
+from cache_tiers.disk.segments import chunk_list
+from cache_tiers.disk.tier import Block, Disk
+from cache_tiers.fetch.connections import FEWEST, FIRST, ConnectionLimit
+from cache_tiers.fetch.requests import Origin, Priority
+from cache_tiers.locations import FileContent
 from tests.cache_tiers.test_tiers import CHUNKS, SIZE, Rig, failing, gate, held_by, tail_held_by  # noqa: F401
 from tests.support.tiers import Needs
 
@@ -32,7 +32,7 @@ FILE, DATA = content_of(range(len(CHUNKS)))
 
 
 async def download(rig, content=FILE):
-    await rig.tiers.download(rig.origin, [content], Why.WARM, lambda fetched: trio.lowlevel.checkpoint())
+    await rig.tiers.download(rig.origin, [content], Priority.WARM, lambda fetched: trio.lowlevel.checkpoint())
 
 
 async def read(rig, offset, length, ahead=range(0)):
@@ -86,7 +86,7 @@ async def test_failed_ranges_and_wrong_bytes_are_ridden_out(tmp_path, nursery):
 
 async def test_chunks_in_segments_in_other_files_or_twice_in_this_one_are_not_fetched_again(tmp_path, nursery):
     rig = Rig(tmp_path, nursery)
-    rig.tiers.fetch(rig.origin, [40, 41], Why.WARM)
+    rig.tiers.fetch(rig.origin, [40, 41], Priority.WARM)
     await rig.settle()
     await download(rig, content_of(range(30))[0])
     rig = Rig(tmp_path, nursery)
@@ -122,7 +122,7 @@ async def test_a_file_larger_than_the_cache_streams_through_it(tmp_path, nursery
 
 def test_no_hole_is_ever_read_as_data(tmp_path):
     disk = Disk(tmp_path, 1 << 30, Needs(), Counters())
-    disk_care.load(disk)
+    recovery.load(disk)
     file, stop, dice, served = disk.open_partial(FILE), threading.Event(), random.Random(0), 0
 
     def churn():

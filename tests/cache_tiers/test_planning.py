@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cache_tiers.digest import digest_of
+from cache_tiers.disk.eviction import EvictionOrder, Need
 from cache_tiers.errors import Damaged, Unsupported
-from cache_tiers.flights import split
+from cache_tiers.fetch.readahead import MAX_AHEAD, Readahead
+from cache_tiers.fetch.requests import split
+from cache_tiers.fetch.spans import GAP, WINDOW, Part, Span, gather, window_rows
 from cache_tiers.formats import Format
-from cache_tiers.layout import Locations
-from cache_tiers.ledger import Ledger, Need
+from cache_tiers.locations import Locations
 from cache_tiers.memory import Memory
 from cache_tiers.packs import Location, decode_chunk
-from cache_tiers.readahead import MAX_AHEAD, Readahead
-from cache_tiers.spans import GAP, WINDOW, Part, Span, gather, window_rows
-from indexer.packing import encode_batch
+from indexer.ingest.packing import encode_batch
 
 MIB = 1 << 20
 READ = 128 << 10
@@ -82,22 +82,22 @@ def test_random_and_repeated_reads_fetch_nothing_ahead():
 
 def test_eviction_takes_the_least_recent_and_spares_what_is_needed():
     needs = {"running": Need.RUNNING, "kept": Need.KEPT}
-    ledger = Ledger(lambda key: needs.get(key, Need.LOOSE))
+    order = EvictionOrder(lambda key: needs.get(key, Need.LOOSE))
     for key in ("kept", "running", "used again", "old"):
-        ledger.add(key, 10)
-    ledger.touch("used again")
+        order.add(key, 10)
+    order.touch("used again")
 
     def evict(up_to):
-        while (victim := ledger.next_victim(up_to)) is not None:
-            ledger.remove(victim)
+        while (victim := order.next_victim(up_to)) is not None:
+            order.remove(victim)
             yield victim
 
     assert list(evict(Need.LOOSE)) == ["old", "used again"]
     assert list(evict(Need.RUNNING)) == ["running"]
-    assert (ledger.used, ledger.kept) == (10, 10)
-    ledger.add("new", 10)
+    assert (order.used, order.kept) == (10, 10)
+    order.add("new", 10)
     needs.clear()
-    ledger.reconsider()
+    order.reconsider()
     assert list(evict(Need.LOOSE)) == ["kept", "new"]
 
 

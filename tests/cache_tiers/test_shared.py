@@ -14,9 +14,9 @@ import redis
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from cache_tiers import shared
 from cache_tiers.errors import Damaged, NotFound
-from cache_tiers.shared import BLOCK, SharedTier, Tally, block_key
+from cache_tiers.shared import tier as shared
+from cache_tiers.shared.tier import BLOCK, SharedTier, Tally, block_key
 from cache_tiers.stores.directory import DirectoryStore
 from tools import servers
 

@@ -6,14 +6,14 @@ import threading
 import pytest
 import trio
 
-from cache_tiers import disk_care
 from cache_tiers.counters import Counters
 from cache_tiers.digest import digest_of
-from cache_tiers.disk import Disk
+from cache_tiers.disk import recovery
+from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged, NotFound, Unavailable
-from cache_tiers.fetcher import Fetcher
-from cache_tiers.flights import Origin, Why
-from cache_tiers.layout import ChunkTable, Locations, pack_u32
+from cache_tiers.fetch.fetcher import Fetcher
+from cache_tiers.fetch.requests import Origin, Priority
+from cache_tiers.locations import ChunkTable, Locations, pack_u32
 from cache_tiers.memory import Memory
 from cache_tiers.packs import PackBuilder, pack_key
 from cache_tiers.stores.directory import DirectoryStore
@@ -42,7 +42,7 @@ class Rig:
     def __init__(self, directory, nursery, disk=100 << 20, memory=100 << 20, patience=30):
         self.store, self.counters = Scripted(str(directory / "store")), Counters()
         self.disk = Disk(directory / "disk", disk, Needs(), self.counters)
-        disk_care.load(self.disk)
+        recovery.load(self.disk)
         memory = Memory(memory)
         fetcher = Fetcher(nursery, memory, self.disk, None, self.counters)
         self.tiers = Tiers(memory, self.disk, fetcher, self.counters, patience)
@@ -62,8 +62,8 @@ class Rig:
         assert data == CHUNKS[row]
 
     async def settle(self):
-        for flight in set(self.tiers.fetcher.flights.values()):
-            await flight.done.wait()
+        for request in set(self.tiers.fetcher.requests.values()):
+            await request.done.wait()
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ async def test_concurrent_misses_in_a_window_share_one_request_and_each_tier_cou
 
 async def test_a_window_leaves_out_what_the_node_holds(tmp_path, nursery):
     rig = Rig(tmp_path, nursery)
-    rig.tiers.fetch(rig.origin, range(10), Why.WARM)
+    rig.tiers.fetch(rig.origin, range(10), Priority.WARM)
     await rig.settle()
     await rig.check(12)
     assert [length for _, length in rig.store.requests] == [10 * SIZE, 6 * SIZE]
@@ -127,12 +127,12 @@ async def test_a_reader_does_not_wait_for_the_rest_of_its_window(tmp_path, nurse
 
 async def test_a_read_goes_before_queued_prefetches_and_counts_as_a_miss(tmp_path, nursery, gate):
     rig = Rig(tmp_path, nursery)
-    flights = [flight for row in range(20) for flight in rig.tiers.fetch(rig.origin, [row], Why.PROFILE)]
-    rig.store.script = [held_by(gate)] * sum(flight.started for flight in flights)
+    requests = [request for row in range(20) for request in rig.tiers.fetch(rig.origin, [row], Priority.PROFILE)]
+    rig.store.script = [held_by(gate)] * sum(request.started for request in requests)
     while rig.store.script:
         await trio.lowlevel.checkpoint()
     await rig.check(19)
-    assert not flights[18].started
+    assert not requests[18].started
     assert (rig.counters.disk.misses, rig.counters.store.hits) == (1, 1)
 
 

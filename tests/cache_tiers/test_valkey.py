@@ -11,7 +11,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from cache_tiers.errors import Error
-from cache_tiers.valkey import Valkey, parse_url
+from cache_tiers.shared.valkey import Valkey, parse_url
 from tools import servers
 
 PASSWORD = "s3cret/@#?%"

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from cache_tiers.digest import parse_digest
-from cache_tiers.layout import view_u32
+from cache_tiers.locations import view_u32
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.opener import open_store
-from casfs.client import Client
-from indexer.documents import image_key
-from indexer.profiles import load_profile
+from casfs.control.client import Client
+from indexer.format.metadata import image_key
+from indexer.format.profiles import load_profile
 from tests.support.layers import busybox_image, file, layer
 from tools.servers import wait_until
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cache_tiers.digest import digest_of
-from cache_tiers.layout import ChunkTable, FileContent, pack_u32
-from casfs.node.pages import Pager, runs
+from cache_tiers.locations import ChunkTable, FileContent, pack_u32
+from casfs.prefetch.pages import Pager, runs
 
 PAGE = mmap.PAGESIZE
 

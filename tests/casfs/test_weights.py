@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from casfs.client import Client
+from casfs.control.client import Client
 from tests.casfs.test_cold_start import fetched, settled
 from tests.support.node import casfs
 from tools.servers import wait_until

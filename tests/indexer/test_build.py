@@ -2,8 +2,8 @@
 
 from cache_tiers.digest import digest_of
 from cache_tiers.packs import Location
-from indexer.documents import decode_locations
-from indexer.entries import CHUNK_REF, Content, Kind
+from indexer.format.entries import CHUNK_REF, Content, Kind
+from indexer.format.metadata import decode_locations
 from tests.support.trees import Built, entry
 
 

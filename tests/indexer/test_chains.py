@@ -3,9 +3,9 @@ import hashlib
 import pytest
 
 from cache_tiers.errors import Damaged, Unsupported
-from indexer.chains import build_prefix, chain_ids, chain_key, lookup
-from indexer.documents import decode_locations
-from indexer.index import Index
+from indexer.format.chains import build_prefix, chain_ids, chain_key, lookup
+from indexer.format.index import Index
+from indexer.format.metadata import decode_locations
 from tests.support.indexing import WatchedStore, index_into, read_files
 from tests.support.layers import file, layer, oci_image, whiteout
 

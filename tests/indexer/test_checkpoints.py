@@ -1,8 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from cache_tiers.stores.opener import open_store
-from indexer import checkpoints
-from indexer.checkpoints import Checkpoint, Launch, Machine
+from indexer.format import checkpoints
+from indexer.format.checkpoints import Checkpoint, Launch, Machine
 
 IMAGE = bytes(32)
 

@@ -9,7 +9,7 @@ from pyfastcdc import FastCDC
 from cache_tiers.digest import digest_of
 from cache_tiers.errors import Damaged
 from cache_tiers.packs import MAX_CHUNK
-from indexer.chunking import SMALL_FILE, cut_file
+from indexer.ingest.chunking import SMALL_FILE, cut_file
 from tests.support.indexing import MIB, noise
 
 

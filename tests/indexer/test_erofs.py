@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from indexer.entries import Content, Kind
+from indexer.format.entries import Content, Kind
 from tests.support.trees import BYTES_BY_DIGEST, NET_RAW, READABLE_BY_1000, Built, entry
 from tools.tree import tree_differences, tree_dump
 

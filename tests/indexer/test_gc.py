@@ -6,9 +6,9 @@ import pytest
 from cache_tiers.errors import Damaged, Unsupported
 from cache_tiers.stores.base import NoStore
 from cache_tiers.stores.directory import DirectoryStore
-from indexer import chains, checkpoints, names
-from indexer.documents import image_key, load_index
-from indexer.gc import collect
+from indexer.format import chains, checkpoints, names
+from indexer.format.metadata import image_key, load_index
+from indexer.gc.collect import collect
 from tests.support.care import add_checkpoint, add_image, add_profile, age, keys, noise, problems
 from tests.support.layers import file, layer, oci_image, whiteout
 

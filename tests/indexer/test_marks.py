@@ -11,8 +11,9 @@ import pytest
 
 from cache_tiers.errors import Error
 from cache_tiers.stores.directory import DirectoryStore
-from indexer import leases, marks, names
-from indexer.gc import collect
+from indexer.format import names
+from indexer.gc import leases, marks
+from indexer.gc.collect import collect
 from tests.support.care import Interrupted, add_image, age, keys, noise, problems
 from tests.support.layers import file, layer, oci_image
 from tools.servers import wait_until

@@ -1,7 +1,7 @@
 import pytest
 
 from cache_tiers.errors import Damaged, NotFound
-from indexer.layers import load_layer
+from indexer.format.layers import load_layer
 from tests.support.indexing import WatchedStore, files_of, index_into, load_image, noise
 from tests.support.layers import file, layer, oci_image
 

@@ -5,9 +5,9 @@ import pytest
 from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
 from cache_tiers.stores.directory import DirectoryStore
 from cache_tiers.stores.opener import open_store
-from indexer import names
-from indexer.names import ImageRef, list_names, load_name, parse_image, publish_name, remove_name, resolve
-from indexer.platforms import ANY, this_platform
+from indexer.format import names
+from indexer.format.names import ImageRef, list_names, load_name, parse_image, publish_name, remove_name, resolve
+from indexer.format.platforms import ANY, this_platform
 from tests.support.care import Interrupted
 from tools.faults import faulty_proxy
 

@@ -6,8 +6,10 @@ import pytest
 
 from cache_tiers.errors import Damaged, Error
 from cache_tiers.packs import PACK_SIZE, pack_key
-from indexer import intake, limits, marks, packing
-from indexer.pipeline import store_image
+from indexer.format import limits
+from indexer.gc import marks
+from indexer.ingest import dedup, packing
+from indexer.ingest.pipeline import store_image
 from indexer.sources.opener import SourceOptions, open_source
 from tests.support.indexing import MIB, WatchedStore, files_of, index_into, load_image, noise, read_files
 from tests.support.layers import file, layer, oci_image, whiteout, write_blob, write_manifest, write_tag
@@ -31,7 +33,7 @@ def image(tmp_path):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(intake, "BATCH_BYTES", MIB)
+    monkeypatch.setattr(dedup, "BATCH_BYTES", MIB)
 
 
 def test_files_come_back_and_repeats_are_stored_once(store, image):

@@ -5,8 +5,8 @@ import pytest
 
 from cache_tiers.errors import NotFound
 from cache_tiers.stores.opener import open_store
-from indexer import names, platforms
-from indexer.platforms import ANY, at_most, choose, normalise, this_platform
+from indexer.format import names, platforms
+from indexer.format.platforms import ANY, at_most, choose, normalise, this_platform
 from tests.indexer.sources.reading import describe
 from tests.indexer.sources.test_saved import INDEX
 from tests.support.layers import file, layer, write_blob, write_manifest, write_tag

@@ -3,7 +3,7 @@ import struct
 import msgspec
 import pytest
 
-from indexer.profile_reads import Read, carry_over, compact
+from indexer.format.profile_reads import Read, carry_over, compact
 from tests.support.trees import Built, entry
 
 BYTECODE = b"/app/__pycache__/main.cpython-311.pyc"

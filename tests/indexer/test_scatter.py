@@ -1,10 +1,10 @@
 import pytest
 
 from cache_tiers.errors import Damaged
-from cache_tiers.layout import Locations
+from cache_tiers.fetch.spans import WINDOW
+from cache_tiers.locations import Locations
 from cache_tiers.packs import Location
-from cache_tiers.spans import WINDOW
-from indexer.scatter import THIN, windows_to_copy
+from indexer.ingest.repack import THIN, windows_to_copy
 from tests.support.indexing import WatchedStore, files_of, index_into, load_image, noise
 from tests.support.layers import file, layer, oci_image
 

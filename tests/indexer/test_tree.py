@@ -5,8 +5,8 @@ import copy
 import pytest
 
 from cache_tiers.errors import Error
-from indexer import limits
-from indexer.entries import Kind
+from indexer.format import limits
+from indexer.format.entries import Kind
 from tests.support.trees import Built, entry
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 
 from cache_tiers.errors import Error
-from indexer.entries import Kind
+from indexer.format.entries import Kind
 from tests.support.layers import directory, layer, oci_image
 from tests.support.reference import NotUnpacked, containerd_tree, differences_from_containerd
 from tests.support.stacks import any_stacks, as_tar, is_valid, model, random_stack, valid_stacks

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cache_tiers.stores.directory import DirectoryStore
-from indexer import checkpoints, names, profiles
-from indexer.documents import image_key, load_index, load_locations
-from indexer.pipeline import index_source, store_image
-from indexer.profile_reads import Read
+from indexer.format import checkpoints, names, profiles
+from indexer.format.metadata import image_key, load_index, load_locations
+from indexer.format.profile_reads import Read
+from indexer.ingest.pipeline import index_source, store_image
+from indexer.repair.verify import Verifier
 from indexer.sources.opener import SourceOptions, open_source
-from indexer.verify import Verifier
 
 DAY = 24 * 3600
 
@@ -39,7 +39,7 @@ def _publish_profile(store, digest, paths):
 
 def add_profile(store, digest, name, *paths):
     _publish_profile(store, digest, paths)
-    profiles.bequeath(store, name, load_index(store, digest))
+    profiles.set_lineage(store, name, load_index(store, digest))
 
 
 def add_checkpoint(store, digest, source, *paths):

@@ -4,9 +4,9 @@ import random
 
 from cache_tiers.packs import decode_chunk, pack_key
 from cache_tiers.stores.directory import DirectoryStore
-from indexer.documents import load_index, load_locations
-from indexer.names import parse_image, resolve
-from indexer.pipeline import index_source
+from indexer.format.metadata import load_index, load_locations
+from indexer.format.names import parse_image, resolve
+from indexer.ingest.pipeline import index_source
 from indexer.sources.opener import SourceOptions, open_source
 
 MIB = 1 << 20

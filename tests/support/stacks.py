@@ -5,7 +5,7 @@ import posixpath
 
 from hypothesis import strategies as st
 
-from indexer.entries import Kind
+from indexer.format.entries import Kind
 from tests.support import layers
 from tests.support.trees import BYTES_BY_DIGEST, entry
 from tools.tree import Node

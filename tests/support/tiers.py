@@ -1,6 +1,6 @@
 """Parts for testing the tiers without a daemon."""
 
-from cache_tiers.ledger import Need
+from cache_tiers.disk.eviction import Need
 
 
 class Needs:

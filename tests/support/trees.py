@@ -8,10 +8,10 @@ from collections import defaultdict
 
 from cache_tiers.digest import digest_of
 from cache_tiers.packs import Location
-from indexer.build import build_image
-from indexer.documents import decode_erofs
-from indexer.entries import CHUNK_REF, Content, Entry, Kind
-from indexer.index import Index
+from indexer.build.image import build_image
+from indexer.format.entries import CHUNK_REF, Content, Entry, Kind
+from indexer.format.index import Index
+from indexer.format.metadata import decode_erofs
 from tools.tree import Node
 
 NET_RAW = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from indexer.chunking import cut_file
+from indexer.ingest.chunking import cut_file
 from tools.bench.commands import run
 
 GB = 1_000_000_000

@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from casfs.client import Client
-from indexer.large_files import LARGE
+from casfs.control.client import Client
+from indexer.format.large_files import LARGE
 from tools import servers
 from tools.bench.commands import CASFS, run
 from tools.faults import FaultyProxy, faulty_proxy

@@ -40,7 +40,7 @@ def test_upper_case_wins_unless_it_is_empty_and_each_scheme_has_its_own(monkeypa
     for name, value in (variables | {"ALL_PROXY": "other.test"}).items():
         monkeypatch.setenv(name, value)
     urls = ["http://a.test", "http://b.test", "https://a.test"]
-    assert list(map(Proxies().for_url, urls)) == [PROXY, None, None]
+    assert list(map(Proxies().for_url, urls)) == [PROXY, None, "http://other.test"]
 
 
 @pytest.fixture

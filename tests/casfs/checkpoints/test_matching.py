@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from casfs.checkpoints.machine import describe_gpus
 from casfs.checkpoints.matching import launch_differences, machine_differences
 from casfs.checkpoints.sockets import parse_sockets
-from indexer.checkpoints import Launch, Machine
+from indexer.format.checkpoints import Launch, Machine
 
 LAUNCH = Launch("runc", ["serve"], {"A": "1", "B": "2"}, "/", "", [("/host", "/data", False)], "")
 MACHINE = Machine("runc 1, criu 4", "x86_64", ["avx", "sse"], ["H100"], "570.1")

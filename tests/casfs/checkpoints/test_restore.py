@@ -14,7 +14,7 @@ import requests
 from cache_tiers.digest import parse_digest
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.opener import open_store
-from indexer.documents import load_index, load_locations
+from indexer.format.metadata import load_index, load_locations
 from tests.support.layers import busybox_image, directory, file, layer
 from tests.support.node import Node
 from tools import servers

@@ -5,7 +5,7 @@ import pytest
 
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.opener import open_store
-from indexer.documents import image_key, load_index, load_locations
+from indexer.format.metadata import image_key, load_index, load_locations
 from tests.support.care import add_image, add_profile, keys, noise, problems
 from tests.support.layers import file, hardlink, layer, oci_image, whiteout
 from tools import servers

@@ -6,8 +6,9 @@ import pytest
 
 from cache_tiers.errors import Damaged, Denied, Error, Unavailable
 from cache_tiers.stores.base import NoStore, Unreachable
-from casfs import cli, protocol
+from casfs import cli
 from casfs.cli.causes import cause_of
+from casfs.control import protocol
 from indexer.sources.transport import Throttled
 from tests.support.layers import file, layer, oci_image
 from tools import servers

@@ -2,8 +2,8 @@ import pytest
 
 from cache_tiers.digest import digest_of, format_digest
 from cache_tiers.stores.opener import open_store
-from indexer.documents import image_key
-from indexer.pipeline import store_image
+from indexer.format.metadata import image_key
+from indexer.ingest.pipeline import store_image
 from indexer.sources.base import SourceImage
 from tests.support.care import add_image, add_profile, noise
 from tests.support.layers import device, directory, file, hardlink, layer, oci_image, symlink

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from cache_tiers.stores.opener import open_store
-from indexer.names import list_names
+from indexer.format.names import list_names
 from tests.support.indexing import MIB, files_of, noise
 from tests.support.layers import file, layer, oci_image, push, write_blob, write_manifest, write_tag
 from tools import servers

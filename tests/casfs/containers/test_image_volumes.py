@@ -11,10 +11,10 @@ import pytest
 from cache_tiers.digest import parse_digest
 from cache_tiers.errors import Error
 from cache_tiers.stores.opener import open_store
-from casfs.client import Client
 from casfs.containers.images import mounted_images
 from casfs.containers.request import ImageVolume, Volume, parse_mounts
-from indexer import checkpoints, names, profiles
+from casfs.control.client import Client
+from indexer.format import checkpoints, names, profiles
 from tests.casfs.containers.test_run import both, leftovers, started
 from tests.support.indexing import MIB, noise
 from tools import servers

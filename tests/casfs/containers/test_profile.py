@@ -1,7 +1,7 @@
 import pytest
 
 from cache_tiers.stores.opener import open_store
-from indexer import names, profiles
+from indexer.format import names, profiles
 from tools import servers
 
 

@@ -11,8 +11,8 @@ import pytest
 
 import casfs
 from cache_tiers.stores.opener import open_store
-from indexer.names import parse_image
-from indexer.pipeline import index_source
+from indexer.format.names import parse_image
+from indexer.ingest.pipeline import index_source
 from indexer.sources.opener import SourceOptions, open_source
 from tests.casfs.daemon.nodes import NOBODY, SIZES, DaemonNode, content
 from tests.support.layers import device, directory, file, hardlink, layer, oci_image, symlink

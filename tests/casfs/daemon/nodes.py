@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from casfs import protocol
-from casfs.client import Client
+from casfs.control import protocol
+from casfs.control.client import Client
 from tests.support.node import Node
 from tools.servers import wait_until
 from tools.stress.reader import expected

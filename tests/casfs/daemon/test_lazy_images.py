@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from casfs.daemon.lazy_images import SnapshotImages
-from indexer.chains import Chain, chain_ids
+from indexer.format.chains import Chain, chain_ids
 
 LAYERS = [f"sha256:{digit * 64}" for digit in "123"]
 BASE, MIDDLE, APP = chain_ids(LAYERS)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import requests
 
-from indexer.chains import chain_ids
+from indexer.format.chains import chain_ids
 from tests.support.layers import oci_image, push
 
 

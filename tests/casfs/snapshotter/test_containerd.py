@@ -15,7 +15,7 @@ import pytest
 
 from cache_tiers.digest import digest_of
 from cache_tiers.stores.opener import open_store
-from casfs.client import Client
+from casfs.control.client import Client
 from tests.casfs.snapshotter.pods import pod
 from tests.casfs.snapshotter.pushed import push_layers
 from tests.support.indexing import index_into
@@ -132,7 +132,7 @@ def test_an_indexed_image_is_lazy_above_a_base_that_was_unpacked(host, overlayfs
 
 WITHOUT_EROFS = """
 import errno
-from casfs.mounts import syscalls
+from casfs import syscalls
 
 def refuse(*arguments):
     raise OSError(errno.ENODEV, "No such device")

@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from cache_tiers.errors import Error, NotFound
-from indexer.entries import Kind
+from indexer.format.entries import Kind
 from tests.indexer.sources.reading import SourceOptions, describe, open_source, read_source, read_tar, run
 
 

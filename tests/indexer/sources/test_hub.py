@@ -6,7 +6,7 @@ from huggingface_hub import constants
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable, Unsupported
 from cache_tiers.stores.opener import open_store
-from indexer.entries import Kind
+from indexer.format.entries import Kind
 from indexer.sources import download, registry
 from tests.indexer.sources.reading import describe, read_source
 from tests.support.hub import COMMIT, MODEL, listed, mock_hub

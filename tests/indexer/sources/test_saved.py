@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
-from indexer.entries import Kind
-from indexer.platforms import this_platform
+from indexer.format.entries import Kind
+from indexer.format.platforms import this_platform
 from tests.indexer.sources.reading import (
     SourceOptions,
     describe,

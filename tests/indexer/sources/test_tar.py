@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cache_tiers.errors import Damaged, Unsupported
-from indexer import limits
-from indexer.entries import Entry, Kind
+from indexer.format import limits
+from indexer.format.entries import Entry, Kind
 from tests.indexer.sources.reading import read_tar, run
 from tests.support.layers import MTIME, device, directory, fifo, file, hardlink, layer, opaque, symlink, whiteout
 

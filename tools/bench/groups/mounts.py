@@ -2,7 +2,7 @@
 
 from cache_tiers.digest import parse_digest
 from cache_tiers.stores.opener import open_store
-from indexer.documents import decode_erofs, image_key, load_index
+from indexer.format.metadata import decode_erofs, image_key, load_index
 from tools.bench.baselines import under_runc, warm, warm_and_writable
 from tools.bench.commands import run
 from tools.bench.jobs import job

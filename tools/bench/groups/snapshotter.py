@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from indexer.chains import chain_ids
+from indexer.format.chains import chain_ids
 from tools import cri
 from tools.bench.commands import run
 from tools.bench.jobs import job

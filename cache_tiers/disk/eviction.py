@@ -1,0 +1,83 @@
+"""Eviction order: what the disk tier holds, least recently used first, and what may go. No I/O happens here."""
+
+import enum
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+
+
+class Need(enum.IntEnum):
+    LOOSE = 0
+    RUNNING = 1
+    """In use, but can be fetched again: goes only when nothing loose is left."""
+    KEPT = 2
+
+
+class EvictionOrder(Generic[K]):
+    """Asks how much an item is needed only when its turn to go has come, and then sets it aside until `reconsider`."""
+
+    def __init__(self, need: Callable[[K], Need]) -> None:
+        self._need = need
+        self._queues: dict[Need, OrderedDict[K, int]] = {each: OrderedDict() for each in Need}
+        self._loose = self._queues[Need.LOOSE]
+        self._sizes: dict[K, int] = {}
+        self.used = 0
+        self.kept = 0
+        """Bytes set aside as kept. It is the true total once nothing loose is left."""
+
+    def __contains__(self, key: K) -> bool:
+        """Like `size`, this is safe without the lock that guards the other methods."""
+        return key in self._sizes
+
+    def keys(self) -> list[K]:
+        return list(self._sizes)
+
+    def size(self, key: K) -> int | None:
+        return self._sizes.get(key)
+
+    def add(self, key: K, size: int) -> None:
+        self._unqueue(key)
+        self.used += size - self._sizes.get(key, 0)
+        self._loose[key] = self._sizes[key] = size
+
+    def remove(self, key: K) -> int | None:
+        self._unqueue(key)
+        self.used -= self._sizes.get(key, 0)
+        return self._sizes.pop(key, None)
+
+    def touch(self, key: K) -> None:
+        if key in self._sizes:
+            self.add(key, self._sizes[key])
+
+    def _unqueue(self, key: K) -> None:
+        for need, queue in self._queues.items():
+            size = queue.pop(key, 0)
+            self.kept -= size if need is Need.KEPT else 0
+
+    def next_victim(self, up_to: Need) -> K | None:
+        while self._loose:
+            key = next(iter(self._loose))
+            if (need := self._need(key)) is Need.LOOSE:
+                return key
+            self._queues[need][key] = size = self._loose.pop(key)
+            self.kept += size if need is Need.KEPT else 0
+        running = self._queues[Need.RUNNING]
+        while running and up_to is Need.RUNNING:
+            key = next(iter(running))
+            if self._need(key) is not Need.KEPT:
+                return key
+            self._queues[Need.KEPT][key] = size = running.pop(key)
+            self.kept += size
+        return None
+
+    def reconsider(self) -> None:
+        """Needs have lessened. What was set aside had been the oldest, and is so again."""
+        for need in (Need.RUNNING, Need.KEPT):
+            queue = self._queues[need]
+            while queue:
+                key, size = queue.popitem()
+                self._loose[key] = size
+                self._loose.move_to_end(key, last=False)
+        self.kept = 0

@@ -1,0 +1,271 @@
+"""Brings large files to the disk tier in long ranges on many connections, most urgent first.
+
+A range is tried once. Whoever still lacks a chunk after that gets it through the fetcher, which has the retries.
+All state lives on the trio thread; each range blocks in a worker thread.
+"""
+
+import contextlib
+import heapq
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+
+import trio
+
+from cache_tiers.counters import Counters
+from cache_tiers.digest import Digest
+from cache_tiers.disk.segments import chunk_list
+from cache_tiers.disk.tier import Disk
+from cache_tiers.fetch.connections import ConnectionLimit
+from cache_tiers.fetch.fetcher import SPECULATIVE, Fetcher
+from cache_tiers.fetch.ranges import Download, Job, Range
+from cache_tiers.fetch.requests import Origin, Priority
+from cache_tiers.fetch.spans import Span
+from cache_tiers.locations import FileContent
+from cache_tiers.packs import PACK_SIZE
+
+DOWNLOAD_FROM = 4 << 20
+"""Smaller files travel better in windows, with their neighbours."""
+_SHORTEST, _LONGEST = 3 << 20, PACK_SIZE // 2 + (1 << 20)
+_DEMAND_CONNECTIONS = 32
+"""Beyond the limit, for reads that wait."""
+_FAILURES = 8
+"""After so many failed ranges running, the store is taken to be down and the file's queued jobs are dropped."""
+_IDLE_SECONDS = 30
+
+
+class _Link:
+    """The work for one store, so that a store that hangs holds up no other."""
+
+    def __init__(self) -> None:
+        self.queue: list[tuple[Priority, int, Job]] = []
+        self.active: set[Range] = set()
+        self.limit = ConnectionLimit()
+        self.received = 0
+        self.piece_seconds = 0.5
+        """A running mean of the time between two pieces of a range."""
+
+
+class Downloader:
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        disk: Disk,
+        fetcher: Fetcher,
+        counters: Counters,
+        holds: Callable[[Digest], bool],
+        local: Callable[[Digest, int], bytes | None],
+    ) -> None:
+        """`holds` and `local` find the chunks that are on this node, which are copied and not fetched."""
+        self._nursery = nursery
+        self._disk = disk
+        self._fetcher = fetcher
+        self._counters = counters
+        self._holds = holds
+        self._local = local
+        self._token = trio.lowlevel.current_trio_token()
+        self._threads = trio.CapacityLimiter(math.inf)
+        self._opening = trio.Lock()
+        self._serial = itertools.count()
+        self._links: defaultdict[str, _Link] = defaultdict(_Link)
+        self._downloads: dict[Digest, Download] = {}
+
+    @property
+    def busy(self) -> bool:
+        return any(link.queue or link.active for link in self._links.values())
+
+    def has_begun(self, digest: Digest) -> bool:
+        return digest in self._downloads or self._disk.has_partial(digest)
+
+    def has_no_room(self, digest: Digest) -> bool:
+        return digest not in self._downloads or self._downloads[digest].no_room
+
+    @contextlib.asynccontextmanager
+    async def opened(self, origin: Origin, content: FileContent) -> AsyncIterator[Download | None]:
+        """Give None if the file is whole already, is not for downloading, or the cache cannot take it."""
+        download = self._downloads.get(content.digest)
+        if download is None or download.file.discarded or download not in origin.downloads:
+            with trio.CancelScope(shield=True):
+                async with self._opening:
+                    download = await self._open(origin, content)
+        if download is None:
+            yield None
+            return
+        download.users += 1
+        try:
+            yield download
+        finally:
+            download.users -= 1
+            download.last_used = time.monotonic()
+
+    def want(self, download: Download, origin: Origin, positions: range, priority: Priority) -> Job:
+        job, link = Job(download, origin, priority, positions.start, positions.stop), self._links[origin.store.url]
+        download.users += 1
+        heapq.heappush(link.queue, (priority, next(self._serial), job))
+        self._dispatch(link)
+        return job
+
+    async def wait(self, download: Download, origin: Origin, positions: range) -> None:
+        """Put these chunks first, and return once they are present or their ranges have failed."""
+        link, awaited = self._links[origin.store.url], download.awaited
+        for position in positions:
+            awaited[position] = awaited.get(position, 0) + 1
+        try:
+            for _ in range(2):
+                job = self.want(download, origin, positions, Priority.DEMAND)
+                if await self._await_ranges(link, job, positions):
+                    return
+                self._counters.hedges += 1
+        finally:
+            for position in positions:
+                if others := awaited.pop(position) - 1:
+                    awaited[position] = others
+
+    def call_off(self, origin: Origin) -> None:
+        """Forget the guesses and prefetches for an origin that have not started."""
+        self._drop_jobs(lambda job: job.origin is origin and job.priority not in (Priority.DEMAND, Priority.WARM))
+        for download in list(origin.downloads):
+            download.last_used = 0
+
+    async def _open(self, origin: Origin, content: FileContent) -> Download | None:
+        if content.size < DOWNLOAD_FROM or content.head:
+            return None
+        chunks = await trio.to_thread.run_sync(chunk_list, origin.chunks, content, limiter=self._threads)
+        download = self._downloads.get(content.digest)
+        if download is None or download.file.discarded:
+            if not (file := await trio.to_thread.run_sync(self._disk.open_partial, content, limiter=self._threads)):
+                return None
+            download = self._downloads[content.digest] = Download(file, chunks)
+            self._nursery.start_soon(self._close_when_idle, download)
+        # Two indexes that list different chunks for one digest cannot both be right, so they share nothing.
+        if download.chunk_list != chunks:
+            return None
+        origin.downloads.add(download)
+        return download
+
+    async def _close_when_idle(self, download: Download) -> None:
+        """An open download is read with no second check, so it must not stay open for as long as rot takes."""
+        while True:
+            await trio.sleep(1)
+            async with self._opening:
+                if not download.users and time.monotonic() > download.last_used + _IDLE_SECONDS:
+                    if self._downloads.get(download.content.digest) is download:
+                        del self._downloads[download.content.digest]
+                    return await trio.to_thread.run_sync(self._disk.close_partial, download.file)
+
+    async def _await_ranges(self, link: _Link, job: Job, positions: range) -> bool:
+        """Return False if a range stalled, and was abandoned so that another can take its place."""
+        download, began = job.download, time.monotonic()
+        while not download.file.has(positions):
+            lacking = (position for position in positions if not download.file.present[position])
+            pending = {each for position in lacking if (each := download.ranges.get(position))}
+            if not pending and not job.left:
+                break
+            slowest = min(pending, key=lambda each: each.progressed, default=None)
+            deadline = (slowest.progressed if slowest else began) + max(1, 4 * link.piece_seconds)
+            if time.monotonic() >= deadline:
+                if slowest:
+                    slowest.abandoned = True
+                    self._end(self._links[slowest.origin.store.url], slowest)
+                    self.want(download, job.origin, _stretch(slowest), slowest.priority)
+                return False
+            with trio.move_on_after(deadline - time.monotonic()):
+                await download.changed.wait()
+        return True
+
+    def _drop_jobs(self, unwanted: Callable[[Job], bool]) -> None:
+        for link in self._links.values():
+            for _, _, job in link.queue:
+                if unwanted(job):
+                    job.next = job.stop
+                    job.download.wake()
+            self._dispatch(link)
+
+    def _dispatch(self, link: _Link) -> None:
+        while link.queue:
+            job = link.queue[0][2]
+            if job.left:
+                if not self._has_connection(link, job.priority):
+                    break
+                # Ranges shrink as the work runs out, so that every connection is busy to the end.
+                work = sum(each.left for _, _, each in link.queue[:64]) + sum(each.size for each in link.active)
+                for each in job.cut(min(max(work // link.limit.value, _SHORTEST), _LONGEST), self._holds):
+                    link.active.add(each)
+                    job.download.users += 1
+                    self._nursery.start_soon(self._run, link, each)
+            if not job.left:
+                heapq.heappop(link.queue)
+                job.download.users -= 1
+                job.download.wake()
+        link.limit.observe(time.monotonic(), link.received, backlog=bool(link.queue))
+
+    def _has_connection(self, link: _Link, priority: Priority) -> bool:
+        limit = link.limit.value
+        if priority <= Priority.READAHEAD:
+            # Background ranges do not count against a reader: none starts until there is room again.
+            return sum(each.priority <= Priority.READAHEAD for each in link.active) < limit + _DEMAND_CONNECTIONS * (
+                not priority
+            )
+        return len(link.active) < (limit // 2 if priority is Priority.FILL or self._fetcher.is_pressed else limit)
+
+    async def _run(self, link: _Link, each: Range) -> None:
+        download, start = each.download, time.monotonic()
+        try:
+            await trio.to_thread.run_sync(self._bring, link, each, abandon_on_cancel=True, limiter=self._threads)
+        except Exception as error:
+            self._fetcher.report(error, each.priority)
+            download.failures += 1
+        else:
+            download.failures = download.failures + 1 if each.damaged else 0
+        download.users -= 1
+        self._counters.errors["damaged"] += each.damaged
+        self._account(each, start)
+        if download.failures >= _FAILURES or download.no_room:
+            self._drop_jobs(lambda job: job.download is download)
+        self._end(link, each)
+
+    def _bring(self, link: _Link, each: Range) -> None:
+        download, span = each.download, Span(each.parts)
+        batches = each.receive(self._fetcher.stream(each.origin, span)) if each.parts else each.copy(self._local)
+        counted = 0
+        with contextlib.closing(batches):
+            for batch in batches:
+                now = time.monotonic()
+                link.piece_seconds += (now - each.progressed - link.piece_seconds) / 8 if each.parts else 0
+                link.received += each.received - counted
+                each.progressed, counted = now, each.received
+                download.no_room = not self._disk.write_partial(download.file, batch, download.chunk_list)
+                if download.no_room or each.abandoned:
+                    break
+                if any(download.file.present[position] for position in list(download.awaited)):
+                    self._token.run_sync_soon(download.wake, idempotent=True)
+        if each.damaged:
+            self._fetcher.forget_shared(span)
+
+    def _end(self, link: _Link, each: Range) -> None:
+        if each in link.active:
+            link.active.remove(each)
+            for position in each.each_position():
+                del each.download.ranges[position]
+            each.download.wake()
+            self._dispatch(link)
+
+    def _account(self, each: Range, start: float) -> None:
+        origin, download = each.origin, each.download
+        if not each.received:
+            return
+        origin.fetched += each.received
+        origin.note(start, each.priority.name.lower(), each.received)
+        if each.priority in SPECULATIVE:
+            used = min(download.read_early, each.received)
+            download.read_early -= used
+            self._counters.prefetched += each.received
+            self._counters.prefetch_used += used
+            digest = download.content.digest
+            origin.unused[digest] = origin.unused.get(digest, 0) + each.received - used
+
+
+def _stretch(each: Range) -> range:
+    return range(min(each.each_position()), max(each.each_position()) + 1)

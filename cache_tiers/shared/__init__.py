@@ -1,0 +1,1 @@
+"""The shared tier, in Valkey or Redis."""

@@ -1,0 +1,146 @@
+"""`casfs rm`, `gc` and `verify`: the care of a store."""
+
+import re
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import click
+import msgspec
+from humanfriendly.text import pluralize
+
+from cache_tiers.digest import Digest, format_digest
+from cache_tiers.errors import Damaged
+from cache_tiers.stores.base import Store
+from cache_tiers.stores.opener import open_store
+from casfs.cli.listing import json_text
+from casfs.cli.options import Duration, json_option, store_option
+from casfs.cli.output import complain, print_json, printable, size
+from indexer.format import names
+from indexer.gc.collect import Tally, collect
+from indexer.repair.verify import Harm, Problem, Verifier
+
+_PATHS_SHOWN = 20
+_PARTS = {"layer": " (in a layer, for images that share it)", "profile": " (its profile)"}
+
+
+@click.command()
+@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
+@store_option
+@json_option
+def rm(images: tuple[str, ...], store: str, as_json: bool) -> None:
+    """Remove names. Their images stay, for nodes that still run them, until gc finds that the grace has passed."""
+    opened = open_store(store)
+    refs = list(dict.fromkeys(map(names.parse_image, images)))
+    # A mistyped name removes none.
+    for ref in refs:
+        names.check_removable(opened, ref)
+    removed = []
+    for ref in refs:
+        platforms = names.remove_name(opened, ref)
+        removed.append({"image": str(ref), "platforms": {key: format_digest(each) for key, each in platforms.items()}})
+        if not as_json:
+            click.echo(f"removed {ref}")
+    if as_json:
+        print_json({"removed": removed})
+
+
+class _Grace(Duration):
+    examples = "so give a number and a unit, such as 30d or 10min, or 0"
+
+    def seconds(self, text: str) -> float | None:
+        # A bare 30 is far more likely to mean days than seconds, and 1m to mean a month than a minute.
+        return self.parse(text) if re.fullmatch(r"0|[0-9.]+ *(?!m$)[a-z]+", text) else None
+
+
+@click.command()
+@click.option(
+    "--grace",
+    metavar="TIME",
+    default="30d",
+    show_default=True,
+    type=_Grace(),
+    help="Keep an image this long after it lost its last name: longer than any container runs.",
+)
+@click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
+@store_option
+@json_option
+def gc(grace: float, dry_run: bool, store: str, as_json: bool) -> None:
+    """Mark what no image needs, and delete what an earlier run marked. Safe beside running indexers."""
+    # Unwinding gives the lease back, which would otherwise hold up the next gc until it expired.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    report = collect(open_store(store), grace=grace, dry_run=dry_run)
+    if as_json:
+        print_json(msgspec.to_builtins(report))
+        return
+    click.echo(f"{'would keep' if dry_run else 'kept'} {_amount(report.kept)}")
+    if report.unnamed_images:
+        click.echo(
+            f"  {report.unnamed_images} with no name: within the grace, a base of another image, or a checkpoint"
+        )
+    click.echo(f"{'would delete' if dry_run else 'deleted'} {_amount(report.deleted)}")
+    click.echo(f"{'would mark' if dry_run else 'marked'} {_amount(report.marked)}")
+    if report.marked.objects and not dry_run:
+        wait = f", once {pluralize(report.writers, 'running indexer')} finished" if report.writers else ""
+        click.echo(f"  the next `casfs gc` deletes what is marked{wait}")
+
+
+def _amount(tally: Tally) -> str:
+    counts = [pluralize(tally.images, "image"), pluralize(tally.packs, "pack")]
+    return f"{size(tally.bytes)} in {pluralize(tally.objects, 'object')} ({', '.join(counts)})"
+
+
+@click.command()
+@click.argument("images", metavar="[IMAGE]...", nargs=-1)
+@click.option("--quick", is_flag=True, help="Check that packs are there and long enough, without reading them.")
+@store_option
+@json_option
+def verify(images: tuple[str, ...], quick: bool, store: str, as_json: bool) -> None:
+    """Check these images, or all named ones, and name the images and paths that each fault affects."""
+    opened = open_store(store)
+    with ThreadPoolExecutor(8) as pool:
+        verifier = Verifier(opened, pool, quick=quick)
+        wanted = _chosen(opened, images) if images else verifier.names()
+        verifier.check(wanted, lambda label: complain(f"checking {label}") if sys.stderr.isatty() else None)
+    problems = list(verifier.problems.values())
+    counts = {"images": len(verifier.images), "packs": len(verifier.pack_sizes)}
+    total = sum(verifier.pack_sizes.values())
+    if as_json:
+        print_json({"ok": not problems, **counts, "bytes": total, "problems": list(map(_as_json, problems))})
+    else:
+        for problem in problems:
+            _print_problem(problem)
+        checked = f"{pluralize(counts['images'], 'image')} and {pluralize(counts['packs'], 'pack')} ({size(total)})"
+        click.echo(f"checked {checked}{'' if problems else ': no problems'}")
+    if problems:
+        raise Damaged(
+            f"{pluralize(len(problems), 'object')} in the store {opened.url} cannot be used: "
+            "run `casfs index --repair SOURCE IMAGE` for each image affected"
+        )
+
+
+def _chosen(store: Store, images: tuple[str, ...]) -> dict[Digest, list[str]]:
+    chosen: dict[Digest, list[str]] = {}
+    for ref in dict.fromkeys(map(names.parse_image, images)):
+        for digest in [ref.digest] if ref.digest else names.load_name(store, ref).platforms.values():
+            chosen.setdefault(digest, []).append(str(ref))
+    return chosen
+
+
+def _as_json(problem: Problem) -> dict[str, Any]:
+    def harm(each: Harm) -> dict[str, Any]:
+        digest = each.digest and format_digest(each.digest)
+        return {"image": each.image, "digest": digest, "part": each.part, "paths": list(map(json_text, each.paths))}
+
+    return {"key": problem.key, "message": problem.message, "affects": list(map(harm, problem.affects))}
+
+
+def _print_problem(problem: Problem) -> None:
+    click.echo(printable(f"{problem.key}: {problem.message}"))
+    for harm in problem.affects:
+        click.echo(printable(f"  affects {harm.image}{_PARTS.get(harm.part, '')}"))
+        for path in harm.paths[:_PATHS_SHOWN]:
+            click.echo(f"    {printable(path)}")
+        if len(harm.paths) > _PATHS_SHOWN:
+            click.echo(f"    and {len(harm.paths) - _PATHS_SHOWN:,} more, which --json lists")

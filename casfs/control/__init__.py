@@ -1,0 +1,1 @@
+"""The daemon's control socket: its requests and replies, the client and the server."""

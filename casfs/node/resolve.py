@@ -1,0 +1,174 @@
+"""From a name or a chain ID to an open image, in few round trips, and without the store when it is down."""
+
+import contextlib
+import functools
+import time
+from dataclasses import dataclass, field
+
+import structlog
+import trio
+
+from cache_tiers.digest import Digest
+from cache_tiers.errors import Denied, Error, NotFound, Unavailable
+from cache_tiers.stores.base import NoStore, Store
+from casfs.node.catalogue import Catalogue, alias_document
+from casfs.node.image import Image
+from casfs.node.metadata import HASTY, PATIENT, Documents, persist
+from casfs.node.open_images import OpenImages, find_chain, set_profile
+from casfs.tasks import blocking, together
+from indexer.format import chains
+from indexer.format.checkpoints import catalog_key, profile_key
+from indexer.format.metadata import image_key
+from indexer.format.names import ImageRef, parse_image, resolve
+from indexer.format.profiles import Profile, decode_profile
+
+# How long a store that does not answer may delay an image that is here, and one that is not.
+_BRIEF = 2.5
+_LONG = 30.0
+
+log = structlog.get_logger()
+
+
+@dataclass
+class Found:
+    image: Image
+    """Acquired: the caller releases it."""
+    checkpoints: bytes | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+class Resolver:
+    def __init__(self, open_images: OpenImages, catalogue: Catalogue) -> None:
+        self._open_images = open_images
+        self._catalogue = catalogue
+
+    async def by_name(self, store_url: str, text: str, *, erofs: bool = False, checkpoints: bool = False) -> Found:
+        began = time.monotonic()
+        ref = parse_image(text)
+        store = await self._open_images.store(store_url)
+        warnings: list[str] = []
+        digest, changing = ref.digest, None
+        if digest is None:
+            known = await self.known(store, str(ref))
+            # The tag has most likely not moved, so ask for what follows from it at the same time.
+            digest, changing = await together(
+                functools.partial(self._resolve, store, ref, known, warnings),
+                functools.partial(self._changing, store, known, checkpoints),
+            )
+            changing = changing if digest == known else None
+        resolved = time.monotonic()
+        found = await self._open(store, digest, str(ref), erofs, checkpoints, changing)
+        if found.image.users == 1:
+            found.image.origin.epoch = began
+            found.image.started = time.time() - (time.monotonic() - began)
+            found.image.moments = [(resolved - began, "name resolved")]
+            found.image.mark("index loaded")
+        found.warnings[:0] = warnings
+        if ref.digest is None:
+            await self._remember(found.image, str(ref), moved=changing is None)
+        return found
+
+    async def _remember(self, image: Image, name: str, moved: bool) -> None:
+        image.documents.add(alias := alias_document(image.store_url, name, image.index.digest))
+        if moved or not image.tiers.disk.has(alias):
+            await blocking(self._catalogue.remember, image.store_url, name, image.index.digest)
+
+    async def checkpoint_profile(self, image: Image, checkpoint_id: str) -> Profile | None:
+        """Return what a restore of the checkpoint reads from the image."""
+        digest = image.index.digest
+        documents = self._open_images.documents(image.origin.store, digest)
+        if data := await _latest(documents, f"{checkpoint_id}.profile", profile_key(digest, checkpoint_id)):
+            with contextlib.suppress(Error):
+                return decode_profile(data, digest)
+        return None
+
+    async def known(self, store: Store, name: str) -> Digest | None:
+        """Return what a name or chain ID last meant, if that image can be opened without the store."""
+        digest = await blocking(self._catalogue.find, store.url, name)
+        return digest if digest and self._open_images.documents(store, digest).are_here() else None
+
+    async def find_chain(self, store: Store, chain_id: str) -> chains.Chain | None:
+        with trio.move_on_after(_BRIEF):
+            return await blocking(persist, HASTY, lambda: chains.lookup(store, chain_id))
+        raise Unavailable(f"the store {store.url} did not answer within {_BRIEF} s")
+
+    async def by_chain(self, store: Store, chain_id: str, chain: chains.Chain | None = None) -> Found:
+        """A chain ID names its bytes, so what it last meant needs no checking."""
+        known = await self.known(store, chain_id)
+        digest = chain.image if chain and chain.image else known
+        if digest is None and chain is None:
+            digest = await blocking(persist, PATIENT, lambda: find_chain(store, chain_id).image)
+        found = None
+        if digest:
+            with contextlib.suppress(NotFound):
+                found = await self._open(store, digest, chain_id, True, False, None)
+        if found is None:
+            digest = await blocking(self._open_images.build_prefix, store, chain_id)
+            found = Found(await self._open_images.acquire(store, digest, chain_id))
+        found.image.chain = chain_id
+        if chains.chain_ids(found.image.index.tables.diff_ids)[-1:] != [chain_id]:
+            self._open_images.release(found.image)
+            raise NotFound(f"the store's entry for {chain_id} names other layers: run `casfs index --repair`")
+        await self._remember(found.image, chain_id, moved=found.image.index.digest != known)
+        return found
+
+    async def _open(
+        self,
+        store: Store,
+        digest: Digest,
+        name: str,
+        erofs: bool,
+        checkpoints: bool,
+        changing: list[bytes | None] | None,
+    ) -> Found:
+        acquired: list[Image] = []
+
+        async def acquire() -> None:
+            acquired.append(await self._open_images.acquire(store, digest, name, erofs))
+
+        async def refresh() -> list[bytes | None]:
+            return changing or await self._changing(store, digest, checkpoints)
+
+        try:
+            _, (profile, catalog) = await together(acquire, refresh)
+        except BaseException:
+            for image in acquired:
+                self._open_images.release(image)
+            raise
+        image = acquired[0]
+        if not name.startswith("sha256:") and "@" not in name:
+            image.name = name
+        warning = set_profile(image, profile)
+        return Found(image, catalog, [warning] if warning else [])
+
+    async def _resolve(self, store: Store, ref: ImageRef, known: Digest | None, warnings: list[str]) -> Digest:
+        limit = _BRIEF if known else _LONG
+        try:
+            with trio.move_on_after(limit):
+                return await blocking(persist, HASTY if known else PATIENT, lambda: resolve(store, ref))
+            raise Unavailable(f"the store {store.url} did not answer within {limit:g} s")
+        except (Unavailable, Denied, NoStore) as error:
+            if not known:
+                raise
+            log.warning("could not check a tag", image=str(ref), error=str(error))
+            warnings.append(f"the tag of {ref} could not be checked, so this is the image that it last meant: {error}")
+            return known
+        except NotFound:
+            if known:
+                await blocking(self._catalogue.forget, store.url, str(ref))
+            raise
+
+    async def _changing(self, store: Store, digest: Digest | None, checkpoints: bool) -> list[bytes | None]:
+        """Return the image's profile and its catalog of checkpoints, which change while its digest does not."""
+        if digest is None:
+            return [None, None]
+        documents = self._open_images.documents(store, digest)
+        wanted = [("profile", image_key(digest, "profile")), *([("checkpoints", catalog_key(digest))] * checkpoints)]
+        results = await together(*(functools.partial(_latest, documents, *each) for each in wanted))
+        return [*results, None][:2]
+
+
+async def _latest(documents: Documents, part: str, key: str) -> bytes | None:
+    with trio.move_on_after(_BRIEF if documents.are_here() else _LONG), contextlib.suppress(Error):
+        return await blocking(documents.refresh, part, key, HASTY)
+    return documents.copy_of(part)

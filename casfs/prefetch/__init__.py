@@ -1,0 +1,1 @@
+"""Fetching before a container asks: profiles, weights, scans and warming."""

@@ -1,0 +1,138 @@
+"""Fetches what a start is known to read, and has it ready before the container asks."""
+
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import structlog
+import trio
+
+from cache_tiers.digest import Digest
+from cache_tiers.errors import Damaged, NotFound
+from cache_tiers.fetch.requests import Priority, Request
+from cache_tiers.fetch.spans import Part, gather
+from cache_tiers.locations import FileContent, Locations, view_u32
+from cache_tiers.packs import pack_key
+from casfs.node.image import Image
+from casfs.prefetch.weights import fetch_whole
+from casfs.prefetch.whole_files import make_whole
+from casfs.tasks import blocking, together
+from indexer.format.profile_reads import Read, chunk_rows, content_rows, downloaded_whole
+from indexer.format.profiles import Profile
+
+# Small first, so that the first files arrive after one round trip; then large, so that there are few requests.
+_SIZES = [256 << 10, 768 << 10, 2 << 20, 3 << 20, *[5 << 20] * 64]
+# A larger file would be opened, and so pinned to FUSE, long before it is whole.
+_EAGER = 16 << 20
+_LEAD = 60
+
+log = structlog.get_logger()
+
+
+class Plan(NamedTuple):
+    """Both in first-use order."""
+
+    rows: Sequence[int]
+    contents: Sequence[int]
+    hot: Locations | None = None
+    """Where `rows` lie in hot packs."""
+
+
+def plan_of(profile: Profile | None) -> Plan:
+    if profile is None:
+        return Plan([], [])
+    return Plan(view_u32(profile.rows), view_u32(profile.contents), Locations(profile.locations))
+
+
+def plan_of_reads(image: Image, reads: list[Read]) -> Plan:
+    contents = content_rows(image.index, (read.path for read in reads)).values()
+    return Plan(chunk_rows(image.index, reads), list(dict.fromkeys(contents)))
+
+
+def large_files(image: Image, plan: Plan) -> list[int]:
+    """Return the plan's files that are downloaded whole, in first-use order."""
+    whole = downloaded_whole(image.index, set(plan.rows)) if image.data_files else set()
+    return [number for number in plan.contents if number in whole]
+
+
+def request_plan(image: Image, plan: Plan, priority: Priority, large: Collection[int]) -> list[Request]:
+    """Ask for the plan's chunks that the node lacks, from hot packs where they are in one, but for `large` files."""
+    tiers, origin, chunks = image.tiers, image.origin, image.index.chunks
+    whole = (
+        number for number in plan.contents if number in large or tiers.disk.has(image.index.content_digest(number))
+    )
+    covered = {row for number in whole for row in image.index.content(number).rows}
+    origin.hot = plan.hot or origin.hot
+    parts = (
+        Part(chunks.digest(row), plan.hot[place]) if plan.hot else origin.part(row)
+        for place, row in enumerate(plan.rows)
+        if row not in covered
+    )
+    return tiers.fetcher.fetch(origin, gather(tiers.lacking(parts), _SIZES), priority)
+
+
+async def prefetch(image: Image, plan: Plan) -> None:
+    large = large_files(image, plan)
+    image.downloading.update(large)
+    await together(
+        lambda: _prefetch_chunks(image, plan, set(large)), lambda: fetch_whole(image, large, Priority.PROFILE)
+    )
+
+
+async def _prefetch_chunks(image: Image, plan: Plan, large: set[int]) -> None:
+    image.profiled |= frozenset(plan.contents) - large
+    began = time.monotonic()
+    requests = request_plan(image, plan, Priority.PROFILE, large)
+    maker = await blocking(_Maker, image, plan._replace(contents=[each for each in plan.contents if each not in large]))
+    for request in requests:
+        await request.done.wait()
+        await blocking(maker.advance)
+        lost = isinstance(request.error, Damaged | NotFound)
+        damaged = {digest for when, digest in image.tiers.disowned.copy() if when > began}
+        if lost or request.wrong or _brought(requests, damaged):
+            log.warning("a profile is damaged", image=image.name, pack=pack_key(request.span.pack))
+            image.warn(f"the profile of {image.name} is damaged, so starts are slower: run `casfs verify`")
+            image.profiled = frozenset()
+    image.mark("profile fetched")
+    while not await blocking(maker.advance):
+        await trio.sleep(0.01)
+    image.mark("profile's files ready")
+
+
+def _brought(requests: list[Request], digests: set[Digest]) -> bool:
+    return bool(digests) and any(part.digest in digests for request in requests for part in request.span.parts)
+
+
+class _Maker:
+    """Makes whole the files that a plan reads entirely. Of the others, it notes the parts to put in the page cache."""
+
+    def __init__(self, image: Image, plan: Plan) -> None:
+        self._image = image
+        self._order = {number: turn for turn, number in enumerate(plan.contents)}
+        self._pending: list[tuple[int, FileContent]] = []
+        rank = {row: place for place, row in enumerate(plan.rows)}
+        for number, turn in self._order.items():
+            content = image.index.content(number)
+            if image.tiers.disk.has(content.digest):
+                continue
+            if content.size <= _EAGER and all(row in rank for row in content.rows):
+                self._pending.append((turn, content))
+            else:
+                wanted = sorted((rank[row], place) for place, row in enumerate(content.rows) if row in rank)
+                image.expected[number] = [place for _, place in wanted]
+
+    def advance(self) -> bool:
+        """Make the files whose chunks have arrived. Return False if some were put off for more urgent work. Blocks."""
+        waiting: list[tuple[int, FileContent]] = []
+        for done, (turn, content) in enumerate(self._pending):
+            # While the container is loading a large file, the cores are better spent on that than on what comes later.
+            loading = [self._order[row] for row in list(self._image.pushing) if row in self._order]
+            if loading and turn > max(loading) + _LEAD:
+                self._pending = waiting + self._pending[done:]
+                return False
+            if self._image.has_chunks(content):
+                make_whole(self._image, content)
+            else:
+                waiting.append((turn, content))
+        self._pending = waiting
+        return True

@@ -1,0 +1,62 @@
+"""Which of an image's files are large data, such as weights, and which of those are shards of one set."""
+
+import itertools
+import posixpath
+import re
+import stat
+from collections import defaultdict
+
+from cache_tiers.locations import view_u32
+from indexer.format.index import INODE, Index
+
+LARGE = 16 << 20
+
+_LIBRARY = re.compile(rb"\.(so(\.\w+)*|node)$")
+_EXTENSION = re.compile(rb"\.[A-Za-z]\w*$")
+# model-00001-of-00004.safetensors, or with a padded number, consolidated.00.pth
+_SHARD = re.compile(rb"(.*\D|)(\d+)([-_]of[-_]\d+.*)|(.*[-_.]|)(\d{2,6})(\D*)", re.DOTALL)
+_MAX_LINKS = 8
+
+
+def data_files(index: Index) -> frozenset[int]:
+    """Return the large contents that are no program or library. Those are mapped, and only a little of them is read."""
+    words, step = view_u32(index.tables.inodes), INODE.size // 4
+    sizes = zip(words[8::step], words[9::step], strict=True)
+    large = {number: index.inode(number) for number, (low, high) in enumerate(sizes) if low >= LARGE or high}
+    found = set()
+    for parent in {inode.parent for inode in large.values()}:
+        for name, number in index.children(index.inode(parent)):
+            if (inode := large.get(number)) and not _is_program(name, inode.mode):
+                found.add(inode.first)
+    return frozenset(found)
+
+
+def _is_program(name: bytes, mode: int) -> bool:
+    return bool(_LIBRARY.search(name) or (mode & 0o111 and not _EXTENSION.search(name)))
+
+
+def shard_sets(index: Index) -> list[list[int]]:
+    """Return the contents of each set of files in one directory whose names differ only in a running number."""
+    sets: defaultdict[tuple[bytes, ...], dict[int, bytes]] = defaultdict(dict)
+    for path, _ in index.walk():
+        directory, _, name = path.rpartition(b"/")
+        if match := _SHARD.fullmatch(name):
+            before, number, after = (group for group in match.groups() if group is not None)
+            sets[directory, before, after][int(number)] = path
+    found = []
+    for paths in sets.values():
+        numbers = sorted(paths)
+        if len(numbers) > 1 and numbers[0] <= 1 and all(b == a + 1 for a, b in itertools.pairwise(numbers)):
+            found.append([row for number in numbers if (row := _content_at(index, paths[number])) is not None])
+    return found
+
+
+def _content_at(index: Index, path: bytes) -> int | None:
+    """Follow links, of which a Hugging Face cache is made."""
+    for _ in range(_MAX_LINKS):
+        if (number := index.find(path)) is None:
+            break
+        if not stat.S_ISLNK((inode := index.inode(number)).mode):
+            return index.content_of(inode)
+        path = posixpath.normpath(posixpath.join(posixpath.dirname(path), index.target(inode)))
+    return None

@@ -1,0 +1,80 @@
+"""Layer records: a layer's entries, unmerged, and where their chunks lie. A recorded layer need not be read again."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+
+from cache_tiers.digest import Digest
+from cache_tiers.errors import Damaged, Unsupported
+from cache_tiers.formats import Format
+from cache_tiers.locations import ChunkTable, Locations, LocationTables, pack_u32
+from cache_tiers.packs import Location
+from cache_tiers.stores.base import Store
+from indexer.format.entries import Entry
+
+
+class LayerRecord(msgspec.Struct, frozen=True):
+    diff_id: str
+    entries: bytes
+    """MessagePack of the entries in the layer's order, nested so that gc and repair need not decode them."""
+    chunk_digests: bytes
+    """Each distinct chunk once, shadowed files' too."""
+    chunk_sizes: bytes
+    locations: LocationTables
+
+    @classmethod
+    def of(cls, diff_id: str, entries: Sequence[Entry], locate: Callable[[Digest], Location]) -> "LayerRecord":
+        sizes = {digest: size for entry in entries if entry.content for digest, size in entry.content.chunks()}
+        locations = Locations.of([locate(digest) for digest in sizes])
+        return cls(
+            diff_id, msgspec.msgpack.encode(entries), b"".join(sizes), pack_u32(sizes.values()), locations.tables
+        )
+
+    @property
+    def chunks(self) -> ChunkTable:
+        return ChunkTable(self.chunk_digests, self.chunk_sizes)
+
+    def decode_entries(self) -> list[Entry]:
+        try:
+            return msgspec.msgpack.decode(self.entries, type=list[Entry])
+        except msgspec.DecodeError as error:
+            raise Damaged(f"the record of layer {self.diff_id} is damaged: {error}") from error
+
+    def placements(self) -> Iterator[tuple[Digest, Location]]:
+        return placements(self.chunks, Locations(self.locations))
+
+
+class Witness(msgspec.Struct, frozen=True):
+    """Its key says it all: a blob with this digest was read whole, and held a tar with this diff ID."""
+
+
+LAYER = Format("layer", 1, LayerRecord)
+WITNESS = Format("witness", 1, Witness)
+
+
+def placements(chunks: ChunkTable, locations: Locations) -> Iterator[tuple[Digest, Location]]:
+    return ((chunks.digest(row), locations[row]) for row in range(len(chunks)))
+
+
+def hex_of(digest: str) -> str:
+    """Return the part of an OCI digest that goes in a key. Digests come from manifests, so nothing else may pass."""
+    if match := re.fullmatch(r"sha256:([0-9a-f]{64})|sha512:([0-9a-f]{128})", digest):
+        return match[1] or match[2]
+    raise Unsupported(f"{digest[:80]!r} is not a SHA-256 or SHA-512 digest: build the image again")
+
+
+def layer_key(diff_id: str) -> str:
+    return f"layers/{hex_of(diff_id)}"
+
+
+def witness_key(diff_id: str, blob_digest: str) -> str:
+    return f"blobs/{hex_of(diff_id)}/{hex_of(blob_digest)}"
+
+
+def load_layer(store: Store, diff_id: str) -> LayerRecord:
+    what = f"the record of layer {diff_id}"
+    record = LAYER.decode(store.get(layer_key(diff_id)), what)
+    if record.diff_id != diff_id or len(record.chunk_sizes) != len(record.locations.pack):
+        raise Damaged(f"{what} is damaged: run `casfs index --repair` on an image that has this layer")
+    return record

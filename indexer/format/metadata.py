@@ -1,0 +1,52 @@
+"""The objects that a store keeps for one image, under `images/<index digest>/`."""
+
+from typing import Literal, NamedTuple
+
+from cache_tiers.digest import Digest, digest_of, format_digest
+from cache_tiers.errors import Damaged
+from cache_tiers.formats import Format
+from cache_tiers.locations import LOCATIONS, Locations
+from cache_tiers.stores.base import Store
+from indexer.format.index import Index
+
+Part = Literal["index", "erofs", "locations", "profile"]
+
+EROFS = Format("erofs", 1, bytes)
+"""Sealed as it is, with no MessagePack around it."""
+
+
+class ImageDocuments(NamedTuple):
+    """An image's objects as they are stored."""
+
+    digest: Digest
+    index_data: bytes
+    erofs_data: bytes
+    locations_data: bytes
+
+
+def image_key(digest: Digest, part: Part) -> str:
+    return f"images/{digest.hex()}/{part}"
+
+
+def decode_erofs(data: bytes, index: Index) -> bytes:
+    what = f"the EROFS image of {format_digest(index.digest)}"
+    image = EROFS.unseal(data, what)
+    if digest_of(image) != index.tables.erofs:
+        raise Damaged(f"{what} does not match its digest: run `casfs index --repair` on its source")
+    return image
+
+
+def decode_locations(data: bytes, index: Index) -> Locations:
+    what = f"the locations of {format_digest(index.digest)}"
+    locations = Locations(LOCATIONS.decode(data, what))
+    if len(locations) != len(index.chunks):
+        raise Damaged(f"{what} belong to another image: run `casfs index --repair` on its source")
+    return locations
+
+
+def load_index(store: Store, digest: Digest) -> Index:
+    return Index.decode(store.get(image_key(digest, "index")), digest)
+
+
+def load_locations(store: Store, index: Index) -> Locations:
+    return decode_locations(store.get(image_key(index.digest, "locations")), index)

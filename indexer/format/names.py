@@ -1,0 +1,206 @@
+"""Names: what `NAME:TAG` points to, for each platform.
+
+A name is a *head*, which a node reads with one GET, and a history of immutable *events*. Stores have no conditional
+write, so a writer adds an event, writes the head that the history implies, and repeats that until the history has not
+changed meanwhile. Writers of one tag therefore agree in the end, and none loses another's platform.
+"""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from cache_tiers.digest import Digest, format_digest, parse_digest
+from cache_tiers.errors import Damaged, Error, NotFound
+from cache_tiers.formats import Format
+from cache_tiers.stores.base import NoStore, Store
+from indexer.format.platforms import ANY, choose, normalise, this_platform
+
+MAX_NAME = 250
+_WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
+_IMAGE = re.compile(rf"(?P<name>(?:{_WORD}:[0-9]+/)?{_WORD}(?:/{_WORD})*)(?::(?P<tag>{_WORD}))?(?:@(?P<digest>.*))?")
+_EVENT_NAME = re.compile(r"([0-9]{12})-[0-9a-f]+-(.+)")
+_REMOVED = "removed"
+
+
+class ImageRef(NamedTuple):
+    name: str
+    tag: str = "latest"
+    digest: Digest | None = None
+
+    def __str__(self) -> str:
+        if self.digest is None:
+            return f"{self.name}:{self.tag}"
+        return f"{self.name}{'' if self.tag == 'latest' else ':' + self.tag}@{format_digest(self.digest)}"
+
+
+class Head(msgspec.Struct, frozen=True):
+    platforms: dict[str, Digest]
+    updated: float
+
+
+class Event(msgspec.Struct, frozen=True):
+    platform: str
+    digest: Digest | None
+    """None when the name was removed."""
+    previous: list[Digest]
+    """What the head pointed to just before. gc counts these images' grace from this event."""
+    time: float
+
+
+HEAD = Format("name", 1, Head)
+EVENT = Format("name-event", 1, Event)
+
+
+def parse_image(text: str) -> ImageRef:
+    if len(text) > 500 or not (match := _IMAGE.fullmatch(text.strip())):
+        raise Error(
+            f"{text[:100]!r} is not an image name: expected NAME[:TAG] or NAME@DIGEST, in letters, digits and . _ - /"
+        )
+    ref = ImageRef(match["name"], match["tag"] or "latest")
+    if len(ref.name) > MAX_NAME or len(ref.tag) > 128:
+        raise Error(f"the image name {text[:40]!r}... is too long: the limits are {MAX_NAME} characters, 128 for a tag")
+    return ref if match["digest"] is None else ref._replace(digest=parse_digest(match["digest"]))
+
+
+def quote_name(name: str) -> str:
+    """Spell a name or a platform as one part of a key, in characters that no URL has to escape."""
+    return name.replace(":", "~~").replace("/", "~")
+
+
+def unquote_name(part: str) -> str:
+    return part.replace("~~", ":").replace("~", "/")
+
+
+def name_key(ref: ImageRef) -> str:
+    return f"names/{quote_name(ref.name)}/{ref.tag}"
+
+
+def history_prefix(ref: ImageRef) -> str:
+    return f"history/{quote_name(ref.name)}/{ref.tag}/"
+
+
+def ref_of_key(key: str) -> ImageRef:
+    """Return the name that a head's or an event's key belongs to."""
+    parts = key.split("/")
+    if len(parts) != (3 if parts[0] == "names" else 4):
+        raise Damaged(f"{key} is not an object that casfs wrote: move it out of the store")
+    return ImageRef(unquote_name(parts[1]), parts[2])
+
+
+def load_name(store: Store, ref: ImageRef) -> Head:
+    try:
+        return HEAD.decode(store.get(name_key(ref)), f"the name {ref} in the store {store.url}")
+    except NoStore:
+        raise
+    except NotFound:
+        raise NotFound(
+            f"no image {ref} in the store {store.url}: `casfs images` lists those there, `casfs index` adds one"
+        ) from None
+
+
+def resolve(store: Store, ref: ImageRef, platform: str | None = None) -> Digest:
+    if ref.digest is not None:
+        return ref.digest
+    offered = load_name(store, ref).platforms
+    wanted = platform or this_platform()
+    if (chosen := choose(wanted, offered)) is None:
+        raise NotFound(f"{ref} is indexed for {', '.join(sorted(offered))}, not for {wanted}: index it with --platform")
+    return offered[chosen]
+
+
+def list_names(store: Store) -> list[ImageRef]:
+    return sorted(ref_of_key(info.key) for info in store.list("names/"))
+
+
+def check_nameable(ref: ImageRef) -> None:
+    if ref.digest is not None:
+        raise Error(f"cannot name an image {ref}: the digest follows from its content, so give NAME[:TAG]")
+
+
+def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest]) -> None:
+    """Point these platforms of a name at these images. Its other platforms stay, as matrix builds need.
+
+    An image for any platform replaces all others, and is replaced by any other.
+    """
+    check_nameable(ref)
+    wanted = {normalise(platform): digest for platform, digest in platforms.items()}
+    _record(store, ref, wanted, _current(store, ref))
+
+
+def check_removable(store: Store, ref: ImageRef) -> None:
+    if ref.digest is not None:
+        raise Error(f"cannot remove {ref}: give NAME[:TAG]; gc removes an image once it has lost its last name")
+    with contextlib.suppress(Damaged):
+        load_name(store, ref)
+
+
+def remove_name(store: Store, ref: ImageRef) -> dict[str, Digest]:
+    """Return what the name pointed to. The images stay until gc finds that their grace has passed."""
+    check_removable(store, ref)
+    previous = _current(store, ref)
+    _record(store, ref, {_REMOVED: None}, previous)
+    return previous
+
+
+def events_in_force(keys: Iterable[str]) -> dict[str, str]:
+    """Replay one name's history from its keys, and return the deciding event's key for each platform."""
+    deciding: dict[str, str] = {}
+    for key in sorted(keys):
+        platform = _parse_event_key(key)[1]
+        if platform in (ANY, _REMOVED) or ANY in deciding:
+            deciding.clear()
+        if platform != _REMOVED:
+            deciding[platform] = key
+    return deciding
+
+
+def load_event(store: Store, key: str) -> Event:
+    return EVENT.decode(store.get(key), f"{key} in the store {store.url}")
+
+
+def _parse_event_key(key: str) -> tuple[int, str]:
+    if not (match := _EVENT_NAME.fullmatch(key.rpartition("/")[2])):
+        raise Damaged(f"{key} is not an object that casfs wrote: move it out of the store")
+    return int(match[1]), unquote_name(match[2])
+
+
+def _current(store: Store, ref: ImageRef) -> dict[str, Digest]:
+    try:
+        return load_name(store, ref).platforms
+    except (NotFound, Damaged):
+        return {}
+
+
+def _history(store: Store, ref: ImageRef) -> list[str]:
+    try:
+        return sorted(info.key for info in store.list(history_prefix(ref)))
+    except NoStore:
+        return []
+
+
+def _record(store: Store, ref: ImageRef, changes: Mapping[str, Digest | None], previous: dict[str, Digest]) -> None:
+    # A counter orders events, because writers' clocks differ.
+    number = max((_parse_event_key(key)[0] for key in _history(store, ref)), default=0) + 1
+    stem = f"{history_prefix(ref)}{number:012}-{os.urandom(8).hex()}-"
+    for platform, digest in changes.items():
+        event = Event(platform, digest, list(previous.values()), time.time())
+        store.put(stem + quote_name(platform), EVENT.encode(event))
+    written = None
+    while (deciding := events_in_force(_history(store, ref))) != written:
+        try:
+            events = [load_event(store, key) for key in deciding.values()]
+        except NotFound:
+            # Another writer may have replaced the event, and gc removed it.
+            if events_in_force(_history(store, ref)) == deciding:
+                raise
+            continue
+        if platforms := {event.platform: event.digest for event in events if event.digest}:
+            store.put(name_key(ref), HEAD.encode(Head(platforms, max(event.time for event in events))))
+        else:
+            store.delete(name_key(ref))
+        written = deciding

@@ -1,0 +1,1 @@
+"""Deleting what no image needs, safely beside running indexers."""

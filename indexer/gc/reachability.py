@@ -1,0 +1,141 @@
+"""Finds what a store must keep. Any document that cannot be read ends the search, because it may point anywhere."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+
+from cache_tiers.digest import Digest, format_digest
+from cache_tiers.errors import Damaged, NotFound
+from cache_tiers.locations import LOCATIONS
+from cache_tiers.packs import pack_key
+from cache_tiers.stores.base import ObjectInfo, Store
+from indexer.format import chains, checkpoints, names
+from indexer.format.hooks import HOOK
+from indexer.format.layers import LAYER, layer_key
+from indexer.format.metadata import image_key, load_index
+from indexer.format.profiles import LINEAGE, PROFILE, load_profile
+
+
+def image_of_key(key: str) -> Digest:
+    """For keys under `images/` and `checkpoints/`."""
+    return bytes.fromhex(key.split("/")[1])
+
+
+def named_images(store: Store, pool: Executor) -> dict[Digest, list[str]]:
+    """Return every image that a head points to, with its names."""
+
+    def images(ref: names.ImageRef) -> Iterable[Digest]:
+        try:
+            return names.load_name(store, ref).platforms.values()
+        except NotFound:
+            return []
+
+    refs = names.list_names(store)
+    named = collections.defaultdict(list)
+    for ref, digests in zip(refs, pool.map(images, refs), strict=True):
+        for digest in digests:
+            named[digest].append(str(ref))
+    return dict(named)
+
+
+def read_history(store: Store, pool: Executor, cutoff: float) -> tuple[set[Digest], list[list[str]]]:
+    """Return the images that names have had since `cutoff`, and for each name its spent events, oldest first."""
+    wanted: list[tuple[str, bool]] = []
+    spent = []
+    listing = sorted(store.list("history/"))
+    for _, group in itertools.groupby(listing, lambda info: names.ref_of_key(info.key)):
+        events = list(group)
+        deciding = set(names.events_in_force(event.key for event in events).values())
+        # Only the start of a history may go, or an older event could come back into force.
+        old = {event.key for event in itertools.takewhile(lambda event: event.modified < cutoff, events)}
+        spent.append(sorted(old - deciding))
+        wanted += [(key, key not in old) for key, _, _ in events if key in deciding or key not in old]
+
+    def images(key: str, recent: bool) -> list[Digest]:
+        event = names.load_event(store, key)
+        return [*filter(None, [event.digest]), *(event.previous if recent else [])]
+
+    return {digest for found in pool.map(lambda each: images(*each), wanted) for digest in found}, spent
+
+
+class Reach:
+    """What can be reached from the roots added so far. `objects` is a listing of the store."""
+
+    def __init__(self, store: Store, pool: Executor, objects: Mapping[str, ObjectInfo]) -> None:
+        self.images: set[Digest] = set()
+        self.keys: set[str] = set()
+        self._store = store
+        self._pool = pool
+        self._checkpoints = collections.defaultdict(list)
+        for key in objects:
+            if key.startswith("checkpoints/"):
+                self._checkpoints[image_of_key(key)].append(key)
+
+    def add(self, images: Iterable[Digest], keys: Iterable[str], named: Mapping[Digest, list[str]]) -> None:
+        """An image in `named` must be whole. Any other may be half written or half deleted."""
+        images, keys = set(images) - self.images, set(keys) - self.keys
+        while images or keys:
+            self.images |= images
+            self.keys |= keys
+            found = [
+                *self._pool.map(lambda image: list(self._from_image(image, named.get(image))), images),
+                *self._pool.map(self._from_key, [key for key in keys if not key.startswith("packs/")]),
+            ]
+            images = {each for some in found for each in some if isinstance(each, bytes)} - self.images
+            keys = {each for some in found for each in some if isinstance(each, str)} - self.keys
+
+    def keeps(self, key: str) -> bool:
+        kind, name = key.split("/")[:2]
+        if key in self.keys:
+            return True
+        if kind in ("images", "checkpoints"):
+            return image_of_key(key) in self.images
+        if kind == "blobs":
+            return f"layers/{name}" in self.keys
+        if kind in ("hooks", "lineage"):
+            return not self.images.isdisjoint(self._hinted(key))
+        return False
+
+    def _hinted(self, key: str) -> list[Digest]:
+        try:
+            data = self._store.get(key)
+        except NotFound:
+            return []
+        return HOOK.decode(data, key).images if key.startswith("hooks/") else [LINEAGE.decode(data, key).image]
+
+    def _from_image(self, image: Digest, its_names: list[str] | None) -> Iterator[Digest | str]:
+        @contextlib.contextmanager
+        def part() -> Iterator[None]:
+            try:
+                yield
+            except NotFound as error:
+                if its_names:
+                    raise Damaged(f"{its_names[0]} names {format_digest(image)}, but {error}") from error
+
+        with part():
+            diff_ids = load_index(self._store, image).tables.diff_ids
+            yield from map(layer_key, diff_ids)
+            yield from map(chains.chain_key, chains.chain_ids(diff_ids))
+        with part():
+            key = image_key(image, "locations")
+            yield from map(pack_key, LOCATIONS.decode(self._store.get(key), key).packs)
+        if profile := load_profile(self._store, image):
+            yield from map(pack_key, profile.locations.packs)
+        yield from self._checkpoints.get(image, [])
+
+    def _from_key(self, key: str) -> list[Digest] | list[str]:
+        with contextlib.suppress(NotFound):
+            match key.partition("/")[0]:
+                case "layers":
+                    return [pack_key(pack) for pack in LAYER.decode(self._store.get(key), key).locations.packs]
+                case "chains":
+                    # Nodes mount this image in place of the chain's layers, whether or not it still has a name.
+                    image = chains.CHAIN.decode(self._store.get(key), key).image
+                    return [image] if image else []
+                case "checkpoints" if key.endswith(checkpoints.PROFILE_SUFFIX):
+                    return [pack_key(pack) for pack in PROFILE.decode(self._store.get(key), key).locations.packs]
+                case "checkpoints":
+                    return checkpoints.images_named_by(self._store, key)
+        return []

@@ -1,0 +1,1 @@
+"""From a source to a published image: chunk, deduplicate, pack, publish."""

@@ -1,0 +1,173 @@
+"""Turns an image's layers into packs in the store, and into the documents and layer records that point into them."""
+
+import ctypes
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from cache_tiers.digest import Digest
+from cache_tiers.locations import LOCATIONS, ChunkTable, Locations
+from cache_tiers.packs import Location
+from cache_tiers.stores.base import Store
+from indexer.build.image import build_image
+from indexer.format import limits
+from indexer.format.entries import Entry
+from indexer.format.hooks import HOOK, HOOK_IMAGES, Hook, hook_key
+from indexer.format.index import Index
+from indexer.format.layers import WITNESS, LayerRecord, Witness, witness_key
+from indexer.format.metadata import ImageDocuments, decode_locations
+from indexer.ingest import repack
+from indexer.ingest.chunk_finder import Finder
+from indexer.ingest.chunking import cut_file
+from indexer.ingest.dedup import Intake
+from indexer.ingest.packing import PackWriter
+from indexer.ingest.reuse import image_diff_ids
+from indexer.ingest.summary import Progress, Summary
+from indexer.repair.pack_check import Soundness
+from indexer.sources.base import Layer, SourceImage
+
+
+@dataclass
+class Built:
+    """An image whose packs are stored, and all that remains to be written."""
+
+    documents: ImageDocuments
+    index: Index
+    locations: Locations
+    new_records: list[LayerRecord]
+    """With those whose chunks have moved."""
+    old_records: list[LayerRecord]
+    hooks: dict[str, bytes]
+    witnesses: dict[str, bytes]
+    summary: Summary
+
+
+class Assembly:
+    """Serves one image. It writes packs; everything else that it makes is left for the caller to publish."""
+
+    def __init__(self, store: Store, pool: Executor, soundness: Soundness, progress: Progress) -> None:
+        self._store = store
+        self._pool = pool
+        self._progress = progress
+        self.places: dict[Digest, Location] = {}
+        self._finder = Finder(store, pool, soundness)
+        self._writer = PackWriter(store, pool, self.places, soundness.marked)
+        self._intake = Intake(self._finder, self._writer, self.places)
+        self._records: dict[str, LayerRecord] = {}
+        self._unwritten: set[str] = set()
+        self._verified: dict[str, list[Entry]] = {}
+        """The entries of each layer read, by the key of its witness."""
+        self._witnesses: dict[str, bytes] = {}
+        self._summary = Summary()
+
+    def build(
+        self,
+        image: SourceImage,
+        known: list[LayerRecord | None],
+        similar: Iterable[Digest],
+        warn: Callable[[str], None],
+    ) -> Built:
+        """Read each layer for which `known` has no record. Every pack is in the store when this returns."""
+        for record in filter(None, known):
+            self._records[record.diff_id] = record
+            self.places.update(record.placements())
+        for digest in similar if None in known else ():
+            self._intake.consider(digest)
+        stack = self._read_layers(image.layers, known)
+        _release_memory()
+        documents = build_image(
+            # Handed over one by one, so that each list is freed once it is merged.
+            (stack.pop(0) for _ in image.layers),
+            platform=image.platform,
+            config=image.config,
+            diff_ids=image_diff_ids(image),
+            locate=self.places.__getitem__,
+            warn=warn,
+        )
+        index = Index.decode(documents.index_data, documents.digest)
+        locations = decode_locations(documents.locations_data, index)
+        if windows := repack.windows_to_copy(locations):
+            self._copy(index.chunks, locations, windows)
+            locations = self._locate(index.chunks)
+            documents = documents._replace(locations_data=LOCATIONS.encode(locations.tables))
+        self._writer.wait()
+        self._summary.bytes_new = self._intake.bytes_new
+        self._summary.bytes_added = sum(self._writer.written.values())
+        new = [record for diff_id, record in self._records.items() if diff_id in self._unwritten]
+        old = [record for diff_id, record in self._records.items() if diff_id not in self._unwritten]
+        return Built(documents, index, locations, new, old, self._hooks(index.digest), self._witnesses, self._summary)
+
+    def _hooks(self, image: Digest) -> dict[str, bytes]:
+        # The images that shared most stand behind this one, in case it is removed first.
+        others = [other for other, _ in self._finder.found.most_common(HOOK_IMAGES) if other != image]
+        data = HOOK.encode(Hook([image, *others][:HOOK_IMAGES]))
+        return {hook_key(chunk): data for chunk in self._intake.hooks}
+
+    def _read_layers(self, layers: list[Layer], known: list[LayerRecord | None]) -> list[list[Entry]]:
+        stack, count = [], 0
+        for layer, record in zip(layers, known, strict=True):
+            stack.append(self._entries(layer, record))
+            count += len(stack[-1])
+            limits.ENTRIES.check(count, f"the image, up to {layer.label},")
+        self._verified.clear()
+        self._intake.finish()
+        for layer, entries in zip(layers, stack, strict=True):
+            if layer.diff_id and layer.diff_id not in self._records:
+                self._records[layer.diff_id] = LayerRecord.of(layer.diff_id, entries, self.places.__getitem__)
+                self._unwritten.add(layer.diff_id)
+        return stack
+
+    def _entries(self, layer: Layer, record: LayerRecord | None) -> list[Entry]:
+        witness = witness_key(layer.diff_id, layer.blob_digest) if layer.diff_id and layer.blob_digest else ""
+        if record or witness in self._verified:
+            self._summary.layers_skipped += 1
+            self._progress.skipped(layer)
+            return record.decode_entries() if record else self._verified[witness]
+        entries = self._read(layer)
+        if witness:
+            self._verified[witness] = entries
+            self._witnesses[witness] = WITNESS.encode(Witness())
+        return entries
+
+    def _read(self, layer: Layer) -> list[Entry]:
+        entries = []
+        with self._progress.reading(layer) as show:
+
+            def advance(count: int) -> None:
+                self._summary.bytes_read += count
+                show(count)
+
+            stream = layer.entries(advance)
+            try:
+                for entry, body in stream:
+                    if body is not None:
+                        entry.content = cut_file(body, entry.size, self._intake.add)
+                    entries.append(entry)
+            finally:
+                if isinstance(stream, Generator):
+                    stream.close()  # After a failure here, this stops the download.
+        self._intake.end_layer()
+        self._summary.layers_read += 1
+        return entries
+
+    def _copy(self, chunks: ChunkTable, locations: Locations, windows: list[list[int]]) -> None:
+        self._writer.wait()
+        self._writer.add_encoded(repack.read_windows(self._store, self._pool, chunks, locations, windows))
+        self._writer.flush()
+        # The records follow, or every image built on these layers would copy the same chunks again.
+        moved = {chunks.digest(row) for rows in windows for row in rows}
+        for diff_id, record in self._records.items():
+            if any(chunk in moved for chunk, _ in record.placements()):
+                self._records[diff_id] = replace(record, locations=self._locate(record.chunks).tables)
+                self._unwritten.add(diff_id)
+
+    def _locate(self, chunks: ChunkTable) -> Locations:
+        return Locations.of([self.places[chunks.digest(row)] for row in range(len(chunks))])
+
+
+def _release_memory() -> None:
+    """glibc keeps the buffers that each thread has freed, and the tree that is built next cannot use them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,119 @@
+"""From a source to a published image. The order is packs, index, name, so a run that stops early changes no name."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import NamedTuple
+
+from cache_tiers.digest import Digest
+from cache_tiers.errors import Damaged, NotFound
+from cache_tiers.locations import Locations
+from cache_tiers.stores.base import Store
+from indexer.format import names, profiles
+from indexer.format.index import Index
+from indexer.gc import marks
+from indexer.ingest import publish, reuse
+from indexer.ingest.layers import Assembly
+from indexer.ingest.summary import Progress, Summary
+from indexer.repair.pack_check import Soundness
+from indexer.repair.relocate import mend_store
+from indexer.sources.base import Source, SourceImage
+from indexer.sources.options import Warn
+
+_THREADS = 24
+
+
+class Stored(NamedTuple):
+    digest: Digest
+    index: Index  # type: ignore[assignment]  # It hides tuple.index, which nobody wants here.
+    locations: Locations
+    summary: Summary
+
+
+def index_source(
+    store: Store,
+    source: Source,
+    ref: names.ImageRef,
+    *,
+    warn: Warn,
+    progress: Progress | None = None,
+    repair: bool = False,
+) -> tuple[dict[str, Digest], Summary]:
+    """Store every image of the source, and only then name them. Return each platform's index digest."""
+    digests: dict[str, Digest] = {}
+    summary = Summary()
+    with marks.writing(store, warn) as writer:
+        for image in source.images:
+            similar = _previous(store, ref, image.platform)
+            stored = store_image(
+                store, image, warn=warn, progress=progress, repair=repair, similar=similar, writer=writer
+            )
+            summary += stored.summary
+            if repair:
+                summary.bytes_added += profiles.repair(store, stored.index, stored.locations)
+            summary.bytes_added += profiles.inherit(store, ref.name, stored.index, stored.locations, warn)
+            digests[image.platform] = stored.digest
+        writer.confirm()
+        if repair or not _is_named(store, ref, digests):
+            names.publish_name(store, ref, digests)
+    return digests, summary
+
+
+def store_image(
+    store: Store,
+    image: SourceImage,
+    *,
+    warn: Warn,
+    progress: Progress | None = None,
+    repair: bool = False,
+    similar: Iterable[Digest] = (),
+    writer: marks.Writer | None = None,
+) -> Stored:
+    """Store an image without naming it. The `similar` images are searched for chunks, besides those that hooks name.
+
+    A caller that goes on to publish something that points to the image passes its `writer`, to keep gc away until then.
+    """
+    progress = progress or Progress()
+    with contextlib.nullcontext(writer) if writer else marks.writing(store, warn) as writer, _threads() as pool:
+        soundness = Soundness(store, pool, writer.marked_packs, thorough=repair)
+        same = pool.submit(lambda: None if repair else reuse.known_image(store, pool, image))
+        records = reuse.known_layers(store, pool, soundness, image.layers)
+        if None not in records and (found := same.result()):
+            index, locations = found
+            kept = list(filter(None, records))
+            if soundness.holds_all(locations) and publish.claim_known(writer, index, locations.tables, kept):
+                for layer in image.layers:
+                    progress.skipped(layer)
+                added = publish.publish_chains(store, pool, index)
+                summary = Summary(bytes_shared=index.tables.size, bytes_added=added, layers_skipped=len(records))
+                return Stored(index.digest, index, locations, summary)
+
+        assembly = Assembly(store, pool, soundness, progress)
+        built = assembly.build(image, records, similar, warn)
+        built.summary.bytes_shared = max(0, built.index.tables.size - built.summary.bytes_new)
+        built.summary.bytes_added += publish.publish_built(store, pool, writer, built)
+        if repair:
+            built.summary.images_mended = mend_store(store, soundness, assembly.places, warn)
+        return Stored(built.index.digest, built.index, built.locations, built.summary)
+
+
+def _is_named(store: Store, ref: names.ImageRef, digests: dict[str, Digest]) -> bool:
+    with contextlib.suppress(NotFound, Damaged):
+        return digests.items() <= names.load_name(store, ref).platforms.items()
+    return False
+
+
+def _previous(store: Store, ref: names.ImageRef, platform: str) -> Iterator[Digest]:
+    """Asks the store only when iterated, which an image of known layers never needs."""
+    with contextlib.suppress(NotFound, Damaged):
+        yield names.resolve(store, ref, platform)
+
+
+@contextlib.contextmanager
+def _threads() -> Iterator[Executor]:
+    pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="index")
+    try:
+        yield pool
+    finally:
+        # After a failure, requests still under way are of no use to anyone, and must not delay the news.
+        pool.shutdown(wait=False, cancel_futures=True)

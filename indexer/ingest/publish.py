@@ -1,0 +1,71 @@
+"""Writes an image's objects once its packs are stored: claimed from gc first, and each after what it points to."""
+
+import itertools
+from collections.abc import Iterable
+from concurrent.futures import Executor
+
+from cache_tiers.digest import Digest
+from cache_tiers.errors import Unavailable
+from cache_tiers.locations import LocationTables
+from cache_tiers.packs import pack_key
+from cache_tiers.stores.base import Store
+from indexer.format.chains import Chain, chain_ids, chain_key, publish_chain
+from indexer.format.index import Index
+from indexer.format.layers import LAYER, LayerRecord, layer_key
+from indexer.format.metadata import image_key
+from indexer.gc.marks import Writer
+from indexer.ingest.layers import Built
+
+
+def publish_built(store: Store, pool: Executor, writer: Writer, built: Built) -> int:
+    """Return the bytes that the store grew by."""
+    digest = built.index.digest
+    old = {layer_key(record.diff_id): record for record in built.old_records}
+    new = {layer_key(record.diff_id): record for record in built.new_records}
+    packs = _pack_keys(built.locations.tables, [*old.values(), *new.values()])
+    existed = pool.submit(store.exists, image_key(digest, "index"))
+    missing = writer.claim(digest, [*packs, *old], [*new, *built.witnesses, *_chain_keys(built.index)])
+    if lost := packs.intersection(missing):
+        raise Unavailable(f"{min(lost)} has just vanished from {store.url}, and no name has changed: index this again")
+    new |= {key: old[key] for key in missing}
+
+    first = {
+        image_key(digest, "erofs"): built.documents.erofs_data,
+        image_key(digest, "locations"): built.documents.locations_data,
+        **{key: LAYER.encode(record) for key, record in new.items()},
+        # A hook is only a hint, so it may go ahead of its image.
+        **built.hooks,
+    }
+    then = {image_key(digest, "index"): built.documents.index_data, **built.witnesses}
+    added = 0 if existed.result() else sum(map(len, [*first.values(), *then.values()]))
+    for objects in first, then:
+        list(pool.map(store.put, objects, objects.values()))
+    return added + publish_chains(store, pool, built.index)
+
+
+def claim_known(writer: Writer, index: Index, locations: LocationTables, records: list[LayerRecord]) -> bool:
+    """Keep gc from an image that is already stored, and return whether all of it is still there."""
+    needed = [*_pack_keys(locations, records), *(layer_key(record.diff_id) for record in records)]
+    needed += [image_key(index.digest, "index"), image_key(index.digest, "erofs"), image_key(index.digest, "locations")]
+    return not writer.claim(index.digest, needed, _chain_keys(index))
+
+
+def publish_chains(store: Store, pool: Executor, index: Index) -> int:
+    """Return the bytes written."""
+    diff_ids = index.tables.diff_ids
+
+    def chain(length: int) -> Chain:
+        whole: Digest | None = index.digest if length == len(diff_ids) else None
+        return Chain(diff_ids[:length], index.tables.platform, whole)
+
+    return sum(pool.map(publish_chain, itertools.repeat(store), map(chain, range(1, len(diff_ids) + 1))))
+
+
+def _pack_keys(locations: LocationTables, records: Iterable[LayerRecord]) -> set[str]:
+    return {
+        pack_key(pack) for tables in (locations, *(record.locations for record in records)) for pack in tables.packs
+    }
+
+
+def _chain_keys(index: Index) -> list[str]:
+    return [chain_key(chain_id) for chain_id in chain_ids(index.tables.diff_ids)]

@@ -1,0 +1,58 @@
+"""Keeps an image from being scattered thinly over old packs, as rebuild after rebuild would leave it.
+
+A node pays one round trip for each window that it touches, however little of the image lies there. So an image may have
+only a few *thin* windows; past that, the chunks of the thinnest are copied together into a new pack.
+"""
+
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import Executor
+
+from cache_tiers.digest import Digest
+from cache_tiers.errors import Damaged, NotFound
+from cache_tiers.fetch.spans import WINDOW
+from cache_tiers.locations import ChunkTable, Locations
+from cache_tiers.packs import decode_chunk, pack_key
+from cache_tiers.stores.base import Store
+
+THIN = WINDOW // 2
+_ALLOWED = 3
+_ALLOWED_SHARE = 20
+"""One more thin window is allowed for this many well-used ones."""
+_READS = 8
+
+
+def windows_to_copy(locations: Locations) -> list[list[int]]:
+    """Return the rows of each window that should be left, both in the image's own order."""
+    runs = itertools.groupby(locations.order, lambda row: (locations.pack[row], locations.offset[row] // WINDOW))
+    windows = [list(rows) for _, rows in runs]
+    used = [(sum(locations.length[row] for row in rows), rows) for rows in windows]
+    thin = [rows for size, rows in sorted(used) if size < THIN]
+    allowed = _ALLOWED + (len(windows) - len(thin)) // _ALLOWED_SHARE
+    if len(thin) <= allowed:
+        return []
+    # Going well under the limit spares the next few builds a copy.
+    return sorted(sorted(rows) for rows in thin[: len(thin) - allowed // 2])
+
+
+def read_windows(
+    store: Store, pool: Executor, chunks: ChunkTable, locations: Locations, windows: list[list[int]]
+) -> Iterator[tuple[Digest, bytes]]:
+    """Yield the windows' chunks as they are stored, each checked against its digest."""
+
+    def read(rows: list[int]) -> list[tuple[Digest, bytes]]:
+        places = [locations[row] for row in rows]
+        key = pack_key(places[0].pack)
+        start = min(place.offset for place in places)
+        try:
+            data = store.get(key, start, max(place.offset + place.length for place in places) - start)
+            found = [data[place.offset - start : place.offset - start + place.length] for place in places]
+            for row, stored in zip(rows, found, strict=True):
+                decode_chunk(stored, chunks.digest(row), chunks.sizes[row])
+        except (Damaged, NotFound) as error:
+            raise Damaged(f"{key} cannot be reused ({error}): run `casfs index` again with --repair") from error
+        return list(zip(map(chunks.digest, rows), found, strict=True))
+
+    for first in range(0, len(windows), _READS):
+        for window in pool.map(read, windows[first : first + _READS]):
+            yield from window

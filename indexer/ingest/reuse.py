@@ -1,0 +1,62 @@
+"""Recognises layers, and whole images, that a store already has, so that they are not read again."""
+
+from concurrent.futures import Executor
+
+from cache_tiers.errors import Damaged, NotFound
+from cache_tiers.locations import Locations
+from cache_tiers.stores.base import Store
+from indexer.format import chains
+from indexer.format.index import Index
+from indexer.format.layers import LayerRecord, load_layer, witness_key
+from indexer.format.metadata import decode_locations, image_key
+from indexer.repair.pack_check import Soundness
+from indexer.sources.base import Layer, SourceImage
+
+
+def known_layers(store: Store, pool: Executor, soundness: Soundness, layers: list[Layer]) -> list[LayerRecord | None]:
+    """Return the record of each layer that need not be read: its chunks all lie in sound packs."""
+
+    def load(layer: Layer) -> LayerRecord | None:
+        if not layer.diff_id or not layer.blob_digest:
+            return None
+        try:
+            # A config can claim any diff ID, so only one that was once checked against this very blob is believed.
+            store.stat(witness_key(layer.diff_id, layer.blob_digest))
+            record = load_layer(store, layer.diff_id)
+        except (NotFound, Damaged):
+            return None
+        soundness.check_soon(record.locations.packs)
+        return record
+
+    return [
+        record if record and soundness.holds_all(Locations(record.locations)) else None
+        for record in pool.map(load, layers)
+    ]
+
+
+def known_image(store: Store, pool: Executor, image: SourceImage) -> tuple[Index, Locations] | None:
+    """Return the stored image that states the same layers, config and platform.
+
+    That the source really has those layers is for `known_layers` to say.
+    """
+    if not (diff_ids := image_diff_ids(image)):
+        return None
+    try:
+        chain = chains.lookup(store, chains.chain_ids(diff_ids)[-1])
+        if chain is None or chain.image is None:
+            return None
+        keys = [image_key(chain.image, "index"), image_key(chain.image, "locations")]
+        data = pool.map(store.get, keys)
+        index = Index.decode(next(data), chain.image)
+        if (index.tables.config, index.tables.platform) != (image.config, image.platform):
+            return None
+        locations = decode_locations(next(data), index)
+    except (NotFound, Damaged):
+        return None
+    return index, locations
+
+
+def image_diff_ids(image: SourceImage) -> list[str]:
+    """Empty unless every layer has one: containerd could never ask for an image that holds a folder."""
+    diff_ids = [layer.diff_id for layer in image.layers if layer.diff_id]
+    return diff_ids if len(diff_ids) == len(image.layers) else []
