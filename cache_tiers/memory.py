@@ -8,7 +8,7 @@ from cache_tiers.digest import Digest
 
 # What Python spends on an entry beside its bytes.
 _OVERHEAD = 400
-_PASSING = 8 << 20
+_STREAMED = 8 << 20
 
 
 def _cost(data: bytes) -> int:
@@ -16,39 +16,45 @@ def _cost(data: bytes) -> int:
 
 
 class Memory:
-    """Holds checked chunks and, when the disk has no room for them, chunks still in their stored form."""
+    """Holds checked chunks and, when the disk has no room for them, chunks still in their stored form.
+
+    Only the methods for that form wait for the lock. While it is taken, the others miss or keep nothing.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._lock = threading.Lock()
-        passing = min(limit // 8, _PASSING)
-        self._chunks: cachetools.LRUCache[bytes, bytes] = cachetools.LRUCache(limit - passing, _cost)
-        self._passing: cachetools.LRUCache[bytes, bytes] = cachetools.LRUCache(passing, _cost)
+        streamed = min(limit // 8, _STREAMED)
+        self._chunks: cachetools.LRUCache[bytes, bytes] = cachetools.LRUCache(limit - streamed, _cost)
+        self._streamed: cachetools.LRUCache[bytes, bytes] = cachetools.LRUCache(streamed, _cost)
 
     @property
     def used(self) -> int:
-        with self._lock:
-            return int(self._chunks.currsize + self._passing.currsize)
+        return int(self._chunks.currsize + self._streamed.currsize)
 
-    def get(self, digest: Digest) -> bytes | None:
-        with self._lock:
-            return self._chunks.get(digest) or self._passing.get(digest)
+    def get(self, digest: Digest, wait: bool = False) -> bytes | None:
+        if not self._lock.acquire(wait):
+            return None
+        try:
+            return self._chunks.get(digest) or self._streamed.get(digest)
+        finally:
+            self._lock.release()
 
-    def put(self, digest: Digest, data: bytes, passing: bool = False) -> None:
-        """Chunks that are `passing` have a small share of their own, so that one long read does not flush the rest."""
-        chunks = self._passing if passing and _cost(data) <= self._passing.maxsize else self._chunks
-        if _cost(data) <= chunks.maxsize:
-            with self._lock:
-                chunks[digest] = data
+    def put(self, digest: Digest, data: bytes, streaming: bool = False, wait: bool = False) -> None:
+        """A `streaming` reader's chunks have a small share of their own, so that they do not flush the rest."""
+        chunks = self._streamed if streaming and _cost(data) <= self._streamed.maxsize else self._chunks
+        if _cost(data) <= chunks.maxsize and self._lock.acquire(wait):
+            chunks[digest] = data
+            self._lock.release()
 
     def has_stored(self, digest: Digest) -> bool:
         return digest + b"z" in self._chunks
 
     def get_stored(self, digest: Digest) -> bytes | None:
-        return self.get(digest + b"z")
+        return self.get(digest + b"z", wait=True)
 
     def put_stored(self, digest: Digest, stored: bytes) -> None:
-        self.put(digest + b"z", stored)
+        self.put(digest + b"z", stored, wait=True)
 
     def drop_stored(self, digest: Digest) -> None:
         with self._lock:

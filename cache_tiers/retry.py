@@ -1,6 +1,7 @@
 """The one policy for trying again: jittered back-off on `Unavailable`, for a bounded time without progress."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -18,6 +19,13 @@ class Patience:
     unreachable: float = 6.0
     first_wait: float = 0.1
     longest_wait: float = 3.0
+
+    def pauses(self) -> Iterator[float]:
+        """Yield the pause before each further attempt, for a caller that keeps the time itself."""
+        state = tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
+        while True:
+            yield tenacity.wait_random_exponential(multiplier=self.first_wait, max=self.longest_wait)(state)
+            state.prepare_for_next_attempt()
 
     def retrying(self, *, answered_before: bool = False) -> tenacity.Retrying:
         started = time.monotonic()

@@ -1,54 +1,42 @@
 """The read-through path: memory, disk, then the network. No chunk leaves here unchecked.
 
-Fetched chunks rest on the disk as they came, and are checked each time that they are taken from there. Most of a window
-is never read, so checking it on arrival would spend the start's CPU on bytes that nobody wants. A large file that is
-read at length is downloaded instead: checked on arrival, and written straight into its place.
+It runs on the thread that answers FUSE, so whatever might wait for the disk is done in another.
 """
 
-import contextlib
+import functools
 import math
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-import structlog
-import tenacity
 import trio
 
-from cache_tiers.counters import Counters, TierCounters
-from cache_tiers.digest import Digest, digest_of
+from cache_tiers.counters import Counters
 from cache_tiers.disk.partial import Slice
 from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from cache_tiers.fetch.downloader import Downloader
+from cache_tiers.fetch.downloader import DOWNLOAD_FROM, Downloader
 from cache_tiers.fetch.fetcher import Fetcher
-from cache_tiers.fetch.ranges import Download
+from cache_tiers.fetch.readahead import Advice
 from cache_tiers.fetch.requests import Origin, Priority, Request
 from cache_tiers.fetch.spans import Part, gather, window_rows
+from cache_tiers.large_files import LargeFiles
+from cache_tiers.local import InFile, LocalChunks
 from cache_tiers.locations import FileContent
 from cache_tiers.memory import Memory
 from cache_tiers.packs import decode_chunk, pack_key
+from cache_tiers.retry import Patience
 from cache_tiers.stores.base import NoStore
+from cache_tiers.tasks import blocking
 
-InFile = tuple[Digest, int]
-"""A whole file that has the chunk, if it is on the disk, and the chunk's offset in it."""
 Fetched = tuple[bytes, bool]
 """A chunk, and whether the shared cache had it."""
 
-# A pack that is missing or wrong this many times running, with fresh locations, will not mend by waiting.
-_LASTING = 8
+# A pack that is missing or wrong this many times running, with fresh locations, will not get better by waiting.
+_MOST_BAD_ANSWERS = 8
+_BACKOFF = Patience(failing=math.inf, unreachable=math.inf, first_wait=0.02, longest_wait=2)
+_BACKGROUND_SECONDS = 20
 _LONG_WAY = 1 << 20
-_REQUEST = 7 << 20
-_BACKGROUND_PATIENCE = 20
-
-log = structlog.get_logger()
-
-
-def _is_near(download: Download, positions: range) -> bool:
-    """Whether none of these chunks lies far down a range, where a request of its own would bring it sooner."""
-    behind = download.content.span(max(download.content.start(positions.start) - 2 * _LONG_WAY, 0), 1).start
-    ranges = {download.ranges.get(position) for position in positions}
-    return bool(download.file.present[behind]) or download.ranges.get(behind, download) not in ranges
+_READAHEAD_REQUEST = 7 << 20
 
 
 class Tiers:
@@ -56,21 +44,87 @@ class Tiers:
         self.memory = memory
         self.disk = disk
         self.fetcher = fetcher
-        self.downloader = Downloader(fetcher.nursery, disk, fetcher, counters, self.holds, self.local)
-        self.loaded = trio.Event()
-        """Set once the disk tier knows what it holds."""
         self.counters = counters
         self.patience = patience
         """Seconds for which a read keeps trying."""
-        self.disowned: deque[tuple[float, Digest]] = deque(maxlen=64)
-        """The last chunks that were found damaged, and when."""
+        self.loaded = trio.Event()
+        """Set once the disk tier knows what it holds."""
+        self.local = LocalChunks(memory, disk, counters)
+        self.downloader = Downloader(fetcher, disk, self.local, counters)
+        self.large = LargeFiles(self.downloader, disk, counters, self.ensure)
 
-    def holds(self, digest: Digest) -> bool:
-        disk = self.disk
-        return digest in disk.chunks or digest in disk.file_chunks or disk.has(digest) or self.memory.has_stored(digest)
+    async def read(
+        self, origin: Origin, content: FileContent, offset: int, length: int, advice: Advice
+    ) -> bytes | Slice:
+        """Return a file's bytes or, in a large file's download, where they lie."""
+        ahead = advice.ahead
+        if content.size >= DOWNLOAD_FROM and not self.disk.loaded:
+            await self.loaded.wait()  # Part of it may be here, from before a restart.
+        # With every chunk here, a download would be a second copy that could push the first out of a small cache.
+        if self.downloader.has_begun(content.digest) or (advice.download and not self.holds_all(origin, content)):
+            with trio.move_on_after(self.patience):
+                if found := await self.large.read(origin, content, offset, length, advice):
+                    return found
+            # Only when the disk has no room for the download does the memory tier carry the read-ahead.
+            ahead = ahead[: self.memory.limit // 8 * self.downloader.has_no_room(content.digest)]
+        positions, coming = content.span(offset, length), content.span(ahead.start, len(ahead))
+        read_ahead = functools.cache(lambda: self._read_ahead(origin, content.rows[coming.start : coming.stop]))
+        pieces: list[bytes | memoryview] = [content.head[offset : offset + length]]
+        for position in positions:
+            row, start = content.rows[position], content.start(position)
+            if (data := await self.cached(origin, row, (content.digest, start), advice.streaming)) is None:
+                if not advice.window:
+                    self.fetch(origin, content.rows[position : positions.stop], Priority.DEMAND)
+                read_ahead()
+                data = await self.demand(origin, row, advice.window, advice.streaming)
+            pieces.append(memoryview(data)[max(offset - start, 0) : offset + length - start])
+        if coming:
+            read_ahead()
+        return b"".join(pieces)
+
+    async def cached(self, origin: Origin, row: int, in_file: InFile, streaming: bool = False) -> bytes | None:
+        """Return a chunk that a container asks for, if it is on this node."""
+        start, counters = time.monotonic(), self.counters
+        digest, size = origin.chunks.digest(row), origin.chunks.sizes[row]
+        counters.prefetch_used += origin.unused.pop(digest, 0)
+        if data := self.memory.get(digest):
+            counters.memory.hit(time.monotonic() - start, size)
+            return data
+        counters.memory.misses += 1
+        if self.local.may_hold(digest, in_file):
+            data = self.local.peek(digest, size, in_file) or await blocking(self.local.get, digest, size, in_file)
+        if data:
+            self.memory.put(digest, data, streaming)
+            counters.disk.hit(time.monotonic() - start, size)
+        else:
+            counters.disk.misses += 1
+        return data
+
+    async def demand(self, origin: Origin, row: int, window: bool, streaming: bool = False) -> bytes:
+        """Wait for a chunk that `cached` did not have. With `window`, its neighbours come in the same request."""
+        start, counters = time.monotonic(), self.counters
+        try:
+            with origin.timeline.waiting(counters):
+                data, from_shared = await self._obtain(origin, row, window, self.patience)
+        except Error:
+            counters.shared.misses += 1
+            counters.store.misses += 1
+            raise
+        (counters.shared if from_shared else counters.store).hit(time.monotonic() - start)
+        counters.shared.misses += not from_shared
+        self.memory.put(origin.chunks.digest(row), data, streaming)
+        return data
+
+    async def ensure(self, origin: Origin, row: int, window: bool = False) -> None:
+        """See that a chunk is on this node, for background work, which gives up sooner than a read does."""
+        await self._obtain(origin, row, window, min(self.patience, _BACKGROUND_SECONDS))
+        await self.fetcher.landed(origin.chunks.digest(row))
+
+    def holds_all(self, origin: Origin, content: FileContent) -> bool:
+        return all(map(self.local.holds, map(origin.chunks.digest, content.rows)))
 
     def lacking(self, parts: Iterable[Part]) -> list[Part]:
-        return [part for part in parts if part.digest not in self.fetcher.requests and not self.holds(part.digest)]
+        return [part for part in parts if not (part.digest in self.fetcher.requests or self.local.holds(part.digest))]
 
     def fetch(
         self, origin: Origin, rows: Iterable[int], priority: Priority, sizes: Iterable[int] = ()
@@ -78,202 +132,40 @@ class Tiers:
         """Ask for those of the chunks that are neither here nor on their way."""
         return self.fetcher.fetch(origin, gather(self.lacking(map(origin.part, rows)), sizes), priority)
 
-    def read_ahead(self, origin: Origin, rows: Sequence[int]) -> None:
+    def _read_ahead(self, origin: Origin, rows: Sequence[int]) -> None:
         # Even requests, as few as will do: each costs both ends some milliseconds of CPU.
         size = sum(origin.locations.length[row] for row in rows)
-        count = max(round(size / _REQUEST), 1)
+        count = max(round(size / _READAHEAD_REQUEST), 1)
         self.fetch(origin, rows, Priority.READAHEAD, [size // count + 1] * count)
 
-    def local(self, digest: Digest, size: int) -> bytes | None:
-        """Return a chunk that is on this node, counting nothing. Any thread may call this."""
-        return self.memory.get(digest) or self._from_segment(digest, size) or self._from_any_file(digest, size)
-
-    async def read_large(
-        self, origin: Origin, content: FileContent, offset: int, length: int, ahead: range, sequential: bool
-    ) -> Slice | None:
-        """Read from a large file's download, and have that bring the bytes `ahead`. None says to read by chunks."""
-        start, positions = time.monotonic(), content.span(offset, length)
-        async with self.downloader.opened(origin, content) as download:
-            if download is None or not positions:
-                return None
-            if ahead:
-                self.downloader.want(download, origin, content.span(ahead.start, len(ahead)), Priority.READAHEAD)
-            tier = self.counters.disk
-            if not download.file.has(positions):
-                if download.failures or download.no_room or not (sequential or _is_near(download, positions)):
-                    return None
-                if not all(download.file.present[each] or download.file.unchecked[each] for each in positions):
-                    tier = self.counters.store
-                with self._waiting(origin), trio.move_on_after(self.patience):
-                    await self.downloader.wait(download, origin, positions)
-            if not download.file.has(positions):
-                return None
-            length = min(length, content.size - offset)
-            self._count_large(origin, download, tier, len(positions), length, time.monotonic() - start)
-            self.disk.touch_partial(content.digest, offset)
-            return Slice(download.file, offset, length)
-
-    async def download(
-        self,
-        origin: Origin,
-        contents: Sequence[FileContent],
-        priority: Priority,
-        advanced: Callable[[int], Awaitable[None]],
-    ) -> None:
-        """Bring all of these large files, in this order, as far as they fit. `advanced` is told the bytes fetched."""
-        before = origin.fetched
-        async with contextlib.AsyncExitStack() as stack:
-            jobs = []
-            for content in contents:
-                if download := await stack.enter_async_context(self.downloader.opened(origin, content)):
-                    jobs.append(self.downloader.want(download, origin, range(len(content.rows)), priority))
-            for job in jobs:
-                download, file = job.download, job.download.file
-                evictions, missing = file.evictions, math.inf
-                while True:
-                    while job.left or download.ranges:
-                        await download.changed.wait()
-                        await advanced(origin.fetched - before)
-                    if not 0 < file.missing < missing or download.no_room or file.evictions != evictions:
-                        break
-                    # A range failed. Getting one of its chunks rides out the fault, or says why that cannot be done.
-                    missing = file.missing
-                    await self.secure(origin, file.content.rows[file.present.find(0)])
-                    download.failures = 0
-                    job = self.downloader.want(download, origin, range(len(file.present)), priority)
-
-    async def finish_download(self, origin: Origin, content: FileContent) -> None:
-        """Make a partial file whole, if all that it lacks is on this node: a reader's first chunks lie in segments."""
-        async with self.downloader.opened(origin, content) as download:
-            if download is None:
-                return
-            file, chunks = download.file, origin.chunks
-            lacking = (n for n, present in enumerate(file.present) if not (present or file.unchecked[n]))
-            if await trio.to_thread.run_sync(all, (self.holds(chunks.digest(content.rows[n])) for n in lacking)):
-                self.downloader.want(download, origin, range(len(content.rows)), Priority.WARM)
-
-    async def secure(self, origin: Origin, row: int, window: bool = False) -> None:
-        """See that a chunk is on this node, for background work, which gives up sooner than a read does."""
-        with trio.move_on_after(_BACKGROUND_PATIENCE):
-            await self.obtain(origin, row, window)
-            return await self.fetcher.landed(origin.chunks.digest(row))
-        raise Unavailable(f"the store {origin.store.url} has failed for {_BACKGROUND_PATIENCE} s: see the daemon's log")
-
-    def _count_large(
-        self, origin: Origin, download: Download, tier: TierCounters, chunks: int, size: int, seconds: float
-    ) -> None:
-        counters, digest = self.counters, download.content.digest
-        counters.memory.misses += chunks
-        if tier is counters.disk:
-            tier.bytes += size
-        else:
-            counters.disk.misses += chunks
-            counters.shared.misses += chunks
-        tier.hit(seconds, count=chunks)
-        if used := min(origin.unused.get(digest, 0), size):
-            origin.unused[digest] -= used
-            counters.prefetch_used += used
-        download.read_early += size - used if download.ranges else 0
-
-    @contextlib.contextmanager
-    def _waiting(self, origin: Origin) -> Iterator[None]:
-        start = time.monotonic()
-        self.counters.waiting += 1
-        try:
-            yield
-        finally:
-            waited = time.monotonic() - start
-            self.counters.waiting -= 1
-            self.counters.waited_seconds += waited
-            origin.waited += waited
-            origin.note(start, "wait")
-
-    def cached(self, origin: Origin, row: int, in_file: InFile, passing: bool = False) -> bytes | None:
-        """Return a chunk that a container asks for, if that needs no waiting."""
-        start = time.monotonic()
-        digest, size = origin.chunks.digest(row), origin.chunks.sizes[row]
-        counters = self.counters
-        counters.prefetch_used += origin.unused.pop(digest, 0)
-        if data := self.memory.get(digest):
-            counters.memory.hit(time.monotonic() - start, size)
-            return data
-        counters.memory.misses += 1
-        if data := self._from_file(digest, size, in_file) or self.local(digest, size):
-            self.memory.put(digest, data, passing)
-            counters.disk.hit(time.monotonic() - start, size)
-            return data
-        counters.disk.misses += 1
-        return None
-
-    async def demand(self, origin: Origin, row: int, window: bool, passing: bool = False) -> bytes:
-        """Wait for a chunk that `cached` did not have. With `window`, its neighbours come in the same request."""
-        start = time.monotonic()
-        counters = self.counters
-        try:
-            with self._waiting(origin):
-                data, from_shared = await self.obtain(origin, row, window)
-        except Error:
-            counters.shared.misses += 1
-            counters.store.misses += 1
-            raise
-        (counters.shared if from_shared else counters.store).hit(time.monotonic() - start)
-        counters.shared.misses += not from_shared
-        self.memory.put(origin.chunks.digest(row), data, passing)
-        return data
-
-    async def obtain(self, origin: Origin, row: int, window: bool = False) -> Fetched:
-        """Keep trying for a chunk, with back-off, until the patience is spent or its pack is clearly lost."""
-        failures: list[Error] = []
-        with trio.move_on_after(self.patience):
-            return await self._persist(origin, row, window, failures)
-        reason = failures[-1] if failures else "it did not answer"
-        raise Unavailable(f"gave up on the store {origin.store.url} after {self.patience:g} s: {reason}")
-
-    async def _persist(self, origin: Origin, row: int, window: bool, failures: list[Error]) -> Fetched:
-        lasting = 0
-
-        def spent(state: tenacity.RetryCallState) -> bool:
-            return lasting >= _LASTING and self.patience < math.inf
-
-        def passing(error: BaseException) -> bool:
-            return isinstance(error, Error)
-
-        async def attempt(again: bool) -> Fetched:
-            nonlocal lasting
-            try:
-                return await self._attempt(origin, row, window, direct=lasting > 0)
-            except Error as error:
-                failures[:] = [error]
-                # Credentials get renewed, and a network file system comes back, so those failures are not lasting.
-                lasting += isinstance(error, Damaged | NotFound) and not isinstance(error, NoStore)
-                if again and isinstance(error, Damaged | NotFound | Denied):
-                    await origin.relocate()
-                raise
-
-        try:
-            return await attempt(False)
-        except Error:
-            self.counters.retries += 1
-        retrying = tenacity.AsyncRetrying(
-            sleep=trio.sleep,
-            retry=tenacity.retry_if_exception(passing),
-            wait=tenacity.wait_random_exponential(multiplier=0.02, max=2),
-            stop=spent,
-            before_sleep=self._count_retry,
-            reraise=True,
+    async def _obtain(self, origin: Origin, row: int, window: bool, seconds: float) -> Fetched:
+        """Keep trying for a chunk, with back-off, for this long or until its pack is clearly lost."""
+        failure: Error | None = None
+        bad_answers = 0
+        pauses = _BACKOFF.pauses()
+        with trio.move_on_after(seconds):
+            while True:
+                try:
+                    return await self._attempt(origin, row, window, direct=bad_answers > 0)
+                except Error as error:
+                    # Credentials get renewed, and a network file system comes back, so those do not count.
+                    bad_answers += isinstance(error, Damaged | NotFound) and not isinstance(error, NoStore)
+                    if bad_answers >= _MOST_BAD_ANSWERS and seconds < math.inf:
+                        raise
+                    if failure and isinstance(error, Damaged | NotFound | Denied):
+                        await origin.relocate()
+                    self.counters.retries += 1
+                    pause, failure = next(pauses) if failure else 0, error
+                await trio.sleep(pause)
+        raise Unavailable(
+            f"gave up on the store {origin.store.url} after {seconds:g} s: {failure or 'it did not answer'}"
         )
-        return await retrying(attempt, True)
-
-    def _count_retry(self, state: tenacity.RetryCallState) -> None:
-        self.counters.retries += 1
 
     async def _attempt(self, origin: Origin, row: int, window: bool, direct: bool) -> Fetched:
         digest, size = origin.chunks.digest(row), origin.chunks.sizes[row]
-        if digest not in self.fetcher.requests:
-            if data := self.local(digest, size):
-                return data, False
-            self._request(origin, row, window, direct)
-        request = self.fetcher.requests[digest]
+        if self.local.holds(digest) and (data := await blocking(self.local.get, digest, size)):
+            return data, False
+        request = self.fetcher.requests.get(digest) or self._request(origin, row, window, direct)
         try:
             stored = await self.fetcher.wait(request, digest)
         except Error as error:
@@ -281,15 +173,14 @@ class Tiers:
             raise error if request.span.pack == origin.locations[row].pack else Unavailable(str(error)) from None
         self.counters.prefetch_used += origin.unused.pop(digest, 0)
         try:
-            data = self.memory.get(digest) or decode_chunk(stored, digest, size)
+            return self.memory.get(digest) or decode_chunk(stored, digest, size), request.from_shared
         except Damaged as error:
             request.wrong = True
             await request.done.wait()
-            self._disown(digest)
+            await blocking(self.local.drop, digest)
             raise Damaged(f"{error} in {pack_key(request.span.pack)}: run `casfs verify`") from error
-        return data, request.tally.shared_bytes > 0 and not request.tally.store_requests
 
-    def _request(self, origin: Origin, row: int, window: bool, direct: bool) -> None:
+    def _request(self, origin: Origin, row: int, window: bool, direct: bool) -> Request:
         wanted = origin.part(row)
         parts = self.lacking(map(origin.part, window_rows(origin.locations, row))) if window else []
         # A reader waits for whatever lies before its chunk in the request, so a long way there is asked for separately.
@@ -297,39 +188,9 @@ class Tiers:
         if sum(part.location.length for part in before) < _LONG_WAY:
             before = []
         # The first span is the one with the chunk. Others lie beyond a stretch that is here already.
-        self.fetcher.fetch(origin, gather([wanted, *parts[len(before) :]])[:1], Priority.DEMAND, direct)
+        [request] = self.fetcher.fetch(origin, gather([wanted, *parts[len(before) :]])[:1], Priority.DEMAND, direct)
         self.fetcher.fetch(origin, gather(before)[-1:], Priority.GUESS, direct)
-        if window:
-            origin.missed(row)
-
-    def _from_file(self, digest: Digest, size: int, in_file: InFile) -> bytes | None:
-        if self.disk.loaded and not self.disk.has(in_file[0]):
-            return None
-        data = self.disk.read(*in_file, size)
-        if data is None or digest_of(data) == digest:
-            return data
-        log.warning("removed a damaged file from the cache", file=in_file[0].hex())
-        self.counters.errors["damaged"] += 1
-        self.disk.drop(in_file[0])
-        return None
-
-    def _from_any_file(self, digest: Digest, size: int) -> bytes | None:
-        if place := self.disk.file_chunks.find(digest):
-            return self._from_file(digest, size, place[:2])
-        return self._from_file(digest, size, (digest, 0)) if self.disk.has(digest) else None
-
-    def _from_segment(self, digest: Digest, size: int) -> bytes | None:
-        stored = self.disk.read_chunk(digest)
-        if stored is None and (stored := self.memory.get_stored(digest)) is None:
-            return None
-        try:
-            return decode_chunk(stored, digest, size)
-        except Damaged:
-            self._disown(digest)
-            return None
-
-    def _disown(self, digest: Digest) -> None:
-        self.counters.errors["damaged"] += 1
-        self.disowned.append((time.monotonic(), digest))
-        self.disk.chunks.drop_chunk(digest)
-        self.memory.drop_stored(digest)
+        if window and origin.guessing:
+            # Packs are in path order, and a program that reads one file of a directory goes on to those near it.
+            self.fetch(origin, window_rows(origin.locations, row, 1), Priority.GUESS)
+        return request

@@ -1,5 +1,6 @@
 """What lies where in a cache directory, and the checks made before one is used."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ _KIND = b"casfs cache "
 _MARKER = _KIND + b"1\n"
 
 
+@functools.cache
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text()
 
@@ -27,7 +29,6 @@ class CacheLayout:
         self.large_fuse = root / "fuse-large"
         self.data = root / "data"
         """The disk tier. All of it can be fetched again."""
-        self.catalogue = root / "catalogue"
         self.pins = root / "pins"
         self.mounts = root / "mounts"
         self.layers = root / "layers"

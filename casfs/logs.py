@@ -9,7 +9,7 @@ from pathlib import Path
 import structlog
 import trio
 
-from casfs.tasks import blocking
+from cache_tiers.tasks import blocking
 
 _LONGEST = 4_000_000
 

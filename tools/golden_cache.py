@@ -31,8 +31,8 @@ def make(destination: Path) -> None:
         run(*CASFS, "warm", "golden:1", "--all", "--pin", env=env)
         run(*CASFS, "mount", "golden:1", TARGET, "--rw", env=env)
         (TARGET / "motd").write_text("changed by the user\n")
-        # The catalogue is built again from the documents, and the rest belongs to a running daemon.
-        left_out = shutil.ignore_patterns("catalogue", "fuse", "work", "daemon.*", "*.sock", "*.lock")
+        # These belong to a running daemon.
+        left_out = shutil.ignore_patterns("fuse*", "work", "daemon.*", "*.sock", "*.lock")
         shutil.copytree(cache, destination, ignore=left_out)
     finally:
         run(*CASFS, "shutdown", "--force", env=env)

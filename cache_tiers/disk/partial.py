@@ -8,20 +8,17 @@ import bisect
 import contextlib
 import ctypes
 import errno
-import mmap
 import os
-import struct
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import trio
-
 from cache_tiers.digest import Buffer
+from cache_tiers.disk.page_cache import is_cached
 from cache_tiers.locations import FileContent
+from cache_tiers.tasks import blocking
 
 _PUNCH_HOLE = 0x03
-_CACHESTAT = 451
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -163,14 +160,11 @@ class Slice(NamedTuple):
         return self.file.held(self.offset, self.length)
 
     def in_memory(self) -> bool:
-        """Whether it is all in the page cache. Before Linux 6.5 the answer is always no."""
-        pages = (ctypes.c_uint64 * 5)()
-        _libc.syscall(_CACHESTAT, self.file.descriptor, struct.pack("QQ", self.offset, self.length), pages, 0)
-        return bool(pages[0] * mmap.PAGESIZE >= self.length + self.offset % mmap.PAGESIZE)
+        return is_cached(self.file.descriptor, self.offset, self.length)
 
     async def read(self) -> bytearray | None:
         """Return None if it has been evicted since, or cannot be read."""
-        return self._read(os.RWF_NOWAIT) or await trio.to_thread.run_sync(self._read, 0)
+        return self._read(os.RWF_NOWAIT) or await blocking(self._read, 0)
 
     def _read(self, flags: int) -> bytearray | None:
         data = bytearray(self.length)

@@ -1,4 +1,4 @@
-"""The slow work on the disk tier: taking stock at start, making writes durable, and checking for rot."""
+"""The slow work on the disk tier: counting it at start, making writes durable, and checking for rot."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,7 @@ from blake3 import blake3
 
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.disk.partial import extents
+from cache_tiers.disk.partials import Block
 from cache_tiers.disk.segments import data_start, read_table
 from cache_tiers.disk.tier import SYNCED, Disk, Key, footprint
 from cache_tiers.errors import Damaged
@@ -30,13 +31,16 @@ def load(disk: Disk) -> None:
     last_boot = disk.root / "boot"
     rebooted = not last_boot.exists() or last_boot.read_bytes() != boot
     found = sorted([*_segments(disk), *_whole_files(disk, rebooted), *_documents(disk)], key=lambda item: item[0])
+    listed = {bytes.fromhex(name) for name, _ in _listed(disk.root / "chunks", "[0-9a-f]{64}")}
     for _, key, size in found:
         with disk.lock:
             disk.order.add(key, footprint(size))
+            if key in listed and isinstance(key, bytes):
+                with contextlib.suppress(OSError, Damaged):
+                    disk.add_listed_file(key, size, disk.chunk_list_path(key).read_bytes())
     _load_partial_files(disk)
-    for name, _ in _listed(disk.root / "chunks", "[0-9a-f]{64}"):
-        if bytes.fromhex(name) not in disk.file_chunks.keys:
-            disk.drop(bytes.fromhex(name))
+    for digest in listed - disk.file_chunks.keys.keys():
+        disk.drop(digest)
     with contextlib.suppress(OSError):
         last_boot.write_bytes(boot)
     disk.numbers = itertools.count(max(disk.chunks.keys, default=0) + 1)
@@ -72,10 +76,7 @@ def _whole_files(disk: Disk, rebooted: bool) -> Iterator[tuple[int, Key, int]]:
                 disk.drop(digest)
                 continue
             disk.unsynced.add(digest)
-        chunk_list = b""
-        with contextlib.suppress(OSError, Damaged):
-            disk.add_chunk_list(digest, chunk_list := disk.chunk_list_path(digest).read_bytes())
-        yield status.st_mtime_ns, digest, status.st_size + (footprint(len(chunk_list)) if chunk_list else 0)
+        yield status.st_mtime_ns, digest, status.st_size
 
 
 def _load_partial_files(disk: Disk) -> None:
@@ -87,8 +88,8 @@ def _load_partial_files(disk: Disk) -> None:
                 os.chmod(entry, 0o600)
                 with open(entry, "rb") as file:
                     for extent in extents(file.fileno()):
-                        disk.count_partial(digest, extent)
-            if not disk.has_partial(digest):
+                        disk.partials.count(digest, extent)
+            if digest not in disk.partials:
                 os.unlink(entry)
 
 
@@ -121,7 +122,8 @@ def save_recency(disk: Disk) -> None:
         touched, disk.touched = disk.touched, {}
     for key, used in list(touched.items()):
         with contextlib.suppress(OSError):
-            os.utime(disk.path(key), ns=(used, used))
+            if not isinstance(key, Block):
+                os.utime(disk.path(key), ns=(used, used))
 
 
 def verify(disk: Disk, advance: Callable[[int, int], None]) -> tuple[int, list[Key]]:

@@ -1,8 +1,8 @@
 """The disk tier: segments, whole files, partial files and documents, under one limit and one order of eviction.
 
 Space is booked before it is written, so the limit holds under load. Everything is written under another name and then
-renamed. A partial file is counted and evicted block by block, so one that is larger than the cache streams through it.
- Any thread may call any method.
+renamed. Any thread may call any method. `has`, `touch`, `reconsider` and `read_cached` wait for neither the lock nor
+the disk, and are all that the thread which answers FUSE may call.
 """
 
 import contextlib
@@ -13,24 +13,17 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import structlog
 
 from cache_tiers.counters import Counters
-from cache_tiers.digest import Buffer, Digest
+from cache_tiers.digest import Digest
 from cache_tiers.disk.eviction import EvictionOrder, Need
-from cache_tiers.disk.partial import PartialFile, punch_hole, runs
+from cache_tiers.disk.page_cache import read_cached
+from cache_tiers.disk.partials import Block, PartialFiles
 from cache_tiers.disk.segments import ChunkMap, data_start, decode_chunk_list, encode_segment
 from cache_tiers.locations import FileContent
-
-
-class Block(NamedTuple):
-    """`Disk.block_size` bytes of a partial file."""
-
-    digest: Digest
-    number: int
-
 
 Key = int | Digest | str | Block
 """A segment's number, a whole file's digest, a document's name, or a block."""
@@ -67,7 +60,7 @@ class Disk:
         self.order: EvictionOrder[Key] = EvictionOrder(self._need)
         self.chunks: ChunkMap[int] = ChunkMap()
         self.file_chunks: ChunkMap[Digest] = ChunkMap()
-        self.block_size = min(max(limit // 64 >> 18 << 18, 256 << 10), 16 << 20)
+        self.partials = PartialFiles(self)
         self.numbers = itertools.count(1)
         self.loaded = False
         """Until what is there has been counted, nothing is added."""
@@ -81,8 +74,7 @@ class Disk:
         self._booked = 0
         self._recent: dict[Key, None] = {}
         """Uses that the order of eviction has yet to take in, oldest first."""
-        self._blocks: dict[Digest, set[int]] = {}
-        self._partials: dict[Digest, PartialFile] = {}
+        self._needs_lessened = False
         self._readers: dict[Key, int] = {}
         """What is open is not evicted, as it would keep its blocks until it is closed."""
         self._spared: set[Key] = set()
@@ -93,9 +85,7 @@ class Disk:
     def used(self) -> int:
         return self.order.used + self._booked
 
-    def path(self, key: Key) -> str:
-        if isinstance(key, Block):
-            return f"{self.root}/partial/{key.digest.hex()}"
+    def path(self, key: int | Digest | str) -> str:
         if isinstance(key, bytes):
             return f"{self.root}/files/{key.hex()}"
         return f"{self.root}/{'segments' if isinstance(key, int) else 'documents'}/{key}"
@@ -117,7 +107,7 @@ class Disk:
         return space
 
     @contextlib.contextmanager
-    def opened(self, key: Key) -> Iterator[int]:
+    def opened(self, key: int | Digest | str) -> Iterator[int]:
         """Give a descriptor to read from. Raises `OSError`."""
         with self.lock:
             self._readers[key] = self._readers.get(key, 0) + 1
@@ -137,7 +127,7 @@ class Disk:
                     self._spared.remove(key)
                     self.touch(key)
 
-    def read(self, key: Key, offset: int = 0, length: int | None = None) -> bytes | None:
+    def read(self, key: int | Digest | str, offset: int = 0, length: int | None = None) -> bytes | None:
         """Return unchecked bytes, or None when they are not here."""
         try:
             with self.opened(key) as descriptor:
@@ -147,6 +137,14 @@ class Disk:
                 self.drop(key)
             return None
         self.touch(key)
+        return data
+
+    def read_cached(self, key: int | Digest, offset: int, length: int) -> bytes | None:
+        """Like `read`, but return None too unless the page cache has all that it takes."""
+        if data := read_cached(self.path(key), offset, length):
+            self.touch(key)
+        if isinstance(key, bytes):
+            self.own_opens.add(key)
         return data
 
     def read_chunk(self, digest: Digest) -> bytes | None:
@@ -172,78 +170,28 @@ class Disk:
         if size > self.limit * KEPT_SHARE or not self._write(digest, size, pieces):
             return False
         with self.lock, contextlib.suppress(OSError):
+            if digest in self.partials:
+                self.partials.discard(digest)
             if chunk_list and digest in self.order and digest not in self.file_chunks.keys:
                 self.chunk_list_path(digest).write_bytes(chunk_list)
-                self.add_chunk_list(digest, chunk_list)
-                self.order.add(digest, footprint(size) + footprint(len(chunk_list)))
-            for number in list(self._blocks.get(digest, ())):
-                self.drop(Block(digest, number))
+                self.add_listed_file(digest, size, chunk_list)
         return True
 
-    def add_chunk_list(self, digest: Digest, chunk_list: bytes) -> None:
+    def adopt_file(self, path: str, content: FileContent, chunk_list: bytes) -> bool:
+        """Make a finished download a whole file, if it may be one. Call with the lock. Raises `OSError`."""
+        digest = content.digest
+        if self.order.kept + content.size > self.limit * KEPT_SHARE or self._needs.disputes(digest, chunk_list):
+            return False
+        self.chunk_list_path(digest).write_bytes(chunk_list)
+        os.chmod(path, UNSYNCED)
+        os.rename(path, self.path(digest))
+        self.unsynced.add(digest)
+        self.add_listed_file(digest, content.size, chunk_list)
+        return True
+
+    def add_listed_file(self, digest: Digest, size: int, chunk_list: bytes) -> None:
+        self.order.add(digest, footprint(size) + footprint(len(chunk_list)))
         self.file_chunks.add(digest, *decode_chunk_list(chunk_list))
-
-    def open_partial(self, content: FileContent) -> PartialFile | None:
-        """Return None if the file is whole already, or the cache cannot be written."""
-        with self.lock:
-            if not self.loaded or content.digest in self.order:
-                return None
-            try:
-                file = self._partials[content.digest] = PartialFile(self.path(Block(content.digest, 0)), content)
-            except OSError as error:
-                self._failed(error, 0)
-                return None
-            return file
-
-    def close_partial(self, file: PartialFile) -> None:
-        with self.lock:
-            if self._partials.get(digest := file.content.digest) is file:
-                del self._partials[digest]
-                self._remove_if_empty(digest)
-        file.close()
-
-    def partial_size(self, digest: Digest) -> int:
-        numbers = list(self._blocks.get(digest, ()))
-        return sum(self.order.size(Block(digest, number)) or 0 for number in numbers)
-
-    def has_partial(self, digest: Digest) -> bool:
-        return digest in self._blocks
-
-    def touch_partial(self, digest: Digest, offset: int) -> None:
-        self.touch(Block(digest, offset // self.block_size))
-
-    def write_partial(self, file: PartialFile, chunks: Mapping[int, Buffer], chunk_list: bytes) -> bool:
-        """Write checked chunks. With the last, the file becomes a whole file. Return False if there is no room."""
-        content = file.content
-        stretches = [range(content.start(run.start), content.ends[run.stop - 1]) for run in runs(chunks)]
-        # Each may touch part of a page at both ends.
-        space = sum(map(len, stretches)) + 8192 * len(stretches)
-        if not self._book(Block(content.digest, 0), space):
-            return False
-        try:
-            file.write(chunks)
-        except OSError as error:
-            self._failed(error, space)
-            return False
-        finally:
-            with self.lock:
-                self._booked -= space
-                if content.digest not in self.order:
-                    for stretch in stretches:
-                        self.count_partial(content.digest, stretch)
-                    if not file.missing:
-                        self._finish(file, chunk_list)
-                self.generation += 1
-        return True
-
-    def count_partial(self, digest: Digest, stretch: range) -> None:
-        """Call with the lock."""
-        size = self.block_size
-        start, end = stretch.start & ~4095, stretch.stop + 4095 & ~4095
-        for number in range(start // size, -(-end // size)):
-            more = min(end, (number + 1) * size) - max(start, number * size)
-            self._blocks.setdefault(digest, set()).add(number)
-            self.order.add(Block(digest, number), min((self.order.size(Block(digest, number)) or 0) + more, size))
 
     def drop_if_disputed(self, digest: Digest, chunk_list: bytes) -> None:
         """A download checks each chunk but not the file's own digest, so it is right only for the same chunk list."""
@@ -259,7 +207,7 @@ class Disk:
         with self.lock:
             self.generation += 1
             if isinstance(key, Block):
-                self._punch(key)
+                self.partials.punch(key)
                 return self.order.remove(key) or 0
             with contextlib.suppress(OSError):
                 os.unlink(self.path(key))
@@ -269,12 +217,15 @@ class Disk:
                 self.file_chunks.remove(key)
                 with contextlib.suppress(OSError):
                     self.chunk_list_path(key).unlink()
-                if key in self.order and (file := self._partials.pop(key, None)):
-                    file.discard()
+                if key in self.order:
+                    self.partials.discard(key)
             return self.order.remove(key) or 0
 
     def evict(self, down_to: int, up_to: Need = Need.LOOSE) -> bool:
         with self.lock:
+            if self._needs_lessened:
+                self._needs_lessened = False
+                self.order.reconsider()
             for key in list(self._recent):
                 self._recent.pop(key, None)
                 self.order.touch(key)
@@ -287,8 +238,22 @@ class Disk:
         return True
 
     def reconsider(self) -> None:
-        with self.lock:
-            self.order.reconsider()
+        """Some of what was needed may no longer be."""
+        self._needs_lessened = True
+
+    @contextlib.contextmanager
+    def booked(self, key: Key, space: int) -> Iterator[bool]:
+        """Give whether there is room to write this much. An `OSError` ends the block, and is counted."""
+        if not self.loaded or not self._book(key, space):
+            yield False
+            return
+        try:
+            yield True
+        except OSError as error:
+            self.write_failed(error, space)
+        finally:
+            with self.lock:
+                self._booked -= space
 
     def _need(self, key: Key) -> Need:
         if key in self._readers:
@@ -303,39 +268,6 @@ class Disk:
         # Another image may count on the chunks in this file.
         return self._needs.of_file(key) or self._needs.of_chunks(self.file_chunks.keys.get(key, ()))
 
-    def _punch(self, block: Block) -> None:
-        offset = block.number * self.block_size
-        if file := self._partials.get(block.digest):
-            file.evict(offset, self.block_size)
-        else:
-            with contextlib.suppress(OSError), open(self.path(block), "r+b") as closed:
-                punch_hole(closed.fileno(), offset, self.block_size)
-        self._blocks.get(block.digest, set()).discard(block.number)
-        self._remove_if_empty(block.digest)
-
-    def _remove_if_empty(self, digest: Digest) -> None:
-        if not self._blocks.get(digest) and digest not in self._partials:
-            self._blocks.pop(digest, None)
-            with contextlib.suppress(OSError):
-                os.unlink(self.path(Block(digest, 0)))
-
-    def _finish(self, file: PartialFile, chunk_list: bytes) -> None:
-        """A file that cannot become whole stays partial, and is served as such."""
-        digest, space = file.content.digest, footprint(file.content.size) + footprint(len(chunk_list))
-        if self.order.kept + space > self.limit * KEPT_SHARE or self._needs.disputes(digest, chunk_list):
-            return
-        try:
-            self.chunk_list_path(digest).write_bytes(chunk_list)
-            os.fchmod(file.descriptor, UNSYNCED)
-            os.rename(self.path(Block(digest, 0)), self.path(digest))
-        except OSError as error:
-            return self._failed(error, 0)
-        self.order.add(digest, space)
-        for number in self._blocks.pop(digest, ()):
-            self.order.remove(Block(digest, number))
-        self.unsynced.add(digest)
-        self.add_chunk_list(digest, chunk_list)
-
     def _book(self, key: Key, space: int) -> bool:
         while True:
             fits = self.evict(self.limit - space)
@@ -349,32 +281,25 @@ class Disk:
             if not fits:
                 return False
 
-    def _write(self, key: Key, size: int, pieces: Iterable[bytes]) -> bool:
-        space = footprint(size)
-        if not self.loaded or not self._book(key, space):
-            return False
-        partial = f"{self.root}/partial/{next(self.numbers)}"
-        try:
-            _write_new(partial, pieces)
+    def _write(self, key: int | Digest | str, size: int, pieces: Iterable[bytes]) -> bool:
+        with self.booked(key, footprint(size)) as room:
+            if not room:
+                return False
+            _write_new(partial := f"{self.root}/partial/{next(self.numbers)}", pieces)
             with self.lock:
-                # A whole file is never replaced: the kernel may hold the old one, unseen by the order.
+                # A whole file is never replaced: the kernel may hold the old one, which would then go uncounted.
                 if isinstance(key, bytes) and key in self.order:
                     os.unlink(partial)
                 else:
                     os.rename(partial, self.path(key))
-                    self.order.add(key, space)
+                    self.order.add(key, footprint(size))
                     if isinstance(key, bytes):
                         self.unsynced.add(key)
                 self.generation += 1
-        except OSError as error:
-            self._failed(error, space)
-            return False
-        finally:
-            with self.lock:
-                self._booked -= space
-        return True
+            return True
+        return False
 
-    def _failed(self, error: OSError, space: int) -> None:
+    def write_failed(self, error: OSError, space: int = 0) -> None:
         if self._counters.errors["disk"] % 1000 == 0:
             log.warning("cannot write to the cache; serving without it", cache=str(self.root), error=error.strerror)
         self._counters.errors["disk"] += 1

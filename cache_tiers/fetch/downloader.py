@@ -7,7 +7,6 @@ All state lives on the trio thread; each range blocks in a worker thread.
 import contextlib
 import heapq
 import itertools
-import math
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
@@ -23,8 +22,10 @@ from cache_tiers.fetch.fetcher import SPECULATIVE, Fetcher
 from cache_tiers.fetch.ranges import Download, Job, Range
 from cache_tiers.fetch.requests import Origin, Priority
 from cache_tiers.fetch.spans import Span
+from cache_tiers.local import LocalChunks
 from cache_tiers.locations import FileContent
 from cache_tiers.packs import PACK_SIZE
+from cache_tiers.tasks import blocking
 
 DOWNLOAD_FROM = 4 << 20
 """Smaller files travel better in windows, with their neighbours."""
@@ -49,24 +50,13 @@ class _Link:
 
 
 class Downloader:
-    def __init__(
-        self,
-        nursery: trio.Nursery,
-        disk: Disk,
-        fetcher: Fetcher,
-        counters: Counters,
-        holds: Callable[[Digest], bool],
-        local: Callable[[Digest, int], bytes | None],
-    ) -> None:
-        """`holds` and `local` find the chunks that are on this node, which are copied and not fetched."""
-        self._nursery = nursery
+    def __init__(self, fetcher: Fetcher, disk: Disk, local: LocalChunks, counters: Counters) -> None:
+        self._nursery = fetcher.nursery
         self._disk = disk
         self._fetcher = fetcher
         self._counters = counters
-        self._holds = holds
         self._local = local
         self._token = trio.lowlevel.current_trio_token()
-        self._threads = trio.CapacityLimiter(math.inf)
         self._opening = trio.Lock()
         self._serial = itertools.count()
         self._links: defaultdict[str, _Link] = defaultdict(_Link)
@@ -77,7 +67,7 @@ class Downloader:
         return any(link.queue or link.active for link in self._links.values())
 
     def has_begun(self, digest: Digest) -> bool:
-        return digest in self._downloads or self._disk.has_partial(digest)
+        return digest in self._downloads or digest in self._disk.partials
 
     def has_no_room(self, digest: Digest) -> bool:
         return digest not in self._downloads or self._downloads[digest].no_room
@@ -98,7 +88,7 @@ class Downloader:
             yield download
         finally:
             download.users -= 1
-            download.last_used = time.monotonic()
+            download.idle.deadline = trio.current_time() + _IDLE_SECONDS
 
     def want(self, download: Download, origin: Origin, positions: range, priority: Priority) -> Job:
         job, link = Job(download, origin, priority, positions.start, positions.stop), self._links[origin.store.url]
@@ -127,15 +117,15 @@ class Downloader:
         """Forget the guesses and prefetches for an origin that have not started."""
         self._drop_jobs(lambda job: job.origin is origin and job.priority not in (Priority.DEMAND, Priority.WARM))
         for download in list(origin.downloads):
-            download.last_used = 0
+            download.idle.deadline = trio.current_time()
 
     async def _open(self, origin: Origin, content: FileContent) -> Download | None:
         if content.size < DOWNLOAD_FROM or content.head:
             return None
-        chunks = await trio.to_thread.run_sync(chunk_list, origin.chunks, content, limiter=self._threads)
+        chunks = await blocking(chunk_list, origin.chunks, content)
         download = self._downloads.get(content.digest)
         if download is None or download.file.discarded:
-            if not (file := await trio.to_thread.run_sync(self._disk.open_partial, content, limiter=self._threads)):
+            if not (file := await blocking(self._disk.partials.open, content)):
                 return None
             download = self._downloads[content.digest] = Download(file, chunks)
             self._nursery.start_soon(self._close_when_idle, download)
@@ -148,12 +138,13 @@ class Downloader:
     async def _close_when_idle(self, download: Download) -> None:
         """An open download is read with no second check, so it must not stay open for as long as rot takes."""
         while True:
-            await trio.sleep(1)
+            with trio.CancelScope(deadline=trio.current_time() + _IDLE_SECONDS) as download.idle:
+                await trio.sleep_forever()
             async with self._opening:
-                if not download.users and time.monotonic() > download.last_used + _IDLE_SECONDS:
+                if not download.users:
                     if self._downloads.get(download.content.digest) is download:
                         del self._downloads[download.content.digest]
-                    return await trio.to_thread.run_sync(self._disk.close_partial, download.file)
+                    return await blocking(self._disk.partials.close, download.file)
 
     async def _await_ranges(self, link: _Link, job: Job, positions: range) -> bool:
         """Return False if a range stalled, and was abandoned so that another can take its place."""
@@ -187,11 +178,11 @@ class Downloader:
         while link.queue:
             job = link.queue[0][2]
             if job.left:
-                if not self._has_connection(link, job.priority):
+                if not self._has_connection(link, job.priority, job.origin.store.url):
                     break
                 # Ranges shrink as the work runs out, so that every connection is busy to the end.
                 work = sum(each.left for _, _, each in link.queue[:64]) + sum(each.size for each in link.active)
-                for each in job.cut(min(max(work // link.limit.value, _SHORTEST), _LONGEST), self._holds):
+                for each in job.cut(min(max(work // link.limit.value, _SHORTEST), _LONGEST), self._local.holds):
                     link.active.add(each)
                     job.download.users += 1
                     self._nursery.start_soon(self._run, link, each)
@@ -201,19 +192,19 @@ class Downloader:
                 job.download.wake()
         link.limit.observe(time.monotonic(), link.received, backlog=bool(link.queue))
 
-    def _has_connection(self, link: _Link, priority: Priority) -> bool:
+    def _has_connection(self, link: _Link, priority: Priority, url: str) -> bool:
         limit = link.limit.value
         if priority <= Priority.READAHEAD:
             # Background ranges do not count against a reader: none starts until there is room again.
             return sum(each.priority <= Priority.READAHEAD for each in link.active) < limit + _DEMAND_CONNECTIONS * (
                 not priority
             )
-        return len(link.active) < (limit // 2 if priority is Priority.FILL or self._fetcher.is_pressed else limit)
+        return len(link.active) < (limit // 2 if priority is Priority.FILL or self._fetcher.is_pressed(url) else limit)
 
     async def _run(self, link: _Link, each: Range) -> None:
         download, start = each.download, time.monotonic()
         try:
-            await trio.to_thread.run_sync(self._bring, link, each, abandon_on_cancel=True, limiter=self._threads)
+            await blocking(self._bring, link, each)
         except Exception as error:
             self._fetcher.report(error, each.priority)
             download.failures += 1
@@ -228,7 +219,7 @@ class Downloader:
 
     def _bring(self, link: _Link, each: Range) -> None:
         download, span = each.download, Span(each.parts)
-        batches = each.receive(self._fetcher.stream(each.origin, span)) if each.parts else each.copy(self._local)
+        batches = each.receive(self._fetcher.stream(each.origin, span)) if each.parts else each.copy(self._local.get)
         counted = 0
         with contextlib.closing(batches):
             for batch in batches:
@@ -236,7 +227,7 @@ class Downloader:
                 link.piece_seconds += (now - each.progressed - link.piece_seconds) / 8 if each.parts else 0
                 link.received += each.received - counted
                 each.progressed, counted = now, each.received
-                download.no_room = not self._disk.write_partial(download.file, batch, download.chunk_list)
+                download.no_room = not self._disk.partials.write(download.file, batch, download.chunk_list)
                 if download.no_room or each.abandoned:
                     break
                 if any(download.file.present[position] for position in list(download.awaited)):
@@ -256,8 +247,7 @@ class Downloader:
         origin, download = each.origin, each.download
         if not each.received:
             return
-        origin.fetched += each.received
-        origin.note(start, each.priority.name.lower(), each.received)
+        origin.timeline.note(start, each.priority.name.lower(), each.received)
         if each.priority in SPECULATIVE:
             used = min(download.read_early, each.received)
             download.read_early -= used

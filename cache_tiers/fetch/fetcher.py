@@ -1,16 +1,15 @@
 """Brings spans from the store to the disk tier, most urgent first, each chunk once however many want it.
 
-A request is one try, with a second request beside it when the first is unusually slow. Trying again after a failure is
+A request is one try, with a second beside it when the first is unusually slow. Trying again after a failure is
 up to whoever still wants the bytes. All state lives on the trio thread; downloads block in worker threads.
 """
 
 import contextlib
 import heapq
 import itertools
-import math
 import statistics
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING
 
@@ -25,6 +24,7 @@ from cache_tiers.fetch.requests import Origin, Priority, Request, split
 from cache_tiers.fetch.spans import Span
 from cache_tiers.memory import Memory
 from cache_tiers.packs import pack_key
+from cache_tiers.tasks import blocking
 
 if TYPE_CHECKING:
     from cache_tiers.shared.tier import SharedTier
@@ -47,6 +47,16 @@ SPECULATIVE = (Priority.READAHEAD, Priority.PROFILE, Priority.GUESS)
 log = structlog.get_logger()
 
 
+class _Link:
+    """The requests to one store, so that a store that hangs holds up no other."""
+
+    def __init__(self) -> None:
+        self.queue: list[tuple[Priority, int, Request]] = []
+        self.active: set[Request] = set()
+        self.hedges = trio.Semaphore(_MAX_HEDGES)
+        self.paces: deque[float] = deque([0.1], maxlen=31)
+
+
 class Fetcher:
     def __init__(
         self, nursery: trio.Nursery, memory: Memory, disk: Disk, shared: "SharedTier | None", counters: Counters
@@ -59,28 +69,27 @@ class Fetcher:
         self._disk = disk
         self._counters = counters
         self._token = trio.lowlevel.current_trio_token()
-        self._threads = trio.CapacityLimiter(math.inf)
-        self._queue: list[tuple[Priority, int, Request]] = []
+        self._links: defaultdict[str, _Link] = defaultdict(_Link)
         self._serial = itertools.count()
-        self._active: set[Request] = set()
-        self._hedges = 0
-        self._paces: deque[float] = deque([0.1], maxlen=31)
         self._complained = 0.0
 
     def fetch(self, origin: Origin, spans: Iterable[Span], priority: Priority, direct: bool = False) -> list[Request]:
         requests = [Request(origin, span, priority, direct) for span in spans]
+        link = self._links[origin.store.url]
         for request in requests:
             self.requests.update((part.digest, request) for part in request.span.parts)
-            heapq.heappush(self._queue, (priority, next(self._serial), request))
-        self._dispatch()
+            heapq.heappush(link.queue, (priority, next(self._serial), request))
+        self._dispatch(link)
         return requests
 
     async def wait(self, request: Request, digest: Digest) -> bytes:
         """Return one chunk of a request as it is stored, and put the request first if it has not started."""
         if not request.started and not request.urgent:
             request.urgent = True
-            heapq.heappush(self._queue, (Priority.DEMAND, next(self._serial), request))
-            self._dispatch()
+            link = self._links[request.origin.store.url]
+            heapq.heappush(link.queue, (Priority.DEMAND, next(self._serial), request))
+            self._dispatch(link)
+        request.awaited.set()
         # In this order: the download's thread stores a chunk, and then looks for a waiter.
         arrival = request.waiters.setdefault(digest, trio.Event())
         if digest not in request.arrived and not request.over:
@@ -95,10 +104,9 @@ class Fetcher:
         if request := self.requests.get(digest):
             await request.done.wait()
 
-    @property
-    def is_pressed(self) -> bool:
+    def is_pressed(self, store_url: str) -> bool:
         """Whether a container waits for a request, or soon will."""
-        return any(request.urgent or request.priority is Priority.PROFILE for request in self._active)
+        return any(request.urgent or request.priority is Priority.PROFILE for request in self._links[store_url].active)
 
     def stream(self, origin: Origin, span: Span, tally: Tally | None = None) -> Generator[bytes, None, None]:
         """Yield a span's bytes, through the shared cache if there is one. Blocks."""
@@ -128,69 +136,63 @@ class Fetcher:
 
     def call_off(self, origin: Origin) -> None:
         """Forget the guesses and prefetches for an origin that have not started."""
-        for _, _, request in self._queue:
+        for _, _, request in self._links[origin.store.url].queue:
             if request.origin is origin and not (
                 request.started or request.urgent or request.priority is Priority.WARM
             ):
                 request.started = request.over = True
                 self._close(request)
 
-    def _dispatch(self) -> None:
-        while self._queue:
-            priority, _, request = self._queue[0]
+    def _dispatch(self, link: _Link) -> None:
+        while link.queue:
+            priority, _, request = link.queue[0]
             if not request.started:
                 lanes = _LANES[priority]
-                if priority > Priority.READAHEAD and any(other.urgent for other in self._active):
+                if priority > Priority.READAHEAD and any(other.urgent for other in link.active):
                     lanes = min(lanes, _LANES_BESIDE_DEMAND)
-                if len(self._active) >= lanes:
+                if len(link.active) >= lanes:
                     return
                 request.started = True
-                self._active.add(request)
-                self.nursery.start_soon(self._fly, request)
-            heapq.heappop(self._queue)
+                link.active.add(request)
+                self.nursery.start_soon(self._run, link, request)
+            heapq.heappop(link.queue)
 
-    async def _fly(self, request: Request) -> None:
+    async def _run(self, link: _Link, request: Request) -> None:
         start = time.monotonic()
         # A request costs a round trip, which is worth about 2 MiB, and then its bytes.
         weight = 1 + request.span.size / (2 << 20)
         async with trio.open_nursery() as attempts:
             attempts.start_soon(self._attempt, request, attempts.cancel_scope)
-            await self._hedge(request, attempts.cancel_scope, weight)
+            await self._hedge(link, request, attempts.cancel_scope, weight)
         request.over = True
         for arrival in request.waiters.values():
             arrival.set()
         if not request.error:
-            self._paces.append((time.monotonic() - start) / weight)
+            link.paces.append((time.monotonic() - start) / weight)
         chunks = dict(request.arrived)
         self._account(request, chunks, start)
         if chunks:
-            await trio.to_thread.run_sync(self._keep, chunks, limiter=self._threads)
-        self._active.remove(request)
+            await blocking(self._keep, chunks)
+        link.active.remove(request)
         self._close(request)
-        self._dispatch()
+        self._dispatch(link)
 
-    async def _hedge(self, request: Request, attempts: trio.CancelScope, weight: float) -> None:
-        await trio.sleep(max(0.4, 4 * weight * statistics.median(self._paces)))
-        while not request.waiters or self._hedges >= _MAX_HEDGES:
-            await trio.sleep(0.1)
+    async def _hedge(self, link: _Link, request: Request, attempts: trio.CancelScope, weight: float) -> None:
+        await trio.sleep(max(0.4, 4 * weight * statistics.median(link.paces)))
+        await request.awaited.wait()
         # With a shared cache only the node that is at the store asks again, and only when nothing is coming.
         arrived = -1
         while self.shared and not (request.tally.store_requests and arrived == len(request.arrived)):
             arrived = len(request.arrived)
             await trio.sleep(_SHARED_STALL)
-        self._counters.hedges += 1
-        self._hedges += 1
-        try:
+        async with link.hedges:
+            self._counters.hedges += 1
             await self._attempt(request, attempts, second=True)
-        finally:
-            self._hedges -= 1
 
     async def _attempt(self, request: Request, attempts: trio.CancelScope, second: bool = False) -> None:
         request.attempts += 1
         try:
-            await trio.to_thread.run_sync(
-                self._download, request, second, abandon_on_cancel=True, limiter=self._threads
-            )
+            await blocking(self._download, request, second)
         except Exception as error:
             request.error = self.report(error, request.priority)
         request.attempts -= 1
@@ -219,8 +221,7 @@ class Fetcher:
 
     def _account(self, request: Request, chunks: dict[Digest, bytes], start: float) -> None:
         size = sum(map(len, chunks.values()))
-        request.origin.fetched += size
-        request.origin.note(start, request.priority.name.lower(), size)
+        request.origin.timeline.note(start, request.priority.name.lower(), size)
         if request.priority in SPECULATIVE:
             unread = {digest: len(stored) for digest, stored in chunks.items() if digest not in request.waiters}
             request.origin.unused.update(unread)

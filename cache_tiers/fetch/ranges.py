@@ -35,12 +35,18 @@ class Download:
         """How many reads wait for each chunk."""
         self.changed = trio.Event()
         self.users = 0
-        self.last_used = time.monotonic()
+        self.idle = trio.CancelScope()
+        """At its deadline the download is closed, unless it has users."""
         self.failures = 0
         """Ranges that have failed since one succeeded."""
         self.no_room = False
         self.read_early = 0
         """Bytes that were read before their range had ended and been counted as prefetched."""
+
+    def is_all_local(self, origin: Origin, holds: Callable[[Digest], bool]) -> bool:
+        """Whether it can be finished without the network. Slow."""
+        chunks = zip(self.content.rows, self.file.present, self.file.unchecked, strict=True)
+        return all(present or unchecked or holds(origin.chunks.digest(row)) for row, present, unchecked in chunks)
 
     def wake(self) -> None:
         self.changed.set()

@@ -20,6 +20,18 @@ class Pace(NamedTuple):
     most: int
 
 
+class Advice(NamedTuple):
+    """What a read should bring besides its own bytes."""
+
+    window: bool
+    """On a miss, the chunks around it in its pack."""
+    ahead: range = range(0)
+    sequential: bool = False
+    streaming: bool = False
+    download: bool = False
+    """Whether `ahead` is reason enough to begin a download of the file."""
+
+
 CODE = Pace(640 << 10, 8, MAX_AHEAD)
 DATA = Pace(2 * DATA_READ_AROUND + 1, 32, 1 << 30)
 

@@ -3,7 +3,7 @@
 import enum
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import trio
@@ -14,9 +14,8 @@ from cache_tiers.errors import Error
 from cache_tiers.fetch.spans import Part, Span
 from cache_tiers.locations import ChunkTable, Locations
 from cache_tiers.stores.base import Store
-
-_TIMELINE_SECONDS = 120
-_TIMELINE_LENGTH = 500
+from cache_tiers.tasks import blocking
+from cache_tiers.timeline import Timeline
 
 
 class Priority(enum.IntEnum):
@@ -33,28 +32,37 @@ class Priority(enum.IntEnum):
 class Origin:
     """A table of chunks and where to get them, with the account of what was fetched for it."""
 
-    def __init__(self, store: Store, chunks: ChunkTable, locations: Locations) -> None:
+    def __init__(
+        self,
+        store: Store,
+        chunks: ChunkTable,
+        locations: Locations,
+        reload: Callable[[], Locations | None] = lambda: None,
+    ) -> None:
+        """`reload` asks the store for the locations again, which repair and repacking replace. It blocks."""
         self.store = store
         self.chunks = chunks
         self.locations = locations
         self.hot: Locations | None = None
         """Of the copies in hot packs."""
-        self.detach()
+        self.guessing = False
+        """Whether a miss also fetches the next window."""
+        self.timeline = Timeline()
+        self._reload = reload
+        self._reloading = trio.Lock()
+        self._reloaded = 0.0
         self.unused: dict[Digest, int] = {}
         """The stored size of what was prefetched and has not been read, by the digest of its chunk or large file."""
         self.downloads: weakref.WeakSet[Any] = weakref.WeakSet()
         """The open downloads of its large files."""
-        self.fetched = 0
-        self.waited = 0.0
-        self.epoch = time.monotonic()
-        self.timeline: list[tuple[float, float, str, int]] = []
 
-    def detach(self) -> None:
-        """Drop the owner's callbacks, so that a large index is freed at once and not by the next garbage collection."""
-        self.relocate: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
-        """Asked to replace `locations` when a pack is missing or damaged."""
-        self.missed: Callable[[int], None] = lambda row: None
-        """Told of each miss that starts a request for a window."""
+    async def relocate(self) -> None:
+        """Reload the locations, once for all the readers that are failing."""
+        async with self._reloading:
+            if time.monotonic() > self._reloaded + 0.2:
+                if (locations := await blocking(self._reload)) and len(locations) == len(self.chunks):
+                    self.locations = locations
+                self._reloaded = time.monotonic()
 
     def part(self, row: int) -> Part:
         return Part(self.chunks.digest(row), self.locations[row])
@@ -62,10 +70,6 @@ class Origin:
     def known_size(self, pack: Digest) -> int:
         """Return how long a pack is at least."""
         return max(self.locations.extent(pack), self.hot.extent(pack) if self.hot else 0)
-
-    def note(self, start: float, what: str, size: int = 0) -> None:
-        if len(self.timeline) < _TIMELINE_LENGTH and start - self.epoch < _TIMELINE_SECONDS:
-            self.timeline.append((start - self.epoch, time.monotonic() - self.epoch, what, size))
 
 
 class Request:
@@ -85,8 +89,13 @@ class Request:
         self.arrived: dict[Digest, bytes] = {}
         """Unchecked, and filled by the download's thread, so that a reader need not wait for the rest of the span."""
         self.waiters: dict[Digest, trio.Event] = {}
+        self.awaited = trio.Event()
         self.error: Error | None = None
         self.done = trio.Event()
+
+    @property
+    def from_shared(self) -> bool:
+        return self.tally.shared_bytes > 0 and not self.tally.store_requests
 
     def rest(self) -> list[Part]:
         return [part for part in self.span.parts if part.digest not in self.arrived]

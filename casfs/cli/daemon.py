@@ -109,13 +109,13 @@ def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
     from casfs.daemon import server  # noqa: F401
     from casfs.node.node import open_shared
 
-    open_shared(config)
+    open_shared(config.shared_cache)
     click.echo(config.cache_dir)
 
 
 def _check(config: Config) -> None:
     from casfs.daemon.descriptors import split_address
-    from casfs.mounts.support import fuse_obstacle
+    from casfs.support import fuse_obstacle
 
     if obstacle := fuse_obstacle():
         raise Error(obstacle)

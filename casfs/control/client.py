@@ -107,7 +107,7 @@ class Client:
     def _start_daemon(self) -> socket.socket:
         import subprocess
 
-        from casfs.mounts.support import fuse_obstacle
+        from casfs.support import fuse_obstacle
 
         if obstacle := fuse_obstacle():
             raise Error(obstacle)

@@ -13,10 +13,10 @@ import structlog
 import trio
 
 from cache_tiers.errors import Denied, Error, Unsupported
+from cache_tiers.tasks import Progress
 from casfs import __version__
 from casfs.control import protocol
 from casfs.control.frames import receive_frame
-from casfs.tasks import Progress
 
 Operation = Callable[..., Awaitable[Any]]
 """Takes the request's arguments by name. One named in `WITH_PROGRESS` also gets `progress`."""

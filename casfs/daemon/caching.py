@@ -13,13 +13,13 @@ from cache_tiers.disk.tier import KEPT_SHARE
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import view_u32
+from cache_tiers.tasks import Progress, blocking
 from casfs.mounts.mounts import Mounts
-from casfs.node.image import Image
+from casfs.node.image import OpenImage
 from casfs.node.node import Node
 from casfs.node.pins import Pin
 from casfs.prefetch import warming
 from casfs.prefetch.profile import large_files, plan_of
-from casfs.tasks import Progress, blocking
 from indexer.format.checkpoints import decode_catalog
 from indexer.format.names import parse_image
 
@@ -33,15 +33,15 @@ class Caching:
         node, name, erofs = self._node, str(parse_image(image)), self._mounts.privileged
         found = await node.resolver.by_name(store, image, erofs=erofs, checkpoints=True)
         with contextlib.ExitStack() as held:
-            opened = held.enter_context(node.open_images.releasing(found.image))
-            plans = [plan_of(opened.profile)]
+            opened = held.enter_context(found.hold)
+            plans = [plan_of(opened.metadata.profile)]
             saved = []
             for checkpoint in decode_catalog(found.checkpoints, opened.index.digest) if found.checkpoints else []:
                 other = await node.resolver.by_name(store, f"checkpoint@{checkpoint.files.hex()}", erofs=erofs)
-                saved.append(held.enter_context(node.open_images.releasing(other.image)))
+                saved.append(held.enter_context(other.hold))
                 plans.append(plan_of(await node.resolver.checkpoint_profile(opened, checkpoint.id)))
             images = [opened, *saved]
-            before = sum(each.origin.fetched for each in images)
+            before = sum(each.timeline.fetched for each in images)
             if pin:
                 size = await blocking(lambda: sum(_space(each, everything or each is not opened) for each in images))
                 self._check_room(opened.store_url, name, size)
@@ -52,31 +52,31 @@ class Caching:
                     await warming.warm_plan(opened, plan, progress)
             for other_image in saved:
                 found.warnings += await warming.warm_all(other_image, Priority.WARM, progress)
-            if not (everything or opened.profile or saved):
+            if not (everything or opened.metadata.profile or saved):
                 found.warnings.append(f"{name} has no profile, so only its index was fetched: add --all, or record one")
             if pin:
                 rows = None if everything else sorted({row for plan in plans for row in plan.rows})
                 await node.pins.add(Pin(opened.store_url, name, [each.index.digest for each in images], size, rows))
-            fetched = sum(each.origin.fetched for each in images) - before
+            fetched = sum(each.timeline.fetched for each in images) - before
             return await self._describe(opened) | {"image": name, "fetched": fetched, "warnings": found.warnings}
 
     async def unpin(self, store: str, image: str) -> None:
         name = str(parse_image(image))
-        if not self._node.pins.remove((await self._node.open_images.store(store)).url, name):
+        if not await self._node.pins.remove((await self._node.open_images.store(store)).url, name):
             raise NotFound(f"{name} from the store {store} is not pinned: see `casfs cache ls`")
 
     async def cache_list(self) -> dict[str, Any]:
         node, open_images = self._node, self._node.open_images
         names = {(each.store_url, each.index.digest): [each.name] for each in open_images.images.values()}
-        for alias in await blocking(node.catalogue.aliases):
+        for alias in node.catalogue.aliases.values():
             names.setdefault((alias.store, alias.digest), []).append(alias.name)
         images = []
         for (url, digest), known_as in names.items():
             store = await open_images.store(url)
-            if (url, digest) in open_images.images or open_images.documents(store, digest).are_here():
+            if (url, digest) in open_images.images or open_images.metadata(store, digest).is_here():
                 with (
                     contextlib.suppress(Error),
-                    open_images.releasing(await open_images.acquire(store, digest, known_as[0])) as image,
+                    await open_images.open(store, digest, known_as[0]) as image,
                 ):
                     images.append(await self._describe(image) | {"names": sorted(set(known_as))})
         layers = self._mounts.mounter.layers
@@ -100,10 +100,7 @@ class Caching:
         await self._mounts.forget_unused()
         # An image stays open for a moment after its last mount has gone.
         with trio.move_on_after(10):
-            while any(
-                image.tasks and not self._mounts.of_image(image) for image in self._node.open_images.images.values()
-            ):
-                await trio.sleep(0.05)
+            await self._mounts.prefetcher.finished(lambda image: not self._mounts.of_image(image))
         self._node.opens.drain()
         before = disk.used
         await blocking(disk.evict, keep)
@@ -136,24 +133,24 @@ class Caching:
             needed = (others + size) / KEPT_SHARE / 1e6
             raise Error(f"pinning {name} needs a cache of {needed:,.0f} MB: raise --cache-size, or unpin another image")
 
-    async def _describe(self, image: Image) -> dict[str, Any]:
+    async def _describe(self, image: OpenImage) -> dict[str, Any]:
         return {
             "digest": format_digest(image.index.digest),
             "store": image.store_url,
             "size": image.index.tables.size,
             "resident": await blocking(image.resident),
             "mounts": len(self._mounts.of_image(image)),
-            "pinned": image.pinned,
+            "pinned": image in self._node.retention.pinned,
         }
 
 
-def _space(image: Image, everything: bool) -> int:
+def _space(image: OpenImage, everything: bool) -> int:
     """Return about how much disk warming takes."""
     if everything:
         return warming.warmed_size(image)
-    if image.profile is None:
+    if image.metadata.profile is None:
         return 0
-    plan, sizes = plan_of(image.profile), image.index.chunks.sizes
+    plan, sizes = plan_of(image.metadata.profile), image.index.chunks.sizes
     large = {row for number in large_files(image, plan) for row in image.index.content(number).rows}
-    stored = zip(plan.rows, view_u32(image.profile.locations.length), strict=True)
+    stored = zip(plan.rows, view_u32(image.metadata.profile.locations.length), strict=True)
     return sum(sizes[row] + (0 if row in large else length) for row, length in stored)

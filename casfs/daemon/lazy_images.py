@@ -12,12 +12,12 @@ import trio
 from cache_tiers.digest import digest_of
 from cache_tiers.errors import Error
 from cache_tiers.stores.base import Store
+from cache_tiers.tasks import blocking
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
-from casfs.node.image import Image
 from casfs.node.node import Node
+from casfs.node.open_images import Hold
 from casfs.snapshotter.node import Outcome
-from casfs.tasks import blocking
 from indexer.format import chains
 from indexer.format.chains import Chain
 
@@ -83,7 +83,7 @@ class SnapshotImages:
         try:
             chain = await self._node.resolver.find_chain(store, chain_id)
         except Error:
-            if await self._node.resolver.known(store, chain_id):
+            if self._node.resolver.known(store, chain_id):
                 return True
             raise
         finally:
@@ -106,30 +106,31 @@ class SnapshotImages:
             return
         self._tops.remove(chain_id)
         try:
-            with self._node.open_images.releasing(await self._open(store, chain_id, chain)):
+            with await self._open(store, chain_id, chain):
                 await trio.sleep(_LINGER)
         except (Error, OSError) as error:
             log.warning("cannot prefetch an image", chain=chain_id, error=str(error))
         except Exception:
             log.exception("cannot prefetch an image", chain=chain_id)
 
-    async def _open(self, store: Store, chain_id: str, chain: Chain | None = None) -> Image:
+    async def _open(self, store: Store, chain_id: str, chain: Chain | None = None) -> Hold:
+        node = self._node
         async with self._mounts.locked(chain_id):
-            image = next((each for each in self._node.open_images.images.values() if each.chain == chain_id), None)
+            image = next((each for each in node.open_images.images.values() if each.metadata.chain == chain_id), None)
             if image and image.store_url == store.url:
-                image.users += 1
+                hold = node.open_images.hold(image)
             else:
-                image = (await self._node.resolver.by_chain(store, chain_id, chain)).image
-                self._node.retention.kept_documents |= {image.index.digest.hex()}
-        self._node.prefetch(image)
-        return image
+                hold = await node.resolver.by_chain(store, chain_id, chain)
+                node.retention.kept_documents |= {hold.image.index.digest.hex()}
+        self._mounts.prefetcher.prefetch(hold.image)
+        return hold
 
     async def _mount(self, chain_id: str, owner: str) -> Path:
         mounts, mount_id = self._mounts, _mount_id(owner)
         path = mounts.table.directory(mount_id) / "root"
         async with mounts.locked(mount_id):
             if mount_id not in mounts.live:
-                with self._node.open_images.releasing(await self._open(await self._store(), chain_id)) as image:
+                with await self._open(await self._store(), chain_id) as image:
                     record = MountRecord(
                         mount_id,
                         "snapshot",
@@ -145,18 +146,17 @@ class SnapshotImages:
         return path
 
     async def _keep(self) -> None:
-        url, find = (await self._store()).url, self._node.catalogue.find
-        async with self._mounts.locked("kept documents"):
-            digests = await blocking(lambda: [find(url, chain_id) for chain_id in self._kept])
-            self._node.retention.kept_documents = frozenset(digest.hex() for digest in digests if digest)
+        url = (await self._store()).url
+        digests = (self._node.catalogue.find(url, chain_id) for chain_id in self._kept)
+        self._node.retention.kept_documents = frozenset(digest.hex() for digest in digests if digest)
         self._node.disk.reconsider()
 
     async def _usage(self, chain_id: str) -> tuple[int, int]:
         store, open_images = await self._store(), self._node.open_images
-        if digest := await self._node.resolver.known(store, chain_id):
+        if digest := self._node.resolver.known(store, chain_id):
             with (
                 contextlib.suppress(Error),
-                open_images.releasing(await open_images.acquire(store, digest, chain_id)) as image,
+                await open_images.open(store, digest, chain_id) as image,
             ):
                 return await blocking(image.footprint)
         return 0, 0

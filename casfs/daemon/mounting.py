@@ -8,14 +8,15 @@ from typing import Any
 import trio
 
 from cache_tiers.errors import Error, NotFound
+from cache_tiers.tasks import blocking
 from casfs.cache_layout import CacheLayout
 from casfs.mounts.layers import WritableLayer, remove_tree
 from casfs.mounts.mounter import check_target
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
 from casfs.node.node import Node
+from casfs.node.open_images import Hold
 from casfs.node.resolve import Found
-from casfs.tasks import blocking
 
 
 class Mounting:
@@ -45,16 +46,16 @@ class Mounting:
         path = Path(target) if target else mounts.table.directory(id) / "root"
         async with mounts.locked(id), mounts.locked(str(path)):
             if id in mounts.live:
-                return self._describe(mounts.live[id].record, Found(mounts.image_of(id)))
+                return self._describe(mounts.live[id].record, Found(Hold(mounts.image_of(id), lambda: None)))
             if target:
                 await self._make_way(path)
             await blocking(mounts.mounter.make_room)
             erofs = mounts.privileged and mode != "fuse" and not record
             found = await self._node.resolver.by_name(store, image, erofs=erofs, checkpoints=checkpoints)
-            with self._node.open_images.releasing(found.image) as opened:
-                opened.name = label or opened.name
+            with found.hold as opened:
+                opened.metadata.name = label or opened.name
                 if prefetch and not found.checkpoints:
-                    self._node.prefetch(opened)
+                    mounts.prefetcher.prefetch(opened)
                 digest = opened.index.digest
                 entry = MountRecord(
                     id,
@@ -103,7 +104,7 @@ class Mounting:
     async def release(self, id: str) -> dict[str, Any]:
         _check_id(id)
         mount = self._mounts.live.get(id)
-        warnings = list(mount.image.warnings) if mount and mount.image else []
+        warnings = list(mount.image.timeline.warnings) if mount and mount.image else []
         await self._mounts.end_container(id, abandoned=False)
         return {"warnings": warnings}
 
@@ -114,9 +115,9 @@ class Mounting:
 
     async def read(self, id: str, row: int, offset: int, length: int) -> bytes | bytearray:
         with trio.move_on_after(self._node.tiers.patience):
-            while (mount := self._mounts.live.get(id)) and mount.image is None:
-                await trio.sleep(0.1)
-        return await self._mounts.image_of(id).read(row, offset, length)
+            if mount := self._mounts.live.get(id):
+                await mount.settled.wait()
+        return await self._mounts.image_of(id).files.read(row, offset, length)
 
     def _at(self, point: str) -> MountRecord | None:
         records = (mount.record for mount in self._mounts.live.values() if mount.point == point and mount.standing)
@@ -139,7 +140,7 @@ class Mounting:
         return _summary(record) | {
             "why": record.why,
             "directory": str(self._mounts.table.directory(record.id)),
-            "config": found.image.index.tables.config.decode(errors="replace"),
+            "config": found.hold.image.index.tables.config.decode(errors="replace"),
             "checkpoints": found.checkpoints and found.checkpoints.hex(),
             "warnings": found.warnings,
         }

@@ -6,10 +6,10 @@ from typing import Any
 from cache_tiers.digest import format_digest, parse_digest
 from cache_tiers.locations import view_u32
 from cache_tiers.stores.opener import open_store
+from cache_tiers.tasks import blocking
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Node
 from casfs.prefetch.profile import plan_of, plan_of_reads
-from casfs.tasks import blocking
 from indexer.format import profiles
 from indexer.format.metadata import load_locations
 from indexer.format.names import parse_image
@@ -52,9 +52,7 @@ class Profiling:
                 "bytes_added": added,
             }
 
-        with open_images.releasing(
-            await open_images.acquire(await open_images.store(store), parse_digest(digest), digest)
-        ) as image:
+        with await open_images.open(await open_images.store(store), parse_digest(digest), digest) as image:
             index = image.index
             return await blocking(publish)
 
@@ -62,12 +60,10 @@ class Profiling:
         """Start fetching these reads, or what a restore of the checkpoint reads, or else the image's profile."""
         open_images = self._node.open_images
         key = (await open_images.store(store)).url, parse_image(image).digest or b""
-        if opened := open_images.images.get(key):
-            opened.users += 1
-        else:
-            opened = (await self._node.resolver.by_name(store, image)).image
-        with open_images.releasing(opened):
+        image_now = open_images.images.get(key)
+        hold = open_images.hold(image_now) if image_now else (await self._node.resolver.by_name(store, image)).hold
+        with hold as opened:
             plan = None if reads is None else await blocking(plan_of_reads, opened, _parse(reads))
             if checkpoint and (profile := await self._node.resolver.checkpoint_profile(opened, checkpoint)):
                 plan = plan_of(profile)
-            self._node.prefetch(opened, plan)
+            self._mounts.prefetcher.prefetch(opened, plan)

@@ -10,14 +10,14 @@ import msgspec
 
 from cache_tiers.counters import LATENCY_BOUNDS, TierCounters
 from cache_tiers.digest import format_digest
+from cache_tiers.tasks import blocking
 from casfs import __version__
 from casfs.daemon.config import Held
 from casfs.mounts.mounts import Mounts
-from casfs.node.image import Image
+from casfs.node.image import OpenImage
 from casfs.node.node import Node
 from casfs.observe import report
 from casfs.snapshotter.node import Outcome
-from casfs.tasks import blocking
 
 
 def _tier(counters: TierCounters, more_hits: int = 0) -> report.TierStats:
@@ -32,7 +32,7 @@ class Reporting:
         self.daemon = report.DaemonStats(__version__, os.getpid(), held.holder, time.time(), held.restarts, resend)
         self._node = node
         self._mounts = mounts
-        self._residents: weakref.WeakKeyDictionary[Image, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._residents: weakref.WeakKeyDictionary[OpenImage, tuple[int, int]] = weakref.WeakKeyDictionary()
 
     async def ping(self) -> Any:
         return msgspec.to_builtins(self.daemon)
@@ -43,7 +43,7 @@ class Reporting:
     async def collect(self) -> report.Stats:
         node, counters = self._node, self._node.counters
         mounted = dict.fromkeys(mount.image for mount in self._mounts.live.values() if mount.image and mount.standing)
-        busy = node.busy
+        busy = self._mounts.prefetcher.busy
         images = [await self._image(image) for image in mounted]
         node.opens.drain()
         tiers = {"memory": _tier(counters.memory), "disk": _tier(counters.disk, counters.native_opens)}
@@ -57,7 +57,7 @@ class Reporting:
             waited_seconds=counters.waited_seconds,
             waiting=counters.waiting,
             prefetch=report.PrefetchStats(counters.prefetched, counters.prefetch_used, counters.prefetch_wasted),
-            prefetching=busy or node.busy,
+            prefetching=busy or self._mounts.prefetcher.busy,
             retries=counters.retries,
             hedges=counters.hedges,
             evictions=counters.evictions,
@@ -70,7 +70,7 @@ class Reporting:
             daemon=self.daemon,
         )
 
-    async def _image(self, image: Image) -> report.ImageStats:
+    async def _image(self, image: OpenImage) -> report.ImageStats:
         # Counting takes a pass over the index, so it is done once for all who ask, and only after a change.
         async with self._mounts.locked("residents"):
             generation = self._node.disk.generation
@@ -82,9 +82,9 @@ class Reporting:
             store=image.store_url,
             size=image.index.tables.size,
             resident=self._residents[image][1],
-            fetched=image.origin.fetched,
-            waited_seconds=image.origin.waited,
-            pinned=image.pinned,
+            fetched=image.timeline.fetched,
+            waited_seconds=image.timeline.waited,
+            pinned=image in self._node.retention.pinned,
             mounts=[
                 report.MountStats(
                     each.id, each.target.decode(errors="backslashreplace"), each.mode, each.writable, each.purpose
@@ -92,7 +92,7 @@ class Reporting:
                 for each in self._mounts.of_image(image)
                 if not each.detached
             ],
-            started=image.started,
-            moments=[report.Moment(*moment) for moment in image.moments],
-            intervals=[report.Interval(*interval) for interval in image.origin.timeline],
+            started=image.timeline.started,
+            moments=[report.Moment(at, what) for what, at in image.timeline.moments.items()],
+            intervals=[report.Interval(*interval) for interval in image.timeline.intervals],
         )

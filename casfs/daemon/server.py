@@ -19,6 +19,7 @@ import trio
 from cache_tiers.disk import recovery
 from cache_tiers.errors import Error
 from cache_tiers.stores.opener import preload
+from cache_tiers.tasks import blocking
 from casfs import __version__
 from casfs.cache_layout import CacheLayout
 from casfs.control import server as control
@@ -36,8 +37,8 @@ from casfs.fuse.splicing import SplicingSession
 from casfs.fuse.stride import Stride
 from casfs.logs import configure_logs, keep_short
 from casfs.mounts.mounts import Mounts
-from casfs.node.node import Node
-from casfs.tasks import blocking
+from casfs.node.node import Limits, Node, open_shared
+from casfs.prefetch.prefetcher import Prefetcher
 
 log = structlog.get_logger()
 
@@ -48,10 +49,15 @@ class Server:
         self._held = held
         self._nursery = nursery
         self._layout = layout = CacheLayout(Path(config.cache_dir))
-        self._node = Node(nursery, layout, config)
+        self._node = Node(
+            nursery,
+            layout,
+            Limits(config.cache_size, config.memory_size, config.read_timeout),
+            open_shared(config.shared_cache),
+        )
         large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
         self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large)
-        self._mounts = Mounts(self._node, layout, self._slots, held.session)
+        self._mounts = Mounts(self._node, Prefetcher(self._node), layout, self._slots, held.session)
         self._session: Session | None = None
         self._splicing: SplicingSession | None = None
         self._services = contextlib.ExitStack()
@@ -67,7 +73,9 @@ class Server:
         await node.load_cache()
         await mounts.clear(stale)
         reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None)
-        self._nursery.start_soon(mounts.tend)
+        self._nursery.start_soon(mounts.keep_reconciled)
+        # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
+        self._nursery.start_soon(node.keep_flushed, 0.5 if self._config.snapshotter else 5)
         self._nursery.start_soon(keep_short, self._layout.log)
         # With mounts waiting, answer at once. A new daemon instead gets ready for its first request before it says so.
         if not mounts.live:

@@ -31,6 +31,10 @@ log = structlog.get_logger()
 class NotYet(Unavailable):
     """A view is on its way, so the request can wait for it."""
 
+    def __init__(self, ready: trio.Event) -> None:
+        super().__init__("the image's index is neither in the cache nor to be had from the store")
+        self.ready = ready
+
 
 def _contained(
     handler: Callable[Concatenate["Handlers", P], Awaitable[T]],
@@ -38,14 +42,12 @@ def _contained(
     @functools.wraps(handler)
     async def contained(self: "Handlers", /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            began = time.monotonic()
-            while True:
-                try:
-                    return await handler(self, *args, **kwargs)
-                except NotYet:
-                    if time.monotonic() > began + self.patience:
-                        raise
-                await trio.sleep(0.1)
+            try:
+                return await handler(self, *args, **kwargs)
+            except NotYet as pending:
+                with trio.move_on_after(self.patience):
+                    await pending.ready.wait()
+            return await handler(self, *args, **kwargs)
         except FUSEError:
             raise
         except Exception as error:

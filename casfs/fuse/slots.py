@@ -8,12 +8,15 @@ an inode that the kernel still holds can never come to mean another image's file
 import contextlib
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import pyfuse3
+import trio
 from pyfuse3 import ROOT_INODE
 
 from cache_tiers.errors import NotFound
+from cache_tiers.tasks import blocking
 from casfs.fuse import device
 from casfs.fuse.handlers import INODE_BITS, NotYet
 from casfs.fuse.views import View
@@ -30,7 +33,7 @@ def root_inode(slot: int, kind: str) -> int:
 class Top(View):
     """The top directory of one connection."""
 
-    def __init__(self, mountpoint: Path, descriptor: int, awaited: set[int]) -> None:
+    def __init__(self, mountpoint: Path, descriptor: int, awaited: Mapping[int, trio.Event]) -> None:
         super().__init__(ROOT_INODE)
         self.mountpoint = mountpoint
         self.descriptor = descriptor
@@ -47,8 +50,8 @@ class Top(View):
         try:
             return self.views[inode >> _VIEW_BITS]
         except KeyError:
-            if inode >> _VIEW_BITS + 1 in self._awaited:
-                raise NotYet("the image's index is neither in the cache nor to be had from the store") from None
+            if ready := self._awaited.get(inode >> _VIEW_BITS + 1):
+                raise NotYet(ready) from None
             raise NotFound("the file belongs to an image that is no longer mounted") from None
 
     def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
@@ -60,27 +63,28 @@ class Top(View):
 class Slots:
     def __init__(self, counter: Path, main: tuple[Path, int], large: tuple[Path, int] | None) -> None:
         """Each connection is a mount point and a descriptor. A holder of an earlier release has no `large`."""
-        self.awaited: set[int] = set()
+        self.awaited: dict[int, trio.Event] = {}
         """Slots that were taken over, and whose index has yet to be loaded."""
         self.main = Top(*main, self.awaited)
         self.large = Top(*large, self.awaited) if large else None
         self._tops = [self.main, self.large] if self.large else [self.main]
         self._counter = os.open(counter, os.O_RDWR | os.O_CREAT, 0o600)
+        self._last = int.from_bytes(os.pread(self._counter, 8, 0), "little")
 
-    def next_number(self) -> int:
-        number = int.from_bytes(os.pread(self._counter, 8, 0), "little") % (_SLOTS - 1) + 1
-        os.pwrite(self._counter, number.to_bytes(8, "little"), 0)
-        return self.next_number() if 2 * number in self.main.views else number
+    async def next_number(self) -> int:
+        number = self._last = self._last % (_SLOTS - 1) + 1
+        await blocking(lambda: os.pwrite(self._counter, self._last.to_bytes(8, "little"), 0))
+        return await self.next_number() if 2 * number in self.main.views else number
 
     def fill(self, slot: int, tree: View, files: View, large_files: View) -> None:
-        self.awaited.discard(slot)
+        self.awaited.pop(slot, trio.Event()).set()
         self.main.add(tree)
         self.main.add(files)
         if self.large:
             self.large.add(large_files)
 
     def empty(self, slot: int) -> None:
-        self.awaited.discard(slot)
+        self.awaited.pop(slot, trio.Event()).set()
         for top in self._tops:
             top.views.pop(2 * slot, None)
             top.views.pop(2 * slot + 1, None)

@@ -12,10 +12,10 @@ from cache_tiers.disk.partial import Slice
 from indexer.format.index import ROOT, Index
 
 Reader = Callable[[int, int, int], Awaitable[bytes | bytearray | Slice]]
-"""Takes a content's row, an offset and a length."""
+"""Takes a file id, an offset and a length."""
 
 Opener = Callable[[int, Callable[[int, memoryview], None]], bool]
-"""Takes a content's row, and a function that puts bytes at an offset into the opened file's page cache.
+"""Takes a file id, and a function that puts bytes at an offset into the opened file's page cache.
 Returns whether the kernel should read that file in long strides."""
 
 _FOREVER = 365 * 86400.0
@@ -36,9 +36,12 @@ def attributes(inode: int, mode: int = 0, size: int = 0) -> pyfuse3.EntryAttribu
 class View:
     """An empty directory that only root can enter, and the base of the others. Methods take whole inode numbers."""
 
-    def __init__(self, root: int) -> None:
+    def __init__(self, root: int, reader: Reader | None = None) -> None:
         self.root = root
+        self._reader = reader
         self.on_open: Opener | None = None
+        self.before_read: Callable[[int, int, int, int], Awaitable[None]] | None = None
+        """Told the index's inode, the file id, the offset and the length of each read."""
 
     def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
         return attributes(inode, stat.S_IFDIR | 0o700)
@@ -53,9 +56,9 @@ class View:
         return None
 
     def opened(self, inode: int) -> bool:
-        if self.on_open is None or (row := self.content(inode)) is None:
+        if self.on_open is None or (file_id := self.content(inode)) is None:
             return False
-        return self.on_open(row, functools.partial(pyfuse3.notify_store, pyfuse3.InodeT(inode)))
+        return self.on_open(file_id, functools.partial(pyfuse3.notify_store, pyfuse3.InodeT(inode)))
 
     def target(self, inode: int) -> bytes:
         return b""
@@ -64,19 +67,22 @@ class View:
         return []
 
     async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray | Slice:
-        return b""
+        if self._reader is None or (file_id := self.content(inode)) is None:
+            return b""
+        if self.before_read:
+            await self.before_read(inode - self.root, file_id, offset, length)
+        return await self._reader(file_id, offset, length)
 
 
 class FilesView(View):
     """The last layer of a kernel-mode mount: one file for each content, named by its digest."""
 
     def __init__(
-        self, root: int, index: Index, reader: Reader, shows: Callable[[int], bool] = lambda row: True
+        self, root: int, index: Index, reader: Reader, shows: Callable[[int], bool] = lambda file_id: True
     ) -> None:
-        super().__init__(root)
+        super().__init__(root, reader)
         self._shows = shows
         self._index = index
-        self._reader = reader
 
     def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
         if inode == self.root:
@@ -85,25 +91,19 @@ class FilesView(View):
 
     def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
         try:
-            row = self._index.find_content(bytes.fromhex(name.decode()))
+            file_id = self._index.find_content(bytes.fromhex(name.decode()))
         except ValueError:
             return None
-        return self.attributes(self.root + 1 + row) if row is not None and self._shows(row) else None
+        return self.attributes(self.root + 1 + file_id) if file_id is not None and self._shows(file_id) else None
 
     def content(self, inode: int) -> int | None:
         return inode - self.root - 1
 
-    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray | Slice:
-        return await self._reader(inode - self.root - 1, offset, length)
-
 
 class TreeView(View):
     def __init__(self, root: int, index: Index, reader: Reader) -> None:
-        super().__init__(root)
-        self.observe: Callable[[int, int, int], None] | None = None
-        """Told the index's inode, the offset and the length of each read."""
+        super().__init__(root, reader)
         self._index = index
-        self._reader = reader
 
     def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
         node = self._index.inode(inode - self.root)
@@ -132,10 +132,3 @@ class TreeView(View):
 
     def content(self, inode: int) -> int | None:
         return self._index.content_of(self._index.inode(inode - self.root))
-
-    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray | Slice:
-        if (row := self.content(inode)) is None:
-            return b""
-        if self.observe:
-            self.observe(inode - self.root, offset, length)
-        return await self._reader(row, offset, length)

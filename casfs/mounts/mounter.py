@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cache_tiers.disk.eviction import Need
 from cache_tiers.errors import Error, Unsupported
+from cache_tiers.tasks import blocking
 from casfs import syscalls
 from casfs.cache_layout import CacheLayout
 from casfs.fuse import worker
@@ -15,9 +16,8 @@ from casfs.mounts import stacks
 from casfs.mounts.layers import WritableLayers
 from casfs.mounts.support import NEEDS_ROOT
 from casfs.mounts.table import MountRecord, MountTable
-from casfs.node.image import Image
+from casfs.node.image import OpenImage
 from casfs.node.node import Node
-from casfs.tasks import blocking
 
 _ROOM = 16 << 20
 
@@ -58,7 +58,7 @@ class Mounter:
         if mode == "kernel":
             raise Unsupported(f"{NEEDS_ROOT}: use sudo, or --mode fuse")
 
-    async def mount(self, record: MountRecord, image: Image, mode: str) -> None:
+    async def mount(self, record: MountRecord, image: OpenImage, mode: str) -> None:
         """The record is saved first, so that a process that is killed midway leaves nothing unaccounted for."""
         await blocking(self._prepare, record)
         await self._choose(record, "fuse" if mode == "fuse" or self._slots is None else "kernel", mode)
@@ -84,22 +84,20 @@ class Mounter:
         with contextlib.suppress(OSError):
             self.table.save(record)
 
-    async def _stack(self, record: MountRecord, image: Image, mode: str) -> None:
+    async def _stack(self, record: MountRecord, image: OpenImage, mode: str) -> None:
         directory = self.table.directory(record.id)
         if self._slots is None:
-            index = self._node.disk.path(
-                self._node.open_images.documents(image.origin.store, record.digest).name("index")
-            )
+            index = self._node.disk.path(image.metadata.document("index"))
             await blocking(worker.start, self._layout.root, record.id, index, record.digest.hex(), record.path)
             return
         flags = stacks.UNTRUSTED if record.purpose == "mount" else 0
         lower = directory / "lower" if record.writable else record.path
         for path in {lower, record.path}:
             if path.parent == directory:
-                path.mkdir(exist_ok=True)
+                await blocking(path.mkdir, exist_ok=True)
         if record.mode == "kernel":
-            erofs = await self._node.open_images.erofs_path(image)
-            tops = [self._slots.large, self._slots.main] if image.data_files else [self._slots.main]
+            erofs = await blocking(image.metadata.erofs_path, image.index)
+            tops = [self._slots.large, self._slots.main] if image.files.data_files else [self._slots.main]
             data = [self._node.disk.files, *(top.path(record.slot, "files") for top in tops if top)]
             try:
                 await blocking(stacks.mount_kernel, erofs, data, directory / "meta", lower, flags)

@@ -4,14 +4,14 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 
 import structlog
 import trio
 
 from cache_tiers.errors import Error, NotFound
+from cache_tiers.tasks import blocking
 from casfs import syscalls
 from casfs.cache_layout import CacheLayout, boot_id
 from casfs.fuse.slots import Slots, root_inode
@@ -19,35 +19,30 @@ from casfs.fuse.views import FilesView, TreeView
 from casfs.mounts.mounter import Mounter
 from casfs.mounts.recording import Recording
 from casfs.mounts.table import MountRecord
-from casfs.node.image import Image
+from casfs.node.image import OpenImage
 from casfs.node.node import Node
-from casfs.node.open_images import set_profile
+from casfs.node.open_images import Hold
+from casfs.prefetch.prefetcher import Prefetcher
 from casfs.prefetch.scans import Scan
-from casfs.tasks import blocking
-
-T = TypeVar("T")
 
 _REOPEN_SECONDS = 2
 
 log = structlog.get_logger()
 
 
-async def _noting_failure(image: Image, read: Callable[[int, int, int], Awaitable[T]], *what: int) -> T:
-    """A container sees only EIO, so the cause is kept for `casfs run` to print."""
-    try:
-        return await read(*what)
-    except Error as error:
-        image.warn(f"a read of {image.name} failed on this node: {error}")
-        raise
-
-
 @dataclass
 class Mount:
     record: MountRecord
-    image: Image | None
+    hold: Hold | None = None
     """None for a mount that was taken over while its index was neither in the cache nor to be had from the store."""
     standing: bool = False
     moved_to: str | None = None
+    settled: trio.Event = field(default_factory=trio.Event)
+    """Set once it has its image, or has gone."""
+
+    @property
+    def image(self) -> OpenImage | None:
+        return self.hold.image if self.hold else None
 
     @property
     def point(self) -> str:
@@ -55,12 +50,15 @@ class Mount:
 
 
 class Mounts:
-    def __init__(self, node: Node, layout: CacheLayout, slots: Slots | None, session: str) -> None:
+    def __init__(
+        self, node: Node, prefetcher: Prefetcher, layout: CacheLayout, slots: Slots | None, session: str
+    ) -> None:
         self.live: dict[str, Mount] = {}
         self.mounter = Mounter(node, layout, slots)
         self.table = self.mounter.table
         self.session = session
         self.privileged = slots is not None
+        self.prefetcher = prefetcher
         self._node = node
         self._slots = slots
         self._locks: weakref.WeakValueDictionary[str, trio.Lock] = weakref.WeakValueDictionary()
@@ -79,26 +77,25 @@ class Mounts:
             (each for each in self.live.values() if each.record.writable and each.record.target == target), None
         )
 
-    def image_of(self, mount_id: str) -> Image:
+    def image_of(self, mount_id: str) -> OpenImage:
         if (mount := self.live.get(mount_id)) is None or mount.image is None:
             raise NotFound("the mount is gone: the daemon was shut down or lost meanwhile")
         return mount.image
 
-    def of_image(self, image: Image) -> list[MountRecord]:
+    def of_image(self, image: OpenImage) -> list[MountRecord]:
         return [mount.record for mount in self.live.values() if mount.image is image]
 
     def recording(self, mount_id: str) -> Recording:
         return Recording(self.table.directory(mount_id) / "reads")
 
-    async def add(self, record: MountRecord, image: Image, mode: str) -> None:
+    async def add(self, record: MountRecord, image: OpenImage, mode: str) -> None:
         """Call with the mount's id locked. It takes its own hold on the image."""
         # Mounts of an image share its slot, and so its pages. A recording needs pages that nobody has read.
-        shared = [other.slot for other in self.of_image(image) if not other.recording and not record.recording]
-        record.slot = shared[0] if shared else self._slots.next_number() if self._slots else 0
-        record.boot = boot_id()
-        image.users += 1
-        mount = self.live[record.id] = Mount(record, None)
-        self._attach(mount, image)
+        fresh = await self._slots.next_number() if self._slots else 0
+        shared = (other.slot for other in self.of_image(image) if not other.recording and not record.recording)
+        record.slot, record.boot = next(shared, fresh), boot_id()
+        mount = self.live[record.id] = Mount(record)
+        self._attach(mount, self._node.open_images.hold(image))
         with trio.CancelScope(shield=True):
             try:
                 await self.mounter.mount(record, image, "fuse" if record.recording else mode)
@@ -106,7 +103,7 @@ class Mounts:
                 await self._forget(mount)
                 raise
         mount.standing = True
-        image.mark("mounted")
+        image.timeline.mark("mounted")
         log.info("mounted", image=record.name, target=str(record.path), mode=record.mode, purpose=record.purpose)
 
     async def remove(self, mount_id: str, force: bool = False) -> None:
@@ -124,7 +121,7 @@ class Mounts:
             await self.remove(mount_id, force=True)
         else:
             await blocking(self.table.remove, mount_id)
-        self.table.end_lease(mount_id)
+        await blocking(self.table.end_lease, mount_id)
 
     async def take_over(self) -> list[MountRecord]:
         """Serve the mounts that still stand, and return the rest. Touches no mount, as FUSE is not being served yet."""
@@ -133,9 +130,9 @@ class Mounts:
         for record in records:
             point = None if record.detached else self._locate(record, points, records)
             if record.session == self.session and (point or record.detached):
-                self.live[record.id] = Mount(record, None, standing=not record.detached, moved_to=point)
+                self.live[record.id] = Mount(record, standing=not record.detached, moved_to=point)
                 if self._slots:
-                    self._slots.awaited.add(record.slot)
+                    self._slots.awaited.setdefault(record.slot, trio.Event())
             else:
                 stale.append(record)
         # An index that has to come from the store again must not hold up the other mounts.
@@ -160,15 +157,16 @@ class Mounts:
             if record.purpose != "container" or record.session == self.session:
                 await blocking(self.table.remove, record.id)
 
-    async def tend(self) -> None:
+    async def keep_reconciled(self) -> None:
+        """Mounts and leases can go without a word to us, so look every second."""
         while True:
             try:
-                await self._tend()
+                await self._reconcile()
             except (Error, OSError) as error:
-                log.warning("cannot tend the mounts", error=str(error))
+                log.warning("cannot check the mounts", error=str(error))
             except Exception:
                 self._node.counters.errors["internal"] += 1
-                log.exception("cannot tend the mounts")
+                log.exception("cannot check the mounts")
             await trio.sleep(1)
 
     async def notice_unmounted(self) -> None:
@@ -202,12 +200,13 @@ class Mounts:
         taken |= {other.point for other in self.live.values() if other.record is not record and other.standing}
         return next((point for point, shows in points.items() if shows == record.shows and point not in taken), None)
 
-    async def _tend(self) -> None:
+    async def _reconcile(self) -> None:
         await self.notice_unmounted()
         await self.forget_unused()
         containers = {mount.record.id for mount in self.live.values() if mount.record.purpose == "container"}
-        for mount_id in containers | self.table.strays(set(self.live)):
-            if not self.table.is_leased(mount_id) and (mount_id in containers or mount_id not in self._locks):
+        for mount_id in containers | await blocking(self.table.strays, set(self.live)):
+            leased = await blocking(self.table.is_leased, mount_id)
+            if not leased and (mount_id in containers or not (mount_id in self._locks or mount_id in self.live)):
                 await self.end_container(mount_id, abandoned=True)
         for mount in list(self.live.values()):
             if mount.image is None and (mount.standing or mount.record.detached):
@@ -219,43 +218,44 @@ class Mounts:
             store = await open_images.store(record.store)
         except Error:
             return False
-        return open_images.documents(store, record.digest).are_here()
+        return open_images.metadata(store, record.digest).is_here()
 
     async def _reopen(self, mount: Mount) -> None:
         record, open_images = mount.record, self._node.open_images
         try:
             store = await open_images.store(record.store)
-            image = await open_images.acquire(store, record.digest, record.name)
+            hold = await open_images.open(store, record.digest, record.name)
         except Error as error:
             log.error("cannot serve a mount yet", image=record.name, target=str(record.path), error=str(error))
             return
+        metadata = hold.image.metadata
+        metadata.chain = record.chain or metadata.chain
+        with trio.CancelScope(shield=True):
+            metadata.set_profile(await blocking(metadata.copy_of, "profile"))
         if self.live.get(record.id) is not mount:
-            return open_images.release(image)
-        image.chain = record.chain or image.chain
-        set_profile(image, open_images.documents(store, record.digest).copy_of("profile"))
-        self._attach(mount, image)
+            return hold.release()
+        self._attach(mount, hold)
 
-    def _attach(self, mount: Mount, image: Image) -> None:
-        record = mount.record
+    def _attach(self, mount: Mount, hold: Hold) -> None:
+        record, image = mount.record, hold.image
         if self._slots and all(other.slot != record.slot for other in self.of_image(image)):
             self._fill_slot(self._slots, record, image)
-        mount.image = image
-        self._node.mounted(image)
+        mount.hold = hold
+        mount.settled.set()
+        self.prefetcher.mounted(image)
         if record.fill:
-            self._node.fill(image)
+            self.prefetcher.fill(image)
 
-    def _fill_slot(self, slots: Slots, record: MountRecord, image: Image) -> None:
-        read = functools.partial(_noting_failure, image, image.read)
-        locate = functools.partial(_noting_failure, image, image.locate)
-        scan = Scan(image, read, functools.partial(self._node.spawn, image, "scan"))
-        tree = TreeView(root_inode(record.slot, "tree"), image.index, read)
-        files = FilesView(root_inode(record.slot, "files"), image.index, scan.read)
-        large = FilesView(files.root, image.index, locate, image.is_read_at_length)
+    def _fill_slot(self, slots: Slots, record: MountRecord, image: OpenImage) -> None:
+        tree = TreeView(root_inode(record.slot, "tree"), image.index, image.files.read)
+        files = FilesView(root_inode(record.slot, "files"), image.index, image.files.read)
+        large = FilesView(files.root, image.index, image.files.locate, image.files.is_read_at_length)
         if record.recording:
-            tree.observe = self.recording(record.id).note
+            tree.before_read = self.recording(record.id).note
         else:
-            tree.on_open = files.on_open = functools.partial(self._node.opened, image)
-            large.on_open = lambda row, push: self._node.opened_large(image, row)
+            files.before_read = Scan(image, functools.partial(self.prefetcher.spawn, image, "scan")).before_read
+            tree.on_open = files.on_open = functools.partial(self.prefetcher.opened, image)
+            large.on_open = lambda file_id, push: self.prefetcher.opened(image, file_id, None)
         slots.fill(record.slot, tree, files, large)
 
     async def _detach(self, mount: Mount) -> None:
@@ -280,18 +280,19 @@ class Mounts:
         return bool(others) or await blocking(self._slots.is_in_use, record.slot)
 
     async def _forget(self, mount: Mount) -> None:
-        record, image = mount.record, mount.image
+        record = mount.record
         del self.live[record.id]
+        mount.settled.set()
         last = all(other.record.slot != record.slot for other in self.live.values())
         if self._slots and last:
             self._slots.empty(record.slot)
-        if image:
-            if not self.of_image(image):
-                self._node.unmounted(image)
-            self._node.open_images.release(image)
+        if mount.hold:
+            with mount.hold as image:
+                if not self.of_image(image):
+                    self.prefetcher.unmounted(image)
         await blocking(self.table.remove, record.id)
         if self._slots and last:
-            self._node.in_background(self._slots.free_pages, record.slot)
+            self._node.nursery.start_soon(blocking, self._slots.free_pages, record.slot)
         if record.writable and record.purpose == "mount":
             # The next mount at this place may have taken the layer up meanwhile.
             async with self.locked_layers(record.target):

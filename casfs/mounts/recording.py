@@ -4,6 +4,7 @@ import os
 import struct
 from pathlib import Path
 
+from cache_tiers.tasks import blocking
 from indexer.format.index import Index
 from indexer.format.profile_reads import Read
 
@@ -14,9 +15,12 @@ class Recording:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def note(self, inode: int, offset: int, length: int) -> None:
+    async def note(self, inode: int, file_id: int, offset: int, length: int) -> None:
+        await blocking(self._append, _READ.pack(inode, offset, length))
+
+    def _append(self, entry: bytes) -> None:
         with self._path.open("ab", buffering=0) as file:
-            file.write(_READ.pack(inode, offset, length))
+            file.write(entry)
 
     def reads(self, index: Index) -> list[Read]:
         """Blocks."""

@@ -1,10 +1,14 @@
-"""An image's documents, from the disk tier when they are there and sound, or else from the store. All of it blocks."""
+"""What a store says about one image: its documents, from the disk tier when they are there and sound, or else fetched.
+
+Methods block, unless they say otherwise.
+"""
 
 import contextlib
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, get_args
 
+import structlog
 import tenacity
 
 from cache_tiers.digest import Digest, digest_of, format_digest
@@ -13,8 +17,10 @@ from cache_tiers.errors import Damaged, Error, NotFound
 from cache_tiers.locations import LOCATIONS, Locations
 from cache_tiers.retry import Patience
 from cache_tiers.stores.base import NoStore, Store
+from indexer.format import chains
 from indexer.format.index import Index
 from indexer.format.metadata import EROFS, ImageDocuments, Part, decode_erofs, image_key
+from indexer.format.profiles import Profile, decode_profile
 
 if TYPE_CHECKING:
     from cache_tiers.shared.tier import SharedTier
@@ -25,6 +31,8 @@ PATIENT = Patience(failing=20, unreachable=3)
 HASTY = Patience(failing=1.5, unreachable=0.2, first_wait=0.03)
 """For when this node has a copy to fall back on."""
 
+log = structlog.get_logger()
+
 
 def persist(patience: Patience, call: Callable[[], T]) -> T:
     """Wrong bytes may have gone wrong on the way, so they too are asked for again."""
@@ -34,26 +42,52 @@ def persist(patience: Patience, call: Callable[[], T]) -> T:
     return again(lambda: patience.retrying()(call))
 
 
-def document_name(digest: Digest, part: str, store_url: str) -> str:
-    """An index and its EROFS image are the same in every store. The rest are not."""
-    if part in ("index", "erofs"):
-        return f"{digest.hex()}.{part}"
-    return f"{digest.hex()}.{digest_of(store_url.encode(errors='surrogateescape')).hex()[:16]}.{part}"
+def find_chain(store: Store, chain_id: str) -> chains.Chain:
+    if (chain := chains.lookup(store, chain_id)) is None:
+        raise NotFound(f"the store {store.url} no longer has the layers {chain_id}: index the image again")
+    return chain
 
 
-class Documents:
-    def __init__(self, disk: Disk, shared: "SharedTier | None", store: Store, digest: Digest) -> None:
+def build_prefix(store: Store, chain_id: str) -> ImageDocuments:
+    return persist(PATIENT, lambda: chains.build_prefix(store, find_chain(store, chain_id)))
+
+
+class Metadata:
+    def __init__(self, disk: Disk, shared: "SharedTier | None", store: Store, digest: Digest, name: str) -> None:
         self._disk = disk
         self._shared = shared
         self._store = store
+        self._erofs_checked = False
+        self._profile_data: bytes | None = None
         self.digest = digest
+        self.name = name
+        """As the image was last asked for."""
+        self.chain: str | None = None
+        """Set when containerd asked for it. If the store lacks its documents, they are built from the layers."""
+        self.profile: Profile | None = None
+        self.documents = set(map(self.document, get_args(Part)))
 
-    def name(self, part: str) -> str:
-        return document_name(self.digest, part, self._store.url)
+    def document(self, part: str) -> str:
+        """An index and its EROFS image are the same in every store. The rest are not."""
+        if part in ("index", "erofs"):
+            return f"{self.digest.hex()}.{part}"
+        return f"{self.digest.hex()}.{digest_of(self._store.url.encode(errors='surrogateescape')).hex()[:16]}.{part}"
 
-    def are_here(self) -> bool:
-        """Asks the file system, since the disk tier may not have taken stock yet."""
-        return all(os.path.exists(self._disk.path(self.name(part))) for part in ("index", "locations"))
+    def is_here(self) -> bool:
+        """Blocks only until the disk tier has been counted."""
+        has = self._disk.has if self._disk.loaded else lambda name: os.path.exists(self._disk.path(name))
+        return all(has(self.document(part)) for part in ("index", "locations"))
+
+    def set_profile(self, data: bytes | None) -> list[str]:
+        """Return a warning if the profile is unusable. Does not block."""
+        if data != self._profile_data:
+            self.profile = self._profile_data = None
+            try:
+                self.profile, self._profile_data = decode_profile(data, self.digest) if data else None, data
+            except Error as error:
+                log.warning("starting without a profile", image=self.name, error=str(error))
+                return [f"starting without a profile, so record it again with `casfs profile`: {error}"]
+        return []
 
     def index(self) -> Index:
         return self._load("index", lambda data: Index.decode(data, self.digest))
@@ -62,26 +96,54 @@ class Documents:
         what = f"the locations of {format_digest(self.digest)}"
         return self._load("locations", lambda data: Locations(LOCATIONS.decode(data, what)), fresh)
 
+    def fresh_locations(self) -> Locations | None:
+        try:
+            try:
+                return self.locations(fresh=True)
+            except NotFound:
+                if not self.chain:
+                    raise
+            if (built := build_prefix(self._store, self.chain)).digest == self.digest:
+                self.adopt(built)
+            return self.locations()
+        except Error as error:
+            log.warning("cannot reload locations", image=format_digest(self.digest), error=str(error))
+            return None
+
+    def erofs_path(self, index: Index) -> str:
+        if not self._erofs_checked or not self._disk.has(self.document("erofs")):
+            try:
+                self._check_erofs(index)
+            except NotFound:
+                if not self.chain:
+                    raise
+                self._disk.drop(self.document("erofs"))
+                if (built := build_prefix(self._store, self.chain)).digest == self.digest:
+                    self.adopt(built)
+                self._check_erofs(index)
+            self._erofs_checked = True
+        return self._disk.path(self.document("erofs"))
+
     def fetch_erofs(self) -> None:
         """Bring the EROFS image while the index, which alone can vouch for it, is still on its way."""
-        if not self._disk.has(self.name("erofs")):
+        if not self._disk.has(self.document("erofs")):
             with contextlib.suppress(Error):
                 self._keep_erofs(self._get("erofs", lambda data: EROFS.unseal(data, "the EROFS image"), share=True))
 
-    def check_erofs(self, index: Index) -> None:
-        image = self._disk.read(self.name("erofs"))
+    def _check_erofs(self, index: Index) -> None:
+        image = self._disk.read(self.document("erofs"))
         if image is None or digest_of(image) != index.tables.erofs:
             self._keep_erofs(persist(PATIENT, lambda: self._get("erofs", lambda data: decode_erofs(data, index))))
 
     def adopt(self, built: ImageDocuments) -> None:
         """Keep documents that were built on this node."""
-        self._disk.write_document(self.name("index"), built.index_data)
-        self._disk.write_document(self.name("locations"), built.locations_data)
-        if not self._disk.has(self.name("erofs")):
+        self._disk.write_document(self.document("index"), built.index_data)
+        self._disk.write_document(self.document("locations"), built.locations_data)
+        if not self._disk.has(self.document("erofs")):
             self._keep_erofs(EROFS.unseal(built.erofs_data, "the EROFS image"))
 
     def copy_of(self, part: str) -> bytes | None:
-        return self._disk.read(self.name(part))
+        return self._disk.read(self.document(part))
 
     def refresh(self, part: str, key: str, patience: Patience) -> bytes | None:
         """Return a document that can change or be absent, and keep a copy."""
@@ -90,14 +152,14 @@ class Documents:
         except NoStore:
             raise
         except NotFound:
-            self._disk.drop(self.name(part))
+            self._disk.drop(self.document(part))
             return None
         if data != self.copy_of(part):
-            self._disk.write_document(self.name(part), data)
+            self._disk.write_document(self.document(part), data)
         return data
 
     def _keep_erofs(self, image: bytes) -> None:
-        if not self._disk.write_document(self.name("erofs"), image):
+        if not self._disk.write_document(self.document("erofs"), image):
             raise Error(f"cannot write to the cache {self._disk.root.parent}: is its disk full?")
 
     def _get(self, part: Part, decode: Callable[[bytes], T], share: bool = False) -> T:
@@ -120,7 +182,7 @@ class Documents:
 
         def keep(data: bytes) -> T:
             value = decode(data)
-            self._disk.write_document(self.name(part), data)
+            self._disk.write_document(self.document(part), data)
             return value
 
         return persist(HASTY if fresh else PATIENT, lambda: self._get(part, keep, share=part == "index"))

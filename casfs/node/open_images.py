@@ -1,72 +1,48 @@
-"""The images that are open on this node: each loaded once, shared by its users, and spared by eviction."""
+"""The images that are open on this node: each loaded once, and open for as long as anything holds it."""
 
-import contextlib
 import functools
-import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import get_args
+from collections import Counter
+from collections.abc import Callable
 
-import structlog
 import trio
 
-from cache_tiers.digest import Digest, format_digest
-from cache_tiers.disk.eviction import Need
+from cache_tiers.digest import Digest
 from cache_tiers.disk.segments import chunk_list
-from cache_tiers.errors import Damaged, Error, NotFound
+from cache_tiers.errors import Damaged
 from cache_tiers.fetch.downloader import DOWNLOAD_FROM
-from cache_tiers.locations import Locations
+from cache_tiers.fetch.requests import Origin
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.metered import MeteredStore
 from cache_tiers.stores.opener import open_store
+from cache_tiers.tasks import blocking, together
 from cache_tiers.tiers import Tiers
-from casfs.node.image import Image
-from casfs.node.metadata import PATIENT, Documents, persist
-from casfs.tasks import blocking, together
-from indexer.format import chains
+from casfs.node.files import FileReader, PrefetchState
+from casfs.node.image import OpenImage
+from casfs.node.metadata import Metadata
+from casfs.node.retention import RetentionPolicy
 from indexer.format.index import Index
-from indexer.format.metadata import Part
-from indexer.format.profiles import decode_profile
-
-log = structlog.get_logger()
 
 
-class RetentionPolicy:
-    """Tells the disk tier, from any thread, how much each thing in it is needed."""
+class Hold:
+    """Keeps an image open, and its files in the cache, until the `with` block ends or `release` is called."""
 
-    def __init__(self) -> None:
-        self.images: dict[tuple[str, Digest], Image] = {}
-        self.kept_documents: frozenset[str] = frozenset()
-        """The digests, in hex, of images that are not open but must stay mountable."""
+    def __init__(self, image: OpenImage, release: Callable[[], None]) -> None:
+        self.image = image
+        self.release = release
 
-    def _open(self) -> list[Image]:
-        return list(self.images.values())
+    def __enter__(self) -> OpenImage:
+        return self.image
 
-    def of_file(self, digest: Digest) -> Need:
-        # An overlay may have pinned it, and then unlinking it would free nothing.
-        held = any(image.index.find_content(digest) is not None for image in self._open())
-        return Need.KEPT if held else Need.LOOSE
-
-    def of_chunks(self, keys: Iterable[int]) -> Need:
-        images = self._open()
-        if any(not image.pinned_keys.isdisjoint(keys) for image in images):
-            return Need.KEPT
-        return Need.RUNNING if any(not image.chunk_keys.isdisjoint(keys) for image in images) else Need.LOOSE
-
-    def of_document(self, name: str) -> Need:
-        digest = name[:64]
-        held = digest in self.kept_documents or any(image.index.digest.hex() == digest for image in self._open())
-        return Need.KEPT if held else Need.LOOSE
-
-    def disputes(self, digest: Digest, listed: bytes) -> bool:
-        found = ((image.index, image.index.find_content(digest)) for image in self._open())
-        return any(row is not None and chunk_list(index.chunks, index.content(row)) != listed for index, row in found)
+    def __exit__(self, *exception: object) -> None:
+        self.release()
 
 
 class OpenImages:
     def __init__(self, tiers: Tiers, retention: RetentionPolicy) -> None:
         self.images = retention.images
         self._tiers = tiers
+        self._holds: Counter[OpenImage] = Counter()
         self._stores: dict[str, Store] = {}
         self._locks: weakref.WeakValueDictionary[tuple[str, Digest], trio.Lock] = weakref.WeakValueDictionary()
 
@@ -76,126 +52,45 @@ class OpenImages:
             self._stores.setdefault(url, MeteredStore(store, self._tiers.counters))
         return self._stores[url]
 
-    def documents(self, store: Store, digest: Digest) -> Documents:
-        return Documents(self._tiers.disk, self._tiers.fetcher.shared, store, digest)
+    def metadata(self, store: Store, digest: Digest, name: str = "") -> Metadata:
+        return Metadata(self._tiers.disk, self._tiers.fetcher.shared, store, digest, name)
 
-    async def acquire(self, store: Store, digest: Digest, name: str, erofs: bool = False) -> Image:
-        """Open an image, and fetch its EROFS image too if asked. The caller releases it."""
-        key = store.url, digest
+    async def open(self, store: Store, digest: Digest, name: str, erofs: bool = False) -> Hold:
+        """With `erofs`, the EROFS image is fetched beside the index."""
+        tiers, key = self._tiers, (store.url, digest)
         async with self._locks.setdefault(key, trio.Lock()):
-            if key not in self.images:
-                documents = self.documents(store, digest)
-                loads: list[Callable[[], object]] = [documents.index, documents.locations]
-                loads += [documents.fetch_erofs] * erofs
-                index, locations, *_ = await together(*(functools.partial(blocking, load) for load in loads))
-                if len(locations) != len(index.chunks):
-                    self._tiers.disk.drop(documents.name("locations"))
-                    raise Damaged(f"the locations of {name} belong to another image: run `casfs index --repair`")
-                image = self.images[key] = Image(self._tiers, store, index, locations, name)
-                image.documents = set(map(documents.name, get_args(Part)))
-                image.origin.relocate = _Relocator(image, documents)
-                if self._tiers.disk.file_chunks.keys:
-                    with trio.CancelScope(shield=True):
-                        await blocking(self._drop_disputed_files, index)
-            self.images[key].users += 1
-            return self.images[key]
+            if key in self.images:
+                return self.hold(self.images[key])
+            metadata, prefetch = self.metadata(store, digest, name), PrefetchState()
+            loads: list[Callable[[], object]] = [metadata.index, metadata.locations, *[metadata.fetch_erofs] * erofs]
+            index, locations, *_ = await together(*(functools.partial(blocking, load) for load in loads))
+            if len(locations) != len(index.chunks):
+                await blocking(tiers.disk.drop, metadata.document("locations"))
+                raise Damaged(f"the locations of {name} belong to another image: run `casfs index --repair`")
+            origin = Origin(store, index.chunks, locations, metadata.fresh_locations)
+            files = FileReader(tiers, index, origin, metadata, prefetch)
+            self.images[key] = OpenImage(tiers, index, origin, metadata, prefetch, files)
+            hold = self.hold(self.images[key])
+            if tiers.disk.file_chunks.keys:
+                with trio.CancelScope(shield=True):
+                    await blocking(self._drop_disputed_files, index)
+            return hold
+
+    def hold(self, image: OpenImage) -> Hold:
+        self._holds[image] += 1
+        return Hold(image, functools.partial(self._release, image))
+
+    def _release(self, image: OpenImage) -> None:
+        self._holds[image] -= 1
+        if not self._holds[image]:
+            del self._holds[image], self.images[image.store_url, image.index.digest]
+            # They were in use until now, and the image's files are of no use without them.
+            self._tiers.disk.touch(*image.metadata.documents)
+            self._tiers.disk.reconsider()
 
     def _drop_disputed_files(self, index: Index) -> None:
         """Another image's index must not decide what this image's files hold. Blocks."""
         disk = self._tiers.disk
-        with disk.lock:
-            large = [digest for digest in disk.file_chunks.keys if (disk.order.size(digest) or 0) >= DOWNLOAD_FROM]
-        for digest in large:
-            if (row := index.find_content(digest)) is not None:
-                disk.drop_if_disputed(digest, chunk_list(index.chunks, index.content(row)))
-
-    def release(self, image: Image) -> None:
-        image.users -= 1
-        if not image.users:
-            del self.images[image.store_url, image.index.digest]
-            image.origin.detach()
-            # They were in use until now, and the image's files are of no use without them.
-            for name in image.documents:
-                self._tiers.disk.touch(name)
-            self._tiers.disk.reconsider()
-
-    @contextlib.contextmanager
-    def releasing(self, image: Image) -> Iterator[Image]:
-        try:
-            yield image
-        finally:
-            self.release(image)
-
-    async def erofs_path(self, image: Image) -> str:
-        documents = self.documents(image.origin.store, image.index.digest)
-        if not image.erofs_checked or not self._tiers.disk.has(documents.name("erofs")):
-            try:
-                await blocking(documents.check_erofs, image.index)
-            except NotFound:
-                if not image.chain:
-                    raise
-                self._tiers.disk.drop(documents.name("erofs"))
-                await blocking(self.build_prefix, image.origin.store, image.chain)
-                await blocking(documents.check_erofs, image.index)
-            image.erofs_checked = True
-        return self._tiers.disk.path(documents.name("erofs"))
-
-    def build_prefix(self, store: Store, chain_id: str) -> Digest:
-        """Build a prefix of an image's layers into the disk tier. Blocks."""
-        built = persist(PATIENT, lambda: chains.build_prefix(store, find_chain(store, chain_id)))
-        self.documents(store, built.digest).adopt(built)
-        return built.digest
-
-
-def find_chain(store: Store, chain_id: str) -> chains.Chain:
-    if (chain := chains.lookup(store, chain_id)) is None:
-        raise NotFound(f"the store {store.url} no longer has the layers {chain_id}: index the image again")
-    return chain
-
-
-def set_profile(image: Image, data: bytes | None) -> str | None:
-    """Return a warning if the profile is unusable."""
-    if data == image.profile_data:
-        return None
-    image.profile = image.profile_data = None
-    if data is None:
-        return None
-    try:
-        image.profile, image.profile_data = decode_profile(data, image.index.digest), data
-    except Error as error:
-        log.warning("starting without a profile", image=image.name, error=str(error))
-        return f"starting without a profile, so record it again with `casfs profile`: {error}"
-    return None
-
-
-class _Relocator:
-    """Reloads an image's locations, which repair and repacking replace, once for all the readers that are failing."""
-
-    def __init__(self, image: Image, documents: Documents) -> None:
-        self._image = image
-        self._documents = documents
-        self._lock = trio.Lock()
-        self._done = 0.0
-
-    async def __call__(self) -> None:
-        async with self._lock:
-            if time.monotonic() < self._done + 0.2:
-                return
-            try:
-                locations = await blocking(self._load)
-                if len(locations) == len(self._image.index.chunks):
-                    self._image.origin.locations = locations
-            except Error as error:
-                log.warning("cannot reload locations", image=format_digest(self._documents.digest), error=str(error))
-            self._done = time.monotonic()
-
-    def _load(self) -> Locations:
-        try:
-            return self._documents.locations(fresh=True)
-        except NotFound:
-            if not (chain := self._image.chain):
-                raise
-        store = self._image.origin.store
-        if (built := chains.build_prefix(store, find_chain(store, chain))).digest == self._documents.digest:
-            self._documents.adopt(built)
-        return self._documents.locations()
+        for digest in list(disk.file_chunks.keys):
+            if (disk.order.size(digest) or 0) >= DOWNLOAD_FROM and (file_id := index.find_content(digest)) is not None:
+                disk.drop_if_disputed(digest, chunk_list(index.chunks, index.content(file_id)))

@@ -11,7 +11,7 @@ import structlog
 import trio
 
 from cache_tiers.tiers import Tiers
-from casfs.node.image import Image
+from casfs.node.image import OpenImage
 
 # The kernel's queue of 16,384 events holds far more than arrive in this time.
 _INTERVAL = 0.02
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 
 class NativeOpens:
-    def __init__(self, tiers: Tiers, images: Collection[Image]) -> None:
+    def __init__(self, tiers: Tiers, images: Collection[OpenImage]) -> None:
         self._tiers = tiers
         self._images = images
         self._watch: inotify_simple.INotify | None = None
@@ -56,7 +56,7 @@ class NativeOpens:
                 counters.prefetch_used += sum(_use(image, digest) for digest in opened)
 
 
-def _use(image: Image, digest: bytes) -> int:
+def _use(image: OpenImage, digest: bytes) -> int:
     if (size := image.origin.unused.pop(digest, None)) is not None:
         return size
     if (row := image.index.find_content(digest)) is None:

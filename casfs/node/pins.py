@@ -1,5 +1,6 @@
 """Pins: images that eviction spares although nothing has them mounted. A name has one pin, which follows its tag."""
 
+import contextlib
 from pathlib import Path
 
 import msgspec
@@ -7,11 +8,14 @@ import structlog
 
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.disk.segments import chunk_key
+from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Error
 from cache_tiers.formats import Format
+from cache_tiers.tasks import blocking
 from casfs import records
-from casfs.node.image import Image
-from casfs.node.open_images import OpenImages
+from casfs.node.image import OpenImage
+from casfs.node.open_images import Hold, OpenImages
+from casfs.node.retention import RetentionPolicy
 
 log = structlog.get_logger()
 
@@ -30,40 +34,41 @@ class Pin(msgspec.Struct, frozen=True):
 PIN = Format("pin", 1, Pin)
 
 
-def _pinned_keys(pin: Pin, image: Image) -> frozenset[int]:
+def _pinned_keys(pin: Pin, image: OpenImage) -> frozenset[int]:
     if pin.rows is None or image.index.digest != pin.digests[0]:
         return image.chunk_keys
     return frozenset(chunk_key(image.index.chunks.digest(row)) for row in pin.rows)
 
 
 class Pins:
-    def __init__(self, directory: Path, open_images: OpenImages) -> None:
+    def __init__(self, directory: Path, open_images: OpenImages, retention: RetentionPolicy, disk: Disk) -> None:
         directory.mkdir(mode=0o700, exist_ok=True)
         self._directory = directory
         self._open_images = open_images
+        self._retention = retention
+        self._disk = disk
         self.pins = {(pin.store, pin.name): pin for pin in records.load_all(directory.glob("*.pin"), PIN)}
-        self._images: dict[tuple[str, str], list[Image]] = {}
+        self._holds: dict[tuple[str, str], list[Hold]] = {}
 
     async def restore(self, from_disk: bool) -> None:
         """Hold the pinned images that are not held yet."""
-        for pin in [pin for key, pin in self.pins.items() if key not in self._images]:
+        for pin in [pin for key, pin in self.pins.items() if key not in self._holds]:
             try:
                 store = await self._open_images.store(pin.store)
-                if from_disk and not all(self._open_images.documents(store, each).are_here() for each in pin.digests):
-                    continue
-                await self._hold(pin)
+                if not from_disk or all(self._open_images.metadata(store, each).is_here() for each in pin.digests):
+                    await self._hold(pin)
             except Error as error:
                 log.warning("cannot open a pinned image yet", image=pin.name, error=str(error))
 
     async def add(self, pin: Pin) -> None:
-        records.save(self._path(pin.store, pin.name), PIN, pin, durable=True)
+        await blocking(records.save, self._path(pin.store, pin.name), PIN, pin, durable=True)
         self.pins[pin.store, pin.name] = pin
         await self._hold(pin)
 
-    def remove(self, store: str, name: str) -> bool:
-        self._path(store, name).unlink(missing_ok=True)
+    async def remove(self, store: str, name: str) -> bool:
+        await blocking(self._path(store, name).unlink, missing_ok=True)
         self._replace((store, name), [])
-        del self._images[store, name]
+        del self._holds[store, name]
         return self.pins.pop((store, name), None) is not None
 
     def _path(self, store: str, name: str) -> Path:
@@ -71,23 +76,18 @@ class Pins:
 
     async def _hold(self, pin: Pin) -> None:
         store = await self._open_images.store(pin.store)
-        images: list[Image] = []
-        try:
-            for digest in pin.digests:
-                images.append(await self._open_images.acquire(store, digest, pin.name))
+        with contextlib.ExitStack() as opened:
+            images = [opened.enter_context(await self._open_images.open(store, each, pin.name)) for each in pin.digests]
             if self.pins.get((pin.store, pin.name)) is pin:
-                self._replace((pin.store, pin.name), images)
-                images = []
-        finally:
-            for image in images:
-                self._open_images.release(image)
+                self._replace((pin.store, pin.name), list(map(self._open_images.hold, images)))
 
-    def _replace(self, key: tuple[str, str], images: list[Image]) -> None:
-        old, self._images[key] = self._images.get(key, []), images
-        for image in [*old, *images]:
-            pins = [self.pins[each] for each, held in self._images.items() if image in held]
-            image.pinned = bool(pins)
-            image.pinned_keys = frozenset().union(*(_pinned_keys(pin, image) for pin in pins))
-        for image in old:
-            image.tiers.disk.reconsider()
-            self._open_images.release(image)
+    def _replace(self, key: tuple[str, str], holds: list[Hold]) -> None:
+        old, self._holds[key] = self._holds.get(key, []), holds
+        pinned: dict[OpenImage, frozenset[int]] = {}
+        for each, hold in ((each, hold) for each, held in self._holds.items() for hold in held):
+            keys = _pinned_keys(self.pins[each], hold.image)
+            pinned[hold.image] = pinned[hold.image] | keys if hold.image in pinned else keys
+        self._retention.pinned = pinned
+        self._disk.reconsider()
+        for hold in old:
+            hold.release()

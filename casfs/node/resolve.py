@@ -11,11 +11,11 @@ import trio
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Denied, Error, NotFound, Unavailable
 from cache_tiers.stores.base import NoStore, Store
-from casfs.node.catalogue import Catalogue, alias_document
-from casfs.node.image import Image
-from casfs.node.metadata import HASTY, PATIENT, Documents, persist
-from casfs.node.open_images import OpenImages, find_chain, set_profile
-from casfs.tasks import blocking, together
+from cache_tiers.tasks import blocking, together
+from casfs.node.catalogue import Catalogue
+from casfs.node.image import OpenImage
+from casfs.node.metadata import HASTY, PATIENT, Metadata, build_prefix, find_chain, persist
+from casfs.node.open_images import Hold, OpenImages
 from indexer.format import chains
 from indexer.format.checkpoints import catalog_key, profile_key
 from indexer.format.metadata import image_key
@@ -31,8 +31,7 @@ log = structlog.get_logger()
 
 @dataclass
 class Found:
-    image: Image
-    """Acquired: the caller releases it."""
+    hold: Hold
     checkpoints: bytes | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -49,7 +48,7 @@ class Resolver:
         warnings: list[str] = []
         digest, changing = ref.digest, None
         if digest is None:
-            known = await self.known(store, str(ref))
+            known = self.known(store, str(ref))
             # The tag has most likely not moved, so ask for what follows from it at the same time.
             digest, changing = await together(
                 functools.partial(self._resolve, store, ref, known, warnings),
@@ -58,59 +57,55 @@ class Resolver:
             changing = changing if digest == known else None
         resolved = time.monotonic()
         found = await self._open(store, digest, str(ref), erofs, checkpoints, changing)
-        if found.image.users == 1:
-            found.image.origin.epoch = began
-            found.image.started = time.time() - (time.monotonic() - began)
-            found.image.moments = [(resolved - began, "name resolved")]
-            found.image.mark("index loaded")
+        image = found.hold.image
+        if not image.timeline.moments:
+            image.timeline.backdate(began)
+            image.timeline.mark("name resolved", resolved)
+            image.timeline.mark("index loaded")
         found.warnings[:0] = warnings
         if ref.digest is None:
-            await self._remember(found.image, str(ref), moved=changing is None)
+            image.metadata.documents.add(await self._catalogue.remember(store.url, str(ref), digest))
         return found
 
-    async def _remember(self, image: Image, name: str, moved: bool) -> None:
-        image.documents.add(alias := alias_document(image.store_url, name, image.index.digest))
-        if moved or not image.tiers.disk.has(alias):
-            await blocking(self._catalogue.remember, image.store_url, name, image.index.digest)
-
-    async def checkpoint_profile(self, image: Image, checkpoint_id: str) -> Profile | None:
+    async def checkpoint_profile(self, image: OpenImage, checkpoint_id: str) -> Profile | None:
         """Return what a restore of the checkpoint reads from the image."""
         digest = image.index.digest
-        documents = self._open_images.documents(image.origin.store, digest)
-        if data := await _latest(documents, f"{checkpoint_id}.profile", profile_key(digest, checkpoint_id)):
+        if data := await _latest(image.metadata, f"{checkpoint_id}.profile", profile_key(digest, checkpoint_id)):
             with contextlib.suppress(Error):
                 return decode_profile(data, digest)
         return None
 
-    async def known(self, store: Store, name: str) -> Digest | None:
+    def known(self, store: Store, name: str) -> Digest | None:
         """Return what a name or chain ID last meant, if that image can be opened without the store."""
-        digest = await blocking(self._catalogue.find, store.url, name)
-        return digest if digest and self._open_images.documents(store, digest).are_here() else None
+        digest = self._catalogue.find(store.url, name)
+        return digest if digest and self._open_images.metadata(store, digest).is_here() else None
 
     async def find_chain(self, store: Store, chain_id: str) -> chains.Chain | None:
         with trio.move_on_after(_BRIEF):
             return await blocking(persist, HASTY, lambda: chains.lookup(store, chain_id))
         raise Unavailable(f"the store {store.url} did not answer within {_BRIEF} s")
 
-    async def by_chain(self, store: Store, chain_id: str, chain: chains.Chain | None = None) -> Found:
+    async def by_chain(self, store: Store, chain_id: str, chain: chains.Chain | None = None) -> Hold:
         """A chain ID names its bytes, so what it last meant needs no checking."""
-        known = await self.known(store, chain_id)
+        known = self.known(store, chain_id)
         digest = chain.image if chain and chain.image else known
         if digest is None and chain is None:
             digest = await blocking(persist, PATIENT, lambda: find_chain(store, chain_id).image)
-        found = None
+        hold = None
         if digest:
             with contextlib.suppress(NotFound):
-                found = await self._open(store, digest, chain_id, True, False, None)
-        if found is None:
-            digest = await blocking(self._open_images.build_prefix, store, chain_id)
-            found = Found(await self._open_images.acquire(store, digest, chain_id))
-        found.image.chain = chain_id
-        if chains.chain_ids(found.image.index.tables.diff_ids)[-1:] != [chain_id]:
-            self._open_images.release(found.image)
+                hold = (await self._open(store, digest, chain_id, True, False, None)).hold
+        if hold is None:
+            built = await blocking(build_prefix, store, chain_id)
+            await blocking(self._open_images.metadata(store, built.digest).adopt, built)
+            hold = await self._open_images.open(store, built.digest, chain_id)
+        index, metadata = hold.image.index, hold.image.metadata
+        if chains.chain_ids(index.tables.diff_ids)[-1:] != [chain_id]:
+            hold.release()
             raise NotFound(f"the store's entry for {chain_id} names other layers: run `casfs index --repair`")
-        await self._remember(found.image, chain_id, moved=found.image.index.digest != known)
-        return found
+        metadata.chain = chain_id
+        metadata.documents.add(await self._catalogue.remember(store.url, chain_id, index.digest))
+        return hold
 
     async def _open(
         self,
@@ -121,25 +116,20 @@ class Resolver:
         checkpoints: bool,
         changing: list[bytes | None] | None,
     ) -> Found:
-        acquired: list[Image] = []
-
-        async def acquire() -> None:
-            acquired.append(await self._open_images.acquire(store, digest, name, erofs))
+        async def open_image() -> Hold:
+            hold = await self._open_images.open(store, digest, name, erofs)
+            on_failure.enter_context(hold)
+            return hold
 
         async def refresh() -> list[bytes | None]:
             return changing or await self._changing(store, digest, checkpoints)
 
-        try:
-            _, (profile, catalog) = await together(acquire, refresh)
-        except BaseException:
-            for image in acquired:
-                self._open_images.release(image)
-            raise
-        image = acquired[0]
+        with contextlib.ExitStack() as on_failure:
+            hold, (profile, catalog) = await together(open_image, refresh)
+            on_failure.pop_all()
         if not name.startswith("sha256:") and "@" not in name:
-            image.name = name
-        warning = set_profile(image, profile)
-        return Found(image, catalog, [warning] if warning else [])
+            hold.image.metadata.name = name
+        return Found(hold, catalog, hold.image.metadata.set_profile(profile))
 
     async def _resolve(self, store: Store, ref: ImageRef, known: Digest | None, warnings: list[str]) -> Digest:
         limit = _BRIEF if known else _LONG
@@ -155,20 +145,20 @@ class Resolver:
             return known
         except NotFound:
             if known:
-                await blocking(self._catalogue.forget, store.url, str(ref))
+                await self._catalogue.forget(store.url, str(ref))
             raise
 
     async def _changing(self, store: Store, digest: Digest | None, checkpoints: bool) -> list[bytes | None]:
         """Return the image's profile and its catalog of checkpoints, which change while its digest does not."""
         if digest is None:
             return [None, None]
-        documents = self._open_images.documents(store, digest)
+        metadata = self._open_images.metadata(store, digest)
         wanted = [("profile", image_key(digest, "profile")), *([("checkpoints", catalog_key(digest))] * checkpoints)]
-        results = await together(*(functools.partial(_latest, documents, *each) for each in wanted))
+        results = await together(*(functools.partial(_latest, metadata, *each) for each in wanted))
         return [*results, None][:2]
 
 
-async def _latest(documents: Documents, part: str, key: str) -> bytes | None:
-    with trio.move_on_after(_BRIEF if documents.are_here() else _LONG), contextlib.suppress(Error):
-        return await blocking(documents.refresh, part, key, HASTY)
-    return documents.copy_of(part)
+async def _latest(metadata: Metadata, part: str, key: str) -> bytes | None:
+    with trio.move_on_after(_BRIEF if metadata.is_here() else _LONG), contextlib.suppress(Error):
+        return await blocking(metadata.refresh, part, key, HASTY)
+    return await blocking(metadata.copy_of, part)

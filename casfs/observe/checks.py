@@ -18,7 +18,8 @@ from casfs import __version__
 from casfs.cache_layout import CacheLayout
 from casfs.containers.runtimes import RUNTIMES
 from casfs.control.client import Client, NoDaemon
-from casfs.mounts.support import fuse_obstacle, kernel_mode_obstacle
+from casfs.mounts.support import kernel_mode_obstacle
+from casfs.support import fuse_obstacle
 
 LOW_SPACE = 2 * 10**9
 DAEMON_SECONDS = 10.0

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import structlog
-import trio
 
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
@@ -13,10 +12,10 @@ from cache_tiers.fetch.requests import Priority, Request
 from cache_tiers.fetch.spans import Part, gather
 from cache_tiers.locations import FileContent, Locations, view_u32
 from cache_tiers.packs import pack_key
-from casfs.node.image import Image
+from cache_tiers.tasks import blocking, together
+from casfs.node.image import OpenImage
 from casfs.prefetch.weights import fetch_whole
 from casfs.prefetch.whole_files import make_whole
-from casfs.tasks import blocking, together
 from indexer.format.profile_reads import Read, chunk_rows, content_rows, downloaded_whole
 from indexer.format.profiles import Profile
 
@@ -44,93 +43,96 @@ def plan_of(profile: Profile | None) -> Plan:
     return Plan(view_u32(profile.rows), view_u32(profile.contents), Locations(profile.locations))
 
 
-def plan_of_reads(image: Image, reads: list[Read]) -> Plan:
+def plan_of_reads(image: OpenImage, reads: list[Read]) -> Plan:
     contents = content_rows(image.index, (read.path for read in reads)).values()
     return Plan(chunk_rows(image.index, reads), list(dict.fromkeys(contents)))
 
 
-def large_files(image: Image, plan: Plan) -> list[int]:
+def large_files(image: OpenImage, plan: Plan) -> list[int]:
     """Return the plan's files that are downloaded whole, in first-use order."""
-    whole = downloaded_whole(image.index, set(plan.rows)) if image.data_files else set()
-    return [number for number in plan.contents if number in whole]
+    whole = downloaded_whole(image.index, set(plan.rows)) if image.files.data_files else set()
+    return [file_id for file_id in plan.contents if file_id in whole]
 
 
-def request_plan(image: Image, plan: Plan, priority: Priority, large: Collection[int]) -> list[Request]:
+def request_plan(image: OpenImage, plan: Plan, priority: Priority, large: Collection[int]) -> list[Request]:
     """Ask for the plan's chunks that the node lacks, from hot packs where they are in one, but for `large` files."""
     tiers, origin, chunks = image.tiers, image.origin, image.index.chunks
     whole = (
-        number for number in plan.contents if number in large or tiers.disk.has(image.index.content_digest(number))
+        file_id for file_id in plan.contents if file_id in large or tiers.disk.has(image.index.content_digest(file_id))
     )
-    covered = {row for number in whole for row in image.index.content(number).rows}
+    covered = {row for file_id in whole for row in image.index.content(file_id).rows}
     origin.hot = plan.hot or origin.hot
     parts = (
-        Part(chunks.digest(row), plan.hot[place]) if plan.hot else origin.part(row)
-        for place, row in enumerate(plan.rows)
+        Part(chunks.digest(row), plan.hot[position]) if plan.hot else origin.part(row)
+        for position, row in enumerate(plan.rows)
         if row not in covered
     )
     return tiers.fetcher.fetch(origin, gather(tiers.lacking(parts), _SIZES), priority)
 
 
-async def prefetch(image: Image, plan: Plan) -> None:
+async def prefetch(image: OpenImage, plan: Plan) -> None:
     large = large_files(image, plan)
-    image.downloading.update(large)
+    image.prefetch.downloading.update(large)
     await together(
         lambda: _prefetch_chunks(image, plan, set(large)), lambda: fetch_whole(image, large, Priority.PROFILE)
     )
 
 
-async def _prefetch_chunks(image: Image, plan: Plan, large: set[int]) -> None:
-    image.profiled |= frozenset(plan.contents) - large
+async def _prefetch_chunks(image: OpenImage, plan: Plan, large: set[int]) -> None:
+    image.prefetch.profiled |= frozenset(plan.contents) - large
     began = time.monotonic()
     requests = request_plan(image, plan, Priority.PROFILE, large)
-    maker = await blocking(_Maker, image, plan._replace(contents=[each for each in plan.contents if each not in large]))
+    writer = await blocking(
+        _FileWriter, image, plan._replace(contents=[each for each in plan.contents if each not in large])
+    )
     for request in requests:
         await request.done.wait()
-        await blocking(maker.advance)
+        await blocking(writer.advance)
         lost = isinstance(request.error, Damaged | NotFound)
-        damaged = {digest for when, digest in image.tiers.disowned.copy() if when > began}
+        damaged = {digest for when, digest in image.tiers.local.damaged.copy() if when > began}
         if lost or request.wrong or _brought(requests, damaged):
             log.warning("a profile is damaged", image=image.name, pack=pack_key(request.span.pack))
-            image.warn(f"the profile of {image.name} is damaged, so starts are slower: run `casfs verify`")
-            image.profiled = frozenset()
-    image.mark("profile fetched")
-    while not await blocking(maker.advance):
-        await trio.sleep(0.01)
-    image.mark("profile's files ready")
+            image.timeline.warn(f"the profile of {image.name} is damaged, so starts are slower: run `casfs verify`")
+            image.prefetch.profiled = frozenset()
+    image.timeline.mark("profile fetched")
+    while not await blocking(writer.advance):
+        if image.prefetch.pushing:
+            await image.prefetch.push_ended.park()
+    image.timeline.mark("profile's files ready")
 
 
 def _brought(requests: list[Request], digests: set[Digest]) -> bool:
     return bool(digests) and any(part.digest in digests for request in requests for part in request.span.parts)
 
 
-class _Maker:
+class _FileWriter:
     """Makes whole the files that a plan reads entirely. Of the others, it notes the parts to put in the page cache."""
 
-    def __init__(self, image: Image, plan: Plan) -> None:
+    def __init__(self, image: OpenImage, plan: Plan) -> None:
         self._image = image
-        self._order = {number: turn for turn, number in enumerate(plan.contents)}
+        self._order = {file_id: turn for turn, file_id in enumerate(plan.contents)}
         self._pending: list[tuple[int, FileContent]] = []
-        rank = {row: place for place, row in enumerate(plan.rows)}
-        for number, turn in self._order.items():
-            content = image.index.content(number)
+        rank = {row: position for position, row in enumerate(plan.rows)}
+        for file_id, turn in self._order.items():
+            content = image.index.content(file_id)
             if image.tiers.disk.has(content.digest):
                 continue
             if content.size <= _EAGER and all(row in rank for row in content.rows):
                 self._pending.append((turn, content))
             else:
-                wanted = sorted((rank[row], place) for place, row in enumerate(content.rows) if row in rank)
-                image.expected[number] = [place for _, place in wanted]
+                wanted = sorted((rank[row], position) for position, row in enumerate(content.rows) if row in rank)
+                image.prefetch.to_push[file_id] = [position for _, position in wanted]
 
     def advance(self) -> bool:
         """Make the files whose chunks have arrived. Return False if some were put off for more urgent work. Blocks."""
         waiting: list[tuple[int, FileContent]] = []
         for done, (turn, content) in enumerate(self._pending):
             # While the container is loading a large file, the cores are better spent on that than on what comes later.
-            loading = [self._order[row] for row in list(self._image.pushing) if row in self._order]
+            loading = [self._order[each] for each in list(self._image.prefetch.pushing) if each in self._order]
             if loading and turn > max(loading) + _LEAD:
                 self._pending = waiting + self._pending[done:]
                 return False
-            if self._image.has_chunks(content):
+            if self._image.tiers.holds_all(self._image.origin, content):
                 make_whole(self._image, content)
             else:
                 waiting.append((turn, content))

@@ -12,9 +12,9 @@ import trio
 
 from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import FileContent
-from casfs.node.image import Image
+from cache_tiers.tasks import blocking
+from casfs.node.image import OpenImage
 from casfs.prefetch.whole_files import make_whole
-from casfs.tasks import blocking
 
 _NEAR = 16
 # A step forward adds 1 to the evidence, and a jump takes this much away.
@@ -28,15 +28,9 @@ _LARGEST = 8 << 20
 
 
 class Scan:
-    def __init__(
-        self,
-        image: Image,
-        read: Callable[[int, int, int], Awaitable[bytes | bytearray]],
-        spawn: Callable[[Callable[[], Awaitable[None]]], None],
-    ) -> None:
+    def __init__(self, image: OpenImage, spawn: Callable[[Callable[[], Awaitable[None]]], None]) -> None:
         """`spawn` runs work in the background, unless the last is still running."""
         self._image = image
-        self._read = read
         self._spawn = spawn
         self._advanced = trio.Event()
         self._evidence = 0
@@ -45,14 +39,13 @@ class Scan:
         """The place up to which files have been made whole, and so are read unseen."""
         self._order: tuple[array[int], array[int]] | None = None
 
-    async def read(self, number: int, offset: int, length: int) -> bytes | bytearray:
-        if offset == 0 and self._continues(content := self._image.index.content(number)):
+    async def before_read(self, inode: int, file_id: int, offset: int, length: int) -> None:
+        if offset == 0 and self._continues(content := self._image.index.content(file_id)):
             self._spawn(self._run_ahead)
             # The reader has caught up. Let loose, it would take the next files through FUSE too, and slow us down.
             if content.size <= _LARGEST:
                 with trio.move_on_after(_LONGEST_PAUSE):
                     await self._advanced.wait()
-        return await self._read(number, offset, length)
 
     def _continues(self, content: FileContent) -> bool:
         rows = content.rows

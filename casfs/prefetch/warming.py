@@ -8,10 +8,10 @@ from cache_tiers.errors import Error
 from cache_tiers.fetch.downloader import DOWNLOAD_FROM
 from cache_tiers.fetch.requests import Priority, Request
 from cache_tiers.locations import FileContent
-from casfs.node.image import Image
+from cache_tiers.tasks import Progress, blocking
+from casfs.node.image import OpenImage
 from casfs.prefetch import profile as prefetch
 from casfs.prefetch.whole_files import make_whole
-from casfs.tasks import Progress, blocking
 
 _BATCH = 48 << 20
 
@@ -22,15 +22,15 @@ class _Batch(NamedTuple):
     """The files whose last chunk is in this batch or an earlier one."""
 
 
-def stored_size(image: Image) -> int:
+def stored_size(image: OpenImage) -> int:
     return sum(image.origin.locations.length)
 
 
-def whole_size(image: Image) -> int:
+def whole_size(image: OpenImage) -> int:
     return sum(footprint(image.index.content(row).size) for row in range(image.index.content_count))
 
 
-def warmed_size(image: Image) -> int:
+def warmed_size(image: OpenImage) -> int:
     """Return the disk that a full image takes. Files that are not downloaded whole leave their chunks there too."""
     lengths = image.origin.locations.length
     contents = [image.index.content(row) for row in range(image.index.content_count)]
@@ -42,19 +42,21 @@ def _is_large(content: FileContent) -> bool:
     return content.size >= DOWNLOAD_FROM and not content.head
 
 
-def _stored(image: Image, contents: Iterable[FileContent]) -> int:
+def _stored(image: OpenImage, contents: Iterable[FileContent]) -> int:
     return sum(image.origin.locations.length[row] for content in contents for row in content.rows)
 
 
-async def warm_plan(image: Image, plan: prefetch.Plan, progress: Progress) -> None:
-    numbers = prefetch.large_files(image, plan)
-    contents = [image.index.content(number) for number in plan.contents if number not in numbers]
-    large = [content for content in map(image.index.content, numbers) if not image.tiers.disk.has(content.digest)]
+async def warm_plan(image: OpenImage, plan: prefetch.Plan, progress: Progress) -> None:
+    file_ids = prefetch.large_files(image, plan)
+    contents = [image.index.content(file_id) for file_id in plan.contents if file_id not in file_ids]
+    large = [content for content in map(image.index.content, file_ids) if not image.tiers.disk.has(content.digest)]
     _check_room(image, sum(content.size for content in large))
-    requests = prefetch.request_plan(image, plan, Priority.WARM, numbers)
+    requests = prefetch.request_plan(image, plan, Priority.WARM, file_ids)
     done = _stored(image, large)
     total = done + sum(request.span.size for request in requests)
-    await image.tiers.download(image.origin, large, Priority.WARM, lambda fetched: progress(min(fetched, done), total))
+    await image.tiers.large.download(
+        image.origin, large, Priority.WARM, lambda fetched: progress(min(fetched, done), total)
+    )
     for request in requests:
         await progress(done, total)
         await request.done.wait()
@@ -67,7 +69,7 @@ async def warm_plan(image: Image, plan: prefetch.Plan, progress: Progress) -> No
     await progress(total, total)
 
 
-async def warm_all(image: Image, priority: Priority, progress: Progress) -> list[str]:
+async def warm_all(image: OpenImage, priority: Priority, progress: Progress) -> list[str]:
     """Return warnings."""
     disk = image.tiers.disk
     _check_room(image, stored_size(image))
@@ -79,20 +81,20 @@ async def warm_all(image: Image, priority: Priority, progress: Progress) -> list
     lengths = image.origin.locations.length
     done, total = await blocking(lambda: (_stored(image, large), _stored(image, contents)))
     await progress(0, total)
-    await image.tiers.download(image.origin, large, priority, lambda fetched: progress(min(fetched, done), total))
+    await image.tiers.large.download(image.origin, large, priority, lambda fetched: progress(min(fetched, done), total))
     requests: list[list[Request]] = []
-    for place, batch in enumerate(batches):
+    for position, batch in enumerate(batches):
         await progress(done, total)
         # The link works two batches ahead of the disk.
         requests += [
-            image.tiers.fetch(image.origin, ahead.rows, priority) for ahead in batches[len(requests) : place + 3]
+            image.tiers.fetch(image.origin, ahead.rows, priority) for ahead in batches[len(requests) : position + 3]
         ]
-        for request in requests[place]:
+        for request in requests[position]:
             await request.done.wait()
-        if failed := [part for request in requests[place] if request.error for part in request.span.parts]:
+        if failed := [part for request in requests[position] if request.error for part in request.span.parts]:
             digests = {part.digest for part in failed}
             await _secure(image, [row for row in batch.rows if image.index.chunks.digest(row) in digests])
-        requests[place].clear()
+        requests[position].clear()
         await (_settle(image, batch.ends) if whole else _secure(image, batch.rows))
         done += sum(lengths[row] for row in batch.rows)
     await progress(total, total)
@@ -101,19 +103,19 @@ async def warm_all(image: Image, priority: Priority, progress: Progress) -> list
     return [] if whole else [f"{image.name} is kept compressed, as the cache is small: reads are slower than native"]
 
 
-def _check_room(image: Image, size: int) -> None:
+def _check_room(image: OpenImage, size: int) -> None:
     if size > image.tiers.disk.limit * KEPT_SHARE:
         raise Error(f"{image.name} needs {size / KEPT_SHARE / 1e6:,.0f} MB of cache: raise the daemon's --cache-size")
 
 
-def _lacking(image: Image) -> list[FileContent]:
+def _lacking(image: OpenImage) -> list[FileContent]:
     contents = (image.index.content(row) for row in range(image.index.content_count))
     lacking = [content for content in contents if not image.tiers.disk.has(content.digest)]
     # Chunks are numbered in path order, which is how they lie in packs.
     return sorted(lacking, key=lambda content: max(content.rows, default=0))
 
 
-def _batches(image: Image, contents: Iterable[FileContent]) -> Iterator[_Batch]:
+def _batches(image: OpenImage, contents: Iterable[FileContent]) -> Iterator[_Batch]:
     batch, size = _Batch([], []), 0
     for content in contents:
         for row in content.rows:
@@ -126,16 +128,16 @@ def _batches(image: Image, contents: Iterable[FileContent]) -> Iterator[_Batch]:
     yield batch
 
 
-async def _settle(image: Image, contents: list[FileContent]) -> None:
+async def _settle(image: OpenImage, contents: list[FileContent]) -> None:
     failed = await blocking(lambda: [content for content in contents if not make_whole(image, content)])
     for content in failed:
         await _secure(image, content.rows)
         await blocking(make_whole, image, content)
 
 
-async def _secure(image: Image, rows: Sequence[int]) -> None:
+async def _secure(image: OpenImage, rows: Sequence[int]) -> None:
     """See that the chunks are here and sound."""
     tiers, chunks = image.tiers, image.index.chunks
-    bad = await blocking(lambda: [row for row in rows if not tiers.local(chunks.digest(row), chunks.sizes[row])])
+    bad = await blocking(lambda: [row for row in rows if not tiers.local.get(chunks.digest(row), chunks.sizes[row])])
     for row in bad:
-        await tiers.secure(image.origin, row, window=True)
+        await tiers.ensure(image.origin, row, window=True)

@@ -3,38 +3,37 @@
 from collections.abc import Sequence
 
 import structlog
-import trio
 
 from cache_tiers.disk.tier import KEPT_SHARE
 from cache_tiers.errors import Error
 from cache_tiers.fetch.requests import Priority
-from casfs.node.image import Image
-from casfs.tasks import blocking
+from cache_tiers.tasks import blocking
+from casfs.node.image import OpenImage
 
 log = structlog.get_logger()
 
 
-async def fetch_whole(image: Image, rows: Sequence[int], priority: Priority) -> None:
+async def fetch_whole(image: OpenImage, file_ids: Sequence[int], priority: Priority) -> None:
     """Download these files in order, up to the first that would push the others out of the cache."""
     disk, contents = image.tiers.disk, []
     room = disk.limit * KEPT_SHARE - disk.order.kept
-    for content in map(image.index.content, rows):
+    for content in map(image.index.content, file_ids):
         if not disk.has(content.digest):
             if (room := room - content.size) < 0:
                 break
             contents.append(content)
     try:
-        await image.tiers.download(image.origin, contents, priority, lambda fetched: trio.lowlevel.checkpoint())
+        await image.tiers.large.download(image.origin, contents, priority)
     except Error as error:
         log.warning("large files will be fetched as they are read", image=image.name, error=str(error))
     if contents and all(disk.has(content.digest) for content in contents):
-        image.mark("large files ready")
+        image.timeline.mark("large files ready")
 
 
-async def fetch_other_shards(image: Image, row: int) -> None:
+async def fetch_other_shards(image: OpenImage, file_id: int) -> None:
     """A program that opens one shard of a numbered set is about to load them all, from that one on."""
     for shards in await blocking(lambda: image.shard_sets):
-        if row in shards and row not in image.downloading:
-            image.downloading.update(shards)
-            first = shards.index(row)
+        if file_id in shards and file_id not in image.prefetch.downloading:
+            image.prefetch.downloading.update(shards)
+            first = shards.index(file_id)
             await fetch_whole(image, shards[first:] + shards[:first], Priority.GUESS)

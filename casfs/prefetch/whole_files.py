@@ -1,17 +1,34 @@
-"""Turns chunks that are on the node into whole files, which the kernel reads without us. All of it blocks."""
+"""Turns chunks that are on the node into whole files, which the kernel reads without us."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from blake3 import blake3
 
 from cache_tiers.disk.segments import chunk_list
 from cache_tiers.errors import Damaged, NotFound
+from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import FileContent
-from casfs.node.image import Image
+from cache_tiers.tasks import blocking
+from casfs.node.image import OpenImage
 
 
-def make_whole(image: Image, content: FileContent) -> bool:
-    """Return False if a chunk is missing or damaged, or there is no room."""
+async def complete(image: OpenImage, file_ids: Iterable[int]) -> None:
+    """Make whole those of these files whose chunks are all on the node."""
+    tiers, origin = image.tiers, image.origin
+    contents = [content for content in map(image.index.content, file_ids) if not tiers.disk.has(content.digest)]
+    begun = [content for content in contents if tiers.downloader.has_begun(content.digest)]
+    # A reader's first chunks came before the download began, and lie in segments.
+    for content in begun:
+        async with tiers.downloader.opened(origin, content) as download:
+            local = await blocking(download.is_all_local, origin, tiers.local.holds) if download else False
+            if local:
+                await tiers.large.download(origin, [content], Priority.WARM)
+    others = (content for content in contents if not tiers.downloader.has_begun(content.digest))
+    await blocking(lambda: [make_whole(image, content) for content in others if tiers.holds_all(origin, content)])
+
+
+def make_whole(image: OpenImage, content: FileContent) -> bool:
+    """Return False if a chunk is missing or damaged, or there is no room. Blocks."""
     disk = image.tiers.disk
     if disk.has(content.digest):
         return True
@@ -22,13 +39,13 @@ def make_whole(image: Image, content: FileContent) -> bool:
         return False
 
 
-def _checked(image: Image, content: FileContent) -> Iterator[bytes]:
+def _checked(image: OpenImage, content: FileContent) -> Iterator[bytes]:
     chunks = image.index.chunks
     hasher = blake3()
     head = content.head
     for row in content.rows:
         digest = chunks.digest(row)
-        if (data := image.tiers.local(digest, chunks.sizes[row])) is None:
+        if (data := image.tiers.local.get(digest, chunks.sizes[row])) is None:
             raise NotFound(f"chunk {digest.hex()} is not on this node")
         if digest == content.digest:
             yield data

@@ -15,8 +15,9 @@ from cache_tiers.digest import digest_of
 from cache_tiers.disk import recovery
 from cache_tiers.disk.partial import Slice
 from cache_tiers.disk.segments import chunk_list
-from cache_tiers.disk.tier import Block, Disk
+from cache_tiers.disk.tier import Disk
 from cache_tiers.fetch.connections import FEWEST, FIRST, ConnectionLimit
+from cache_tiers.fetch.readahead import Advice
 from cache_tiers.fetch.requests import Origin, Priority
 from cache_tiers.locations import FileContent
 from tests.cache_tiers.test_tiers import CHUNKS, SIZE, Rig, failing, gate, held_by, tail_held_by  # noqa: F401
@@ -32,11 +33,11 @@ FILE, DATA = content_of(range(len(CHUNKS)))
 
 
 async def download(rig, content=FILE):
-    await rig.tiers.download(rig.origin, [content], Priority.WARM, lambda fetched: trio.lowlevel.checkpoint())
+    await rig.tiers.large.download(rig.origin, [content], Priority.WARM)
 
 
 async def read(rig, offset, length, ahead=range(0)):
-    found = await rig.tiers.read_large(rig.origin, FILE, offset, length, ahead, sequential=True)
+    found = await rig.tiers.large.read(rig.origin, FILE, offset, length, Advice(False, ahead, sequential=True))
     return found and await found.read()
 
 
@@ -56,7 +57,7 @@ def fetched(rig):
 async def test_a_download_is_fetched_once_and_becomes_the_whole_file_with_no_copy(tmp_path, nursery):
     rig = Rig(tmp_path, nursery)
     assert await read(rig, 5, 100) == DATA[5:105]
-    inode = os.stat(rig.disk.path(Block(FILE.digest, 0))).st_ino
+    inode = os.stat(rig.disk.partials.path(FILE.digest)).st_ino
     await download(rig)
     assert whole(rig) == DATA and os.stat(rig.disk.path(FILE.digest)).st_ino == inode
     assert fetched(rig) == len(DATA) and len(rig.store.requests) <= 5
@@ -101,7 +102,7 @@ async def test_a_partial_file_is_checked_and_taken_up_by_the_next_process(tmp_pa
     await read(rig, 0, 20 * SIZE)
     await settle(rig)
     if torn:
-        with open(rig.disk.path(Block(FILE.digest, 0)), "r+b") as partial:
+        with open(rig.disk.partials.path(FILE.digest), "r+b") as partial:
             os.pwrite(partial.fileno(), bytes(4096), 3 * SIZE)
     rig = Rig(tmp_path, nursery)
     assert rig.disk.used >= 20 * SIZE
@@ -112,7 +113,7 @@ async def test_a_partial_file_is_checked_and_taken_up_by_the_next_process(tmp_pa
 
 async def test_a_file_larger_than_the_cache_streams_through_it(tmp_path, nursery):
     rig = Rig(tmp_path, nursery, disk=16 * SIZE)
-    partial = rig.disk.path(Block(FILE.digest, 0))
+    partial = rig.disk.partials.path(FILE.digest)
     for offset in [*range(0, len(DATA), SIZE), 0]:
         assert await read(rig, offset, SIZE, range(offset, offset + 2 * SIZE)) == DATA[offset : offset + SIZE]
         await settle(rig)
@@ -123,7 +124,7 @@ async def test_a_file_larger_than_the_cache_streams_through_it(tmp_path, nursery
 def test_no_hole_is_ever_read_as_data(tmp_path):
     disk = Disk(tmp_path, 1 << 30, Needs(), Counters())
     recovery.load(disk)
-    file, stop, dice, served = disk.open_partial(FILE), threading.Event(), random.Random(0), 0
+    file, stop, dice, served = disk.partials.open(FILE), threading.Event(), random.Random(0), 0
 
     def churn():
         while not stop.is_set():

@@ -58,7 +58,7 @@ class Rig:
         return Locations.of([places[digest_of(chunk)] for chunk in CHUNKS])
 
     async def check(self, row, window=True):
-        data = self.tiers.cached(self.origin, row, NO_FILE) or await self.tiers.demand(self.origin, row, window)
+        data = await self.tiers.cached(self.origin, row, NO_FILE) or await self.tiers.demand(self.origin, row, window)
         assert data == CHUNKS[row]
 
     async def settle(self):
@@ -122,7 +122,7 @@ async def test_a_reader_does_not_wait_for_the_rest_of_its_window(tmp_path, nurse
     rig = Rig(tmp_path, nursery)
     rig.store.script = [tail_held_by(gate)]
     await rig.check(0)
-    assert not rig.tiers.holds(digest_of(CHUNKS[1]))
+    assert not rig.tiers.local.holds(digest_of(CHUNKS[1]))
 
 
 async def test_a_read_goes_before_queued_prefetches_and_counts_as_a_miss(tmp_path, nursery, gate):

@@ -23,7 +23,9 @@ def test_exactly_the_pages_that_the_chunks_cover_are_pushed_with_the_right_bytes
     content = FileContent(digest_of(data), len(data), data[:head], range(len(shape)), ends)
     chunks = {bytes([place]) * 32: data[content.start(place) : end] for place, end in enumerate(ends)}
     table = ChunkTable(b"".join(chunks), pack_u32(map(len, chunks.values())))
-    image = SimpleNamespace(index=SimpleNamespace(chunks=table), tiers=SimpleNamespace(local=lambda d, _: chunks[d]))
+    image = SimpleNamespace(
+        index=SimpleNamespace(chunks=table), tiers=SimpleNamespace(local=SimpleNamespace(get=lambda d, _: chunks[d]))
+    )
     wanted = [place for place, (_, chosen) in enumerate(shape) if chosen]
     pushed = {}
 

@@ -41,14 +41,15 @@ def test_after_an_unclean_boot_no_half_written_file_is_served(node):
     assert not (node.cache / "data/partial/7").exists()
 
 
-def test_a_damaged_catalogue_is_rebuilt_without_the_store(node, proxy):
+def test_a_damaged_name_is_passed_over_and_the_others_are_known_without_the_store(node, proxy):
+    node("warm", "b")
+    [damaged] = node.cache.glob("data/documents/*.alias")
     node("warm", "a", "--all")
     node("shutdown")
-    for path in (node.cache / "catalogue").glob("cache.db*"):
-        path.write_bytes(b"not a database" * 1000)
+    damaged.write_bytes(b"not a record" * 1000)
     proxy.down = True
     assert (node.mount("a") / "a").stat().st_size == 4_000_000
-    assert "building the catalogue again" in node.log
+    assert "passed over a record" in node.log
 
 
 def test_damaged_documents_and_segments_are_fetched_again(node):

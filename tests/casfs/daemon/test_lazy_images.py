@@ -37,8 +37,8 @@ async def test_a_pull_prefetches_only_its_highest_indexed_image(nursery, autojum
             prefetched.append(chain_id)
             await trio.sleep_forever()
 
-    library = SimpleNamespace(store=store, releasing=None)
-    node = SimpleNamespace(library=library, lookup=SimpleNamespace(find_chain=find_chain))
+    open_images = SimpleNamespace(store=store)
+    node = SimpleNamespace(open_images=open_images, resolver=SimpleNamespace(find_chain=find_chain))
     images = Images(node, None, nursery, "store", Counter())
     for chain_id in pull:
         assert await images._find(chain_id) == (chain_id in CHAINS)

@@ -1,0 +1,115 @@
+"""The disk tier's partial files. They are counted and evicted block by block, so one larger than the cache streams
+through it. Any thread may call any method.
+"""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from cache_tiers.digest import Buffer, Digest
+from cache_tiers.disk.partial import PartialFile, punch_hole, runs
+from cache_tiers.locations import FileContent
+
+if TYPE_CHECKING:
+    from cache_tiers.disk.tier import Disk
+
+
+class Block(NamedTuple):
+    digest: Digest
+    number: int
+
+
+class PartialFiles:
+    def __init__(self, disk: "Disk") -> None:
+        self._disk = disk
+        self._block_size = min(max(disk.limit // 64 >> 18 << 18, 256 << 10), 16 << 20)
+        self._blocks: dict[Digest, set[int]] = {}
+        self._open: dict[Digest, PartialFile] = {}
+
+    def __contains__(self, digest: Digest) -> bool:
+        return digest in self._blocks
+
+    def path(self, digest: Digest) -> str:
+        return f"{self._disk.root}/partial/{digest.hex()}"
+
+    def blocks(self, digest: Digest) -> list[Block]:
+        return [Block(digest, number) for number in list(self._blocks.get(digest, ()))]
+
+    def size(self, digest: Digest) -> int:
+        return sum(self._disk.order.size(block) or 0 for block in self.blocks(digest))
+
+    def touch(self, digest: Digest, offset: int) -> None:
+        self._disk.touch(Block(digest, offset // self._block_size))
+
+    def open(self, content: FileContent) -> PartialFile | None:
+        """Return None if the file is whole already, or the cache cannot be written."""
+        with self._disk.lock:
+            if not self._disk.loaded or self._disk.has(content.digest):
+                return None
+            try:
+                file = self._open[content.digest] = PartialFile(self.path(content.digest), content)
+            except OSError as error:
+                self._disk.write_failed(error)
+                return None
+            return file
+
+    def close(self, file: PartialFile) -> None:
+        with self._disk.lock:
+            if self._open.get(digest := file.content.digest) is file:
+                del self._open[digest]
+                self._remove_if_empty(digest)
+        file.close()
+
+    def write(self, file: PartialFile, chunks: Mapping[int, Buffer], chunk_list: bytes) -> bool:
+        """Write checked chunks. With the last, the file becomes a whole file. Return False if there is no room."""
+        disk, content = self._disk, file.content
+        stretches = [range(content.start(run.start), content.ends[run.stop - 1]) for run in runs(chunks)]
+        # Each may touch part of a page at both ends.
+        with disk.booked(Block(content.digest, 0), sum(map(len, stretches)) + 8192 * len(stretches)) as room:
+            if not room:
+                return False
+            file.write(chunks)
+            with disk.lock:
+                if self._open.get(content.digest) is file and not disk.has(content.digest):
+                    for stretch in stretches:
+                        self.count(content.digest, stretch)
+                    if not file.missing and disk.adopt_file(self.path(content.digest), content, chunk_list):
+                        for number in self._blocks.pop(content.digest, ()):
+                            disk.order.remove(Block(content.digest, number))
+                disk.generation += 1
+            return True
+        return False
+
+    def count(self, digest: Digest, stretch: range) -> None:
+        """Add written bytes to their blocks' sizes. Call with the disk's lock, as also the methods below."""
+        size, order = self._block_size, self._disk.order
+        start, end = stretch.start & ~4095, stretch.stop + 4095 & ~4095
+        for number in range(start // size, -(-end // size)):
+            more = min(end, (number + 1) * size) - max(start, number * size)
+            self._blocks.setdefault(digest, set()).add(number)
+            order.add(Block(digest, number), min((order.size(Block(digest, number)) or 0) + more, size))
+
+    def punch(self, block: Block) -> None:
+        offset = block.number * self._block_size
+        if file := self._open.get(block.digest):
+            file.evict(offset, self._block_size)
+        else:
+            with contextlib.suppress(OSError), open(self.path(block.digest), "r+b") as closed:
+                punch_hole(closed.fileno(), offset, self._block_size)
+        self._blocks.get(block.digest, set()).discard(block.number)
+        self._remove_if_empty(block.digest)
+
+    def discard(self, digest: Digest) -> None:
+        """The whole file has been dropped, or was written another way: its download has nothing more to give."""
+        if file := self._open.pop(digest, None):
+            file.discard()
+        for block in self.blocks(digest):
+            self._disk.drop(block)
+        self._remove_if_empty(digest)
+
+    def _remove_if_empty(self, digest: Digest) -> None:
+        if not self._blocks.get(digest) and digest not in self._open:
+            self._blocks.pop(digest, None)
+            with contextlib.suppress(OSError):
+                os.unlink(self.path(digest))

@@ -1,0 +1,122 @@
+"""Reads an image's files for containers: decides what else each read should bring, and hands it to the tiers.
+
+A *file id* is the number of a file's content in the index.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import cachetools
+import trio
+
+from cache_tiers.disk.partial import Slice
+from cache_tiers.errors import Error
+from cache_tiers.fetch.readahead import CODE, DATA, Advice, Readahead
+from cache_tiers.fetch.requests import Origin
+from cache_tiers.locations import FileContent
+from cache_tiers.tiers import Tiers
+from casfs.node.metadata import Metadata
+from indexer.format.index import Index
+from indexer.format.large_files import LARGE, data_files
+
+_READAHEAD_FROM = 2 << 20
+_REACH = 32 << 20
+# The first few reads outside the profile fetch one chunk, since the kernel's read-around differs a little from run to
+# run. After that the profile is taken to be stale, and a miss fetches a window.
+_STRAYS = 6
+
+
+@dataclass
+class PrefetchState:
+    """What prefetch is doing for an image's files, by file id. casfs.prefetch writes it, and reads consult it."""
+
+    profiled: frozenset[int] = frozenset()
+    """Files whose chunks a profile is bringing."""
+    downloading: set[int] = field(default_factory=set)
+    """Large files that are being fetched whole, for a profile or as shards of a set."""
+    to_push: dict[int, list[int]] = field(default_factory=dict)
+    """For files that will not be whole in time: the positions of the chunks that a start reads, in that order."""
+    pushing: dict[int, set[int]] = field(default_factory=dict)
+    """Files being pushed into the page cache, with the chunks to skip because a reader already asked for them."""
+    push_ended: trio.lowlevel.ParkingLot = field(default_factory=trio.lowlevel.ParkingLot)
+
+
+class FileReader:
+    def __init__(self, tiers: Tiers, index: Index, origin: Origin, metadata: Metadata, prefetch: PrefetchState) -> None:
+        self._tiers = tiers
+        self._index = index
+        self._origin = origin
+        self._metadata = metadata
+        self._prefetch = prefetch
+        self._programs: set[int] = set()
+        self._strays = 0
+        self._patterns: cachetools.LRUCache[int, Readahead] = cachetools.LRUCache(256)
+        self.data_files = data_files(index)
+        self.last_read = 0.0
+        """When the kernel last got some of the image's bytes from us."""
+        self.demanded: set[int] = set()
+        """Files that were read through FUSE, and are worth making whole."""
+        self.on_demanded: Callable[[], None] | None = None
+        """Called when `demanded` stops being empty."""
+
+    def is_read_at_length(self, file_id: int) -> bool:
+        """Whether a file is large data, of which no profile says that only a little is read."""
+        return file_id in self.data_files and file_id not in self._prefetch.profiled
+
+    async def read(self, file_id: int, offset: int, length: int) -> bytes | bytearray:
+        self._tiers.counters.fuse_reads += 1
+        while isinstance(found := await self._locate(file_id, offset, length), Slice):
+            if data := await found.read():
+                return data
+        return found
+
+    async def locate(self, file_id: int, offset: int, length: int) -> bytes | Slice:
+        """Read for a caller that can splice. Far into a run, the next reads are accounted for in the same step."""
+        self._tiers.counters.fuse_reads += 1
+        found = await self._locate(file_id, offset, length)
+        if isinstance(found, Slice) and (pattern := self._patterns.get(file_id)) and pattern.streaming:
+            end = offset + found.length
+            if more := min(found.file.present_from(end), _REACH) // length * length:
+                await self._locate(file_id, end, more)
+                return found._replace(reach=end + more)
+        return found
+
+    async def _locate(self, file_id: int, offset: int, length: int) -> bytes | Slice:
+        content = self._index.content(file_id)
+        self.last_read = time.monotonic()
+        if not self.demanded and self.on_demanded:
+            self.on_demanded()
+        self.demanded.add(file_id)
+        if file_id in self._prefetch.pushing:
+            self._prefetch.pushing[file_id].update(content.span(offset, length))
+        try:
+            found = await self._tiers.read(
+                self._origin, content, offset, length, self._advise(file_id, content, offset, length)
+            )
+        except Error as error:
+            # A container sees only EIO, so the cause is kept for `casfs run` to print.
+            self._origin.timeline.warn(f"a read of {self._metadata.name} failed on this node: {error}")
+            raise
+        if offset == 0 and isinstance(found, bytes) and found[:4] == b"\x7fELF":
+            self._programs.add(file_id)
+        return found
+
+    def _advise(self, file_id: int, content: FileContent, offset: int, length: int) -> Advice:
+        tiers, is_data, profiled = self._tiers, file_id in self.data_files, file_id in self._prefetch.profiled
+        # In a large data file, one miss says little about the next.
+        window = not is_data or file_id in self._programs
+        if profiled and self._strays < _STRAYS:
+            parts = (self._origin.part(content.rows[position]) for position in content.span(offset, length))
+            self._strays += not tiers.disk.has(content.digest) and bool(tiers.lacking(parts))
+            window = False
+        # A profile says better than a pattern which parts of its programs are read.
+        if content.size < _READAHEAD_FROM or (profiled and file_id in self._programs):
+            return Advice(window)
+        if (pattern := self._patterns.get(file_id)) is None:
+            room = max(tiers.disk.limit, tiers.memory.limit) // 8
+            pattern = self._patterns[file_id] = Readahead(content.size, room, DATA if is_data else CODE)
+        wanted = pattern.advise(offset, length)
+        ahead = range(0) if tiers.disk.has(content.digest) else wanted
+        download = bool(ahead) and content.size >= LARGE and (is_data or pattern.streaming)
+        return Advice(window, ahead, pattern.sequential, pattern.streaming, download)

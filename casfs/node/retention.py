@@ -1,0 +1,42 @@
+"""Tells the disk tier, from any thread, how much each thing in it is needed."""
+
+from collections.abc import Iterable
+
+from cache_tiers.digest import Digest
+from cache_tiers.disk.eviction import Need
+from cache_tiers.disk.segments import chunk_list
+from casfs.node.image import OpenImage
+
+
+class RetentionPolicy:
+    def __init__(self) -> None:
+        self.images: dict[tuple[str, Digest], OpenImage] = {}
+        """The open images, by store and digest. `OpenImages` writes this."""
+        self.pinned: dict[OpenImage, frozenset[int]] = {}
+        """The keys of each pinned image's pinned chunks. `Pins` writes this."""
+        self.kept_documents: frozenset[str] = frozenset()
+        """The digests, in hex, of images that are not open but must stay mountable, for the snapshotter."""
+
+    def _open(self) -> list[OpenImage]:
+        return list(self.images.values())
+
+    def of_file(self, digest: Digest) -> Need:
+        # An overlay may have it open, and then unlinking it would free nothing.
+        held = any(image.index.find_content(digest) is not None for image in self._open())
+        return Need.KEPT if held else Need.LOOSE
+
+    def of_chunks(self, keys: Iterable[int]) -> Need:
+        if any(not pinned.isdisjoint(keys) for pinned in list(self.pinned.values())):
+            return Need.KEPT
+        return Need.RUNNING if any(not image.chunk_keys.isdisjoint(keys) for image in self._open()) else Need.LOOSE
+
+    def of_document(self, name: str) -> Need:
+        digest = name[:64]
+        held = digest in self.kept_documents or any(image.index.digest.hex() == digest for image in self._open())
+        return Need.KEPT if held else Need.LOOSE
+
+    def disputes(self, digest: Digest, listed: bytes) -> bool:
+        found = ((image.index, image.index.find_content(digest)) for image in self._open())
+        return any(
+            each is not None and chunk_list(index.chunks, index.content(each)) != listed for index, each in found
+        )

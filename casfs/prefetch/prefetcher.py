@@ -1,0 +1,148 @@
+"""Owns the background work behind mounts: profiles, pages, shards, `--fill`, and making files whole."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Awaitable, Callable
+
+import structlog
+import trio
+
+from cache_tiers.errors import Error, Unavailable
+from cache_tiers.fetch.requests import Priority
+from casfs.node.image import OpenImage
+from casfs.node.node import Node
+from casfs.prefetch.pages import Push, push_pages
+from casfs.prefetch.profile import Plan, plan_of, prefetch
+from casfs.prefetch.warming import warm_all
+from casfs.prefetch.weights import fetch_other_shards
+from casfs.prefetch.whole_files import complete
+
+_QUIET = 1.0
+"""An image counts as started after this long without a read."""
+_START = 15.0
+"""For so long after it is opened, an image that is being read has the cores to itself."""
+_LONGEST_DELAY = 8.0
+_LONGEST_FILL_DELAY = 30.0
+
+log = structlog.get_logger()
+
+
+class _Task:
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+        self.done = trio.Event()
+
+
+async def _until(deadline: Callable[[], float]) -> None:
+    """Sleep until a time that may move meanwhile."""
+    while (left := deadline() - time.monotonic()) > 0:
+        await trio.sleep(left)
+
+
+class Prefetcher:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._tasks: dict[tuple[OpenImage, str], _Task] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks or self._node.tiers.fetcher.requests) or self._node.tiers.downloader.busy
+
+    def mounted(self, image: OpenImage) -> None:
+        image.origin.guessing = True
+        image.files.on_demanded = functools.partial(self.spawn, image, "complete", lambda: self._complete(image))
+
+    def unmounted(self, image: OpenImage) -> None:
+        """The image's last mount has gone."""
+        tiers, files = self._node.tiers, image.files
+        self._node.opens.drain()
+        for (owner, _), task in self._tasks.items():
+            if owner is image:
+                task.scope.cancel()
+        tiers.fetcher.call_off(image.origin)
+        tiers.downloader.call_off(image.origin)
+        tiers.counters.prefetch_wasted += sum(image.origin.unused.values())
+        for state in (image.origin.unused, image.prefetch.downloading, image.timeline.warnings):
+            state.clear()
+        files.last_read, files.on_demanded = 0, None
+        if files.demanded:
+            self.spawn(image, "complete", lambda: self._complete(image))
+
+    async def finished(self, which: Callable[[OpenImage], bool]) -> None:
+        """Wait until the work for these images has ended."""
+        for task in [task for (image, _), task in self._tasks.items() if which(image)]:
+            await task.done.wait()
+
+    def prefetch(self, image: OpenImage, plan: Plan | None = None) -> None:
+        if plan is not None:
+            self.spawn(image, f"prefetch {id(plan)}", lambda: prefetch(image, plan))
+        elif image.metadata.profile:
+            self.spawn(image, "prefetch", lambda: prefetch(image, plan_of(image.metadata.profile)))
+
+    def opened(self, image: OpenImage, file_id: int, push: Push | None) -> bool:
+        """A file has been opened through FUSE. Return whether the kernel should read it in long strides."""
+        state = image.prefetch
+        if push and (positions := state.to_push.pop(file_id, None)):
+            self.spawn(image, f"pages {file_id}", lambda: push_pages(image, file_id, positions, push))
+        if not image.files.is_read_at_length(file_id):
+            return False
+        # A profile that has some shards of a set knows better than to fetch the others.
+        if not state.downloading or (file_id not in state.downloading and not image.metadata.profile):
+            self.spawn(image, f"shards {file_id}", lambda: fetch_other_shards(image, file_id))
+        return True
+
+    def fill(self, image: OpenImage) -> None:
+        async def fill() -> None:
+            with trio.move_on_after(_LONGEST_FILL_DELAY):
+                await trio.sleep(_QUIET)
+                await image.tiers.loaded.wait()
+                if task := self._tasks.get((image, "prefetch")):
+                    await task.done.wait()
+                await _until(lambda: image.files.last_read + _QUIET)
+            while True:
+                with contextlib.suppress(Unavailable):
+                    await warm_all(image, Priority.FILL, lambda done, total: trio.lowlevel.checkpoint())
+                    return image.timeline.mark("filled")
+                await trio.sleep(5)
+
+        self.spawn(image, "fill", fill)
+
+    def spawn(self, image: OpenImage, name: str, work: Callable[[], Awaitable[None]]) -> None:
+        """Run work for an image, unless the same is running. It is cancelled when the image's last mount goes."""
+        if (running := self._tasks.get((image, name))) and not running.scope.cancel_called:
+            return
+        task, hold = _Task(), self._node.open_images.hold(image)
+        self._tasks[image, name] = task
+
+        async def run() -> None:
+            try:
+                with hold, task.scope:
+                    await work()
+            except Error as error:
+                log.warning("background work failed", work=name, image=image.name, error=str(error))
+            except Exception:
+                self._node.counters.errors["internal"] += 1
+                log.exception("background work failed", work=name, image=image.name)
+            finally:
+                if self._tasks.get((image, name)) is task:
+                    del self._tasks[image, name]
+                task.done.set()
+
+        self._node.nursery.start_soon(run)
+
+    async def _complete(self, image: OpenImage) -> None:
+        """Make whole the files that were read through FUSE, so that the next mount reads them natively."""
+        while image.files.demanded:
+            await _until(lambda: image.files.last_read + _QUIET)
+            # Not at once: the caller may be timing a container's exit, or about to start the next.
+            await trio.sleep(0.2)
+            with trio.move_on_after(_LONGEST_DELAY):
+                await _until(self._end_of_starts)
+            with trio.CancelScope(shield=True):
+                file_ids, image.files.demanded = image.files.demanded, set()
+                await complete(image, file_ids)
+
+    def _end_of_starts(self) -> float:
+        images = self._node.open_images.images.values()
+        return max(min(image.files.last_read + _QUIET, image.timeline.epoch + _START) for image in images)
