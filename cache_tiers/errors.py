@@ -17,6 +17,10 @@ class Unavailable(Error):
     """A failure that may pass: a time-out, a throttle, a reset connection or a body that broke off."""
 
 
+class Unreachable(Unavailable):
+    """No connection could be made: more often a wrong address than a passing fault."""
+
+
 class Damaged(Error):
     """Bytes do not match their digest, or do not parse."""
 

@@ -1,44 +1,90 @@
-"""The one policy for trying again: jittered back-off on `Unavailable`, for a bounded time without progress."""
+"""The one policy for trying again: jittered back-off, for a bounded time without progress."""
 
-import time
+import contextlib
+import math
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import tenacity
+from tenacity import RetryCallState
 
-from cache_tiers.errors import Unavailable
-from cache_tiers.stores.base import Unreachable
+from cache_tiers.errors import Error, Unavailable, Unreachable
+
+Pieces = Generator[bytes, None, None]
+
+
+class Throttled(Unavailable):
+    """The server is overloaded, and may have asked for a pause of so many seconds."""
+
+    def __init__(self, message: str, pause: int = 0) -> None:
+        super().__init__(message)
+        self.pause = pause
 
 
 @dataclass(frozen=True)
 class Patience:
-    """In seconds. A peer that has never answered gets less time than one that throttles or breaks off."""
+    """Times are in seconds. A peer that has never answered gets less time than one that throttles or breaks off."""
 
     failing: float = 60.0
     unreachable: float = 6.0
     first_wait: float = 0.1
     longest_wait: float = 3.0
+    attempts: float = math.inf
+    retry_on: type[Error] = Unavailable
 
     def retrying(self, *, answered_before: bool = False) -> tenacity.Retrying:
-        started = time.monotonic()
+        return tenacity.Retrying(**self._rules(answered_before))
 
-        def failure(state: tenacity.RetryCallState) -> BaseException | None:
-            return state.outcome.exception() if state.outcome else None
+    def retrying_async(self, **overrides: Any) -> tenacity.AsyncRetrying:
+        """The same for coroutines. `overrides` are tenacity's own, such as `stop` or `before_sleep`."""
+        return tenacity.AsyncRetrying(**self._rules(False) | overrides)
 
-        def spent(state: tenacity.RetryCallState) -> bool:
-            absent = isinstance(failure(state), Unreachable) and not answered_before
+    def _rules(self, answered_before: bool) -> dict[str, Any]:
+        backoff = tenacity.wait_random_exponential(multiplier=self.first_wait, max=self.longest_wait)
+
+        def wait(state: RetryCallState) -> float:
+            return max(backoff(state), error.pause if isinstance(error := _failure(state), Throttled) else 0)
+
+        def stop(state: RetryCallState) -> bool:
+            absent = isinstance(_failure(state), Unreachable) and not answered_before
             limit = self.unreachable if absent else self.failing
-            return time.monotonic() - started + state.upcoming_sleep >= limit
+            seconds = (state.seconds_since_start or 0) + state.upcoming_sleep
+            return state.attempt_number >= self.attempts or seconds >= limit
 
-        def give_up(state: tenacity.RetryCallState) -> NoReturn:
-            error = failure(state)
-            kind = type(error) if isinstance(error, Unavailable) else Unavailable
-            seconds = time.monotonic() - started
-            raise kind(f"{error} (gave up after {state.attempt_number} attempts in {seconds:.0f} s)") from error
+        retry = tenacity.retry_if_exception_type(self.retry_on)
+        return {"retry": retry, "wait": wait, "stop": stop, "retry_error_callback": _give_up}
 
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Unavailable),
-            wait=tenacity.wait_random_exponential(multiplier=self.first_wait, max=self.longest_wait),
-            stop=spent,
-            retry_error_callback=give_up,
-        )
+
+def resuming(read_from: Callable[[int], Pieces], retry: Callable[[Callable[[], Any]], Any]) -> Pieces:
+    """Yield a stream that goes on where it broke off. `read_from` is given the count of bytes that have arrived.
+
+    `retry` starts afresh after each attempt that brings a byte, so a long stream outlasts any number of breaks.
+    """
+    done = 0
+
+    def begin() -> tuple[bytes, Pieces]:
+        pieces = read_from(done)
+        return next(pieces, b""), pieces
+
+    while True:
+        piece, pieces = retry(begin)
+        with contextlib.closing(pieces), contextlib.suppress(Unavailable):
+            while piece:
+                done += len(piece)
+                yield piece
+                piece = next(pieces, b"")
+            return
+
+
+def _failure(state: RetryCallState) -> BaseException:
+    error = state.outcome and state.outcome.exception()
+    assert error
+    return error
+
+
+def _give_up(state: RetryCallState) -> NoReturn:
+    if not isinstance(error := _failure(state), Unavailable):
+        raise error
+    effort = f"{state.attempt_number} attempts in {state.seconds_since_start:.0f} s"
+    raise type(error)(f"{error} (gave up after {effort})") from error

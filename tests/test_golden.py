@@ -13,6 +13,7 @@ from blake3 import blake3
 
 from cache_tiers.locations import LOCATIONS
 from cache_tiers.stores.directory import DirectoryStore
+from indexer.build.image import build_prefix
 from indexer.format import chains, checkpoints, hooks, layers, names, profiles
 from indexer.format.index import INDEX
 from indexer.format.metadata import EROFS, load_index
@@ -55,7 +56,7 @@ def test_the_image_is_whole_with_its_prefixes_profile_and_checkpoint(store):
     [checkpoint] = checkpoints.checkpoints_of(store, DIGEST)
     assert checkpoints.record_key(DIGEST, checkpoint.id) in keys(store)
     lower = chains.lookup(store, load_index(store, DIGEST).tables.diff_ids[0])
-    prefix = chains.build_prefix(store, lower)
+    prefix = build_prefix(store, lower)
     assert b"deleted" in INDEX.decode(prefix.index_data, "the prefix").text
 
 

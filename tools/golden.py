@@ -18,12 +18,13 @@ from typing import Any
 from cache_tiers.digest import Digest, format_digest
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
-from indexer.format import checkpoints, names, profiles
+from indexer.format import checkpoints, names
 from indexer.format.metadata import image_key, load_index, load_locations
 from indexer.format.profile_reads import Read
 from indexer.gc import marks
 from indexer.gc.collect import collect
 from indexer.ingest.pipeline import index_source, store_image
+from indexer.profiles.publish import add_reads, set_lineage
 from indexer.sources.opener import SourceOptions, open_source
 
 Member = tuple[str, bytes, dict[str, Any]]
@@ -94,8 +95,8 @@ def _index_as(store: Store, source: str, name: str) -> Digest:
 def _add_profile_and_checkpoint(store: Store, digest: Digest, saved: str) -> None:
     index = load_index(store, digest)
     reads = [Read(b"/lib/large", 700_000, 10), Read(b"/etc/motd", 0, 6)]
-    profiles.publish(store, index, load_locations(store, index), reads, ["/bin/tool"])
-    profiles.set_lineage(store, "host:5000/golden", index)
+    add_reads(store, index, load_locations(store, index), reads, ["/bin/tool"])
+    set_lineage(store, "host:5000/golden", index)
     with open_source(saved, SourceOptions(all_platforms=True)) as opened:
         files = store_image(store, opened.images[0], warn=print).index
     launch = checkpoints.Launch("runsc", ["/bin/tool"], {"A": "1"}, "/", "0:0", [("/data", "/data", True)], "")

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
-from cache_tiers.errors import Error, NotFound, Unavailable
+from cache_tiers.errors import Error, NotFound
 
 PIECE = 256 << 10
 _PART = r"(?!\.\.?(?:/|\Z))[^/\x00-\x1f]+"
@@ -44,6 +44,10 @@ class Store(ABC):
     @abstractmethod
     def stat(self, key: str) -> ObjectInfo: ...
 
+    def describe(self, key: str) -> str:
+        """Name an object in a message."""
+        return f"{key} in the store {self.url}"
+
     def exists(self, key: str) -> bool:
         try:
             self.stat(key)
@@ -58,10 +62,6 @@ class Store(ABC):
 
 class NoStore(NotFound):
     """The bucket or the directory itself is missing. The first `put` makes a directory, but never a bucket."""
-
-
-class Unreachable(Unavailable):
-    """No connection could be made: more often a wrong address than a passing fault."""
 
 
 def piece_size(length: int | None) -> int:

@@ -50,27 +50,24 @@ class HttpStore(Store):
         session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
         session.trust_env = False
 
-    def _what(self, key: str) -> str:
-        return f"{key} in the store {self.url}"
-
     def _request(self, method: str, key: str, headers: dict[str, str]) -> requests.Response:
         url = f"{self.url}/{quote(check_key(key))}{self._query}"
         timeout = (ranges.CONNECT_TIMEOUT, ranges.READ_TIMEOUT)
         try:
             response = self._session.request(method, url, headers=headers, stream=method == "GET", timeout=timeout)
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise ranges.connection_failure(error, "read", self._what(key), self._server) from None
+            raise ranges.connection_failure(error, "read", self.describe(key), self._server) from None
         if response.status_code not in (200, 206):
             # Reading a short answer to its end keeps the connection, and many starts ask for an absent profile.
             if response.raw.length_remaining and response.raw.length_remaining < 1 << 16:
                 response.raw.drain_conn()
             response.close()
-            raise ranges.status_failure(response.status_code, response.reason, "read", self._what(key))
+            raise ranges.status_failure(response.status_code, response.reason, "read", self.describe(key))
         return response
 
     def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
         response = self._request("GET", key, ranges.range_header(start, length))
-        yield from ranges.read_range(response.raw, start, length, self._what(key))
+        yield from ranges.read_range(response.raw, start, length, self.describe(key))
 
     def stat(self, key: str) -> ObjectInfo:
         headers = self._request("HEAD", key, {}).headers

@@ -5,8 +5,8 @@ from collections.abc import Generator, Mapping
 
 import urllib3
 
-from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from cache_tiers.stores.base import Unreachable, piece_size
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable, Unreachable
+from cache_tiers.stores.base import piece_size
 
 CONNECTIONS = 160
 CONNECT_TIMEOUT = 5.0

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
 
-from cache_tiers.errors import NotFound, Unavailable
-from cache_tiers.retry import Patience
+from cache_tiers.errors import NotFound
+from cache_tiers.retry import Patience, resuming
 from cache_tiers.stores.base import ObjectInfo, Store
 
 T = TypeVar("T")
@@ -27,25 +27,7 @@ class RetryingStore(Store):
         return result
 
     def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
-        done = 0
-
-        def begin() -> tuple[bytes, Generator[bytes, None, None]]:
-            pieces = self._inner.stream(key, start + done, None if length is None else length - done)
-            return next(pieces, b""), pieces
-
-        # Patience starts afresh with each attempt that yields a byte, so only a stall ends the loop.
-        while True:
-            piece, pieces = self._call(begin)
-            try:
-                while piece:
-                    done += len(piece)
-                    yield piece
-                    piece = next(pieces, b"")
-                return
-            except Unavailable:
-                continue
-            finally:
-                pieces.close()
+        return resuming(lambda done: self._inner.stream(key, start + done, length and length - done), self._call)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         if length is not None:

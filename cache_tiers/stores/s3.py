@@ -38,7 +38,7 @@ class S3Store(Store):
     def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
         with self._attempt("read", key) as client:
             response = client.get(self._path(key), ranges.range_header(start, length))
-        yield from ranges.read_range(response, start, length, self._what(key))
+        yield from ranges.read_range(response, start, length, self.describe(key))
 
     def put(self, key: str, data: bytes) -> None:
         checksum = self._checksum(data)
@@ -83,9 +83,6 @@ class S3Store(Store):
     def _path(self, key: str) -> str:
         return self._prefix + check_key(key)
 
-    def _what(self, key: str) -> str:
-        return f"{key} in the store {self.url}"
-
     def _connect(self, stale: BucketClient | None = None) -> BucketClient:
         with self._lock:
             if self._client is None or self._client is stale or not self._client.credentials:
@@ -103,7 +100,7 @@ class S3Store(Store):
                 raise self._refusal(client, error, action, key) from None
         except (boto.ConnectionError, boto.HTTPClientError, ResponseParserError, HTTPError) as error:
             server = client.server if client else "the source of credentials"
-            raise ranges.connection_failure(error, action, self._what(key), server) from None
+            raise ranges.connection_failure(error, action, self.describe(key), server) from None
         except (boto.NoCredentialsError, boto.PartialCredentialsError):
             advice = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
             raise Denied(f"no credentials for the store {self.url}: {advice}") from None
@@ -129,5 +126,5 @@ class S3Store(Store):
             if code != "400":
                 return Denied(f"the credentials for the store {self.url} are unknown or expired ({code}): renew them")
         if code in _PASSING:
-            return Unavailable(f"cannot {action} {self._what(key)}: the server answered {status} {code}")
-        return ranges.status_failure(status, "" if code == str(status) else code, action, self._what(key))
+            return Unavailable(f"cannot {action} {self.describe(key)}: the server answered {status} {code}")
+        return ranges.status_failure(status, "" if code == str(status) else code, action, self.describe(key))

@@ -14,7 +14,6 @@ import msgspec
 
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Error, Unavailable, Unsupported
-from cache_tiers.locations import Locations, pack_u32
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
@@ -30,7 +29,6 @@ from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import ImageVolume, Request
 from casfs.containers.runtimes import Runtime, find_runtime
 from casfs.control.client import Client, ContainerRoot
-from indexer.format import profiles
 from indexer.format.checkpoints import (
     Checkpoint,
     catalog_key,
@@ -40,9 +38,11 @@ from indexer.format.checkpoints import (
     record_key,
 )
 from indexer.format.metadata import image_key, load_index, load_locations
-from indexer.format.profile_reads import Read, chunk_rows, compact, content_rows
+from indexer.format.profile_reads import Read, chunk_rows, compact
+from indexer.format.profiles import PROFILE
 from indexer.gc import marks
 from indexer.ingest.pipeline import Stored, store_image
+from indexer.profiles.publish import build_profile, profile_of
 from indexer.sources.folder import folder_source
 
 _QUIET_SECONDS = 2.0
@@ -187,11 +187,8 @@ class Maker:
 def _publish_file_profile(store: Store, files: Stored, reads: list[Read]) -> None:
     """A restore reads its files nearly whole and in order, so their packs serve as they are, with no hot copy."""
     reads = compact(files.index, reads)
-    rows = chunk_rows(files.index, reads)
-    contents = dict.fromkeys(content_rows(files.index, (read.path for read in reads)).values())
-    locations = Locations.of([files.locations[row] for row in rows])
-    profile = profiles.Profile([], reads, pack_u32(rows), locations.tables, pack_u32(contents))
-    store.put(image_key(files.digest, "profile"), profiles.PROFILE.encode(profile))
+    profile = profile_of(files.index, [], reads, {row: files.locations[row] for row in chunk_rows(files.index, reads)})
+    store.put(image_key(files.digest, "profile"), PROFILE.encode(profile))
 
 
 def _publish(store: Store, writer: marks.Writer, checkpoint: Checkpoint, reads: dict[Digest, list[Read]]) -> None:
@@ -209,7 +206,7 @@ def _claim_profile(
 ) -> bytes:
     """Return the profile's document, once gc can no longer take what it points to."""
     index = load_index(store, image)
-    profile, _ = profiles.build(
+    profile, _ = build_profile(
         store, index, load_locations(store, index), [checkpoint.launch.args], compact(index, reads)
     )
     needed = [image_key(image, "index"), *map(pack_key, profile.locations.packs)]
@@ -218,4 +215,4 @@ def _claim_profile(
         planned += [record_key(image, checkpoint.id), catalog_key(image)]
     if writer.claim(image, needed, planned):
         raise Unavailable(f"gc removed part of {checkpoint.name} while its checkpoint was being made: run this again")
-    return profiles.PROFILE.encode(profile)
+    return PROFILE.encode(profile)

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from cache_tiers import errors
-from cache_tiers.stores.base import NoStore, Unreachable
+from cache_tiers.errors import Unreachable
+from cache_tiers.stores.base import NoStore
 
 VERSION = 1
 LENGTHS = struct.Struct("<II")

@@ -9,13 +9,14 @@ import trio
 
 from cache_tiers.errors import Error, NotFound
 from casfs.cache_layout import CacheLayout
-from casfs.mounts.layers import WritableLayer, remove_tree
+from casfs.mounts.layers import WritableLayer
 from casfs.mounts.mounter import check_target
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
 from casfs.node.node import Node
 from casfs.node.resolve import Found
 from casfs.tasks import blocking
+from casfs.trees import remove_tree
 
 
 class Mounting:

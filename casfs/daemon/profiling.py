@@ -10,10 +10,10 @@ from casfs.mounts.mounts import Mounts
 from casfs.node.node import Node
 from casfs.prefetch.profile import plan_of, plan_of_reads
 from casfs.tasks import blocking
-from indexer.format import profiles
 from indexer.format.metadata import load_locations
 from indexer.format.names import parse_image
 from indexer.format.profile_reads import Read, compact
+from indexer.profiles.publish import add_reads, set_lineage
 
 Reads = list[tuple[str, int, int]]
 
@@ -40,9 +40,9 @@ class Profiling:
         def publish() -> dict[str, Any]:
             patient = open_store(store)
             locations = load_locations(patient, index)
-            profile, added = profiles.publish(patient, index, locations, _parse(reads), command, replace=replace)
+            profile, added = add_reads(patient, index, locations, _parse(reads), command, replace=replace)
             if name:
-                profiles.set_lineage(patient, parse_image(name).name, index)
+                set_lineage(patient, parse_image(name).name, index)
             return {
                 "digest": format_digest(index.digest),
                 "commands": profile.commands,

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import stat
-import subprocess
 from pathlib import Path
 
 import msgspec
@@ -11,6 +10,7 @@ import msgspec
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.formats import Format
 from casfs import records
+from casfs.trees import remove_tree
 
 
 class WritableLayer(msgspec.Struct, frozen=True):
@@ -21,11 +21,6 @@ class WritableLayer(msgspec.Struct, frozen=True):
 
 WRITABLE_LAYER = Format("writable-layer", 1, WritableLayer)
 _NEW_ROOT = (stat.S_IFDIR | 0o755, 0, 0)
-
-
-def remove_tree(path: Path) -> None:
-    """A container can nest directories deeper than Python can recurse. Blocks."""
-    subprocess.run(["rm", "-rf", "--one-file-system", "--", path], check=False)
 
 
 class WritableLayers:

@@ -15,7 +15,7 @@ import structlog
 from cache_tiers.digest import Digest
 from cache_tiers.formats import Format
 from casfs import records, syscalls
-from casfs.mounts.layers import remove_tree
+from casfs.trees import remove_tree
 
 Purpose = Literal["mount", "container", "snapshot"]
 

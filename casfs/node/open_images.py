@@ -23,6 +23,7 @@ from cache_tiers.tiers import Tiers
 from casfs.node.image import Image
 from casfs.node.metadata import PATIENT, Documents, persist
 from casfs.tasks import blocking, together
+from indexer.build.image import build_prefix
 from indexer.format import chains
 from indexer.format.index import Index
 from indexer.format.metadata import Part
@@ -142,7 +143,7 @@ class OpenImages:
 
     def build_prefix(self, store: Store, chain_id: str) -> Digest:
         """Build a prefix of an image's layers into the disk tier. Blocks."""
-        built = persist(PATIENT, lambda: chains.build_prefix(store, find_chain(store, chain_id)))
+        built = persist(PATIENT, lambda: build_prefix(store, find_chain(store, chain_id)))
         self.documents(store, built.digest).adopt(built)
         return built.digest
 
@@ -196,6 +197,6 @@ class _Relocator:
             if not (chain := self._image.chain):
                 raise
         store = self._image.origin.store
-        if (built := chains.build_prefix(store, find_chain(store, chain))).digest == self._documents.digest:
+        if (built := build_prefix(store, find_chain(store, chain))).digest == self._documents.digest:
             self._documents.adopt(built)
         return self._documents.locations()

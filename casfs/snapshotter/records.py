@@ -14,6 +14,7 @@ import structlog
 
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.formats import Format
+from casfs.records import save
 
 log = structlog.get_logger()
 
@@ -100,11 +101,7 @@ class Records:
 
     def put(self, snapshot: Snapshot, replacing: Snapshot | None = None) -> None:
         folder = self.folder(snapshot.id)
-        with open(folder / "record.new", "wb") as file:
-            file.write(SNAPSHOT.encode(snapshot))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, folder / "record")
+        save(folder / "record", SNAPSHOT, snapshot, durable=True)
         if replacing:
             del self._by_name[replacing.name]
         self._by_name[snapshot.name] = snapshot

@@ -20,7 +20,7 @@ from casfs.snapshotter.mounts import Mount, plan_mount
 from casfs.snapshotter.node import LazyImages
 from casfs.snapshotter.pulls import Pulls
 from casfs.snapshotter.records import Kind, Records, Snapshot
-from casfs.snapshotter.trees import delete_tree, disk_usage
+from casfs.trees import disk_usage, remove_tree
 
 log = structlog.get_logger()
 
@@ -127,8 +127,8 @@ class Snapshots:
         """Return the bytes and inodes that this snapshot adds to its parents', since containerd sums them."""
         with self._lock:
             snapshot = self._records.get(key)
-            if known := self._committed_usage.get(snapshot.id):
-                return known
+            if measured := self._committed_usage.get(snapshot.id):
+                return measured
             prefixes = [layer.chain_id for layer in self._records.ancestors(snapshot) if layer.chain_id]
         if snapshot.chain_id:
             size, inodes = self._node.usage(snapshot.chain_id)
@@ -146,10 +146,7 @@ class Snapshots:
             with self._lock:
                 garbage = self._records.garbage()
             for folder in garbage:
-                try:
-                    delete_tree(folder)
-                except Error as error:
-                    log.warning("removed snapshot still takes space", error=str(error))
+                remove_tree(folder)
 
     def _check_new(self, name: str, parent: str) -> None:
         if not name:

@@ -1,18 +1,23 @@
 """Makes an image's stored objects from its layers' entries. Equal input gives equal bytes."""
 
+import itertools
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.locations import LOCATIONS, Locations, pack_u32
 from cache_tiers.packs import Location
+from cache_tiers.stores.base import Store
 from indexer.build.erofs import write_erofs
 from indexer.build.inodes import Numbered, number_inodes
 from indexer.build.tree import merge_layers
+from indexer.format.chains import Chain
 from indexer.format.entries import CHUNK_REF, Content, Entry, Kind
 from indexer.format.index import CONTENT, DIRENT, INDEX, INODE, IndexTables
+from indexer.format.layers import load_layer
 from indexer.format.metadata import EROFS, ImageDocuments
 
 
@@ -58,6 +63,21 @@ def build_image(
     del tree, contents
     locations = Locations.of([locate(chunk) for chunk in chunks])
     return ImageDocuments(digest_of(body), INDEX.seal(body), erofs_data, LOCATIONS.encode(locations.tables))
+
+
+def build_prefix(store: Store, chain: Chain) -> ImageDocuments:
+    """Build the image that the chain's layers make, with an empty config. Nothing is written."""
+    with ThreadPoolExecutor(8) as pool:
+        records = list(pool.map(lambda diff_id: load_layer(store, diff_id), chain.diff_ids))
+    places = dict(itertools.chain.from_iterable(record.placements() for record in records))
+    return build_image(
+        [record.decode_entries() for record in records],
+        platform=chain.platform,
+        config=b"{}",
+        diff_ids=chain.diff_ids,
+        locate=places.__getitem__,
+        warn=lambda message: None,  # The indexer has given these warnings to someone who can act on them.
+    )
 
 
 class _Contents:

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
@@ -11,8 +10,7 @@ from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import Store
-from indexer.format.layers import hex_of, load_layer
-from indexer.format.metadata import ImageDocuments
+from indexer.format.layers import hex_of
 
 
 class Chain(msgspec.Struct, frozen=True):
@@ -65,20 +63,3 @@ def publish_chain(store: Store, chain: Chain) -> int:
     data = CHAIN.encode(chain)
     store.put(chain_key(chain_id), data)
     return len(data)
-
-
-def build_prefix(store: Store, chain: Chain) -> ImageDocuments:
-    """Build the image that the chain's layers make, with an empty config. Nothing is written."""
-    from indexer.build.image import build_image  # Most nodes never need it.
-
-    with ThreadPoolExecutor(8) as pool:
-        records = list(pool.map(lambda diff_id: load_layer(store, diff_id), chain.diff_ids))
-    places = dict(itertools.chain.from_iterable(record.placements() for record in records))
-    return build_image(
-        [record.decode_entries() for record in records],
-        platform=chain.platform,
-        config=b"{}",
-        diff_ids=chain.diff_ids,
-        locate=places.__getitem__,
-        warn=lambda message: None,  # The indexer has given these warnings to someone who can act on them.
-    )

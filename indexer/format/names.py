@@ -129,7 +129,7 @@ def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest]) -> N
     """
     check_nameable(ref)
     wanted = {normalise(platform): digest for platform, digest in platforms.items()}
-    _record(store, ref, wanted, _current(store, ref))
+    _record(store, ref, wanted, current_images(store, ref))
 
 
 def check_removable(store: Store, ref: ImageRef) -> None:
@@ -142,7 +142,7 @@ def check_removable(store: Store, ref: ImageRef) -> None:
 def remove_name(store: Store, ref: ImageRef) -> dict[str, Digest]:
     """Return what the name pointed to. The images stay until gc finds that their grace has passed."""
     check_removable(store, ref)
-    previous = _current(store, ref)
+    previous = current_images(store, ref)
     _record(store, ref, {_REMOVED: None}, previous)
     return previous
 
@@ -160,7 +160,7 @@ def events_in_force(keys: Iterable[str]) -> dict[str, str]:
 
 
 def load_event(store: Store, key: str) -> Event:
-    return EVENT.decode(store.get(key), f"{key} in the store {store.url}")
+    return EVENT.decode(store.get(key), store.describe(key))
 
 
 def _parse_event_key(key: str) -> tuple[int, str]:
@@ -169,7 +169,7 @@ def _parse_event_key(key: str) -> tuple[int, str]:
     return int(match[1]), unquote_name(match[2])
 
 
-def _current(store: Store, ref: ImageRef) -> dict[str, Digest]:
+def current_images(store: Store, ref: ImageRef) -> dict[str, Digest]:
     try:
         return load_name(store, ref).platforms
     except (NotFound, Damaged):

@@ -5,28 +5,17 @@ index digest, and nothing depends on it but speed. Large data files that a start
 packs hold them in order already.
 """
 
-import contextlib
-from collections.abc import Callable, Iterable, Mapping, Set
-from concurrent.futures import ThreadPoolExecutor
-
 import msgspec
 
 from cache_tiers.digest import Digest, format_digest
-from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unsupported
-from cache_tiers.fetch.spans import Part, Span, gather
+from cache_tiers.errors import NotFound
 from cache_tiers.formats import Format
-from cache_tiers.locations import Locations, LocationTables, pack_u32, view_u32
-from cache_tiers.packs import Location, PackBuilder, decode_chunk, pack_key
+from cache_tiers.locations import Locations, LocationTables, view_u32
+from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
-from indexer.format.index import Index
-from indexer.format.metadata import image_key, load_index
+from indexer.format.metadata import image_key
 from indexer.format.names import quote_name
-from indexer.format.profile_reads import Read, carry_over, chunk_rows, compact, content_rows, downloaded_whole
-from indexer.gc.marks import writing
-
-HOT_PACK_SIZE = 128 << 20
-_MAX_OLD_PACKS = 3
-_LOOSE_SPAN = 4 << 20
+from indexer.format.profile_reads import Read
 
 
 class Profile(msgspec.Struct, frozen=True):
@@ -39,6 +28,10 @@ class Profile(msgspec.Struct, frozen=True):
     """Parallel to `rows`."""
     contents: bytes
     """u32: the files of `reads`, as rows of the index's contents, so that a node need not look paths up."""
+
+    def places(self) -> dict[int, Location]:
+        locations = Locations(self.locations)
+        return {row: locations[place] for place, row in enumerate(view_u32(self.rows))}
 
 
 class Lineage(msgspec.Struct):
@@ -64,179 +57,3 @@ def load_profile(store: Store, digest: Digest) -> Profile | None:
         return decode_profile(store.get(image_key(digest, "profile")), digest)
     except NotFound:
         return None
-
-
-def publish(
-    store: Store,
-    index: Index,
-    locations: Locations,
-    reads: Iterable[Read],
-    command: list[str],
-    *,
-    replace: bool = False,
-) -> tuple[Profile, int]:
-    """Add a command's reads to the image's profile. Return the profile and the bytes written."""
-    old = None
-    with contextlib.suppress(Damaged):
-        old = None if replace else load_profile(store, index.digest)
-    commands = [*(old.commands if old else []), command]
-    commands = [list(each) for each in dict.fromkeys(map(tuple, commands))]
-    reads = compact(index, [*(old.reads if old else []), *reads])
-    hot = _hot_chunks(index, old) if old and _is_sound(store, index, old) else {}
-    profile, written = build(store, index, locations, commands, reads, hot)
-    return profile, _write(store, index, profile, written)
-
-
-def set_lineage(store: Store, name: str, index: Index) -> None:
-    """Make this image's profile the one that the next build of `name` inherits."""
-    store.put(lineage_key(name, index.tables.platform), LINEAGE.encode(Lineage(index.digest)))
-
-
-def inherit(store: Store, name: str, index: Index, locations: Locations, warn: Callable[[str], None]) -> int:
-    """Give a new build the profile of the name's last one. Return the bytes written."""
-    try:
-        try:
-            key = lineage_key(name, index.tables.platform)
-            parent = LINEAGE.decode(store.get(key), key).image
-        except (NotFound, Denied):
-            parent = None
-        if parent == index.digest:
-            return 0
-        written = 0
-        if not load_profile(store, index.digest):
-            if not parent or not (old := load_profile(store, parent)):
-                return 0
-            old_index = load_index(store, parent)
-            # An image that shares no path with it is no rebuild, and must not end the line.
-            if not (reads := carry_over(old_index, old.reads, index)):
-                return 0
-            hot = _hot_chunks(old_index, old)
-            written = _write(store, index, *build(store, index, locations, old.commands, reads, hot))
-        set_lineage(store, name, index)
-        return written
-    except (NotFound, Damaged, Unsupported) as error:
-        warn(f"no profile was inherited, so record one with `casfs profile`: {error}")
-        return 0
-
-
-def repair(store: Store, index: Index, locations: Locations) -> int:
-    """Copy the profile's chunks afresh if a hot pack is damaged, and drop an unreadable profile."""
-    try:
-        profile = load_profile(store, index.digest)
-    except Damaged:
-        store.delete(image_key(index.digest, "profile"))
-        return 0
-    if profile is None:
-        return 0
-    places = dict(zip(view_u32(profile.rows), _each(profile.locations), strict=True))
-    moved = any(places.get(row, locations[row]) != locations[row] for row in _rows_left_in_place(index, places.keys()))
-    if not moved and _is_sound(store, index, profile):
-        return 0
-    return _write(store, index, *build(store, index, locations, profile.commands, profile.reads))
-
-
-def _is_sound(store: Store, index: Index, profile: Profile) -> bool:
-    places = dict(zip(view_u32(profile.rows), _each(profile.locations), strict=True))
-    in_place = _rows_left_in_place(index, places.keys())
-    rows = [row for row in places if row not in in_place]
-    try:
-        while batch := _take(rows, places):
-            _download(store, index, {row: places[row] for row in batch})
-    except (NotFound, Damaged):
-        return False
-    return True
-
-
-def _rows_left_in_place(index: Index, rows: Set[int]) -> set[int]:
-    return {row for number in downloaded_whole(index, rows) for row in index.content(number).rows}
-
-
-def _each(tables: LocationTables) -> list[Location]:
-    locations = Locations(tables)
-    return [locations[row] for row in range(len(locations))]
-
-
-def _hot_chunks(index: Index, profile: Profile) -> dict[Digest, Location]:
-    return dict(zip(map(index.chunks.digest, view_u32(profile.rows)), _each(profile.locations), strict=True))
-
-
-def build(
-    store: Store,
-    index: Index,
-    locations: Locations,
-    commands: list[list[str]],
-    reads: list[Read],
-    hot: Mapping[Digest, Location] = {},
-) -> tuple[Profile, int]:
-    """Write the hot packs that `hot` does not make needless. Return the profile, unwritten, and the bytes written."""
-    rows = chunk_rows(index, reads)
-    placed = {row: locations[row] for row in _rows_left_in_place(index, set(rows))}
-    copied = (row for row in rows if row not in placed)
-    placed |= _worth_keeping(store, {row: hot[d] for row in copied if (d := index.chunks.digest(row)) in hot})
-    fresh = [row for row in rows if row not in placed]
-    written = 0
-    while fresh:
-        batch = _take(fresh, locations)
-        stored = _download(store, index, {row: locations[row] for row in batch})
-        builder = PackBuilder()
-        for row in batch:
-            builder.add(index.chunks.digest(row), stored[row])
-        pack, data, where = builder.finish()
-        store.put(pack_key(pack), data)
-        written += len(data)
-        placed |= {row: where[index.chunks.digest(row)] for row in batch}
-    contents = pack_u32(dict.fromkeys(content_rows(index, (read.path for read in reads)).values()))
-    tables = Locations.of([placed[row] for row in rows]).tables
-    return Profile(commands, reads, pack_u32(rows), tables, contents), written
-
-
-def _write(store: Store, index: Index, profile: Profile, written: int) -> int:
-    document = PROFILE.encode(profile)
-    with writing(store) as writer:
-        if lost := writer.claim(index.digest, needed=map(pack_key, profile.locations.packs)):
-            raise NotFound(f"gc removed {lost[0]} while the profile was being written: record it again")
-        store.put(image_key(index.digest, "profile"), document)
-    return written + len(document)
-
-
-def _take(rows: list[int], locations: Locations | Mapping[int, Location]) -> list[int]:
-    count = size = 0
-    while count < len(rows) and size < HOT_PACK_SIZE:
-        size += locations[rows[count]].length
-        count += 1
-    batch, rows[:] = rows[:count], rows[count:]
-    return batch
-
-
-def _worth_keeping(store: Store, placed: dict[int, Location]) -> dict[int, Location]:
-    """Keep to a few well-used old hot packs, so that a start stays a few long reads however many builds have passed."""
-    used: dict[Digest, int] = {}
-    for location in placed.values():
-        used[location.pack] = used.get(location.pack, 0) + location.length
-    kept = set()
-    for rank, pack in enumerate(sorted(used, key=used.__getitem__, reverse=True)):
-        if rank < _MAX_OLD_PACKS or used[pack] > HOT_PACK_SIZE // 2:
-            with contextlib.suppress(NotFound):
-                if used[pack] >= 0.7 * store.stat(pack_key(pack)).size:
-                    kept.add(pack)
-    return {row: location for row, location in placed.items() if location.pack in kept}
-
-
-def _download(store: Store, index: Index, wanted: dict[int, Location]) -> dict[int, bytes]:
-    """Return the chunks as they are stored, each one checked."""
-    rows = {index.chunks.digest(row): row for row in wanted}
-
-    def fetch(span: Span) -> dict[int, bytes]:
-        data = store.get(pack_key(span.pack), span.start, span.size)
-        chunks = {}
-        for digest, location in span.parts:
-            chunks[rows[digest]] = stored = data[(start := location.offset - span.start) : start + location.length]
-            try:
-                decode_chunk(stored, digest, index.chunks.sizes[rows[digest]])
-            except Error as error:
-                raise Damaged(f"{error} in {pack_key(span.pack)}: run `casfs verify`") from error
-        return chunks
-
-    spans = gather([Part(digest, wanted[row]) for digest, row in rows.items()], gap=_LOOSE_SPAN // 4)
-    with ThreadPoolExecutor(8) as pool:
-        return {row: stored for chunks in pool.map(fetch, spans) for row, stored in chunks.items()}

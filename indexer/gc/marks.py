@@ -55,7 +55,7 @@ COLLECTOR = Format("collector", 1, dict[str, float])
 
 def load_marks(store: Store) -> Marks:
     try:
-        return MARKS.decode(store.get(MARKS_KEY), f"{MARKS_KEY} in the store {store.url}")
+        return MARKS.decode(store.get(MARKS_KEY), store.describe(MARKS_KEY))
     except NotFound:
         return Marks()
     except Damaged as error:

@@ -9,12 +9,13 @@ from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.locations import Locations
 from cache_tiers.stores.base import Store
-from indexer.format import names, profiles
+from indexer.format import names
 from indexer.format.index import Index
 from indexer.gc import marks
 from indexer.ingest import publish, reuse
 from indexer.ingest.layers import Assembly
 from indexer.ingest.summary import Progress, Summary
+from indexer.profiles.publish import inherit_profile, repair_profile
 from indexer.repair.pack_check import Soundness
 from indexer.repair.relocate import mend_store
 from indexer.sources.base import Source, SourceImage
@@ -50,11 +51,11 @@ def index_source(
             )
             summary += stored.summary
             if repair:
-                summary.bytes_added += profiles.repair(store, stored.index, stored.locations)
-            summary.bytes_added += profiles.inherit(store, ref.name, stored.index, stored.locations, warn)
+                summary.bytes_added += repair_profile(store, stored.index, stored.locations)
+            summary.bytes_added += inherit_profile(store, ref.name, stored.index, stored.locations, warn)
             digests[image.platform] = stored.digest
         writer.confirm()
-        if repair or not _is_named(store, ref, digests):
+        if repair or not digests.items() <= names.current_images(store, ref).items():
             names.publish_name(store, ref, digests)
     return digests, summary
 
@@ -95,12 +96,6 @@ def store_image(
         if repair:
             built.summary.images_mended = mend_store(store, soundness, assembly.places, warn)
         return Stored(built.index.digest, built.index, built.locations, built.summary)
-
-
-def _is_named(store: Store, ref: names.ImageRef, digests: dict[str, Digest]) -> bool:
-    with contextlib.suppress(NotFound, Damaged):
-        return digests.items() <= names.load_name(store, ref).platforms.items()
-    return False
 
 
 def _previous(store: Store, ref: names.ImageRef, platform: str) -> Iterator[Digest]:

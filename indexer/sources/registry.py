@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import itertools
 import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
@@ -16,6 +15,7 @@ from indexer.sources.auth import Authorizer
 from indexer.sources.base import Source
 from indexer.sources.blob_layer import check_digest
 from indexer.sources.blocks import Blocks
+from indexer.sources.download import download
 from indexer.sources.images import Blobs, ManifestWalk
 from indexer.sources.manifests import MANIFEST_TYPES, Manifest, parse, read_whole
 from indexer.sources.options import SourceOptions
@@ -64,37 +64,7 @@ class Repository(Blobs):
         yield self._manifest(digest)
 
     def read_blob(self, digest: str, size: int) -> Blocks:
-        position = 0
-        while position < size:
-            # Attempts are counted afresh once a byte has arrived, so a long download outlasts any number of breaks.
-            first, rest = with_retries(functools.partial(self._resume, digest, position))
-            with contextlib.closing(rest), contextlib.suppress(Unavailable):
-                for block in itertools.chain([first], rest):
-                    position += len(block)
-                    yield block
-            if not first:
-                return
-
-    def _resume(self, digest: str, position: int) -> tuple[bytes, Blocks]:
-        """Return the first bytes from `position` on, which are empty if the blob ends there, and the others."""
-        response = self._get(f"blobs/{digest}", {"Range": f"bytes={position}-"} if position else {})
-        blocks = body_blocks(response)
-        if response.status_code == 416:
-            response.close()
-            return b"", blocks
-        unwanted = position  # A server may ignore Range, and answer 200 with the whole blob.
-        if response.status_code == 206:
-            unwanted = 0
-            if not response.headers.get("Content-Range", "").startswith(f"bytes {position}-"):
-                response.close()
-                raise Unavailable(f"{host_of(response.url)} answers with the wrong range of {digest}: try again later")
-        for block in blocks:
-            if len(block) > unwanted:
-                return block[unwanted:], blocks
-            unwanted -= len(block)
-        if "Content-Length" not in response.headers:
-            raise Unavailable(f"the download of {digest} from {host_of(response.url)} broke off: try again later")
-        return b"", blocks
+        return download(functools.partial(self._get, f"blobs/{digest}"), size, digest)
 
     def _manifest(self, name: str) -> bytes:
         def fetch() -> bytes:

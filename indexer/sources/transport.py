@@ -12,10 +12,10 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 import requests.adapters
-import tenacity
 import urllib3
 
 from cache_tiers.errors import Error, Unavailable
+from cache_tiers.retry import Patience, Throttled
 from cache_tiers.stores.proxies import Proxies
 from indexer.sources.blocks import Blocks, read_blocks
 from indexer.sources.options import SourceOptions
@@ -24,9 +24,7 @@ from indexer.sources.trust import tls_context
 
 T = TypeVar("T")
 
-ATTEMPTS = 6
-BACKOFF = tenacity.wait_exponential(multiplier=0.25) + tenacity.wait_random(0, 0.25)
-_PATIENCE_SECONDS = 120
+PATIENCE = Patience(failing=125, first_wait=0.5, longest_wait=8, attempts=6)
 _LONGEST_PAUSE_SECONDS = 60
 _TIMEOUTS = (10, 30)
 _MOST_REDIRECTS = 10
@@ -36,24 +34,8 @@ class NotTLS(Error):
     """The other side answered our handshake with something else."""
 
 
-class Throttled(Unavailable):
-    def __init__(self, message: str, pause: int) -> None:
-        super().__init__(message)
-        self.pause = pause
-
-
 def with_retries(action: Callable[[], T]) -> T:
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(Unavailable),
-        stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_after_delay(_PATIENCE_SECONDS),
-        wait=_pause,
-        reraise=True,
-    )(action)
-
-
-def _pause(state: tenacity.RetryCallState) -> float:
-    error = state.outcome and state.outcome.exception()
-    return max(BACKOFF(state), min(error.pause, _LONGEST_PAUSE_SECONDS) if isinstance(error, Throttled) else 0)
+    return PATIENCE.retrying()(action)
 
 
 class _Adapter(requests.adapters.HTTPAdapter):
@@ -113,9 +95,10 @@ class Transport:
             response = self._adapter.send(request, stream=True, timeout=_TIMEOUTS, proxies=proxies)
         if response.status_code in (408, 429, 500, 502, 503, 504):
             response.close()
-            pause = re.fullmatch(r"[0-9]{1,6}", response.headers.get("Retry-After", ""))
+            asked = re.fullmatch(r"[0-9]{1,6}", response.headers.get("Retry-After", ""))
+            pause = min(int(asked[0]), _LONGEST_PAUSE_SECONDS) if asked else 0
             advice = "log in for a higher rate limit, or wait" if response.status_code == 429 else "try again later"
-            raise Throttled(f"{host_of(url)} answers {response.status_code}: {advice}", int(pause[0]) if pause else 0)
+            raise Throttled(f"{host_of(url)} answers {response.status_code}: {advice}", pause)
         return response
 
 

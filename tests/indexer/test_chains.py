@@ -3,7 +3,8 @@ import hashlib
 import pytest
 
 from cache_tiers.errors import Damaged, Unsupported
-from indexer.format.chains import build_prefix, chain_ids, chain_key, lookup
+from indexer.build.image import build_prefix
+from indexer.format.chains import chain_ids, chain_key, lookup
 from indexer.format.index import Index
 from indexer.format.metadata import decode_locations
 from tests.support.indexing import WatchedStore, index_into, read_files

@@ -6,6 +6,7 @@ import pytest
 from cache_tiers.errors import Damaged, Unsupported
 from cache_tiers.stores.base import NoStore
 from cache_tiers.stores.directory import DirectoryStore
+from indexer.build.image import build_prefix
 from indexer.format import chains, checkpoints, names
 from indexer.format.metadata import image_key, load_index
 from indexer.gc.collect import collect
@@ -92,7 +93,7 @@ def test_shadowed_files_and_hot_packs_of_a_live_image_stay(store, add):
     assert two_passes(store, grace=0).deleted.images == 1
     assert not problems(store)
     lowest = chains.lookup(store, chains.chain_ids(load_index(store, digest).tables.diff_ids)[0])
-    prefix = chains.build_prefix(store, lowest)
+    prefix = build_prefix(store, lowest)
     for part, data in zip(("index", "erofs", "locations"), prefix[1:], strict=True):
         store.put(image_key(prefix.digest, part), data)
     assert load_index(store, prefix.digest).find(b"/base")

@@ -3,7 +3,8 @@ import struct
 import msgspec
 import pytest
 
-from indexer.format.profile_reads import Read, carry_over, compact
+from indexer.format.profile_reads import Read, compact
+from indexer.profiles.carry_over import carry_over
 from tests.support.trees import Built, entry
 
 BYTECODE = b"/app/__pycache__/main.cpython-311.pyc"

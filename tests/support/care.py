@@ -13,6 +13,7 @@ from indexer.format import checkpoints, names, profiles
 from indexer.format.metadata import image_key, load_index, load_locations
 from indexer.format.profile_reads import Read
 from indexer.ingest.pipeline import index_source, store_image
+from indexer.profiles.publish import add_reads, set_lineage
 from indexer.repair.verify import Verifier
 from indexer.sources.opener import SourceOptions, open_source
 
@@ -33,13 +34,13 @@ def add_image(store, source, name, **options):
 def _publish_profile(store, digest, paths):
     index = load_index(store, digest)
     reads = [Read(path, 0, 1 << 20) for path in paths]
-    profile, _ = profiles.publish(store, index, load_locations(store, index), reads, ["app", "--serve"])
+    profile, _ = add_reads(store, index, load_locations(store, index), reads, ["app", "--serve"])
     return profile
 
 
 def add_profile(store, digest, name, *paths):
     _publish_profile(store, digest, paths)
-    profiles.set_lineage(store, name, load_index(store, digest))
+    set_lineage(store, name, load_index(store, digest))
 
 
 def add_checkpoint(store, digest, source, *paths):

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from cache_tiers.errors import NotFound, Unavailable
+from cache_tiers.errors import NotFound, Unavailable, Unreachable
 from cache_tiers.retry import Patience
 from cache_tiers.stores import ranges
-from cache_tiers.stores.base import PIECE, Unreachable
+from cache_tiers.stores.base import PIECE
 from cache_tiers.stores.opener import open_store
 from cache_tiers.stores.retrying import RetryingStore
 from tools.faults import Fault

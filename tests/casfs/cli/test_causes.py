@@ -4,12 +4,12 @@ from pathlib import Path
 import click
 import pytest
 
-from cache_tiers.errors import Damaged, Denied, Error, Unavailable
-from cache_tiers.stores.base import NoStore, Unreachable
+from cache_tiers.errors import Damaged, Denied, Error, Unavailable, Unreachable
+from cache_tiers.retry import Throttled
+from cache_tiers.stores.base import NoStore
 from casfs import cli
 from casfs.cli.causes import cause_of
 from casfs.control import protocol
-from indexer.sources.transport import Throttled
 from tests.support.layers import file, layer, oci_image
 from tools import servers
 

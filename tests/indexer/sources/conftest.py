@@ -1,5 +1,6 @@
+import dataclasses
+
 import pytest
-import tenacity
 
 from indexer.sources import transport
 
@@ -17,4 +18,4 @@ def _no_logins_and_no_pauses(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "run"))
-    monkeypatch.setattr(transport, "BACKOFF", tenacity.wait_none())
+    monkeypatch.setattr(transport, "PATIENCE", dataclasses.replace(transport.PATIENCE, first_wait=0))

@@ -17,7 +17,6 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from indexer.sources import transport
 from tests.indexer.sources.reading import describe, read_source, read_tar, run, skopeo_copy
 from tests.indexer.sources.test_saved import write_list
 from tests.support.layers import file, layer, oci_image, push
@@ -378,7 +377,7 @@ def test_a_download_that_never_gets_further_fails(serve, upstream):
 
 def test_throttling_is_waited_out(serve, upstream, monkeypatch):
     pauses = []
-    monkeypatch.setattr(transport.tenacity.nap.time, "sleep", pauses.append)
+    monkeypatch.setattr("tenacity.nap.time.sleep", pauses.append)
     failures = [(429, b"", {"Retry-After": "7"}), (503,)]
     address = serve(lambda request: request.reply(*(failures.pop() if failures else upstream(request))))
     assert read_source(f"{address}/sources/app:1") == EXPECTED

@@ -1,4 +1,4 @@
-"""Measuring and deleting unpacked layers, with coreutils.
+"""Measuring and deleting directory trees, with coreutils. All of it blocks.
 
 A walk in Python would hold the interpreter that answers page faults, and a container can nest its folders deeper than
 Python recurses or a path may be long.
@@ -6,6 +6,8 @@ Python recurses or a path may be long.
 
 import subprocess
 from pathlib import Path
+
+import structlog
 
 from cache_tiers.errors import Error
 
@@ -27,7 +29,7 @@ def disk_usage(tree: Path) -> tuple[int, int]:
     return _total(tree, "--block-size=1"), _total(tree, "--inodes")
 
 
-def delete_tree(tree: Path) -> None:
-    done = _run("rm", "--recursive", "--force", "--one-file-system", tree)
-    if done.returncode:
-        raise Error(f"cannot delete {tree} with GNU rm: {done.stderr[:200]!r}")
+def remove_tree(tree: Path) -> None:
+    """A failure is only logged: nothing refers to the tree any more, so all that is lost is space."""
+    if (done := _run("rm", "-rf", "--one-file-system", "--", tree)).returncode:
+        structlog.get_logger().warning("a removed tree still takes space", path=str(tree), error=done.stderr[:200])

@@ -1,0 +1,1 @@
+"""Writing profiles, and handing them on from one build to the next."""
