@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import tenacity
 from tenacity import RetryCallState
 
-from cache_tiers.errors import Error, Unavailable, Unreachable
+from cache_tiers.errors import Unavailable, Unreachable
 
 Pieces = Generator[bytes, None, None]
 
@@ -31,7 +31,7 @@ class Patience:
     first_wait: float = 0.1
     longest_wait: float = 3.0
     attempts: float = math.inf
-    retry_on: type[Error] = Unavailable
+    retry_on: type[Exception] = Unavailable
 
     def retrying(self, *, answered_before: bool = False) -> tenacity.Retrying:
         return tenacity.Retrying(**self._rules(answered_before))

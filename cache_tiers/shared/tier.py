@@ -23,7 +23,7 @@ BLOCK = 256 << 10
 STRIPE = 16
 """Consecutive blocks that a cluster keeps on one server."""
 LEASE = 5.0
-"""Seconds until another node takes over from one that makes no progress. Too short, and a slow store is stampeded."""
+"""Seconds until another node takes over from one that makes no progress. If too short, all nodes ask a slow store."""
 PATIENCE = 15.0
 """Seconds that a read waits for other nodes without getting anything, before it goes to the store regardless."""
 
@@ -150,7 +150,7 @@ class _Read:
                 ready[block] = value[part.start :]
                 self.tally.shared_bytes += len(part)
             elif leased is not None or value != b"":
-                # Besides our own lease: a server that refuses writes, or a value too short or of another type.
+                # We got the lease, or the server refuses writes, or the value is too short or of another type.
                 ours.append(block)
         return ours
 

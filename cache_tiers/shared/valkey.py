@@ -67,8 +67,8 @@ def parse_url(url: str) -> Address:
                 raise Error(f"the shared cache's option {name} does not name a file: give its absolute path")
         options.update(files, ssl=True, ssl_check_hostname=True)
     if query:
-        known = f"{', '.join(_NUMBERS)} and, with rediss://, {', '.join(_TLS_FILES)}"
-        raise Error(f"the shared cache's URL has an unknown option: it takes {known}")
+        allowed = f"{', '.join(_NUMBERS)} and, with rediss://, {', '.join(_TLS_FILES)}"
+        raise Error(f"the shared cache's URL has an unknown option: it takes {allowed}")
     given = {"db": database, "username": unquote(parts.username or ""), "password": unquote(parts.password or "")}
     options.update({name: value for name, value in given.items() if value})
     return Address(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", options, timeout, ttl)
@@ -102,7 +102,7 @@ class Valkey:
             replies = self._threads.submit(self._send, commands)
             result = replies.result(2 * self._address.timeout + size / _SLOWEST_RATE)
         except Exception as error:  # The client's failures have no common base, and none of them may fail a read.
-            self._give_up(error)
+            self._mark_down(error)
             return None
         for reply in result or ():
             if isinstance(reply, Exception) and type(reply) not in self._refusals:
@@ -148,7 +148,7 @@ class Valkey:
             with contextlib.suppress(Exception):
                 client.close()
 
-    def _give_up(self, error: Exception) -> None:
+    def _mark_down(self, error: Exception) -> None:
         with self._switching:
             if not self.available:
                 return

@@ -17,7 +17,7 @@ STAGING = "tmp"
 """Holds objects while they are written. It is listed only when asked for by name, as gc does."""
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
-_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOTCONN}
+_TRANSIENT = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOTCONN}
 
 
 class DirectoryStore(Store):
@@ -134,7 +134,7 @@ class DirectoryStore(Store):
         message = f"cannot {verb} {key} in the store {self.url}: {error.strerror}"
         if isinstance(error, PermissionError):
             return Denied(f"{message}; check the directory's owner and mode")
-        if error.errno in _PASSING:
+        if error.errno in _TRANSIENT:
             return Unavailable(message)
         if os.path.exists(self.url) and not os.path.isdir(self.url):
             return Error(f"the store {self.url} is not a directory: check --store")

@@ -19,7 +19,7 @@ from cache_tiers.stores.s3_client import BucketClient
 
 # The answer to a HEAD has no body, so there an expired token is a bare 400.
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId", "InvalidAccessKeyId", "400"}
-_PASSING = {"RequestTimeout", "SlowDown", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
+_TRANSIENT = {"RequestTimeout", "SlowDown", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
 # The names of S3 Express's directory buckets, and of their access points, end so.
 _EXPRESS = ("--x-s3", "--xa-s3")
 
@@ -125,6 +125,6 @@ class S3Store(Store):
                 return Unavailable(f"the credentials for the store {self.url} had expired ({code})")
             if code != "400":
                 return Denied(f"the credentials for the store {self.url} are unknown or expired ({code}): renew them")
-        if code in _PASSING:
+        if code in _TRANSIENT:
             return Unavailable(f"cannot {action} {self.describe(key)}: the server answered {status} {code}")
         return ranges.status_failure(status, "" if code == str(status) else code, action, self.describe(key))

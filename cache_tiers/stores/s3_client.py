@@ -25,7 +25,7 @@ from cache_tiers.stores.proxies import Proxies
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-# A directory bucket's requests are signed for `s3express`, with a session's keys, so they all take the long way.
+# A directory bucket's requests are signed for `s3express`, with a session's keys, so they all go through the client.
 _SCOPE = re.compile(rb"AWS4-HMAC-SHA256 Credential=[^ ]+/([^/ ]+)/s3/aws4_request")
 
 _preloaded: list[botocore.session.Session] = []
@@ -56,7 +56,7 @@ def preload() -> None:
 
 
 def _send_small_body_at_once(request: AWSPreparedRequest, **_: object) -> None:
-    """boto3 asks leave to send every body. That round trip is worth it only for a large one."""
+    """boto3 sends `Expect: 100-continue` before every body. That round trip is worth it only for a large one."""
     if int(request.headers.get("Content-Length", 0)) < 1 << 20:
         request.headers.pop("Expect", None)  # type: ignore[attr-defined]  # The stubs name another class.
 
@@ -91,7 +91,7 @@ class BucketClient:
         self.server = f"{endpoint.scheme}://{endpoint.netloc.rpartition('@')[2]}"
         self.credentials = session.get_credentials()
         self._bucket = bucket
-        # Not a public attribute. Without it, every GET takes the long way, and boto3 chooses the proxy.
+        # Not a public attribute. Without it, every GET goes through the client, and boto3 chooses the proxy.
         self._pool = getattr(getattr(self.api, "_endpoint", None), "http_session", None)
         if self._pool:
             self._pool._proxy_config = _Proxies()

@@ -1,6 +1,6 @@
-"""Makes a checkpoint: save, store, restore once as a rehearsal, and only then publish.
+"""Makes a checkpoint: save, store, restore once as a trial, and only then publish.
 
-The rehearsal proves that the checkpoint restores, and shows what a restore and the first work after it read.
+The trial proves that the checkpoint restores, and shows what a restore and the first work after it read.
 """
 
 import os
@@ -50,12 +50,7 @@ _UNPROMPTED_SECONDS = 20.0
 _LIBRARY = re.compile(rb"\.so(\.[\d.]+)?$")
 
 
-class Created(NamedTuple):
-    checkpoint: Checkpoint
-    bytes_added: int
-
-
-class _Rehearsal(NamedTuple):
+class _Trial(NamedTuple):
     file_reads: list[Read]
     image_reads: dict[Digest, list[Read]]
     """From the root's image, and from those of the volumes."""
@@ -63,7 +58,7 @@ class _Rehearsal(NamedTuple):
     worked: bool
 
 
-class Maker:
+class CheckpointCreator:
     def __init__(
         self, client: Client, store_url: str, request: Request, recipe: Recipe, warn: Callable[[str], None]
     ) -> None:
@@ -74,14 +69,15 @@ class Maker:
         self._warn = warn
         self._runtime: Runtime = find_runtime(request.runtime)
 
-    def create(self, image: str) -> Created:
+    def create(self, image: str) -> tuple[Checkpoint, int]:
+        """Return the checkpoint, and the bytes that it added to the store."""
         machine = describe_machine(self._runtime, with_gpus=bool(self._request.gpus))
         if self._request.gpus:
             if self._runtime.sandboxed:
                 raise Unsupported("the driver cannot reach a process inside runsc to save its GPU: use --runtime runc")
             load_driver()
         store = open_store(self._url)
-        # The boot's reads stand in for work that the rehearsal does not see, and --first-work is always seen.
+        # Without --first-work the trial may do no work to record, so the boot's reads are recorded as a fallback.
         record = not self._recipe.first_work
         with (
             mounted_images(
@@ -99,18 +95,18 @@ class Maker:
             launch = describe_launch(self._runtime.name, container.process, self._request, images)
             size = stored.index.tables.size
             checkpoint = Checkpoint(digest, image, launch, machine, stored.digest, size, time.time(), *saved)
-            rehearsal = self._rehearse(checkpoint, images.pinned)
-            reads = rehearsal.image_reads
-            if not rehearsal.worked:
+            trial = self._trial_restore(checkpoint, images.pinned)
+            reads = trial.image_reads
+            if not trial.worked:
                 # Pages of mapped files, such as libraries and weights, are not in a checkpoint.
-                # Unseen work most likely needs those that the boot did.
+                # The trial did not show which of them the first work needs, so take those that the boot read.
                 reads[digest] += [read for read in self._recorded(root) if _LIBRARY.search(read.path)]
                 for mount in images.volumes.values():
                     reads[bytes.fromhex(mount.digest)] += self._recorded(mount)
-            checkpoint = msgspec.structs.replace(checkpoint, ports=rehearsal.ports)
-            _publish_file_profile(store, stored, rehearsal.file_reads)
+            checkpoint = msgspec.structs.replace(checkpoint, ports=trial.ports)
+            _publish_file_profile(store, stored, trial.file_reads)
             _publish(store, writer, checkpoint, reads)
-        return Created(checkpoint, stored.summary.bytes_added)
+        return checkpoint, stored.summary.bytes_added
 
     def _store_files(self, store: Store, writer: marks.Writer, image: bytes, folder: Path) -> Stored:
         try:
@@ -121,7 +117,7 @@ class Maker:
         (source,) = folder_source(folder, self._warn).images
         return store_image(store, source, warn=self._warn, similar=[*earlier, image], writer=writer)
 
-    def _rehearse(self, checkpoint: Checkpoint, volumes: list[ImageVolume]) -> _Rehearsal:
+    def _trial_restore(self, checkpoint: Checkpoint, volumes: list[ImageVolume]) -> _Trial:
         image = checkpoint.image_by_digest
         with (
             mounted_images(self._client, self._url, image, volumes, self._warn, prefetch=False, record=True) as images,
@@ -134,10 +130,10 @@ class Maker:
                 raise Error(f"no checkpoint was made, as the saved container does not restore: {error}") from error
             streams.connect(stdin=None, stdout=2, stderr=2)
             worked = self._first_work(container, ports)
-            return _Rehearsal(self._recorded(files), self._recorded_by_image(images), ports.addresses, worked)
+            return _Trial(self._recorded(files), self._recorded_by_image(images), ports.addresses, worked)
 
     def _first_work(self, container: Container, ports: Ports) -> bool:
-        """Return whether the restored container was seen to do any."""
+        """Let the restored container do its first work, and return whether it did any."""
         command = self._recipe.first_work
         deadline = time.monotonic() + (self._recipe.timeout if command else _UNPROMPTED_SECONDS)
         worked = False
@@ -161,7 +157,7 @@ class Maker:
             why = late if status is None else f"before it exited with status {status}"
             raise Error(f"no checkpoint was made, as --first-work did not succeed on the restored container {why}")
         if status:
-            self._warn(f"the container exited with status {status} when it was restored as a rehearsal")
+            self._warn(f"the container exited with status {status} when it was restored as a trial")
         return worked or status == 0
 
     def _wait_for_quiet(self, container: Container, deadline: float) -> None:

@@ -9,13 +9,14 @@ from pathlib import Path
 from cache_tiers.errors import NotFound, Unsupported
 from casfs.containers.runtimes import Runtime
 from indexer.format.checkpoints import Machine
+from indexer.format.platforms import cpu_flags
 
 _NVIDIA = Path("/proc/driver/nvidia")
 
 
 def describe_machine(runtime: Runtime, with_gpus: bool) -> Machine:
     models, driver = describe_gpus(_NVIDIA) if with_gpus else ([], "")
-    return Machine(_versions(runtime), os.uname().machine, _cpu_features(), models, driver)
+    return Machine(_versions(runtime), os.uname().machine, sorted(cpu_flags()), models, driver)
 
 
 def describe_gpus(driver_files: Path) -> tuple[list[str], str]:
@@ -39,10 +40,3 @@ def _versions(runtime: Runtime) -> str:
     }
     answers = {name: process.communicate()[0].partition("\n")[0] for name, process in asked.items()}
     return ", ".join(f"{name} {answer.rpartition(' ')[2]}" for name, answer in answers.items())
-
-
-def _cpu_features() -> list[str]:
-    with open("/proc/cpuinfo") as lines:
-        return next(
-            (sorted(line.split(":")[1].split()) for line in lines if line.startswith(("flags", "Features"))), []
-        )

@@ -1,13 +1,31 @@
 """Whether a checkpoint can stand in for a boot. The image is already the same: checkpoints are found by its digest."""
 
 from cache_tiers.digest import Digest, format_digest, parse_digest
+from cache_tiers.errors import NotFound
+from casfs.checkpoints.machine import describe_machine
 from casfs.containers.images import Images
 from casfs.containers.process import Process
 from casfs.containers.request import Request
-from indexer.format.checkpoints import Launch, Machine
+from casfs.containers.runtimes import Runtime
+from indexer.format.checkpoints import Checkpoint, Launch, Machine
 
 _IMAGE = "image@"
 """Begins the source of a volume that is an image. No path of a host does, so a node without --mount matches none."""
+
+
+def choose_checkpoint(catalog: list[Checkpoint], launch: Launch, runtime: Runtime) -> Checkpoint:
+    """Return the newest that matches. Otherwise the error describes the one that comes closest."""
+    if not catalog:
+        raise NotFound("the image has no checkpoint")
+    compared = [(checkpoint, launch_differences(checkpoint.launch, launch)) for checkpoint in catalog]
+    # Asking the runtime for its version takes time, so only a checkpoint that could match is worth it.
+    if alike := [checkpoint for checkpoint, differences in compared if not differences]:
+        machine = describe_machine(runtime, with_gpus=bool(launch.gpus))
+        compared = [(checkpoint, machine_differences(checkpoint.machine, machine)) for checkpoint in alike]
+    closest, differences = min(compared, key=lambda pair: len(pair[1]))
+    if differences:
+        raise NotFound(f"checkpoint {closest.id} {' and '.join(differences)}")
+    return closest
 
 
 def describe_launch(runtime: str, process: Process, request: Request, images: Images) -> Launch:

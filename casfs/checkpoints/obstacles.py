@@ -27,7 +27,7 @@ _KNOWN_FAILURES = {
 
 
 def find_obstacle(container: Container, volumes: Sequence[Volume]) -> str | None:
-    """A sandbox has no connection to the outside, and opens its volumes' files afresh by name."""
+    """A sandbox has none: it has no connection to the outside, and reopens its volumes' files by name."""
     return None if container.runtime.sandboxed else next(_obstacles(container, volumes), None)
 
 

@@ -65,7 +65,7 @@ class Ports:
         for listener in self._listeners.values():
             listener.shutdown(socket.SHUT_RDWR)
             listener.close()
-        # A container may answer and exit at once; its last words are still on their way.
+        # A container may answer and exit at once; its answer may still be on its way.
         deadline = time.monotonic() + 1
         for connection in self._connections:
             connection.join(max(0, deadline - time.monotonic()))
@@ -108,7 +108,7 @@ class Ports:
 
 
 def _relay(client: socket.socket, inward: socket.socket, outward: socket.socket) -> None:
-    """A connector may take the end of input for the end of both directions, so that waits for an answer."""
+    """A connector may close both directions when its input ends, so that end is held back while an answer is owed."""
     owed = False
 
     def upstream() -> None:

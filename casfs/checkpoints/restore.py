@@ -1,8 +1,7 @@
-"""Brings a checkpoint back to life. The runtime reads it from a mount, so its memory streams in."""
+"""Restores a checkpoint. The runtime reads it from a mount, so its memory streams in."""
 
 import contextlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 from cache_tiers.errors import Error
@@ -18,18 +17,16 @@ MEMORY = "memory"
 LAYER = "layer"
 
 
-@contextlib.contextmanager
 def mounted_files(
     client: Client, store: str, checkpoint: Checkpoint, *, prefetch: bool = True, record: bool = False
-) -> Iterator[ContainerRoot]:
+) -> contextlib.AbstractContextManager[ContainerRoot]:
     image = f"checkpoint/{checkpoint.id}@{checkpoint.files.hex()}"
     label = f"checkpoint {checkpoint.id} of {checkpoint.name}"
-    with client.container_root(store, image, prefetch=prefetch, record=record, writable=False, label=label) as files:
-        yield files
+    return client.container_root(store, image, prefetch=prefetch, record=record, writable=False, label=label)
 
 
 def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[Streams, Ports]:
-    """Return once the container runs, with its streams yet to be connected. After a failure the root is spoilt."""
+    """Return once the container runs, with its streams yet to be connected. After a failure, discard its root."""
     try:
         apply_layer(files / LAYER, container.root.path)
     except OSError as error:

@@ -5,8 +5,7 @@ import threading
 from collections.abc import Callable
 
 from cache_tiers.errors import Error
-from casfs.checkpoints.choice import choose
-from casfs.checkpoints.matching import describe_launch
+from casfs.checkpoints.matching import choose_checkpoint, describe_launch
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.sockets import spell
 from casfs.containers.container import Container
@@ -25,7 +24,8 @@ class RestoreFailed(Error):
 def find_checkpoint(images: Images, request: Request, runtime: Runtime) -> Checkpoint:
     root = images.root
     catalog = decode_catalog(root.checkpoints, bytes.fromhex(root.digest)) if root.checkpoints else []
-    return choose(catalog, describe_launch(runtime.name, plan_process(root.config, request), request, images), runtime)
+    launch = describe_launch(runtime.name, plan_process(root.config, request), request, images)
+    return choose_checkpoint(catalog, launch, runtime)
 
 
 def run_restored(
@@ -40,7 +40,7 @@ def run_restored(
     with contextlib.ExitStack() as mounts:
         try:
             files = mounts.enter_context(mounted_files(client, store, checkpoint, prefetch=prefetch))
-            # Only now, to queue behind the memory: nothing runs without that, and a model's weights may be far larger.
+            # Prefetch the images after the memory: nothing runs without that, and a model's weights may be far larger.
             images = [checkpoint.image_by_digest, *(volume.image for volume in container.images.pinned)]
             for image in images if prefetch else []:
                 threading.Thread(target=_prefetch, args=(client, store, image, checkpoint), daemon=True).start()

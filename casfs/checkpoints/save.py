@@ -28,12 +28,8 @@ class Recipe(NamedTuple):
     ports: Sequence[Address]
 
 
-class Saved(NamedTuple):
-    ports: list[Address]
-    gpu_processes: list[int]
-
-
-def save(container: Container, request: Request, recipe: Recipe, folder: Path) -> Saved:
+def save(container: Container, request: Request, recipe: Recipe, folder: Path) -> tuple[list[Address], list[int]]:
+    """Return the addresses that the container listens on, and its processes that have GPU state."""
     deadline = time.monotonic() + recipe.timeout
     ports = Ports(container)
     container.exits.callback(ports.close)
@@ -63,7 +59,7 @@ def save(container: Container, request: Request, recipe: Recipe, folder: Path) -
     _dump(container, folder / MEMORY)
     container.destroy()
     save_layer(container.root.upper, folder / LAYER)
-    return Saved(ports.addresses, gpu_processes)
+    return ports.addresses, gpu_processes
 
 
 def _why_not_ready(container: Container, recipe: Recipe) -> str:

@@ -73,7 +73,7 @@ def create(
     The container is then restored once, as a rehearsal, and runs on for a moment. A checkpoint holds every secret and
     all the random state that its processes had. GPU checkpoints are experimental, and have not yet been run on a GPU.
     """
-    from casfs.checkpoints.create import Maker
+    from casfs.checkpoints.create import CheckpointCreator
 
     if bool(ready_file) == bool(ready_cmd):
         raise click.UsageError("give one of --ready-file and --ready-cmd, so that casfs knows when to save")
@@ -82,7 +82,7 @@ def create(
     ):
         raise Error(f"casfs cannot see {ready_file} from outside the container: choose a path such as /tmp/ready")
     recipe = Recipe(ready_file, ready_cmd, first_work, timeout, [_parse_port(text) for text in ports])
-    made, added = Maker(Client(cache_dir), store, request, recipe, warn).create(image)
+    made, added = CheckpointCreator(Client(cache_dir), store, request, recipe, warn).create(image)
     if as_json:
         print_json(_report(made) | {"bytes_added": added})
     else:

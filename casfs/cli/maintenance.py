@@ -19,7 +19,7 @@ from casfs.cli.options import Duration, json_option, store_option
 from casfs.cli.output import complain, print_json, printable, size
 from indexer.format import names
 from indexer.gc.collect import Tally, collect
-from indexer.repair.verify import Harm, Problem, Verifier
+from indexer.repair.verify import Impact, Problem, Verifier
 
 _PATHS_SHOWN = 20
 _PARTS = {"layer": " (in a layer, for images that share it)", "profile": " (its profile)"}
@@ -129,18 +129,18 @@ def _chosen(store: Store, images: tuple[str, ...]) -> dict[Digest, list[str]]:
 
 
 def _as_json(problem: Problem) -> dict[str, Any]:
-    def harm(each: Harm) -> dict[str, Any]:
+    def impact(each: Impact) -> dict[str, Any]:
         digest = each.digest and format_digest(each.digest)
         return {"image": each.image, "digest": digest, "part": each.part, "paths": list(map(json_text, each.paths))}
 
-    return {"key": problem.key, "message": problem.message, "affects": list(map(harm, problem.affects))}
+    return {"key": problem.key, "message": problem.message, "affects": list(map(impact, problem.affects))}
 
 
 def _print_problem(problem: Problem) -> None:
     click.echo(printable(f"{problem.key}: {problem.message}"))
-    for harm in problem.affects:
-        click.echo(printable(f"  affects {harm.image}{_PARTS.get(harm.part, '')}"))
-        for path in harm.paths[:_PATHS_SHOWN]:
+    for impact in problem.affects:
+        click.echo(printable(f"  affects {impact.image}{_PARTS.get(impact.part, '')}"))
+        for path in impact.paths[:_PATHS_SHOWN]:
             click.echo(f"    {printable(path)}")
-        if len(harm.paths) > _PATHS_SHOWN:
-            click.echo(f"    and {len(harm.paths) - _PATHS_SHOWN:,} more, which --json lists")
+        if len(impact.paths) > _PATHS_SHOWN:
+            click.echo(f"    and {len(impact.paths) - _PATHS_SHOWN:,} more, which --json lists")

@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from cache_tiers.errors import Error
@@ -48,6 +48,7 @@ class Container:
         self._pid_file = self.bundle / "pid"
         self._child: subprocess.Popen[bytes] | None = None
         self._status: int | None = None
+        self._resize: Callable[[], None] = lambda: None
         self._prefix = [runtime.path, f"--root={self._state}", *runtime.flags(checkpointed=notice is not None)]
         if request.gpus and runtime.sandboxed:
             self._prefix.append("--nvproxy")
@@ -77,8 +78,10 @@ class Container:
         if terminal and self.runtime.sandboxed:
             from casfs.containers.terminal import Console
 
-            console = self.exits.enter_context(Console(self.bundle))
-            self._launch(["run", f"--console-socket={console.address}"], terminal, (0, 1, 2))
+            console = Console()
+            self._resize = console.resize
+            address = self.exits.enter_context(console.listening_in(self.bundle))
+            self._launch(["run", f"--console-socket={address}"], terminal, (0, 1, 2))
         # gVisor reads and writes a plain file from its start, over whatever is already in a log.
         elif stdin is None or (self.runtime.sandboxed and any(map(os.path.isfile, (stdin, stdout, 2)))):
             self.launch_piped(["run"]).connect(stdin, stdout, 2)
@@ -182,9 +185,7 @@ class Container:
                 raise SystemExit(128 + number)
         elif number == signal.SIGWINCH:
             if self.runtime.sandboxed:
-                from casfs.containers.terminal import Console
-
-                Console.resize_all()
+                self._resize()
             else:
                 self._child.send_signal(number)
         elif self._child.returncode is None:

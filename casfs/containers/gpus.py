@@ -64,7 +64,7 @@ def add_gpus(spec: Spec, wanted: str) -> None:
     """`wanted` is `all`, or names with commas between: `0`, a UUID, or in full `vendor.com/gpu=0`."""
     directories = os.environ.get("CASFS_CDI_DIRS") or DIRECTORIES
     # A later directory overrides an earlier one.
-    known = {
+    devices = {
         f"{specification.kind}={device.name}": (specification, device)
         for directory in directories.split(":")
         for path in sorted(Path(directory).glob("*"))
@@ -72,11 +72,13 @@ def add_gpus(spec: Spec, wanted: str) -> None:
         for specification in [_load(path)]
         for device in specification.devices
     }
-    if not known:
+    if not devices:
         raise NotFound(f"--gpus needs a CDI specification in {directories}: make one with {_GENERATE}")
-    names = [full for name in wanted.removeprefix("device=").split(",") for full in _select(name.strip(), list(known))]
+    names = [
+        full for name in wanted.removeprefix("device=").split(",") for full in _select(name.strip(), list(devices))
+    ]
     applied: list[_Edits] = []
-    for specification, device in (known[name] for name in names):
+    for specification, device in (devices[name] for name in names):
         for edits in (specification.container_edits, device.container_edits):
             if edits not in applied:
                 applied.append(edits)
@@ -84,12 +86,12 @@ def add_gpus(spec: Spec, wanted: str) -> None:
     spec["mounts"].sort(key=lambda mount: mount["destination"].count("/"))
 
 
-def _select(name: str, known: list[str]) -> list[str]:
-    gpus = [full for full in known if "/gpu=" in full]
-    found = [full for full in known if full == name] or [full for full in gpus if full.endswith(f"={name}")]
+def _select(name: str, devices: list[str]) -> list[str]:
+    gpus = [full for full in devices if "/gpu=" in full]
+    found = [full for full in devices if full == name] or [full for full in gpus if full.endswith(f"={name}")]
     if found := found or (gpus if name == "all" else []):
         return found
-    raise NotFound(f"--gpus: this node has no device {name!r}: choose from {', '.join(known)}")
+    raise NotFound(f"--gpus: this node has no device {name!r}: choose from {', '.join(devices)}")
 
 
 def _load(path: Path) -> _Specification:

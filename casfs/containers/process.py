@@ -104,7 +104,8 @@ def find_identity(user: str, tree: Tree) -> Identity:
         uid, gid, groups = 0, 0, []  # Root needs neither file.
     finally:
         ahead.join()  # An open file would keep the root busy.
-    # As in Docker and containerd. Otherwise a setgid program could shed the group, and a denial that is aimed at it.
+    # The primary group is also a supplementary one, as in Docker and containerd. Otherwise a setgid program could
+    # drop it, and so read files that are closed to that group.
     return Identity(uid, gid, list(dict.fromkeys([gid, *groups])))
 
 

@@ -7,48 +7,49 @@ import socket
 import termios
 import threading
 import tty
+from collections.abc import Iterator
 from pathlib import Path
-from typing import ClassVar
-
-from casfs.containers.rendezvous import listening_in
 
 
 class Console:
-    _masters: ClassVar[set[int]] = set()
+    def __init__(self) -> None:
+        self._master: int | None = None
 
-    def __init__(self, bundle: Path) -> None:
-        self._exits = contextlib.ExitStack()
-        self.address, self._listener = self._exits.enter_context(listening_in(bundle))
-        self._modes = termios.tcgetattr(0)
-        self._thread = threading.Thread(target=self._serve, daemon=True)
+    @contextlib.contextmanager
+    def listening_in(self, bundle: Path) -> Iterator[str]:
+        """Yield the address of a socket for runsc to send the terminal to. Our terminal's modes are put back after."""
+        with contextlib.ExitStack() as stack:
+            # The address goes through a descriptor, since a socket's path may be only 107 bytes long.
+            stack.callback(os.close, folder := os.open(bundle, os.O_PATH))
+            address = f"/proc/{os.getpid()}/fd/{folder}/{os.urandom(6).hex()}.sock"
+            listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+            stack.callback(os.unlink, address)
+            modes = termios.tcgetattr(0)
+            thread = threading.Thread(target=self._serve, args=[listener], daemon=True)
+            thread.start()
+            try:
+                yield address
+            finally:
+                listener.shutdown(socket.SHUT_RDWR)
+                thread.join(2)
+                with contextlib.suppress(termios.error):
+                    termios.tcsetattr(0, termios.TCSADRAIN, modes)
 
-    def __enter__(self) -> "Console":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._thread.join(2)
-        self._exits.close()
-        with contextlib.suppress(termios.error):
-            termios.tcsetattr(0, termios.TCSADRAIN, self._modes)
-
-    @classmethod
-    def resize_all(cls) -> None:
-        for master in list(cls._masters):
+    def resize(self) -> None:
+        if (master := self._master) is not None:
             termios.tcsetwinsize(master, termios.tcgetwinsize(0))
 
-    def _serve(self) -> None:
+    def _serve(self, listener: socket.socket) -> None:
         # Reading the master fails with EIO once the container has gone.
-        with contextlib.suppress(OSError, termios.error), self._listener.accept()[0] as connection:
+        with contextlib.suppress(OSError, termios.error), listener.accept()[0] as connection:
             for master in socket.recv_fds(connection, 4096, 1)[1]:
-                self._masters.add(master)
+                self._master = master
                 try:
-                    self.resize_all()
+                    self.resize()
                     tty.setraw(0, termios.TCSANOW)
                     _relay(master)
                 finally:
-                    self._masters.discard(master)
+                    self._master = None
                     os.close(master)
 
 

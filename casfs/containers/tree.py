@@ -44,7 +44,7 @@ class Tree:
         status = os.lstat(found)
         # Opening a device or a FIFO that an image put here would act on the host, or never return.
         if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_TEXT:
-            raise Error(f"the container's {path} is not a plain file of at most {MAX_TEXT >> 20} MiB: mend the image")
+            raise Error(f"the container's {path} is not a plain file of at most {MAX_TEXT >> 20} MiB: fix the image")
         with open(found, encoding="utf-8-sig", errors="replace") as file:
             return file.read().splitlines()
 

@@ -23,8 +23,8 @@ def _expiry(_name: str, outcome: Outcome, now: float) -> float:
 
 
 class Pulls:
-    """Once a layer is refused, containerd downloads all above it. So the refusal passes up the pull, and the store is
-    asked no more: a store that is down costs one wait, however many layers there are."""
+    """Once a layer is not lazy, containerd downloads all above it. So those get the same outcome without asking
+    the store: a store that is down costs one wait, however many layers there are."""
 
     def __init__(self, node: LazyImages, lazy: bool, clock: Callable[[], float] = time.monotonic) -> None:
         self._node = node

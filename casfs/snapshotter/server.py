@@ -4,18 +4,17 @@ import contextlib
 import fcntl
 import os
 import re
+import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from socket import AF_UNIX
-from socket import socket as Socket
 
 import grpc
 import structlog
-import tenacity
 
 from cache_tiers.errors import Error
+from cache_tiers.retry import Patience
 from casfs.snapshotter.node import LazyImages
 from casfs.snapshotter.service import handlers
 from casfs.snapshotter.snapshots import Snapshots
@@ -39,30 +38,26 @@ def _claim_root(root: Path, stack: contextlib.ExitStack) -> None:
     if (root / "metadata.db").exists():
         raise Error(f"{root} belongs to containerd's own snapshotter: choose another --snapshotter-root")
     lock = stack.enter_context((root / "lock").open("ab"))
-    patiently = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(BlockingIOError),
-        stop=tenacity.stop_after_delay(HANDOVER_SECONDS),
-        wait=tenacity.wait_fixed(0.02),
-    )
+    patience = Patience(HANDOVER_SECONDS, first_wait=0.02, longest_wait=0.02, retry_on=BlockingIOError)
     try:
-        patiently(fcntl.flock, lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except tenacity.RetryError as error:
+        patience.retrying()(fcntl.flock, lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
         raise Error(f"another casfs daemon serves {root}: stop it, or choose another --snapshotter-root") from error
 
 
-def _listen(server: grpc.Server, socket: Path) -> None:
-    if len(os.fsencode(socket)) > _MAX_SOCKET_PATH:
-        raise Error(f"the socket path {socket} is over {_MAX_SOCKET_PATH} bytes: give --snapshotter a shorter one")
-    socket.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+def _listen(server: grpc.Server, path: Path) -> None:
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        raise Error(f"the socket path {path} is over {_MAX_SOCKET_PATH} bytes: give --snapshotter a shorter one")
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # gRPC replaces whatever socket it finds, and containerd's own is an easy one to give by mistake.
-    with Socket(AF_UNIX) as probe:
-        if socket.exists() and (not socket.is_socket() or probe.connect_ex(str(socket)) == 0):
-            raise Error(f"{socket} is in use: give --snapshotter a path of its own")
+    with socket.socket(socket.AF_UNIX) as probe:
+        if path.exists() and (not path.is_socket() or probe.connect_ex(str(path)) == 0):
+            raise Error(f"{path} is in use: give --snapshotter a path of its own")
     try:
-        server.add_insecure_port(f"unix:{socket}")
+        server.add_insecure_port(f"unix:{path}")
     except RuntimeError as error:
-        raise Error(f"cannot listen on {socket}: give --snapshotter a path that this user can write") from error
-    socket.chmod(0o600)
+        raise Error(f"cannot listen on {path}: give --snapshotter a path that this user can write") from error
+    path.chmod(0o600)
 
 
 def _unlock_when_idle(threads: ThreadPoolExecutor, claim: contextlib.ExitStack) -> None:
@@ -71,23 +66,23 @@ def _unlock_when_idle(threads: ThreadPoolExecutor, claim: contextlib.ExitStack) 
 
 
 @contextlib.contextmanager
-def serve(socket: Path, root: Path, node: LazyImages, lazy: bool = True) -> Iterator[None]:
+def serve(path: Path, root: Path, node: LazyImages, lazy: bool = True) -> Iterator[None]:
     """Answer containerd while in the context. Without `lazy`, every new layer is pulled the ordinary way."""
-    socket, root = socket.absolute(), root.resolve()
+    path, root = path.absolute(), root.resolve()
     with contextlib.ExitStack() as stack:
         threads = ThreadPoolExecutor(_THREADS, "snapshotter")
         try:
             _claim_root(root, stack)
             snapshots = Snapshots(root, node, lazy)
             server = grpc.server(threads, [handlers(snapshots)])
-            _listen(server, socket)
+            _listen(server, path)
         except OSError as error:
             raise Error(f"cannot start the snapshotter: {error}; check --snapshotter and --snapshotter-root") from error
         # From here on, the lock goes only after the last request has ended, or with this process.
         claim = stack.pop_all()
     server.start()
     threads.submit(snapshots.cleanup)
-    log.info("snapshotter listening", socket=str(socket), root=str(root), lazy=lazy)
+    log.info("snapshotter listening", socket=str(path), root=str(root), lazy=lazy)
     try:
         yield
     finally:

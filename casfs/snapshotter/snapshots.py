@@ -40,7 +40,7 @@ class Snapshots:
         # Never held across a call to the node or a walk of a tree: one slow pull must not stall other containers.
         self._lock = threading.Lock()
         self._keeping = threading.Lock()
-        self._sweeping = threading.Lock()
+        self._cleaning = threading.Lock()
         self._committed_usage: dict[int, tuple[int, int]] = {}
         # Before any ID is handed out: after a kill, a tree may be left under the ID that comes next.
         self._release_orphans()
@@ -141,7 +141,7 @@ class Snapshots:
 
     def cleanup(self) -> None:
         """Free what removed snapshots, and requests that were cut short, have left behind."""
-        with self._sweeping:
+        with self._cleaning:
             self._release_orphans()
             with self._lock:
                 garbage = self._records.garbage()

@@ -203,8 +203,8 @@ class _Layer:
 
     def _directory(self, path: bytes) -> Directory | None:
         """Return this layer's directory at a path, making those that it does not list; None if a file is there."""
-        if known := self._folders.get(path):
-            return known
+        if cached := self._folders.get(path):
+            return cached
         names = _resolve(self._root, path)
         if names is None:
             raise self._refusal(f"lies behind a loop of symlinks, or more than {MAX_SYMLINKS} of them")

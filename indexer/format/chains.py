@@ -49,7 +49,7 @@ def lookup(store: Store, chain_id: str) -> Chain | None:
 
 
 def publish_chain(store: Store, chain: Chain) -> int:
-    """Write the chain unless the store already says as much, and return the bytes written.
+    """Write the chain unless the store has it already, and return the bytes written.
 
     Two writers can race so that `image` is lost. Nodes then build the same tree from the layer records.
     """

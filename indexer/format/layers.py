@@ -46,7 +46,7 @@ class LayerRecord(msgspec.Struct, frozen=True):
 
 
 class Witness(msgspec.Struct, frozen=True):
-    """Its key says it all: a blob with this digest was read whole, and held a tar with this diff ID."""
+    """Empty. Its key records that a blob with that digest was read whole, and held a tar with that diff ID."""
 
 
 LAYER = Format("layer", 1, LayerRecord)

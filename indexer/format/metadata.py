@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 from cache_tiers.digest import Digest, digest_of, format_digest
 from cache_tiers.errors import Damaged
 from cache_tiers.formats import Format
-from cache_tiers.locations import LOCATIONS, Locations
+from cache_tiers.locations import LOCATIONS, ChunkTable, Locations
+from cache_tiers.packs import Location, decode_chunk, pack_key
 from cache_tiers.stores.base import Store
 from indexer.format.index import Index
 
@@ -50,3 +51,13 @@ def load_index(store: Store, digest: Digest) -> Index:
 
 def load_locations(store: Store, index: Index) -> Locations:
     return decode_locations(store.get(image_key(index.digest, "locations")), index)
+
+
+def load_chunks(store: Store, chunks: ChunkTable, places: dict[int, Location]) -> dict[int, bytes]:
+    """Read these rows of one pack in one request. Return them as they are stored, each checked against its digest."""
+    first, last = min(places.values()), max(places.values())
+    data = store.get(pack_key(first.pack), first.offset, last.offset + last.length - first.offset)
+    found = {row: data[(start := at.offset - first.offset) : start + at.length] for row, at in places.items()}
+    for row, stored in found.items():
+        decode_chunk(stored, chunks.digest(row), chunks.sizes[row])
+    return found

@@ -111,7 +111,7 @@ def _level(platform: str) -> _Level:
 
 
 def _processor(platform: str) -> _Level:
-    flags, level = _flags(), _level(platform)
+    flags, level = set(cpu_flags()), _level(platform)
     for variant, added in _ADDED_FLAGS.get(platform, {}).items():
         if not flags.issuperset(added.split()):
             break
@@ -121,10 +121,10 @@ def _processor(platform: str) -> _Level:
     return level
 
 
-def _flags() -> set[str]:
+def cpu_flags() -> list[str]:
     try:
         with open(_CPU_INFO, errors="replace") as lines:
             line = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     except OSError:
-        return set()
-    return set(line.partition(":")[2].split())
+        return []
+    return line.partition(":")[2].split()

@@ -1,6 +1,6 @@
 """One pass of gc: delete what an earlier pass marked and nothing reaches, and mark what has become unreachable.
 
-The order of the steps is what makes it safe beside writers: see `indexer.marks`.
+The order of the steps is what makes it safe beside writers: see `indexer.gc.marks`.
 """
 
 import collections
@@ -16,7 +16,7 @@ from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
 from cache_tiers.stores.base import ObjectInfo, Store
 from indexer.gc import marks
 from indexer.gc.leases import EXPIRY, Lease, in_force
-from indexer.gc.reachability import Reach, image_of_key, named_images, read_history
+from indexer.gc.reachability import Reachable, image_of_key, named_images, read_history
 
 DAY = 24 * 3600
 GRACE = 30 * DAY
@@ -60,7 +60,7 @@ class Report(msgspec.Struct):
 
 
 def collect(store: Store, *, grace: float = GRACE, dry_run: bool = False) -> Report:
-    # Taking a lease would create a mistyped directory.
+    # Fail here if the store is missing: taking the lease would create a directory whose name was mistyped.
     list(store.list(marks.COLLECTORS))
     # The lease must outlast the pool: a pass that fails still has deletions under way, which writers must wait for.
     with contextlib.nullcontext() if dry_run else _only_collector(store) as lease, ThreadPoolExecutor(8) as pool:
@@ -95,20 +95,20 @@ class _Pass:
         store = self._store
         try:
             old = marks.load_marks(store)
-            # Writers come before names: one that has ended by now has published its name.
+            # Read writers before names: a writer that has ended by now has already published its name.
             writers = self._writers()
             named = named_images(store, self._pool)
-            recent, spent_events = read_history(store, self._pool, self._cutoff(self._grace))
+            recent, expired_events = read_history(store, self._pool, self._cutoff(self._grace))
             objects = {info.key: info for kind, shape in _KINDS.items() for info in self._list(kind, shape)}
             young = [key for key, info in objects.items() if info.modified >= self._cutoff(self._grace)]
-            reach = Reach(store, self._pool, objects)
-            reach.add([*named, *recent], [], named)
-            reach.add(
+            reachable = Reachable(store, self._pool, objects)
+            reachable.add([*named, *recent], [], named)
+            reachable.add(
                 [image_of_key(key) for key in young if key.startswith("images/")], _starting(young, "layers/"), named
             )
             for writer in writers:
-                reach.add(writer.images, writer.keys, named)
-            garbage = self._garbage(objects, reach)
+                reachable.add(writer.images, writer.keys, named)
+            garbage = self._garbage(objects, reachable)
         except Unsupported as error:
             raise Unsupported(f"gc deleted nothing: {error}") from error
         except Damaged as error:
@@ -118,7 +118,7 @@ class _Pass:
         due = {key: info for key, info in garbage.items() if old.keys.get(key, last_seen + 1) <= last_seen}
         waiting = {key: old.keys.get(key, old.passes + 1) for key in garbage.keys() - due.keys()}
         if self._lease:
-            self._sweep(due, spent_events)
+            self._sweep(due, expired_events)
             self._act(store.put, marks.MARKS_KEY, marks.MARKS.encode(marks.Marks(old.passes + 1, waiting)))
         return Report(
             dry_run=self._lease is None,
@@ -126,7 +126,7 @@ class _Pass:
             marked=Tally.of([garbage[key] for key in waiting]),
             deleted=Tally.of(list(due.values())),
             unnamed_images=len(
-                {image_of_key(key) for key in _starting(objects, "images/")} & reach.images - set(named)
+                {image_of_key(key) for key in _starting(objects, "images/")} & reachable.images - set(named)
             ),
             writers=len(writers),
         )
@@ -142,14 +142,14 @@ class _Pass:
                     found.append(marks.WRITER.decode(self._store.get(info.key), info.key))
         return found
 
-    def _garbage(self, objects: dict[str, ObjectInfo], reach: Reach) -> dict[str, ObjectInfo]:
+    def _garbage(self, objects: dict[str, ObjectInfo], reachable: Reachable) -> dict[str, ObjectInfo]:
         # A new pack is most likely a running writer's, and a mark would keep other writers from sharing it.
         cutoff = self._cutoff(min(self._grace, DAY))
         old = [info for key, info in objects.items() if info.modified < cutoff or not key.startswith("packs/")]
-        kept = self._pool.map(reach.keeps, [info.key for info in old])
+        kept = self._pool.map(reachable.keeps, [info.key for info in old])
         return {info.key: info for info, keep in zip(old, kept, strict=True) if not keep}
 
-    def _sweep(self, due: Iterable[str], spent_events: list[list[str]]) -> None:
+    def _sweep(self, due: Iterable[str], expired_events: list[list[str]]) -> None:
         def delete(keys: list[str]) -> None:
             for key in keys:
                 self._act(self._store.delete, key)
@@ -157,7 +157,7 @@ class _Pass:
         stages = collections.defaultdict(list)
         for key in due:
             stages[key.partition("/")[0]].append([key])
-        for runs in [spent_events, *(stages[kind] for kind in _KINDS), [self._leftovers()]]:
+        for runs in [expired_events, *(stages[kind] for kind in _KINDS), [self._leftovers()]]:
             list(self._pool.map(delete, runs))
 
     def _leftovers(self) -> list[str]:

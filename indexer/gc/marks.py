@@ -88,7 +88,7 @@ class Writer:
             self._claims.keys = sorted(keys.union(self._claims.keys))
             self._lease.write(WRITER.encode(self._claims))
         if not keys.isdisjoint(load_marks(self._store).keys):
-            self._outwait_collectors()
+            self._wait_for_collectors()
         with ThreadPoolExecutor(16) as pool:
             return [key for key, there in zip(needed, pool.map(self._store.exists, needed), strict=True) if not there]
 
@@ -99,7 +99,7 @@ class Writer:
                 f"lost touch with the store {self._store.url} for minutes, so gc may have acted: run this again"
             )
 
-    def _outwait_collectors(self) -> None:
+    def _wait_for_collectors(self) -> None:
         # One that starts from now on sees the claim.
         running = running_collectors(self._store, self._lease.store_time())
         if running:

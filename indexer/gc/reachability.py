@@ -41,26 +41,26 @@ def named_images(store: Store, pool: Executor) -> dict[Digest, list[str]]:
 
 
 def read_history(store: Store, pool: Executor, cutoff: float) -> tuple[set[Digest], list[list[str]]]:
-    """Return the images that names have had since `cutoff`, and for each name its spent events, oldest first."""
+    """Return the images that names have had since `cutoff`, and for each name its expired events, oldest first."""
     wanted: list[tuple[str, bool]] = []
-    spent = []
+    expired = []
     listing = sorted(store.list("history/"))
     for _, group in itertools.groupby(listing, lambda info: names.ref_of_key(info.key)):
         events = list(group)
         deciding = set(names.events_in_force(event.key for event in events).values())
         # Only the start of a history may go, or an older event could come back into force.
         old = {event.key for event in itertools.takewhile(lambda event: event.modified < cutoff, events)}
-        spent.append(sorted(old - deciding))
+        expired.append(sorted(old - deciding))
         wanted += [(key, key not in old) for key, _, _ in events if key in deciding or key not in old]
 
     def images(key: str, recent: bool) -> list[Digest]:
         event = names.load_event(store, key)
         return [*filter(None, [event.digest]), *(event.previous if recent else [])]
 
-    return {digest for found in pool.map(lambda each: images(*each), wanted) for digest in found}, spent
+    return {digest for found in pool.map(lambda each: images(*each), wanted) for digest in found}, expired
 
 
-class Reach:
+class Reachable:
     """What can be reached from the roots added so far. `objects` is a listing of the store."""
 
     def __init__(self, store: Store, pool: Executor, objects: Mapping[str, ObjectInfo]) -> None:
@@ -95,10 +95,10 @@ class Reach:
         if kind == "blobs":
             return f"layers/{name}" in self.keys
         if kind in ("hooks", "lineage"):
-            return not self.images.isdisjoint(self._hinted(key))
+            return not self.images.isdisjoint(self._images_in_hint(key))
         return False
 
-    def _hinted(self, key: str) -> list[Digest]:
+    def _images_in_hint(self, key: str) -> list[Digest]:
         try:
             data = self._store.get(key)
         except NotFound:

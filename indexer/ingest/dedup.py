@@ -5,23 +5,100 @@ serves the batches before it as well as those after.
 """
 
 import itertools
-from collections import deque
-from concurrent.futures import Future
+import threading
+from collections import Counter, deque
+from concurrent.futures import Executor, Future
 from typing import NamedTuple
 
 from cache_tiers.digest import Buffer, Digest
+from cache_tiers.errors import Damaged, NotFound, Unsupported
+from cache_tiers.locations import Locations
 from cache_tiers.packs import Location
-from indexer.format.hooks import choose_hooks
-from indexer.ingest.chunk_finder import Finder
+from cache_tiers.stores.base import Store
+from indexer.format.hooks import HOOK, choose_hooks, hook_key
+from indexer.format.metadata import load_index, load_locations
 from indexer.ingest.packing import PackWriter
+from indexer.repair.pack_check import PackChecker
 
 BATCH_BYTES = 16 << 20
 _BATCH_CHUNKS = 8192
 _WAITING = 3
 _LOOK_AHEAD = 3
-"""How many batches' look-ups must have ended before the first of them is judged."""
+"""How many batches' look-ups must have ended before the first of them is sorted."""
 _FIRST_HOOKS = 4
 """For a layer's first batch, which in a small layer is the only one. Later batches have one each."""
+# Bounds on memory, at about 150 bytes a chunk, and on the work of a miss. The oldest candidate makes room.
+_MAX_CHUNKS = 1_000_000
+_MAX_CANDIDATES = 12
+
+_UNUSABLE = (NotFound, Damaged, Unsupported)
+
+
+class ChunkFinder:
+    """Finds stored chunks in the few images that a name or a hook suggests.
+
+    Candidates load in the executor's threads; `find` belongs to one other thread.
+    """
+
+    def __init__(self, store: Store, pool: Executor, checker: PackChecker) -> None:
+        self._store = store
+        self._pool = pool
+        self._checker = checker
+        self._loading = threading.Lock()
+        self._tried: set[Digest] = set()
+        self._candidates: list[tuple[Digest, dict[Digest, int], Locations]] = []
+        self.found: Counter[Digest] = Counter()
+        """Stored bytes that each image has supplied."""
+
+    def consider(self, image: Digest) -> Future[None]:
+        return self._pool.submit(self._load, image)
+
+    def follow(self, hook: Digest) -> Future[None]:
+        return self._pool.submit(self._follow, hook)
+
+    def find(self, chunk: Digest) -> Location | None:
+        for image, rows, locations in self._candidates:
+            if (row := rows.get(chunk)) is not None and self._checker.holds(location := locations[row]):
+                self.found[image] += location.length
+                return location
+        return None
+
+    def forget(self) -> None:
+        self._candidates = []
+
+    def _has(self, chunk: Digest) -> bool:
+        marked = self._checker.marked
+        return any(chunk in rows and at[rows[chunk]].pack not in marked for _, rows, at in self._candidates)
+
+    def _follow(self, hook: Digest) -> None:
+        if self._has(hook):
+            return
+        try:
+            images = HOOK.decode(self._store.get(hook_key(hook)), "a hook").images
+        except _UNUSABLE:
+            return
+        for image in images:
+            self._load(image)
+            if self._has(hook):
+                return
+
+    def _load(self, image: Digest) -> None:
+        with self._loading:
+            if image in self._tried:
+                return
+            self._tried.add(image)
+            try:
+                index = load_index(self._store, image)
+                locations = load_locations(self._store, index)
+            except _UNUSABLE:
+                return
+            self._checker.check_soon(locations.packs)
+            rows = {index.chunks.digest(row): row for row in range(len(locations))}
+            kept = [*self._candidates, (image, rows, locations)][-_MAX_CANDIDATES:]
+            while len(kept) > 1 and sum(len(rows) for _, rows, _ in kept) > _MAX_CHUNKS:
+                del kept[0]
+            # Replaced whole, so that readers need no lock.
+            self._candidates = kept
 
 
 class _Batch(NamedTuple):
@@ -29,8 +106,8 @@ class _Batch(NamedTuple):
     lookups: list[Future[None]]
 
 
-class Intake:
-    def __init__(self, finder: Finder, writer: PackWriter, places: dict[Digest, Location]) -> None:
+class Deduplicator:
+    def __init__(self, finder: ChunkFinder, writer: PackWriter, places: dict[Digest, Location]) -> None:
         self._finder = finder
         self._writer = writer
         self._places = places
@@ -63,7 +140,7 @@ class Intake:
     def finish(self) -> None:
         """Give every chunk its location."""
         while self._waiting:
-            self._judge_batch()
+            self._sort_batch()
         self._taken.clear()
         self._finder.forget()
         self._writer.flush()
@@ -78,9 +155,9 @@ class Intake:
         self._waiting.append(self._open)
         self._open, self._hook_count = _Batch({}, []), 1
         if len(self._waiting) > _WAITING:
-            self._judge_batch()
+            self._sort_batch()
 
-    def _judge_batch(self) -> None:
+    def _sort_batch(self) -> None:
         for batch in itertools.islice(self._waiting, _LOOK_AHEAD):
             for lookup in batch.lookups:
                 lookup.result()

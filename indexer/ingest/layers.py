@@ -19,13 +19,12 @@ from indexer.format.index import Index
 from indexer.format.layers import WITNESS, LayerRecord, Witness, witness_key
 from indexer.format.metadata import ImageDocuments, decode_locations
 from indexer.ingest import repack
-from indexer.ingest.chunk_finder import Finder
 from indexer.ingest.chunking import cut_file
-from indexer.ingest.dedup import Intake
+from indexer.ingest.dedup import ChunkFinder, Deduplicator
 from indexer.ingest.packing import PackWriter
 from indexer.ingest.reuse import image_diff_ids
 from indexer.ingest.summary import Progress, Summary
-from indexer.repair.pack_check import Soundness
+from indexer.repair.pack_check import PackChecker
 from indexer.sources.base import Layer, SourceImage
 
 
@@ -37,24 +36,24 @@ class Built:
     index: Index
     locations: Locations
     new_records: list[LayerRecord]
-    """With those whose chunks have moved."""
+    """Includes stored records whose chunks have moved, as those must be written again."""
     old_records: list[LayerRecord]
     hooks: dict[str, bytes]
     witnesses: dict[str, bytes]
     summary: Summary
 
 
-class Assembly:
+class ImageIngest:
     """Serves one image. It writes packs; everything else that it makes is left for the caller to publish."""
 
-    def __init__(self, store: Store, pool: Executor, soundness: Soundness, progress: Progress) -> None:
+    def __init__(self, store: Store, pool: Executor, checker: PackChecker, progress: Progress) -> None:
         self._store = store
         self._pool = pool
         self._progress = progress
         self.places: dict[Digest, Location] = {}
-        self._finder = Finder(store, pool, soundness)
-        self._writer = PackWriter(store, pool, self.places, soundness.marked)
-        self._intake = Intake(self._finder, self._writer, self.places)
+        self._finder = ChunkFinder(store, pool, checker)
+        self._writer = PackWriter(store, pool, self.places, checker.marked)
+        self._dedup = Deduplicator(self._finder, self._writer, self.places)
         self._records: dict[str, LayerRecord] = {}
         self._unwritten: set[str] = set()
         self._verified: dict[str, list[Entry]] = {}
@@ -65,17 +64,17 @@ class Assembly:
     def build(
         self,
         image: SourceImage,
-        known: list[LayerRecord | None],
+        reused: list[LayerRecord | None],
         similar: Iterable[Digest],
         warn: Callable[[str], None],
     ) -> Built:
-        """Read each layer for which `known` has no record. Every pack is in the store when this returns."""
-        for record in filter(None, known):
+        """Read each layer for which `reused` has no record. Every pack is in the store when this returns."""
+        for record in filter(None, reused):
             self._records[record.diff_id] = record
             self.places.update(record.placements())
-        for digest in similar if None in known else ():
-            self._intake.consider(digest)
-        stack = self._read_layers(image.layers, known)
+        for digest in similar if None in reused else ():
+            self._dedup.consider(digest)
+        stack = self._read_layers(image.layers, reused)
         _release_memory()
         documents = build_image(
             # Handed over one by one, so that each list is freed once it is merged.
@@ -93,26 +92,26 @@ class Assembly:
             locations = self._locate(index.chunks)
             documents = documents._replace(locations_data=LOCATIONS.encode(locations.tables))
         self._writer.wait()
-        self._summary.bytes_new = self._intake.bytes_new
+        self._summary.bytes_new = self._dedup.bytes_new
         self._summary.bytes_added = sum(self._writer.written.values())
         new = [record for diff_id, record in self._records.items() if diff_id in self._unwritten]
         old = [record for diff_id, record in self._records.items() if diff_id not in self._unwritten]
         return Built(documents, index, locations, new, old, self._hooks(index.digest), self._witnesses, self._summary)
 
     def _hooks(self, image: Digest) -> dict[str, bytes]:
-        # The images that shared most stand behind this one, in case it is removed first.
+        # A hook also lists the images that shared most with this one, in case this one is removed first.
         others = [other for other, _ in self._finder.found.most_common(HOOK_IMAGES) if other != image]
         data = HOOK.encode(Hook([image, *others][:HOOK_IMAGES]))
-        return {hook_key(chunk): data for chunk in self._intake.hooks}
+        return {hook_key(chunk): data for chunk in self._dedup.hooks}
 
-    def _read_layers(self, layers: list[Layer], known: list[LayerRecord | None]) -> list[list[Entry]]:
+    def _read_layers(self, layers: list[Layer], reused: list[LayerRecord | None]) -> list[list[Entry]]:
         stack, count = [], 0
-        for layer, record in zip(layers, known, strict=True):
+        for layer, record in zip(layers, reused, strict=True):
             stack.append(self._entries(layer, record))
             count += len(stack[-1])
             limits.ENTRIES.check(count, f"the image, up to {layer.label},")
         self._verified.clear()
-        self._intake.finish()
+        self._dedup.finish()
         for layer, entries in zip(layers, stack, strict=True):
             if layer.diff_id and layer.diff_id not in self._records:
                 self._records[layer.diff_id] = LayerRecord.of(layer.diff_id, entries, self.places.__getitem__)
@@ -143,12 +142,12 @@ class Assembly:
             try:
                 for entry, body in stream:
                     if body is not None:
-                        entry.content = cut_file(body, entry.size, self._intake.add)
+                        entry.content = cut_file(body, entry.size, self._dedup.add)
                     entries.append(entry)
             finally:
                 if isinstance(stream, Generator):
                     stream.close()  # After a failure here, this stops the download.
-        self._intake.end_layer()
+        self._dedup.end_layer()
         self._summary.layers_read += 1
         return entries
 
@@ -156,7 +155,7 @@ class Assembly:
         self._writer.wait()
         self._writer.add_encoded(repack.read_windows(self._store, self._pool, chunks, locations, windows))
         self._writer.flush()
-        # The records follow, or every image built on these layers would copy the same chunks again.
+        # Layer records are updated too, or every image built on these layers would copy the same chunks again.
         moved = {chunks.digest(row) for rows in windows for row in rows}
         for diff_id, record in self._records.items():
             if any(chunk in moved for chunk, _ in record.placements()):

@@ -18,7 +18,7 @@ _ZSTD = zstandard.ZstdCompressionParameters(
 # Weights shrink by 7% and then unpack at 300 MB/s, which costs a node more time than the bytes that it saves.
 _WORTHWHILE = 0.9
 
-# With the intake's look-ahead, these bound the indexer's memory.
+# With the deduplicator's look-ahead, these bound the indexer's memory.
 _JOB_BYTES = 4 << 20
 _COMPRESSING = 6  # Enough to keep up with one layer's gunzip and SHA-256, however many cores there are.
 _UPLOADING = 3

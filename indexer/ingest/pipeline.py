@@ -13,11 +13,11 @@ from indexer.format import names
 from indexer.format.index import Index
 from indexer.gc import marks
 from indexer.ingest import publish, reuse
-from indexer.ingest.layers import Assembly
+from indexer.ingest.layers import ImageIngest
 from indexer.ingest.summary import Progress, Summary
 from indexer.profiles.publish import inherit_profile, repair_profile
-from indexer.repair.pack_check import Soundness
-from indexer.repair.relocate import mend_store
+from indexer.repair.pack_check import PackChecker
+from indexer.repair.relocate import relocate_chunks
 from indexer.sources.base import Source, SourceImage
 from indexer.sources.options import Warn
 
@@ -76,30 +76,30 @@ def store_image(
     """
     progress = progress or Progress()
     with contextlib.nullcontext(writer) if writer else marks.writing(store, warn) as writer, _threads() as pool:
-        soundness = Soundness(store, pool, writer.marked_packs, thorough=repair)
-        same = pool.submit(lambda: None if repair else reuse.known_image(store, pool, image))
-        records = reuse.known_layers(store, pool, soundness, image.layers)
+        checker = PackChecker(store, pool, writer.marked_packs, thorough=repair)
+        same = pool.submit(lambda: None if repair else reuse.reusable_image(store, pool, image))
+        records = reuse.reusable_layers(store, pool, checker, image.layers)
         if None not in records and (found := same.result()):
             index, locations = found
             kept = list(filter(None, records))
-            if soundness.holds_all(locations) and publish.claim_known(writer, index, locations.tables, kept):
+            if checker.holds_all(locations) and publish.claim_reused(writer, index, locations.tables, kept):
                 for layer in image.layers:
                     progress.skipped(layer)
                 added = publish.publish_chains(store, pool, index)
                 summary = Summary(bytes_shared=index.tables.size, bytes_added=added, layers_skipped=len(records))
                 return Stored(index.digest, index, locations, summary)
 
-        assembly = Assembly(store, pool, soundness, progress)
-        built = assembly.build(image, records, similar, warn)
+        ingest = ImageIngest(store, pool, checker, progress)
+        built = ingest.build(image, records, similar, warn)
         built.summary.bytes_shared = max(0, built.index.tables.size - built.summary.bytes_new)
         built.summary.bytes_added += publish.publish_built(store, pool, writer, built)
         if repair:
-            built.summary.images_mended = mend_store(store, soundness, assembly.places, warn)
+            built.summary.images_mended = relocate_chunks(store, checker, ingest.places, warn)
         return Stored(built.index.digest, built.index, built.locations, built.summary)
 
 
 def _previous(store: Store, ref: names.ImageRef, platform: str) -> Iterator[Digest]:
-    """Asks the store only when iterated, which an image of known layers never needs."""
+    """Asks the store only when iterated, which an image whose layers are all stored never needs."""
     with contextlib.suppress(NotFound, Damaged):
         yield names.resolve(store, ref, platform)
 
@@ -110,5 +110,5 @@ def _threads() -> Iterator[Executor]:
     try:
         yield pool
     finally:
-        # After a failure, requests still under way are of no use to anyone, and must not delay the news.
+        # After a failure, requests still under way are of no use to anyone, and must not delay the error.
         pool.shutdown(wait=False, cancel_futures=True)

@@ -43,7 +43,7 @@ def publish_built(store: Store, pool: Executor, writer: Writer, built: Built) ->
     return added + publish_chains(store, pool, built.index)
 
 
-def claim_known(writer: Writer, index: Index, locations: LocationTables, records: list[LayerRecord]) -> bool:
+def claim_reused(writer: Writer, index: Index, locations: LocationTables, records: list[LayerRecord]) -> bool:
     """Keep gc from an image that is already stored, and return whether all of it is still there."""
     needed = [*_pack_keys(locations, records), *(layer_key(record.diff_id) for record in records)]
     needed += [image_key(index.digest, "index"), image_key(index.digest, "erofs"), image_key(index.digest, "locations")]

@@ -12,8 +12,9 @@ from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.fetch.spans import WINDOW
 from cache_tiers.locations import ChunkTable, Locations
-from cache_tiers.packs import decode_chunk, pack_key
+from cache_tiers.packs import pack_key
 from cache_tiers.stores.base import Store
+from indexer.format.metadata import load_chunks
 
 THIN = WINDOW // 2
 _ALLOWED = 3
@@ -23,7 +24,7 @@ _READS = 8
 
 
 def windows_to_copy(locations: Locations) -> list[list[int]]:
-    """Return the rows of each window that should be left, both in the image's own order."""
+    """Return the rows of each thin window whose chunks should move. Windows and rows are in the image's own order."""
     runs = itertools.groupby(locations.order, lambda row: (locations.pack[row], locations.offset[row] // WINDOW))
     windows = [list(rows) for _, rows in runs]
     used = [(sum(locations.length[row] for row in rows), rows) for rows in windows]
@@ -40,19 +41,13 @@ def read_windows(
 ) -> Iterator[tuple[Digest, bytes]]:
     """Yield the windows' chunks as they are stored, each checked against its digest."""
 
-    def read(rows: list[int]) -> list[tuple[Digest, bytes]]:
-        places = [locations[row] for row in rows]
-        key = pack_key(places[0].pack)
-        start = min(place.offset for place in places)
+    def read(rows: list[int]) -> dict[int, bytes]:
         try:
-            data = store.get(key, start, max(place.offset + place.length for place in places) - start)
-            found = [data[place.offset - start : place.offset - start + place.length] for place in places]
-            for row, stored in zip(rows, found, strict=True):
-                decode_chunk(stored, chunks.digest(row), chunks.sizes[row])
+            return load_chunks(store, chunks, {row: locations[row] for row in rows})
         except (Damaged, NotFound) as error:
+            key = pack_key(locations[rows[0]].pack)
             raise Damaged(f"{key} cannot be reused ({error}): run `casfs index` again with --repair") from error
-        return list(zip(map(chunks.digest, rows), found, strict=True))
 
     for first in range(0, len(windows), _READS):
         for window in pool.map(read, windows[first : first + _READS]):
-            yield from window
+            yield from zip(map(chunks.digest, window), window.values(), strict=True)

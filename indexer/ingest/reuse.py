@@ -9,12 +9,14 @@ from indexer.format import chains
 from indexer.format.index import Index
 from indexer.format.layers import LayerRecord, load_layer, witness_key
 from indexer.format.metadata import decode_locations, image_key
-from indexer.repair.pack_check import Soundness
+from indexer.repair.pack_check import PackChecker
 from indexer.sources.base import Layer, SourceImage
 
 
-def known_layers(store: Store, pool: Executor, soundness: Soundness, layers: list[Layer]) -> list[LayerRecord | None]:
-    """Return the record of each layer that need not be read: its chunks all lie in sound packs."""
+def reusable_layers(
+    store: Store, pool: Executor, checker: PackChecker, layers: list[Layer]
+) -> list[LayerRecord | None]:
+    """Return the record of each layer that need not be read: its chunks all lie in usable packs."""
 
     def load(layer: Layer) -> LayerRecord | None:
         if not layer.diff_id or not layer.blob_digest:
@@ -25,19 +27,19 @@ def known_layers(store: Store, pool: Executor, soundness: Soundness, layers: lis
             record = load_layer(store, layer.diff_id)
         except (NotFound, Damaged):
             return None
-        soundness.check_soon(record.locations.packs)
+        checker.check_soon(record.locations.packs)
         return record
 
     return [
-        record if record and soundness.holds_all(Locations(record.locations)) else None
+        record if record and checker.holds_all(Locations(record.locations)) else None
         for record in pool.map(load, layers)
     ]
 
 
-def known_image(store: Store, pool: Executor, image: SourceImage) -> tuple[Index, Locations] | None:
+def reusable_image(store: Store, pool: Executor, image: SourceImage) -> tuple[Index, Locations] | None:
     """Return the stored image that states the same layers, config and platform.
 
-    That the source really has those layers is for `known_layers` to say.
+    That the source really has those layers is for `reusable_layers` to say.
     """
     if not (diff_ids := image_diff_ids(image)):
         return None

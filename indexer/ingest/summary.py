@@ -20,7 +20,7 @@ class Summary:
     layers_read: int = 0
     layers_skipped: int = 0
     images_mended: int = 0
-    """Other images that a repair has mended."""
+    """Other images that a repair has pointed at new copies of their chunks."""
 
     def __add__(self, other: "Summary") -> "Summary":
         return Summary(*map(sum, zip(astuple(self), astuple(other), strict=True)))

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 
 from cache_tiers.digest import Digest
-from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unsupported
+from cache_tiers.errors import Damaged, Denied, NotFound, Unsupported
 from cache_tiers.fetch.spans import Part, Span, gather
 from cache_tiers.locations import Locations, pack_u32
-from cache_tiers.packs import Location, PackBuilder, decode_chunk, pack_key
+from cache_tiers.packs import Location, PackBuilder, pack_key
 from cache_tiers.stores.base import Store
 from indexer.format.index import Index
-from indexer.format.metadata import image_key, load_index
+from indexer.format.metadata import image_key, load_chunks, load_index
 from indexer.format.profile_reads import Read, chunk_rows, compact, content_rows, downloaded_whole
 from indexer.format.profiles import LINEAGE, PROFILE, Lineage, Profile, lineage_key, load_profile
 from indexer.gc.marks import writing
@@ -183,15 +183,10 @@ def _download(store: Store, index: Index, wanted: dict[int, Location]) -> dict[i
     rows = {index.chunks.digest(row): row for row in wanted}
 
     def fetch(span: Span) -> dict[int, bytes]:
-        data = store.get(pack_key(span.pack), span.start, span.size)
-        chunks = {}
-        for digest, location in span.parts:
-            chunks[rows[digest]] = stored = data[(start := location.offset - span.start) : start + location.length]
-            try:
-                decode_chunk(stored, digest, index.chunks.sizes[rows[digest]])
-            except Error as error:
-                raise Damaged(f"{error} in {pack_key(span.pack)}: run `casfs verify`") from error
-        return chunks
+        try:
+            return load_chunks(store, index.chunks, {rows[digest]: location for digest, location in span.parts})
+        except Damaged as error:
+            raise Damaged(f"{error} in {pack_key(span.pack)}: run `casfs verify`") from error
 
     spans = gather([Part(digest, wanted[row]) for digest, row in rows.items()], gap=_GAP)
     with ThreadPoolExecutor(8) as pool:

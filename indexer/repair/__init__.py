@@ -1,1 +1,1 @@
-"""Finding damage in a store, and pointing images at sound copies."""
+"""Finding damage in a store, and pointing images at intact copies."""

@@ -13,17 +13,22 @@ from cache_tiers.packs import Location, pack_key
 from cache_tiers.stores.base import Store
 
 
-def read_pack(store: Store, pack: Digest) -> tuple[int, bool]:
-    """Return a pack's size, and whether its bytes match its name."""
+def check_pack(store: Store, pack: Digest, *, thorough: bool) -> tuple[int, str | None]:
+    """Return a pack's size, and what is wrong with it, if anything. Only a `thorough` check reads its bytes."""
     hasher, size = blake3(), 0
-    for piece in store.stream(pack_key(pack)):
-        hasher.update(piece)
-        size += len(piece)
-    return size, hasher.digest() == pack
+    try:
+        if not thorough:
+            return store.stat(pack_key(pack)).size, None
+        for piece in store.stream(pack_key(pack)):
+            hasher.update(piece)
+            size += len(piece)
+    except (NotFound, Damaged) as error:
+        return 0, "the pack is missing" if isinstance(error, NotFound) else str(error)
+    return size, None if hasher.digest() == pack else "the pack does not match its digest"
 
 
-class Soundness:
-    """A pack is sound when it exists and gc has not marked it; if `thorough`, its bytes must also match its name.
+class PackChecker:
+    """A pack is usable when it exists and gc has not marked it; if `thorough`, its bytes must also match its name.
 
     Each pack is checked once. Any thread may call `check_soon`, but the executor's own must not wait for an answer.
     """
@@ -52,13 +57,8 @@ class Soundness:
         return all(self.holds(Location(pack, 0, locations.extent(pack))) for pack in locations.packs)
 
     def _measure(self, pack: Digest) -> int:
-        """Return the pack's size, or 0 if it is not sound."""
+        """Return the pack's size, or 0 if it is not usable."""
         if pack in self.marked:
             return 0
-        try:
-            if not self._thorough:
-                return self._store.stat(pack_key(pack)).size
-            size, intact = read_pack(self._store, pack)
-        except (NotFound, Damaged):
-            return 0
-        return size if intact else 0
+        size, fault = check_pack(self._store, pack, thorough=self._thorough)
+        return 0 if fault else size

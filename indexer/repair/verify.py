@@ -19,12 +19,12 @@ from indexer.format.index import Index
 from indexer.format.layers import LayerRecord, layer_key, load_layer
 from indexer.format.metadata import decode_erofs, image_key, load_index, load_locations
 from indexer.format.profiles import PROFILE
-from indexer.repair.pack_check import read_pack
+from indexer.repair.pack_check import check_pack
 
 Part = Literal["files", "layer", "profile", "metadata"]
 
 
-class Harm(msgspec.Struct):
+class Impact(msgspec.Struct):
     image: str
     digest: Digest | None
     part: Part
@@ -34,7 +34,7 @@ class Harm(msgspec.Struct):
 class Problem(msgspec.Struct):
     key: str
     message: str
-    affects: list[Harm]
+    affects: list[Impact]
 
 
 class _Use(NamedTuple):
@@ -64,7 +64,7 @@ class Verifier:
         """Return every named image in the store."""
         named = collections.defaultdict(list)
         for ref in names.list_names(self._store):
-            with self._reading(names.name_key(ref), Harm(str(ref), None, "metadata", [])):
+            with self._reading(names.name_key(ref), Impact(str(ref), None, "metadata", [])):
                 for digest in names.load_name(self._store, ref).platforms.values():
                     named[digest].append(str(ref))
         return named
@@ -77,7 +77,7 @@ class Verifier:
             of_checkpoints = [f"a checkpoint of {label}" for label in labels]
             saved = set[Digest]()
             for key in keys:
-                with self._reading(key, *(Harm(label, None, "metadata", []) for label in of_checkpoints)):
+                with self._reading(key, *(Impact(label, None, "metadata", []) for label in of_checkpoints)):
                     saved.update(checkpoints.images_named_by(self._store, key))
             for image in sorted(saved):
                 self._check(image, of_checkpoints, [])
@@ -96,11 +96,11 @@ class Verifier:
             for pack, lost in self._lost_rows(use).items():
                 paths = _paths(use.owner, lost)
                 message = self._pack_faults.get(pack, "the pack is cut short")
-                self._note(pack_key(pack), message, *(Harm(label, digest, use.part, paths) for label in labels))
+                self._note(pack_key(pack), message, *(Impact(label, digest, use.part, paths) for label in labels))
 
     def _uses(self, digest: Digest, labels: list[str], more_profiles: list[str]) -> Iterator[_Use]:
         def reading(key: str, part: Part = "metadata") -> contextlib.AbstractContextManager[None]:
-            return self._reading(key, *(Harm(label, digest, part, []) for label in labels))
+            return self._reading(key, *(Impact(label, digest, part, []) for label in labels))
 
         store, index = self._store, None
         with reading(image_key(digest, "index")):
@@ -125,15 +125,9 @@ class Verifier:
                     raise NotFound
 
     def _measure(self, pack: Digest) -> int:
-        try:
-            if self._quick:
-                return self._store.stat(pack_key(pack)).size
-            size, intact = read_pack(self._store, pack)
-        except (NotFound, Damaged) as error:
-            self._pack_faults[pack] = "the pack is missing" if isinstance(error, NotFound) else str(error)
-            return 0
-        if not intact:
-            self._pack_faults[pack] = "the pack does not match its digest"
+        size, fault = check_pack(self._store, pack, thorough=not self._quick)
+        if fault:
+            self._pack_faults[pack] = fault
         return size
 
     def _lost_rows(self, use: _Use) -> dict[Digest, set[int]]:
@@ -152,25 +146,25 @@ class Verifier:
         return lost
 
     @contextlib.contextmanager
-    def _reading(self, key: str, *harms: Harm) -> Iterator[None]:
+    def _reading(self, key: str, *impacts: Impact) -> Iterator[None]:
         try:
             yield
         except NoStore:
             raise
         except NotFound:
-            self._note(key, "the object is missing", *harms)
+            self._note(key, "the object is missing", *impacts)
         except (Damaged, Unsupported) as error:
-            self._note(key, str(error), *harms)
+            self._note(key, str(error), *impacts)
 
-    def _note(self, key: str, message: str, *harms: Harm) -> None:
+    def _note(self, key: str, message: str, *impacts: Impact) -> None:
         affects = self.problems.setdefault(key, Problem(key, message, [])).affects
-        for harm in harms:
-            # Of a layer's paths, only those that the final tree does not show are news.
-            told = [each for each in affects if (each.image, each.digest) == (harm.image, harm.digest)]
-            known = {path for each in told for path in each.paths}
-            paths = [path for path in harm.paths if path not in known]
-            if paths or not told:
-                affects.append(msgspec.structs.replace(harm, paths=paths))
+        for impact in impacts:
+            # A path is listed once for each image, although both its tree and one of its layers may have it.
+            reported = [each for each in affects if (each.image, each.digest) == (impact.image, impact.digest)]
+            listed = {path for each in reported for path in each.paths}
+            paths = [path for path in impact.paths if path not in listed]
+            if paths or not reported:
+                affects.append(msgspec.structs.replace(impact, paths=paths))
 
 
 def _paths(owner: Index | LayerRecord, rows: set[int]) -> list[bytes]:

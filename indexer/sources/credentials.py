@@ -130,7 +130,7 @@ def _ask_helper(name: str, host: str, options: SourceOptions) -> Credential | No
     """A helper that fails is only warned of, as a public image needs none."""
     program = f"docker-credential-{name}"
     if not re.fullmatch(r"[\w.-]+", name):
-        raise Denied(f"{program!r} is not the name of a credential helper: mend the auth file")
+        raise Denied(f"{program!r} is not the name of a credential helper: correct the auth file")
     server = _HUB_KEY if host == DOCKER_HUB else host
     try:
         done = subprocess.run([program, "get"], input=server.encode(), capture_output=True, timeout=_HELPER_SECONDS)
