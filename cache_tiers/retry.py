@@ -44,10 +44,11 @@ class Patience:
         backoff = tenacity.wait_random_exponential(multiplier=self.first_wait, max=self.longest_wait)
 
         def wait(state: RetryCallState) -> float:
-            return max(backoff(state), error.pause if isinstance(error := _failure(state), Throttled) else 0)
+            error = state.outcome and state.outcome.exception()
+            return max(backoff(state), error.pause if isinstance(error, Throttled) else 0)
 
         def stop(state: RetryCallState) -> bool:
-            absent = isinstance(_failure(state), Unreachable) and not answered_before
+            absent = isinstance(state.outcome and state.outcome.exception(), Unreachable) and not answered_before
             limit = self.unreachable if absent else self.failing
             seconds = (state.seconds_since_start or 0) + state.upcoming_sleep
             return state.attempt_number >= self.attempts or seconds >= limit
@@ -77,14 +78,10 @@ def resuming(read_from: Callable[[int], Pieces], retry: Callable[[Callable[[], A
             return
 
 
-def _failure(state: RetryCallState) -> BaseException:
+def _give_up(state: RetryCallState) -> NoReturn:
     error = state.outcome and state.outcome.exception()
     assert error
-    return error
-
-
-def _give_up(state: RetryCallState) -> NoReturn:
-    if not isinstance(error := _failure(state), Unavailable):
+    if not isinstance(error, Unavailable):
         raise error
     effort = f"{state.attempt_number} attempts in {state.seconds_since_start:.0f} s"
     raise type(error)(f"{error} (gave up after {effort})") from error

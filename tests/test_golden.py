@@ -21,7 +21,7 @@ from indexer.gc import marks
 from indexer.gc.collect import collect
 from indexer.ingest.pipeline import index_source
 from indexer.sources.opener import SourceOptions, open_source
-from tests.support.care import age, keys, problems
+from tests.support.maintenance import age, keys, problems
 
 GOLDEN = Path(__file__).with_name("golden") / "v1"
 DIGEST = bytes.fromhex("7dd22f7ff02a22862b483b9de00a0d1553fb4b8ead51f68be893409c6278dc52")

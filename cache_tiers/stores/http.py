@@ -16,7 +16,7 @@ from cache_tiers.stores.base import ObjectInfo, Store, check_key
 from cache_tiers.stores.proxies import Proxies
 
 
-class _Adapter(HTTPAdapter):
+class ProxyAdapter(HTTPAdapter):
     """Chooses the proxy for each request, since a redirect may lead to a host for which the choice differs."""
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class _Adapter(HTTPAdapter):
         self._proxies = Proxies()
 
     def send(self, request: requests.PreparedRequest, *args: Any, **options: Any) -> requests.Response:
-        options["proxies"] = self._proxies.for_requests(str(request.url))
+        options["proxies"] = {"all": proxy} if (proxy := self._proxies.for_url(str(request.url))) else {}
         return super().send(request, *args, **options)
 
 
@@ -42,7 +42,7 @@ class HttpStore(Store):
         self._query = parts.query and f"?{parts.query}"
         self._session = session = requests.Session()
         for scheme in ("http://", "https://"):
-            session.mount(scheme, _Adapter())
+            session.mount(scheme, ProxyAdapter())
         session.headers["Accept-Encoding"] = "identity"
         if parts.username:
             session.auth = (unquote(parts.username), unquote(parts.password or ""))

@@ -28,10 +28,6 @@ class Proxies:
             return None
         return proxy if "://" in proxy else f"http://{proxy}"
 
-    def for_requests(self, url: str) -> dict[str, str]:
-        """The same, in the form that `requests` takes."""
-        return {"all": proxy} if (proxy := self.for_url(url)) else {}
-
     def _is_exempt(self, host: str, port: int) -> bool:
         address = _address(host)
         if host == "localhost" or (address and address.is_loopback):

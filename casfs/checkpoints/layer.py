@@ -4,11 +4,12 @@ An index drops overlay's own whiteouts and attributes, so that no image can act 
 """
 
 import contextlib
-import errno
 import os
 import shutil
 import stat
 from pathlib import Path
+
+from indexer.sources.folder import read_xattrs
 
 
 def save_layer(upper: Path, folder: Path) -> None:
@@ -36,7 +37,7 @@ def _is_whiteout(status: os.stat_result) -> bool:
 def _hides_lower(path: Path) -> bool:
     status = path.lstat()
     if stat.S_ISDIR(status.st_mode):
-        return _attributes(path).get("trusted.overlay.opaque") == b"y"
+        return read_xattrs(path).get(b"trusted.overlay.opaque") == b"y"
     # A saved socket is bound afresh, so its name must be free.
     return _is_whiteout(status) or stat.S_ISSOCK(status.st_mode)
 
@@ -68,19 +69,10 @@ def _copy_metadata(source: Path, status: os.stat_result, target: Path) -> None:
     os.chown(target, status.st_uid, status.st_gid, follow_symlinks=False)
     if not stat.S_ISLNK(status.st_mode):
         os.chmod(target, stat.S_IMODE(status.st_mode))
-        for name, value in _attributes(source).items():
-            if not name.startswith(("trusted.", "security.selinux")):
+        for name, value in read_xattrs(source).items():
+            if not name.startswith((b"trusted.", b"security.selinux")):
                 os.setxattr(target, name, value)
     os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
-
-
-def _attributes(path: Path) -> dict[str, bytes]:
-    try:
-        return {name: os.getxattr(path, name) for name in os.listxattr(path)}
-    except OSError as error:
-        if error.errno != errno.ENOTSUP:
-            raise
-        return {}
 
 
 def _remove(path: Path) -> None:

@@ -3,23 +3,17 @@
 Both mount modes serve what comes out of here, so neither has to imitate the kernel and they cannot disagree.
 """
 
-import struct
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from indexer.format import limits
-from indexer.format.entries import Entry, Kind
+from indexer.format.entries import ACL_ACCESS, ACL_DEFAULT, ACL_HEADER, ACL_RULE, NO_ID, Entry, Kind
 
-ACL_ACCESS = b"system.posix_acl_access"
-ACL_DEFAULT = b"system.posix_acl_default"
 CAPABILITY = b"security.capability"
 
 _LAST_SECOND = (2**63 - 1) // 10**9
-_ACL_HEADER = struct.pack("<I", 2)
-_ACL_RULE = struct.Struct("<HHI")
 _OWNER, _USER, _OWNING_GROUP, _GROUP, _MASK, _OTHER = 1, 2, 4, 8, 16, 32
-_NO_ID = 0xFFFFFFFF
 _CAPABILITY_SIZES = {2: 20, 3: 24}
 
 
@@ -72,7 +66,7 @@ def _capability(value: bytes) -> bytes:
 
 
 def _acl(entry: Entry, name: bytes, value: bytes) -> bytes | None:
-    if value in (b"", _ACL_HEADER):
+    if value in (b"", ACL_HEADER):
         return None
     if entry.kind is Kind.SYMLINK or (name == ACL_DEFAULT and entry.kind is not Kind.DIRECTORY):
         raise _Refused("an ACL that this kind of file cannot have")
@@ -83,23 +77,23 @@ def _acl(entry: Entry, name: bytes, value: bytes) -> bytes | None:
             return None
         # The mode is set last, and chmod rewrites these three rules.
         from_mode = {_OWNER: entry.mode >> 6 & 7, _MASK: entry.mode >> 3 & 7, _OTHER: entry.mode & 7}
-    return _ACL_HEADER + b"".join(
-        _ACL_RULE.pack(tag, from_mode.get(tag, rights), who if tag in (_USER, _GROUP) else _NO_ID)
+    return ACL_HEADER + b"".join(
+        ACL_RULE.pack(tag, from_mode.get(tag, rights), who if tag in (_USER, _GROUP) else NO_ID)
         for tag, rights, who in rules
     )
 
 
 def _acl_rules(value: bytes) -> list[tuple[int, int, int]]:
-    if not value.startswith(_ACL_HEADER) or len(value) % _ACL_RULE.size != len(_ACL_HEADER):
+    if not value.startswith(ACL_HEADER) or len(value) % ACL_RULE.size != len(ACL_HEADER):
         raise _Refused("a malformed ACL")
-    rules: list[tuple[int, int, int]] = list(_ACL_RULE.iter_unpack(value[len(_ACL_HEADER) :]))
+    rules: list[tuple[int, int, int]] = list(ACL_RULE.iter_unpack(value[len(ACL_HEADER) :]))
     tags = [tag for tag, _, _ in rules]
     named = [who for tag, _, who in rules if tag in (_USER, _GROUP)]
     needed = [_OWNER, _OWNING_GROUP, _MASK, _OTHER] if named or _MASK in tags else [_OWNER, _OWNING_GROUP, _OTHER]
     if (
         tags != sorted(tags)
         or [tag for tag in tags if tag not in (_USER, _GROUP)] != needed
-        or _NO_ID in named
+        or NO_ID in named
         or any(rights > 7 for _, rights, _ in rules)
     ):
         raise _Refused("a malformed ACL")

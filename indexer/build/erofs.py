@@ -7,9 +7,8 @@ beside their inode. A file is one hole of the right size, with xattrs that send 
 import struct
 from collections.abc import Sequence
 
-from indexer.build.attributes import ACL_ACCESS, ACL_DEFAULT
 from indexer.build.inodes import Numbered
-from indexer.format.entries import Kind
+from indexer.format.entries import ACL_ACCESS, ACL_DEFAULT, Kind
 
 _BLOCK_BITS = 12
 _BLOCK = 1 << _BLOCK_BITS

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from indexer.build.tree import FILE_TYPES, Directory, Node
-from indexer.format.entries import Entry
+from indexer.build.tree import Directory, Node
+from indexer.format.entries import FILE_TYPES, Entry
 
 
 class Numbered(msgspec.Struct, gc=False):

@@ -4,7 +4,6 @@ As in containerd, each layer is first unpacked into a tree of its own, and only 
 order of entries matters within a layer alone, and its whiteouts and opaque markers cannot touch its own files.
 """
 
-import stat
 from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
@@ -17,15 +16,6 @@ from indexer.format.entries import Entry, Kind
 
 MAX_SYMLINKS = 40
 """In one path, as in Linux."""
-
-FILE_TYPES = {
-    Kind.FILE: stat.S_IFREG,
-    Kind.DIRECTORY: stat.S_IFDIR,
-    Kind.SYMLINK: stat.S_IFLNK,
-    Kind.CHAR: stat.S_IFCHR,
-    Kind.BLOCK: stat.S_IFBLK,
-    Kind.FIFO: stat.S_IFIFO,
-}
 
 _UNLISTED = Entry(b"", Kind.DIRECTORY, mode=0o755)
 

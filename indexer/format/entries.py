@@ -1,6 +1,7 @@
 """What a layer holds, whichever source it came from."""
 
 import enum
+import stat
 import struct
 from collections.abc import Iterator
 
@@ -9,6 +10,12 @@ import msgspec
 from cache_tiers.digest import Digest
 
 CHUNK_REF = struct.Struct("<32sI")
+
+ACL_ACCESS = b"system.posix_acl_access"
+ACL_DEFAULT = b"system.posix_acl_default"
+ACL_HEADER = struct.pack("<I", 2)
+ACL_RULE = struct.Struct("<HHI")
+NO_ID = 0xFFFFFFFF
 
 
 class Kind(enum.IntEnum):
@@ -23,6 +30,16 @@ class Kind(enum.IntEnum):
     """Deletes `path` from lower layers."""
     OPAQUE = 8
     """Hides what lower layers have in the directory `path`."""
+
+
+FILE_TYPES = {
+    Kind.FILE: stat.S_IFREG,
+    Kind.DIRECTORY: stat.S_IFDIR,
+    Kind.SYMLINK: stat.S_IFLNK,
+    Kind.CHAR: stat.S_IFCHR,
+    Kind.BLOCK: stat.S_IFBLK,
+    Kind.FIFO: stat.S_IFIFO,
+}
 
 
 class Content(msgspec.Struct, array_like=True, frozen=True, gc=False):

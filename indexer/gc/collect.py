@@ -101,13 +101,11 @@ class _Pass:
             recent, expired_events = read_history(store, self._pool, self._cutoff(self._grace))
             objects = {info.key: info for kind, shape in _KINDS.items() for info in self._list(kind, shape)}
             young = [key for key, info in objects.items() if info.modified >= self._cutoff(self._grace)]
-            reachable = Reachable(store, self._pool, objects)
-            reachable.add([*named, *recent], [], named)
-            reachable.add(
-                [image_of_key(key) for key in young if key.startswith("images/")], _starting(young, "layers/"), named
-            )
+            reachable = Reachable(store, self._pool, objects, named)
+            reachable.add([*named, *recent], [])
+            reachable.add(map(image_of_key, _starting(young, "images/")), _starting(young, "layers/"))
             for writer in writers:
-                reachable.add(writer.images, writer.keys, named)
+                reachable.add(writer.images, writer.keys)
             garbage = self._garbage(objects, reachable)
         except Unsupported as error:
             raise Unsupported(f"gc deleted nothing: {error}") from error
@@ -120,14 +118,13 @@ class _Pass:
         if self._lease:
             self._sweep(due, expired_events)
             self._act(store.put, marks.MARKS_KEY, marks.MARKS.encode(marks.Marks(old.passes + 1, waiting)))
+        stored = set(map(image_of_key, _starting(objects, "images/")))
         return Report(
             dry_run=self._lease is None,
             kept=Tally.of([info for key, info in objects.items() if key not in garbage]),
             marked=Tally.of([garbage[key] for key in waiting]),
             deleted=Tally.of(list(due.values())),
-            unnamed_images=len(
-                {image_of_key(key) for key in _starting(objects, "images/")} & reachable.images - set(named)
-            ),
+            unnamed_images=len(stored & reachable.images - set(named)),
             writers=len(writers),
         )
 

@@ -10,7 +10,7 @@ from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.locations import LOCATIONS
 from cache_tiers.packs import pack_key
-from cache_tiers.stores.base import ObjectInfo, Store
+from cache_tiers.stores.base import Store
 from indexer.format import chains, checkpoints, names
 from indexer.format.hooks import HOOK
 from indexer.format.layers import LAYER, layer_key
@@ -61,26 +61,27 @@ def read_history(store: Store, pool: Executor, cutoff: float) -> tuple[set[Diges
 
 
 class Reachable:
-    """What can be reached from the roots added so far. `objects` is a listing of the store."""
+    """What can be reached from the roots added so far. `objects` are all the keys in the store."""
 
-    def __init__(self, store: Store, pool: Executor, objects: Mapping[str, ObjectInfo]) -> None:
+    def __init__(self, store: Store, pool: Executor, objects: Iterable[str], named: Mapping[Digest, list[str]]) -> None:
         self.images: set[Digest] = set()
         self.keys: set[str] = set()
         self._store = store
         self._pool = pool
+        self._named = named
         self._checkpoints = collections.defaultdict(list)
         for key in objects:
             if key.startswith("checkpoints/"):
                 self._checkpoints[image_of_key(key)].append(key)
 
-    def add(self, images: Iterable[Digest], keys: Iterable[str], named: Mapping[Digest, list[str]]) -> None:
-        """An image in `named` must be whole. Any other may be half written or half deleted."""
+    def add(self, images: Iterable[Digest], keys: Iterable[str]) -> None:
+        """A named image must be whole. Any other may be half written or half deleted."""
         images, keys = set(images) - self.images, set(keys) - self.keys
         while images or keys:
             self.images |= images
             self.keys |= keys
             found = [
-                *self._pool.map(lambda image: list(self._from_image(image, named.get(image))), images),
+                *self._pool.map(lambda image: list(self._from_image(image)), images),
                 *self._pool.map(self._from_key, [key for key in keys if not key.startswith("packs/")]),
             ]
             images = {each for some in found for each in some if isinstance(each, bytes)} - self.images
@@ -105,13 +106,13 @@ class Reachable:
             return []
         return HOOK.decode(data, key).images if key.startswith("hooks/") else [LINEAGE.decode(data, key).image]
 
-    def _from_image(self, image: Digest, its_names: list[str] | None) -> Iterator[Digest | str]:
+    def _from_image(self, image: Digest) -> Iterator[Digest | str]:
         @contextlib.contextmanager
         def part() -> Iterator[None]:
             try:
                 yield
             except NotFound as error:
-                if its_names:
+                if its_names := self._named.get(image):
                     raise Damaged(f"{its_names[0]} names {format_digest(image)}, but {error}") from error
 
         with part():

@@ -37,24 +37,17 @@ _UNUSABLE = (NotFound, Damaged, Unsupported)
 class ChunkFinder:
     """Finds stored chunks in the few images that a name or a hook suggests.
 
-    Candidates load in the executor's threads; `find` belongs to one other thread.
+    Any thread may call `load` and `follow`; `find` belongs to one thread.
     """
 
-    def __init__(self, store: Store, pool: Executor, checker: PackChecker) -> None:
+    def __init__(self, store: Store, checker: PackChecker) -> None:
         self._store = store
-        self._pool = pool
         self._checker = checker
         self._loading = threading.Lock()
         self._tried: set[Digest] = set()
         self._candidates: list[tuple[Digest, dict[Digest, int], Locations]] = []
         self.found: Counter[Digest] = Counter()
         """Stored bytes that each image has supplied."""
-
-    def consider(self, image: Digest) -> Future[None]:
-        return self._pool.submit(self._load, image)
-
-    def follow(self, hook: Digest) -> Future[None]:
-        return self._pool.submit(self._follow, hook)
 
     def find(self, chunk: Digest) -> Location | None:
         for image, rows, locations in self._candidates:
@@ -70,7 +63,7 @@ class ChunkFinder:
         marked = self._checker.marked
         return any(chunk in rows and at[rows[chunk]].pack not in marked for _, rows, at in self._candidates)
 
-    def _follow(self, hook: Digest) -> None:
+    def follow(self, hook: Digest) -> None:
         if self._has(hook):
             return
         try:
@@ -78,11 +71,11 @@ class ChunkFinder:
         except _UNUSABLE:
             return
         for image in images:
-            self._load(image)
+            self.load(image)
             if self._has(hook):
                 return
 
-    def _load(self, image: Digest) -> None:
+    def load(self, image: Digest) -> None:
         with self._loading:
             if image in self._tried:
                 return
@@ -107,7 +100,8 @@ class _Batch(NamedTuple):
 
 
 class Deduplicator:
-    def __init__(self, finder: ChunkFinder, writer: PackWriter, places: dict[Digest, Location]) -> None:
+    def __init__(self, pool: Executor, finder: ChunkFinder, writer: PackWriter, places: dict[Digest, Location]) -> None:
+        self._pool = pool
         self._finder = finder
         self._writer = writer
         self._places = places
@@ -121,7 +115,7 @@ class Deduplicator:
 
     def consider(self, image: Digest) -> None:
         """Look in this image too, from the next chunk on."""
-        self._open.lookups.append(self._finder.consider(image))
+        self._open.lookups.append(self._pool.submit(self._finder.load, image))
 
     def add(self, digest: Digest, data: Buffer) -> None:
         if digest not in self._taken and digest not in self._places:
@@ -151,7 +145,7 @@ class Deduplicator:
             return
         hooks = choose_hooks(self._open.chunks, self._hook_count)
         self.hooks += hooks
-        self._open.lookups.extend(map(self._finder.follow, hooks))
+        self._open.lookups.extend(self._pool.submit(self._finder.follow, hook) for hook in hooks)
         self._waiting.append(self._open)
         self._open, self._hook_count = _Batch({}, []), 1
         if len(self._waiting) > _WAITING:

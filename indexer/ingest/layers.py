@@ -51,9 +51,9 @@ class ImageIngest:
         self._pool = pool
         self._progress = progress
         self.places: dict[Digest, Location] = {}
-        self._finder = ChunkFinder(store, pool, checker)
+        self._finder = ChunkFinder(store, checker)
         self._writer = PackWriter(store, pool, self.places, checker.marked)
-        self._dedup = Deduplicator(self._finder, self._writer, self.places)
+        self._dedup = Deduplicator(pool, self._finder, self._writer, self.places)
         self._records: dict[str, LayerRecord] = {}
         self._unwritten: set[str] = set()
         self._verified: dict[str, list[Entry]] = {}

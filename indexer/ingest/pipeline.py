@@ -18,8 +18,7 @@ from indexer.ingest.summary import Progress, Summary
 from indexer.profiles.publish import inherit_profile, repair_profile
 from indexer.repair.pack_check import PackChecker
 from indexer.repair.relocate import relocate_chunks
-from indexer.sources.base import Source, SourceImage
-from indexer.sources.options import Warn
+from indexer.sources.base import Source, SourceImage, Warn
 
 _THREADS = 24
 

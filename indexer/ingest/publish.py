@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable
 from concurrent.futures import Executor
 
-from cache_tiers.digest import Digest
 from cache_tiers.errors import Unavailable
 from cache_tiers.locations import LocationTables
 from cache_tiers.packs import pack_key
@@ -53,12 +52,11 @@ def claim_reused(writer: Writer, index: Index, locations: LocationTables, record
 def publish_chains(store: Store, pool: Executor, index: Index) -> int:
     """Return the bytes written."""
     diff_ids = index.tables.diff_ids
-
-    def chain(length: int) -> Chain:
-        whole: Digest | None = index.digest if length == len(diff_ids) else None
-        return Chain(diff_ids[:length], index.tables.platform, whole)
-
-    return sum(pool.map(publish_chain, itertools.repeat(store), map(chain, range(1, len(diff_ids) + 1))))
+    chains = [
+        Chain(diff_ids[:length], index.tables.platform, index.digest if length == len(diff_ids) else None)
+        for length in range(1, len(diff_ids) + 1)
+    ]
+    return sum(pool.map(publish_chain, itertools.repeat(store), chains))
 
 
 def _pack_keys(locations: LocationTables, records: Iterable[LayerRecord]) -> set[str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 
 from cache_tiers.digest import Digest
@@ -95,10 +95,9 @@ def repair_profile(store: Store, index: Index, locations: Locations) -> int:
 def _hot_packs_intact(store: Store, index: Index, profile: Profile) -> bool:
     places = profile.places()
     in_place = _rows_left_in_place(index, places.keys())
-    rows = [row for row in places if row not in in_place]
     try:
-        while batch := _take_batch(rows, places):
-            _download(store, index, {row: places[row] for row in batch})
+        for batch in _batches((row, at) for row, at in places.items() if row not in in_place):
+            _download(store, index, batch)
     except (NotFound, Damaged):
         return False
     return True
@@ -125,11 +124,9 @@ def build_profile(
     placed = {row: locations[row] for row in _rows_left_in_place(index, set(rows))}
     copied = (row for row in rows if row not in placed)
     placed |= _worth_keeping(store, {row: hot[d] for row in copied if (d := index.chunks.digest(row)) in hot})
-    fresh = [row for row in rows if row not in placed]
     written = 0
-    while fresh:
-        batch = _take_batch(fresh, locations)
-        stored = _download(store, index, {row: locations[row] for row in batch})
+    for batch in _batches((row, locations[row]) for row in rows if row not in placed):
+        stored = _download(store, index, batch)
         builder = PackBuilder()
         for row in batch:
             builder.add(index.chunks.digest(row), stored[row])
@@ -155,13 +152,16 @@ def _write(store: Store, index: Index, profile: Profile, written: int) -> int:
     return written + len(document)
 
 
-def _take_batch(rows: list[int], locations: Locations | Mapping[int, Location]) -> list[int]:
-    count = size = 0
-    while count < len(rows) and size < HOT_PACK_SIZE:
-        size += locations[rows[count]].length
-        count += 1
-    batch, rows[:] = rows[:count], rows[count:]
-    return batch
+def _batches(places: Iterable[tuple[int, Location]]) -> Iterator[dict[int, Location]]:
+    """Cut rows, in order, into what one hot pack holds."""
+    batch, size = {}, 0
+    for row, location in places:
+        batch[row] = location
+        if (size := size + location.length) >= HOT_PACK_SIZE:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
 
 
 def _worth_keeping(store: Store, placed: dict[int, Location]) -> dict[int, Location]:

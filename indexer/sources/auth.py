@@ -9,10 +9,10 @@ import requests
 
 from cache_tiers.errors import Denied
 from indexer.format import limits
+from indexer.sources.base import SourceOptions
 from indexer.sources.challenges import Challenge, parse_challenges
 from indexer.sources.credentials import Credential, find_credential
 from indexer.sources.manifests import parse, read_whole
-from indexer.sources.options import SourceOptions
 from indexer.sources.reference import Reference
 from indexer.sources.transport import Transport, body_blocks, host_of
 

@@ -1,14 +1,33 @@
-"""What every source gives the indexer: images, as a config and a list of layers to stream."""
+"""What every source takes, and what it gives the indexer: images, as a config and a list of layers to stream."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from indexer.format.entries import Entry
 
+Warn = Callable[[str], None]
 Advance = Callable[[int], None]
 """Told how many more of a layer's `size` bytes have been read."""
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """What the user can say about a source, besides its name."""
+
+    platform: str | None = None
+    all_platforms: bool = False
+    plain_http: bool = False
+    ca_file: Path | None = None
+    auth_file: Path | None = None
+    warn: Warn = lambda message: None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    dereference: bool = False
+    store: str | None = None
+    """Where the image goes. A folder must not hold it, or lead to it."""
 
 
 class Body(Protocol):

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 
 from cache_tiers.errors import Damaged
 from indexer.format.entries import Entry
-from indexer.sources.base import Advance, Body, Layer
+from indexer.sources.base import Advance, Body, Layer, Warn
 from indexer.sources.blocks import Blocks, BlockStream, read_ahead
 from indexer.sources.compression import decompress, peek
-from indexer.sources.options import Warn
 from indexer.sources.tar import TarReader
 
 

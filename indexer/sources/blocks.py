@@ -8,6 +8,8 @@ import threading
 from collections.abc import Generator, Iterator
 from typing import Any, Protocol
 
+from indexer.sources.base import Body
+
 Blocks = Generator[bytes, None, None]
 
 BLOCK_SIZE = 2 << 20
@@ -15,11 +17,8 @@ BLOCK_SIZE = 2 << 20
 _BLOCKS_AHEAD = 3
 
 
-class Stream(Protocol):
+class Stream(Body, Protocol):
     position: int
-
-    def read(self, size: int, /) -> bytes:
-        """Return `size` bytes, or fewer only at the end."""
 
     def skip(self, size: int, /) -> int:
         """Pass over `size` bytes, or fewer only at the end, and return how many."""
@@ -101,11 +100,7 @@ class FileStream:
         return size
 
 
-class Readable(Protocol):
-    def read(self, size: int, /) -> bytes: ...
-
-
-def read_blocks(file: Readable) -> Blocks:
+def read_blocks(file: Body) -> Blocks:
     while block := file.read(BLOCK_SIZE):
         yield block
 

@@ -12,8 +12,8 @@ import msgspec
 
 from cache_tiers import go_json
 from cache_tiers.errors import Denied, Error
+from indexer.sources.base import SourceOptions
 from indexer.sources.manifests import parse
-from indexer.sources.options import SourceOptions
 from indexer.sources.reference import DOCKER_HUB, Reference, canonical_host
 
 _HUB_KEY = "https://index.docker.io/v1/"

@@ -9,21 +9,13 @@ from typing import BinaryIO
 
 from cache_tiers.errors import Error, NotFound
 from indexer.format import limits, platforms
-from indexer.format.entries import Entry, Kind
-from indexer.sources.base import Advance, Body, Layer, Source, SourceImage
+from indexer.format.entries import FILE_TYPES, Entry, Kind
+from indexer.sources.base import Advance, Body, Layer, Source, SourceImage, Warn
 from indexer.sources.links import Links
-from indexer.sources.options import Warn
 
 CONFIG = b'{"config":{},"rootfs":{"type":"layers","diff_ids":[]}}'
 
-_KINDS = {
-    stat.S_IFREG: Kind.FILE,
-    stat.S_IFDIR: Kind.DIRECTORY,
-    stat.S_IFLNK: Kind.SYMLINK,
-    stat.S_IFCHR: Kind.CHAR,
-    stat.S_IFBLK: Kind.BLOCK,
-    stat.S_IFIFO: Kind.FIFO,
-}
+_KINDS = {file_type: kind for kind, file_type in FILE_TYPES.items()}
 
 
 def folder_source(path: str | Path, warn: Warn, links: Links | None = None) -> Source:
@@ -96,7 +88,7 @@ class FolderLayer(Layer):
             entry.target = os.readlink(location)
         elif kind in (Kind.CHAR, Kind.BLOCK):
             entry.major, entry.minor = os.major(status.st_rdev), os.minor(status.st_rdev)
-        if xattrs := _read_xattrs(location):
+        if xattrs := read_xattrs(location):
             limits.check_xattrs(xattrs, path, self.label)
             entry.xattrs = tuple(sorted(xattrs.items()))
         return entry
@@ -136,7 +128,7 @@ def _open_unswapped(location: str, flags: int) -> int:
     return os.open(location, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
-def _read_xattrs(location: bytes) -> dict[bytes, bytes]:
+def read_xattrs(location: bytes | Path) -> dict[bytes, bytes]:
     try:
         names = os.listxattr(location, follow_symlinks=False)
     except OSError as error:

@@ -19,14 +19,12 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, filter_repo_objects
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from cache_tiers.retry import Throttled
 from indexer.format import limits, platforms
-from indexer.sources.base import Source, SourceImage
+from indexer.sources.base import Source, SourceImage, SourceOptions
 from indexer.sources.blocks import Blocks
 from indexer.sources.download import download
 from indexer.sources.folder import CONFIG
 from indexer.sources.hub_layer import HubFile, HubLayer
-from indexer.sources.options import SourceOptions
 from indexer.sources.transport import Transport, host_of, same_origin, with_retries
 
 _SPELLING = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@([^\s\0]{1,250}))?", re.ASCII)
@@ -172,7 +170,7 @@ class _Repository:
         if status == 403:
             return Denied(f"{self._host} refuses access to {what}: {_LOGIN}, with a token that may read it")
         if status in (408, 429) or status >= 500:
-            return Throttled(f"{self._host} answers {status} for {what}: try again later")
+            return Unavailable(f"{self._host} answers {status} for {what}: try again later")
         return Error(f"{self._host} answers {status} for {what}: check HF_ENDPOINT")
 
     def _gated(self) -> Denied:

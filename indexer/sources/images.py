@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cache_tiers.errors import Damaged, NotFound, Unsupported
 from indexer.format import limits, platforms
-from indexer.sources.base import Layer, SourceImage
+from indexer.sources.base import Layer, SourceImage, SourceOptions, Warn
 from indexer.sources.blob_layer import BlobLayer, check_digest
 from indexer.sources.blocks import Blocks
 from indexer.sources.manifests import (
@@ -22,7 +22,6 @@ from indexer.sources.manifests import (
     read_whole,
     valid_digest,
 )
-from indexer.sources.options import SourceOptions, Warn
 
 # A platform becomes part of a key in the store, and is printed.
 _LINUX = re.compile(r"linux(?:/[a-z0-9_.-]{1,40}){1,2}")

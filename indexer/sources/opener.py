@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cache_tiers.errors import Error, NotFound, Unsupported
-from indexer.sources.base import Source
+from indexer.sources.base import Source, SourceOptions
 from indexer.sources.files import STANDARD_INPUT, Directory, Files, open_archive
 from indexer.sources.folder import folder_source
 from indexer.sources.links import FollowedLinks, ReportedLinks
-from indexer.sources.options import SourceOptions
 from indexer.sources.reference import match_reference, parse_reference
 from indexer.sources.saved import DOCKER_LIST, LAYOUT_LIST, docker_source, layout_source
 

@@ -12,13 +12,12 @@ import requests
 from cache_tiers.errors import Denied, Error, NotFound, Unavailable
 from indexer.format import limits
 from indexer.sources.auth import Authorizer
-from indexer.sources.base import Source
+from indexer.sources.base import Source, SourceOptions
 from indexer.sources.blob_layer import check_digest
 from indexer.sources.blocks import Blocks
 from indexer.sources.download import download
 from indexer.sources.images import Blobs, ManifestWalk
 from indexer.sources.manifests import MANIFEST_TYPES, Manifest, parse, read_whole
-from indexer.sources.options import SourceOptions
 from indexer.sources.reference import DOCKER_HUB, Reference, canonical_host, is_loopback
 from indexer.sources.transport import NotTLS, Transport, body_blocks, host_of, origin_of, same_origin, with_retries
 

@@ -12,13 +12,12 @@ import msgspec
 from cache_tiers.errors import Error, NotFound
 from indexer.format import limits
 from indexer.sources import compression
-from indexer.sources.base import Source
+from indexer.sources.base import Source, SourceOptions
 from indexer.sources.blob_layer import BlobLayer, check_digest
 from indexer.sources.blocks import Blocks
 from indexer.sources.files import Files
 from indexer.sources.images import Blobs, LayerBlob, ManifestWalk, Offer, assemble, select
 from indexer.sources.manifests import Descriptor, Manifest, parse
-from indexer.sources.options import SourceOptions
 from indexer.sources.reference import familiar_name, same_name
 
 LAYOUT_LIST = "index.json"

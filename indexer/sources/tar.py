@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from cache_tiers.errors import Damaged
 from indexer.format import limits
-from indexer.format.entries import Entry, Kind
+from indexer.format.entries import ACL_ACCESS, ACL_DEFAULT, NO_ID, Entry, Kind
 from indexer.format.limits import quoted
 from indexer.sources import acl, sparse
-from indexer.sources.base import Body
+from indexer.sources.base import Body, Warn
 from indexer.sources.blocks import BlockStream, Stream
-from indexer.sources.options import Warn
 from indexer.sources.tar_header import (
     BLOCK,
     Header,
@@ -24,7 +23,6 @@ from indexer.sources.tar_header import (
 )
 
 _END = bytes(BLOCK)
-_NO_ID = 0xFFFFFFFF
 _KINDS = {
     b"0": Kind.FILE,
     b"\0": Kind.FILE,
@@ -40,7 +38,7 @@ _KINDS = {
 _EXTENSIONS = {b"x", b"g", b"L", b"K", b"V"}
 _LONG_NAMES = {b"L": b"path", b"K": b"linkpath"}
 _XATTR = b"SCHILY.xattr."
-_ACLS = {b"SCHILY.acl.access": b"system.posix_acl_access", b"SCHILY.acl.default": b"system.posix_acl_default"}
+_ACLS = {b"SCHILY.acl.access": ACL_ACCESS, b"SCHILY.acl.default": ACL_DEFAULT}
 _WHITEOUT = b".wh."
 _OPAQUE = b".wh..wh..opq"
 
@@ -138,7 +136,7 @@ class TarReader:
             entry.target = self._target(entry, pax.get(b"linkpath") or text(header.link))
         elif kind in (Kind.CHAR, Kind.BLOCK):
             entry.major, entry.minor = number(header.major), number(header.minor)
-        ids_fit = 0 <= uid < _NO_ID and 0 <= gid < _NO_ID
+        ids_fit = 0 <= uid < NO_ID and 0 <= gid < NO_ID
         if not ids_fit or entry.major >> 12 or entry.minor >> 20 or entry.size < 0 or abs(seconds) >> 63:
             raise ValueError(f"{quoted(path)} has an owner, size, time or device number out of range")
         if pax:

@@ -4,23 +4,24 @@ URLs can hold signatures, and proxies' URLs passwords. So errors here name only 
 """
 
 import contextlib
+import glob
+import os
 import re
 import ssl
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 import requests
-import requests.adapters
 import urllib3
 
 from cache_tiers.errors import Error, Unavailable
 from cache_tiers.retry import Patience, Throttled
-from cache_tiers.stores.proxies import Proxies
+from cache_tiers.stores.http import ProxyAdapter
+from indexer.sources.base import SourceOptions
 from indexer.sources.blocks import Blocks, read_blocks
-from indexer.sources.options import SourceOptions
 from indexer.sources.reference import is_loopback
-from indexer.sources.trust import tls_context
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ PATIENCE = Patience(failing=125, first_wait=0.5, longest_wait=8, attempts=6)
 _LONGEST_PAUSE_SECONDS = 60
 _TIMEOUTS = (10, 30)
 _MOST_REDIRECTS = 10
+_CERTS_FOLDERS = ("/etc/docker/certs.d", "/etc/containers/certs.d", "~/.config/containers/certs.d")
 
 
 class NotTLS(Error):
@@ -38,7 +40,23 @@ def with_retries(action: Callable[[], T]) -> T:
     return PATIENCE.retrying()(action)
 
 
-class _Adapter(requests.adapters.HTTPAdapter):
+def _tls_context(host: str, ca_file: Path | None) -> ssl.SSLContext:
+    """As in Docker and Podman, `certs.d/HOST` holds CAs as `*.crt`, and a client's pair as `*.cert` and `*.key`."""
+    context = ssl.create_default_context()
+    folders = [os.path.join(os.path.expanduser(folder), host) for folder in _CERTS_FOLDERS]
+    found = [Path(folder, name) for folder in folders for name in sorted(glob.glob("*", root_dir=folder))]
+    for path in [*found, *filter(None, [ca_file])]:
+        try:
+            if path == ca_file or path.suffix == ".crt":
+                context.load_verify_locations(path)
+            elif path.suffix == ".cert":
+                context.load_cert_chain(path, path.with_suffix(".key"), password="")
+        except OSError as error:
+            raise Error(f"cannot load the certificate {path}: {error.strerror}: give a readable PEM file") from error
+    return context
+
+
+class _Adapter(ProxyAdapter):
     def __init__(self, context: ssl.SSLContext) -> None:
         super().__init__()
         self._context = context
@@ -53,8 +71,7 @@ class Transport:
 
     def __init__(self, host: str, options: SourceOptions) -> None:
         self._plain_http = options.plain_http
-        self._proxies = Proxies()
-        self._adapter = _Adapter(tls_context(host, options.ca_file))
+        self._adapter = _Adapter(_tls_context(host, options.ca_file))
 
     def close(self) -> None:
         self._adapter.close()
@@ -91,8 +108,7 @@ class Transport:
             raise Error(f"the registry sends us to {host_of(url)} without TLS: add --plain-http to allow that")
         request.headers.update({"User-Agent": "casfs", "Accept-Encoding": "identity"})
         with _translated(url):
-            proxies = self._proxies.for_requests(url)
-            response = self._adapter.send(request, stream=True, timeout=_TIMEOUTS, proxies=proxies)
+            response = self._adapter.send(request, stream=True, timeout=_TIMEOUTS)
         if response.status_code in (408, 429, 500, 502, 503, 504):
             response.close()
             asked = re.fullmatch(r"[0-9]{1,6}", response.headers.get("Retry-After", ""))

@@ -34,7 +34,7 @@ exit 7
 
 
 @pytest.fixture(scope="module")
-def maker(make_directory):
+def creator(make_directory):
     with contextlib.closing(Node(make_directory())) as node:
         files = layer(
             directory("srv"), directory("srv/old"), *(file(f"srv/{name}") for name in ("gone", "kept", "old/x"))
@@ -46,10 +46,10 @@ def maker(make_directory):
 
 
 @pytest.fixture(scope="module", params=["runc", "runsc"])
-def saved(maker, request):
+def saved(creator, request):
     """A checkpoint of `app`, and the arguments that match it."""
-    arguments = ["--runtime", request.param, "-v", f"{maker.directory}/data:/data", "-e", "TOKEN=hush", "app"]
-    return maker.json("checkpoint", "create", "--ready-file", "/tmp/ready", *arguments), arguments
+    arguments = ["--runtime", request.param, "-v", f"{creator.directory}/data:/data", "-e", "TOKEN=hush", "app"]
+    return creator.json("checkpoint", "create", "--ready-file", "/tmp/ready", *arguments), arguments
 
 
 def run(node, *arguments, **options):
@@ -58,9 +58,9 @@ def run(node, *arguments, **options):
     return done.stdout.splitlines(), done.stderr
 
 
-def test_many_restores_on_an_empty_node_go_on_where_the_first_stopped(maker, saved, make_node):
+def test_many_restores_on_an_empty_node_go_on_where_the_first_stopped(creator, saved, make_node):
     checkpoint, arguments = saved
-    node = make_node(store=maker.store)
+    node = make_node(store=creator.store)
     with ThreadPoolExecutor(3) as pool:
         runs = list(pool.map(lambda _: run(node, *arguments), range(3)))
     for (child, born, files), messages in runs:
@@ -73,28 +73,28 @@ def test_many_restores_on_an_empty_node_go_on_where_the_first_stopped(maker, sav
     servers.wait_until(lambda: not os.listdir(node.cache / "mounts"), "the mounts to go")
 
 
-def test_a_mismatch_is_explained_without_its_secrets(maker, saved):
+def test_a_mismatch_is_explained_without_its_secrets(creator, saved):
     checkpoint, arguments = saved
-    _, messages = run(maker, *arguments, "-e", "TOKEN=other")
+    _, messages = run(creator, *arguments, "-e", "TOKEN=other")
     assert messages == f"casfs: booting, as checkpoint {checkpoint['id']} has another environment (TOKEN)\n"
-    assert "has another command" in maker.refused("run", "--restore", "always", *arguments, "true")
-    assert "hush" not in maker("checkpoint", "ls", "--json").stdout
+    assert "has another command" in creator.refused("run", "--restore", "always", *arguments, "true")
+    assert "hush" not in creator("checkpoint", "ls", "--json").stdout
 
 
-def test_another_runtime_version_boots(maker, saved, tmp_path):
+def test_another_runtime_version_boots(creator, saved, tmp_path):
     checkpoint, arguments = saved
     name = checkpoint["runtime"]
     newer = f'#!/bin/sh\n[ "$1" = --version ] && exec echo {name} version 99\nexec {shutil.which(name)} "$@"\n'
     (tmp_path / name).write_text(newer)
     (tmp_path / name).chmod(0o755)
-    _, messages = run(maker, *arguments, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    _, messages = run(creator, *arguments, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert "another runtime version" in messages
     assert f"{name} 99" in messages
 
 
-def test_a_damaged_checkpoint_boots_with_its_input_intact(maker, saved, make_node, tmp_path):
+def test_a_damaged_checkpoint_boots_with_its_input_intact(creator, saved, make_node, tmp_path):
     checkpoint, arguments = saved
-    store = open_store(str(shutil.copytree(maker.store, tmp_path / "store")))
+    store = open_store(str(shutil.copytree(creator.store, tmp_path / "store")))
     index = load_index(store, parse_digest(checkpoint["files"]))
     largest = max(range(len(index.chunks)), key=index.chunks.sizes.__getitem__)
     location = load_locations(store, index)[largest]
@@ -108,9 +108,9 @@ def test_a_damaged_checkpoint_boots_with_its_input_intact(maker, saved, make_nod
     assert node("verify", check=False).returncode
 
 
-def test_warm_gc_and_rm_know_checkpoints(maker, saved, make_node, tmp_path):
+def test_warm_gc_and_rm_know_checkpoints(creator, saved, make_node, tmp_path):
     checkpoint, arguments = saved
-    node = make_node(store=shutil.copytree(maker.store, tmp_path / "store"))
+    node = make_node(store=shutil.copytree(creator.store, tmp_path / "store"))
     for _ in range(2):
         node("gc", "--grace", "0")
     node("warm", "app")
@@ -123,15 +123,15 @@ def test_warm_gc_and_rm_know_checkpoints(maker, saved, make_node, tmp_path):
 
 
 @pytest.mark.parametrize(("runtime", "before", "after"), [("runsc", "{}", "sleep 100"), ("runc", "true", "{} -f")])
-def test_a_restored_server_answers_on_the_host(maker, runtime, before, after):
+def test_a_restored_server_answers_on_the_host(creator, runtime, before, after):
     port = servers.free_port()
     httpd, url = f"httpd -p 127.0.0.1:{port} -h /tmp", f"http://127.0.0.1:{port}/page"
     script = f"echo hello >/tmp/page; {before.format(httpd)}; {PAUSE}; exec {after.format(httpd)}"
     arguments = ["--runtime", runtime, "app", "sh", "-c", script]
     ask = f"busybox wget -Y off -O /dev/null {url}"
     ready = ["--ready-cmd", ask] if runtime == "runsc" else ["--ready-file", "/tmp/ready"]
-    maker("checkpoint", "create", *ready, "--first-work", ask, *arguments)
-    child = maker.start("run", "--restore", "always", *arguments, stderr=subprocess.DEVNULL)
+    creator("checkpoint", "create", *ready, "--first-work", ask, *arguments)
+    child = creator.start("run", "--restore", "always", *arguments, stderr=subprocess.DEVNULL)
     servers.wait_until(lambda: servers.accepts(port), "the restored server")
     assert requests.get(url, proxies={"http": ""}, timeout=20).text == "hello\n"
     child.terminate()
@@ -152,10 +152,12 @@ def test_a_restored_server_answers_on_the_host(maker, runtime, before, after):
         (["--runtime", "runsc", "--gpus", "all"], "", "use --runtime runc"),
     ],
 )
-def test_what_cannot_be_saved_is_refused_by_name(maker, tmp_path, options, script, words):
+def test_what_cannot_be_saved_is_refused_by_name(creator, tmp_path, options, script, words):
     with socket.create_server(("127.0.0.1", 0)) as server:
         values = {"port": server.getsockname()[1], "folder": tmp_path, "pause": PAUSE}
         arguments = [word.format(**values) for word in [*options, "app", "sh", "-c", script]]
-        before = sorted(Path(maker.store).glob("checkpoints/*/*"))
-        assert words.format(**values) in maker.refused("checkpoint", "create", "--ready-file", "/tmp/ready", *arguments)
-        assert sorted(Path(maker.store).glob("checkpoints/*/*")) == before
+        before = sorted(Path(creator.store).glob("checkpoints/*/*"))
+        assert words.format(**values) in creator.refused(
+            "checkpoint", "create", "--ready-file", "/tmp/ready", *arguments
+        )
+        assert sorted(Path(creator.store).glob("checkpoints/*/*")) == before

@@ -6,8 +6,8 @@ import pytest
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.opener import open_store
 from indexer.format.metadata import image_key, load_index, load_locations
-from tests.support.care import add_image, add_profile, keys, noise, problems
 from tests.support.layers import file, hardlink, layer, oci_image, whiteout
+from tests.support.maintenance import add_image, add_profile, keys, noise, problems
 from tools import servers
 from tools.faults import Fault, faulty_proxy
 

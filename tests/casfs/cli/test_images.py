@@ -5,8 +5,8 @@ from cache_tiers.stores.opener import open_store
 from indexer.format.metadata import image_key
 from indexer.ingest.pipeline import store_image
 from indexer.sources.base import SourceImage
-from tests.support.care import add_image, add_profile, noise
 from tests.support.layers import device, directory, file, hardlink, layer, oci_image, symlink
+from tests.support.maintenance import add_image, add_profile, noise
 
 OLD = layer(
     directory("d"),

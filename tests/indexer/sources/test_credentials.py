@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from cache_tiers.errors import Error
+from indexer.sources.base import SourceOptions
 from indexer.sources.credentials import find_credential
-from indexer.sources.options import SourceOptions
 from indexer.sources.reference import parse_reference
 
 

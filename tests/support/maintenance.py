@@ -1,4 +1,4 @@
-"""Small stores to look after, and a way to act between any two of a store's operations."""
+"""Small stores for gc and verify, and a way to act between any two of a store's operations."""
 
 import itertools
 import os

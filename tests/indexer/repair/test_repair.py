@@ -6,7 +6,7 @@ from tests.support.indexing import WatchedStore, files_of, index_into, load_imag
 from tests.support.layers import file, layer, oci_image
 
 SHARED = noise(600_000)
-HARMS = {
+DAMAGE = {
     "flipped": lambda store, key: store.put(key, (data := store.get(key))[:30] + bytes([~data[30] & 255]) + data[31:]),
     "cut": lambda store, key: store.put(key, store.get(key)[:20]),
     "missing": lambda store, key: store.delete(key),
@@ -26,9 +26,9 @@ def store(tmp_path):
     return store
 
 
-@pytest.mark.parametrize("harm", HARMS)
-def test_repair_stores_a_pack_again_for_every_image(store, harm):
-    HARMS[harm](store, store.pack)
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_repair_stores_a_pack_again_for_every_image(store, damage):
+    DAMAGE[damage](store, store.pack)
     with pytest.raises((Damaged, NotFound)):
         files_of(store, "second")
     index_into(store, store.sources["first"], "first", repair=True)
@@ -36,8 +36,8 @@ def test_repair_stores_a_pack_again_for_every_image(store, harm):
         assert files_of(store, name) == {"big": SHARED, "own": name.encode()}
 
 
-def test_repair_from_another_source_mends_the_chunks_that_it_has(store):
-    HARMS["flipped"](store, store.pack)
+def test_repair_from_another_source_relocates_the_chunks_that_it_has(store):
+    DAMAGE["flipped"](store, store.pack)
     _, summary = index_into(store, store.sources["second"], "second", repair=True)
     assert summary.images_mended == 1
     index, locations = load_image(store, "first")
@@ -45,14 +45,14 @@ def test_repair_from_another_source_mends_the_chunks_that_it_has(store):
     assert load_layer(store, index.tables.diff_ids[0]).locations == locations.tables
 
 
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("part", ["/index", "/erofs", "/locations", "layers/", "chains/"])
-def test_repair_writes_documents_again(store, part, harm):
+def test_repair_writes_documents_again(store, part, damage):
     index, _ = load_image(store, "first")
     own = (index.digest.hex(), index.tables.diff_ids[0].removeprefix("sha256:"))
     [key] = [key for key in store.under("") if part in key and key.split("/")[1] in own]
     before = store.get(key)
-    HARMS[harm](store, key)
+    DAMAGE[damage](store, key)
     index_into(store, store.sources["first"], "first", repair=True)
     assert store.get(key) == before
 
@@ -62,8 +62,8 @@ def test_repair_of_a_sound_image_reads_no_layer_and_adds_nothing(store):
     assert (summary.bytes_read, summary.bytes_added, summary.images_mended) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("harm", ["cut", "missing"])
-def test_a_plain_run_notices_a_pack_that_is_missing_or_short(store, harm):
-    HARMS[harm](store, store.pack)
+@pytest.mark.parametrize("damage", ["cut", "missing"])
+def test_a_plain_run_notices_a_pack_that_is_missing_or_short(store, damage):
+    DAMAGE[damage](store, store.pack)
     index_into(store, store.sources["second"], "second")
     assert files_of(store, "second") == {"big": SHARED, "own": b"second"}

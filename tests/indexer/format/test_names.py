@@ -8,7 +8,7 @@ from cache_tiers.stores.opener import open_store
 from indexer.format import names
 from indexer.format.names import ImageRef, list_names, load_name, parse_image, publish_name, remove_name, resolve
 from indexer.format.platforms import ANY, this_platform
-from tests.support.care import Interrupted
+from tests.support.maintenance import Interrupted
 from tools.faults import faulty_proxy
 
 A, B, C = (bytes([number]) * 32 for number in range(3))

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from indexer.build.attributes import ACL_ACCESS, ACL_DEFAULT, CAPABILITY, as_unpacked
-from indexer.format.entries import Kind
+from indexer.build.attributes import CAPABILITY, as_unpacked
+from indexer.format.entries import ACL_ACCESS, ACL_DEFAULT, Kind
 from tests.support.trees import NET_RAW, NOBODY, READABLE_BY_1000, acl, entry
 
 MAKERS = {

@@ -10,8 +10,8 @@ from indexer.build.image import build_prefix
 from indexer.format import chains, checkpoints, names
 from indexer.format.metadata import image_key, load_index
 from indexer.gc.collect import collect
-from tests.support.care import add_checkpoint, add_image, add_profile, age, keys, noise, problems
 from tests.support.layers import file, layer, oci_image, whiteout
+from tests.support.maintenance import add_checkpoint, add_image, add_profile, age, keys, noise, problems
 
 BASE = layer(file("base", noise(0)))
 APP = names.ImageRef("app")

@@ -14,8 +14,8 @@ from cache_tiers.stores.directory import DirectoryStore
 from indexer.format import names
 from indexer.gc import leases, marks
 from indexer.gc.collect import collect
-from tests.support.care import Interrupted, add_image, age, keys, noise, problems
 from tests.support.layers import file, layer, oci_image
+from tests.support.maintenance import Interrupted, add_image, age, keys, noise, problems
 from tools.servers import wait_until
 
 OLD = layer(file("old", noise(0)))

@@ -57,7 +57,7 @@ def test_a_longer_image_leaves_a_prefix_its_own_index(store, tmp_path):
     assert [lookup(store, chain_id).image for chain_id in IDS] == [base, None, store.whole]
 
 
-def test_a_chain_under_the_wrong_key_is_refused_and_indexing_mends_it(store, tmp_path):
+def test_a_chain_under_the_wrong_key_is_refused_and_indexing_repairs_it(store, tmp_path):
     store.put(chain_key(IDS[2]), store.get(chain_key(IDS[0])))
     with pytest.raises(Damaged, match="lists other layers"):
         lookup(store, IDS[2])
