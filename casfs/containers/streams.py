@@ -28,11 +28,8 @@ class Streams:
             self._relay(stdin, self._feed)
 
     def unread_errors(self) -> str:
-        return (
-            os.read(self._errors, 1 << 16).decode(errors="replace")
-            if select.select([self._errors], [], [], 0)[0]
-            else ""
-        )
+        readable = select.select([self._errors], [], [], 0)[0]
+        return os.read(self._errors, 1 << 16).decode(errors="replace") if readable else ""
 
     def close(self) -> None:
         """Call once the container has gone; returns when all that it wrote has been passed on."""

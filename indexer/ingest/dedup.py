@@ -4,6 +4,7 @@ Chunks wait in batches while their hooks are looked up. So round trips overlap w
 serves the batches before it as well as those after.
 """
 
+import heapq
 import itertools
 import threading
 from collections import Counter, deque
@@ -15,7 +16,7 @@ from cache_tiers.errors import Damaged, NotFound, Unsupported
 from cache_tiers.locations import Locations
 from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
-from indexer.format.hooks import HOOK, choose_hooks, hook_key
+from indexer.format.hooks import HOOK, hook_key
 from indexer.format.metadata import load_index, load_locations
 from indexer.ingest.packing import PackWriter
 from indexer.repair.pack_check import PackChecker
@@ -23,6 +24,7 @@ from indexer.repair.pack_check import PackChecker
 BATCH_BYTES = 16 << 20
 _BATCH_CHUNKS = 8192
 _WAITING = 3
+_FLOOR = 4096
 _LOOK_AHEAD = 3
 """How many batches' look-ups must have ended before the first of them is sorted."""
 _FIRST_HOOKS = 4
@@ -143,7 +145,7 @@ class Deduplicator:
         self._open_bytes = 0
         if not self._open.chunks:
             return
-        hooks = choose_hooks(self._open.chunks, self._hook_count)
+        hooks = _choose_hooks(self._open.chunks, self._hook_count)
         self.hooks += hooks
         self._open.lookups.extend(self._pool.submit(self._finder.follow, hook) for hook in hooks)
         self._waiting.append(self._open)
@@ -162,3 +164,8 @@ class Deduplicator:
                 self._writer.add(digest, data)
                 self.bytes_new += len(data)
         self._writer.start_job()
+
+
+def _choose_hooks(chunks: dict[Digest, Buffer], count: int) -> list[Digest]:
+    """Pick by digest, weighted by size, so that two batches which share most bytes mostly pick the same chunks."""
+    return heapq.nsmallest(count, chunks, key=lambda chunk: int.from_bytes(chunk[:6]) / (len(chunks[chunk]) + _FLOOR))

@@ -93,7 +93,7 @@ class ImageIngest:
             documents = documents._replace(locations_data=LOCATIONS.encode(locations.tables))
         self._writer.wait()
         self._summary.bytes_new = self._dedup.bytes_new
-        self._summary.bytes_added = sum(self._writer.written.values())
+        self._summary.bytes_added = self._writer.bytes_written
         new = [record for diff_id, record in self._records.items() if diff_id in self._unwritten]
         old = [record for diff_id, record in self._records.items() if diff_id not in self._unwritten]
         return Built(documents, index, locations, new, old, self._hooks(index.digest), self._witnesses, self._summary)

@@ -55,8 +55,7 @@ class PackWriter:
         self._job_bytes = 0
         self._compressing: deque[Future[Encoded]] = deque()
         self._uploading: deque[Future[None]] = deque()
-        self.written: dict[Digest, int] = {}
-        """The size of each pack closed so far."""
+        self.bytes_written = 0
 
     def add(self, digest: Digest, data: Buffer) -> None:
         self._job.append((digest, data))
@@ -104,5 +103,5 @@ class PackWriter:
             del places[b""]
         self._pack = PackBuilder()
         self._places.update(places)
-        self.written[pack] = len(data)
+        self.bytes_written += len(data)
         self._uploading.append(self._pool.submit(self._store.put, pack_key(pack), data))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from cache_tiers.digest import Digest
@@ -74,7 +74,11 @@ def store_image(
     A caller that goes on to publish something that points to the image passes its `writer`, to keep gc away until then.
     """
     progress = progress or Progress()
-    with contextlib.nullcontext(writer) if writer else marks.writing(store, warn) as writer, _threads() as pool:
+    with contextlib.ExitStack() as stack:
+        writer = writer or stack.enter_context(marks.writing(store, warn))
+        pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="index")
+        # After a failure, requests still under way are of no use to anyone, and must not delay the error.
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         checker = PackChecker(store, pool, writer.marked_packs, thorough=repair)
         same = pool.submit(lambda: None if repair else reuse.reusable_image(store, pool, image))
         records = reuse.reusable_layers(store, pool, checker, image.layers)
@@ -101,13 +105,3 @@ def _previous(store: Store, ref: names.ImageRef, platform: str) -> Iterator[Dige
     """Asks the store only when iterated, which an image whose layers are all stored never needs."""
     with contextlib.suppress(NotFound, Damaged):
         yield names.resolve(store, ref, platform)
-
-
-@contextlib.contextmanager
-def _threads() -> Iterator[Executor]:
-    pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="index")
-    try:
-        yield pool
-    finally:
-        # After a failure, requests still under way are of no use to anyone, and must not delay the error.
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -2,7 +2,9 @@
 
 import base64
 import contextlib
+import re
 import threading
+from typing import NamedTuple
 
 import msgspec
 import requests
@@ -10,11 +12,38 @@ import requests
 from cache_tiers.errors import Denied
 from indexer.format import limits
 from indexer.sources.base import SourceOptions
-from indexer.sources.challenges import Challenge, parse_challenges
 from indexer.sources.credentials import Credential, find_credential
 from indexer.sources.manifests import parse, read_whole
 from indexer.sources.reference import Reference
 from indexer.sources.transport import Transport, body_blocks, host_of
+
+# Registries leave out the quotes even around URLs, so a bare value runs to the next comma or space.
+_WORD = re.compile(r'([^\s,="]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))|(\s+(?=[^\s,]))?)')
+
+
+class Challenge(NamedTuple):
+    """The scheme and the parameters' names are in lower case."""
+
+    scheme: str
+    parameters: dict[str, str]
+
+
+def parse_challenges(header: str) -> list[Challenge]:
+    """Read `WWW-Authenticate`. Several headers arrive joined by commas, as several challenges in one do."""
+    challenges = []
+    parameters: dict[str, str] = {}
+    for word in _WORD.finditer(header):
+        name, quoted, bare, more_follows = word.groups()
+        if quoted is not None:
+            parameters[name.lower()] = re.sub(r"\\(.)", r"\1", quoted)
+        elif bare is not None:
+            parameters[name.lower()] = bare
+        elif more_follows:
+            parameters = {}
+            challenges.append(Challenge(name.lower(), parameters))
+        else:  # Perhaps only the end of `scope=repository:a:pull,push`, so later parameters are not its own.
+            challenges.append(Challenge(name.lower(), {}))
+    return challenges
 
 
 class _Grant(msgspec.Struct):

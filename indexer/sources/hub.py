@@ -39,7 +39,8 @@ def open_hub(text: str, options: SourceOptions) -> Iterator[Source]:
     if not (match := _SPELLING.fullmatch(text)):
         raise Error(f"{text[:200]!r} does not name a model: write hf:ORG/NAME or hf:ORG/NAME@REVISION")
     name, revision = match.groups()
-    with contextlib.closing(_Repository(name, revision, options)) as repository:
+    repository = _Repository(name, revision, options)
+    with contextlib.closing(repository.transport):
         files = _select(repository.files(), options, repository.label)
         layer = HubLayer(repository.label, files, repository.read)
         yield Source(_default_name(name, revision), [SourceImage(platforms.ANY, CONFIG, [layer])])
@@ -86,10 +87,7 @@ class _Repository:
         self._commit = with_retries(self._find_commit)
         self.label = f"hf:{name}@{self._commit[:12]}"
         plain_http = options.plain_http or self._api.endpoint.startswith("http://")
-        self._transport = Transport(self._host, dataclasses.replace(options, plain_http=plain_http))
-
-    def close(self) -> None:
-        self._transport.close()
+        self.transport = Transport(self._host, dataclasses.replace(options, plain_http=plain_http))
 
     def files(self) -> list[HubFile]:
         files = with_retries(self._list)
@@ -125,7 +123,7 @@ class _Repository:
     def _get(self, url: str, what: str, headers: dict[str, str]) -> requests.Response:
         with self._asking():
             login = build_hf_headers(library_name="casfs")
-        response = self._transport.send(requests.Request("GET", url, login | headers))
+        response = self.transport.send(requests.Request("GET", url, login | headers))
         if response.status_code in (200, 206):
             return response
         response.close()

@@ -1,13 +1,21 @@
 """The casfs command as a user runs it, and a node: one cache directory with its daemon."""
 
 import contextlib
+import hashlib
+import itertools
 import json
 import os
+import select
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
+
+from casfs.control import protocol
+from casfs.control.client import Client
+from tools.servers import wait_until
+from tools.stress.reader import expected
 
 COMMAND = [sys.executable, "-m", "casfs"]
 
@@ -25,10 +33,41 @@ def casfs(*args, env=None, check=True, timeout=60, **options):
     return done
 
 
-class Node:
-    """Calling a node runs casfs on it: `node("index", source, "app")`. Its `env` may be changed at any time."""
+class Probe:
+    def __init__(self, path, **options):
+        self._name = path.name
+        command = [sys.executable, "-S", Path(__file__).with_name("probe.py"), path]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, **options)
+        assert self._line() == "open"
 
-    def __init__(self, directory, store=None, env=None):
+    def _line(self):
+        assert select.select([self.process.stdout], [], [], 30)[0], "the reader hangs"
+        return self.process.stdout.readline().decode().strip()
+
+    def ask(self, how, offset, length=4096):
+        self._right = hashlib.sha256(expected(self._name, offset, length)).hexdigest()
+        self.process.stdin.write(f"{how} {offset} {length}\n".encode())
+
+    def answer(self):
+        """Return `right`, or else what happened."""
+        line = self._line()
+        return "right" if line == self._right else line or f"ended with {self.process.wait()}"
+
+    def read(self, *args):
+        self.ask(*args)
+        return self.answer()
+
+    def is_waiting(self):
+        return not select.select([self.process.stdout], [], [], 0)[0]
+
+
+class Node:
+    """Calling a node runs casfs on it: `node("index", source, "app")`. Its `env` may be changed at any time.
+
+    `user` holds the options of subprocess with which its commands and probes are run.
+    """
+
+    def __init__(self, directory, store=None, env=None, user=None):
         self.directory = Path(directory)
         self.cache = self.directory / "cache"
         self.store = str(store or self.directory / "store")
@@ -36,16 +75,19 @@ class Node:
         self.config.touch()
         self.env = {"CASFS_CACHE_DIR": str(self.cache), "CASFS_STORE": self.store, "CASFS_CONFIG": str(self.config)}
         self.env.update(env or {})
+        self.user = user or {}
         self._started = []
+        self._probes = []
+        self._numbers = itertools.count()
+        if user:
+            os.chown(directory, user["user"], user["group"])
+            self.env["HOME"] = str(directory)
 
     def __call__(self, *args, env=None, **options):
-        return casfs(*args, env={**self.env, **(env or {})}, **options)
+        return casfs(*args, env={**self.env, **(env or {})}, **(self.user | options))
 
     def json(self, *args, **options):
         return json.loads(self(*args, "--json", **options).stdout)
-
-    def stats(self):
-        return self.json("stats")
 
     def refused(self, *args, **options):
         """Run a command that must fail, and return the last line of its standard error."""
@@ -60,11 +102,57 @@ class Node:
         return self._started[-1]
 
     def mount(self, image, *options):
-        """Mount an image on a new directory and return that."""
-        target = self.directory / f"mnt{sum(name.startswith('mnt') for name in os.listdir(self.directory))}"
-        target.mkdir()
-        self("mount", image, target, *options)
+        """Mount an image on a new directory and return that. casfs makes it, so it is its user's."""
+        self("mount", image, target := self.directory / f"mnt{next(self._numbers)}", *options)
         return target
+
+    def move_cache(self, path):
+        self.cache = path
+        self.env["CASFS_CACHE_DIR"] = str(path)
+
+    def call(self, op, **args):
+        """Ask the daemon without the cost of a command."""
+        return Client(self.cache, start=False, timeout=30).call(op, **args)
+
+    def stats(self):
+        return self.json("stats") if self.user else self.call("stats")
+
+    def settle(self):
+        wait_until(lambda: not self.stats()["prefetching"], "the daemon to go idle", 30)
+
+    def await_waiting(self, count=1):
+        wait_until(lambda: self.stats()["waiting"] >= count, f"{count} reads to wait for the store", 30)
+
+    def probe(self, path):
+        probe = Probe(path, **self.user)
+        self._probes.append(probe)
+        return probe
+
+    def run(self, *command, **user):
+        return subprocess.run(command, capture_output=True, text=True, timeout=30, **(user or self.user))
+
+    @property
+    def holder(self):
+        return psutil.Process(self.holder_pid)
+
+    @property
+    def server(self):
+        return psutil.Process(self.stats()["daemon"]["pid"])
+
+    def workers(self):
+        """Return the holder of a mount without root, then its serving process."""
+        words = {"casfs.fuse.worker", str(self.cache)}
+        found = [each for each in psutil.process_iter(["cmdline"]) if words <= set(each.info["cmdline"] or ())]
+        return sorted(found, key=lambda each: each.parent() in found)
+
+    def cached(self, kind):
+        return sorted((self.cache / "data" / kind).iterdir())
+
+    def ask_as(self, user, op):
+        """Send a request from another user on a connection that was allowed, and return the reply."""
+        script = "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1]); "
+        script += f"s.sendall({protocol.request(op, {})!r}); print(s.recv(4096)[8:].decode())"
+        return self.run(sys.executable, "-c", script, self.cache / "control.sock", **user)
 
     @property
     def holder_pid(self):
@@ -84,12 +172,14 @@ class Node:
         return []
 
     def close(self):
+        for probe in self._probes:
+            probe.process.kill()
         processes = self._daemon_processes()
         try:
             if (self.cache / "daemon.pid").exists():
                 self("shutdown", "--force", check=False, timeout=30)
         finally:
-            for process in processes:
+            for process in [*processes, *(self.workers() if self.user else [])]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             for started in self._started:

@@ -14,9 +14,9 @@ import redis
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from cache_tiers import shared
 from cache_tiers.errors import Damaged, NotFound
-from cache_tiers.shared import tier as shared
-from cache_tiers.shared.tier import BLOCK, SharedTier, Tally, block_key
+from cache_tiers.shared.tier import BLOCK, LEASE, SharedTier, Tally, block_key
 from cache_tiers.stores.directory import DirectoryStore
 from tools import servers
 
@@ -146,7 +146,7 @@ def test_a_node_waits_for_the_one_that_holds_the_lease(tier, store, admin):
 
 @pytest.mark.parametrize("expiry", [100, None], ids=["a dead node", "a lease that never ends"])
 def test_a_lease_that_brings_nothing_is_overtaken(tier, store, admin, monkeypatch, expiry):
-    monkeypatch.setattr(shared, "PATIENCE", 600 if expiry else 0.1)
+    monkeypatch.setattr(shared.tier, "PATIENCE", 600 if expiry else 0.1)
     admin.set(block_key(KEY, 1), b"", px=expiry)
     assert read(tier, store, 0, 3 * BLOCK).store_bytes == 3 * BLOCK
     assert read(tier, store, 0, 3 * BLOCK).store_bytes == 0
@@ -156,9 +156,9 @@ def test_a_slow_fetch_renews_its_leases(tier, store, admin, monkeypatch):
     with closing(tier.stream(store, KEY, 0, 3 * BLOCK, known_size=0, tally=Tally())) as pieces:
         next(pieces)
         admin.persist(block_key(KEY, 2))
-        monkeypatch.setattr(shared, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + shared.LEASE / 2))
+        monkeypatch.setattr(shared.tier, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + LEASE / 2))
         next(pieces)
-        assert 0 < admin.ttl(block_key(KEY, 2)) <= shared.LEASE < admin.ttl(block_key(KEY, 1))
+        assert 0 < admin.ttl(block_key(KEY, 2)) <= LEASE < admin.ttl(block_key(KEY, 1))
 
 
 def test_the_stores_failure_is_raised_and_frees_the_leases(tier, store, admin):

@@ -105,6 +105,6 @@ def test_a_bad_url_is_refused(url):
 
 
 def test_a_directory_needs_no_network_library():
-    code = "import sys, indexer.names, cache_tiers.stores.opener as o; o.open_store('x'); print(*sys.modules)"
+    code = "import sys, indexer.format.names, cache_tiers.stores.opener as o; o.open_store('x'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, env=os.environ)
     assert not {"botocore", "requests", "urllib3"} & set(loaded.stdout.split())

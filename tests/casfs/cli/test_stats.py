@@ -33,7 +33,7 @@ def test_the_command_and_the_port_show_a_real_daemons_reads(node, busybox):
     assert requests.get(f"http://127.0.0.1:{port}/healthz", timeout=30).ok
     size = len((node.mount("app") / "bin/busybox").read_bytes())
 
-    printed, served = node.stats(), requests.get(f"http://127.0.0.1:{port}/stats", timeout=30).json()
+    printed, served = node.json("stats"), requests.get(f"http://127.0.0.1:{port}/stats", timeout=30).json()
     assert printed.keys() == served.keys()
     assert sum(tier["hits"] for tier in served["tiers"].values()) > 0
     assert size <= printed["images"][0]["resident"] <= printed["images"][0]["size"]

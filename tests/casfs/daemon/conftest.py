@@ -14,8 +14,9 @@ from cache_tiers.stores.opener import open_store
 from indexer.format.names import parse_image
 from indexer.ingest.pipeline import index_source
 from indexer.sources.opener import SourceOptions, open_source
-from tests.casfs.daemon.nodes import NOBODY, SIZES, DaemonNode, content
+from tests.casfs.daemon.nodes import NOBODY, SIZES, content
 from tests.support.layers import device, directory, file, hardlink, layer, oci_image, symlink
+from tests.support.node import Node
 from tools import servers
 from tools.faults import faulty_proxy
 from tools.stress.reader import expected
@@ -92,7 +93,7 @@ def new_node(request, make_directory, app_store, proxy):
     def new(user=False, **settings):
         env = servers.S3(proxy.port).env | {f"CASFS_{name.upper()}": value for name, value in settings.items()}
         who = request.getfixturevalue("ordinary_user") if user else None
-        node = DaemonNode(make_directory(), app_store, env, who)
+        node = Node(make_directory(), app_store, env, who)
         # As a finalizer of the test itself, it runs before those of the fixtures.
         request.node.addfinalizer(node.close)
         return node

@@ -1,6 +1,6 @@
 import pytest
 
-from indexer.sources.challenges import parse_challenges
+from indexer.sources.auth import parse_challenges
 
 
 @pytest.mark.parametrize(
