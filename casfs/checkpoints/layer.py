@@ -30,21 +30,21 @@ def apply_layer(folder: Path, root: Path) -> None:
     _copy(folder / "changed", root, {})
 
 
-def _is_whiteout(status: os.stat_result) -> bool:
-    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
+def _is_removal(status: os.stat_result) -> bool:
+    """An overlay whiteout, or a socket: the restore binds that afresh, so its name must be free."""
+    return (stat.S_ISCHR(status.st_mode) and status.st_rdev == 0) or stat.S_ISSOCK(status.st_mode)
 
 
 def _hides_lower(path: Path) -> bool:
     status = path.lstat()
     if stat.S_ISDIR(status.st_mode):
         return read_xattrs(path).get(b"trusted.overlay.opaque") == b"y"
-    # A saved socket is bound afresh, so its name must be free.
-    return _is_whiteout(status) or stat.S_ISSOCK(status.st_mode)
+    return _is_removal(status)
 
 
 def _copy(source: Path, target: Path, first_names: dict[int, Path]) -> None:
     status = source.lstat()
-    if _is_whiteout(status) or stat.S_ISSOCK(status.st_mode):
+    if _is_removal(status):
         return
     if stat.S_ISDIR(status.st_mode):
         if target.is_symlink() or not target.is_dir():

@@ -10,7 +10,7 @@ from casfs.containers.runtimes import Runtime
 from indexer.format.checkpoints import Checkpoint, Launch, Machine
 
 _IMAGE = "image@"
-"""Begins the source of a volume that is an image. No path of a host does, so a node without --mount matches none."""
+"""Begins the source of a volume that is an image. No host path begins so, so it can never match a -v."""
 
 
 def choose_checkpoint(catalog: list[Checkpoint], launch: Launch, runtime: Runtime) -> Checkpoint:

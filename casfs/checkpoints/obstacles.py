@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from casfs.checkpoints.processes import container_pids, open_files
-from casfs.checkpoints.sockets import parse_sockets, spell
+from casfs.checkpoints.sockets import format_address, parse_sockets
 from casfs.containers.container import Container
 from casfs.containers.request import Volume
 
@@ -37,7 +37,7 @@ def _obstacles(container: Container, volumes: Sequence[Volume]) -> Iterator[str]
     for pid in container_pids(container):
         for name, writable in open_files(pid):
             if found := connections.get(name):
-                yield f"the container has an established TCP connection to {spell(found.remote)}: {_LATER}"
+                yield f"the container has an established TCP connection to {format_address(found.remote)}: {_LATER}"
             elif writable and any(Path(name).is_relative_to(volume.target) for volume in volumes):
                 with contextlib.suppress(OSError):
                     if os.path.isfile(container.tree.find(name) or ""):

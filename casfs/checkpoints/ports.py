@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable
 
 from cache_tiers.errors import Error
-from casfs.checkpoints.sockets import parse_sockets, spell
+from casfs.checkpoints.sockets import format_address, parse_sockets
 from casfs.containers.container import Container
 
 Address = tuple[str, int]
@@ -51,7 +51,7 @@ class Ports:
             try:
                 listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
             except (OSError, ValueError) as error:
-                raise Error(f"cannot listen on {spell((host, port))} for the container: {error}") from error
+                raise Error(f"cannot listen on {format_address((host, port))} for the container: {error}") from error
             self._listeners[host, port] = listener
             threading.Thread(target=self._accept, args=(listener, port), daemon=True).start()
 
@@ -84,11 +84,11 @@ class Ports:
             except OSError:
                 time.sleep(0.05)
                 continue
-            connection = threading.Thread(target=self._carry, args=(client, port), daemon=True)
+            connection = threading.Thread(target=self._forward, args=(client, port), daemon=True)
             connection.start()
             self._connections = [*filter(threading.Thread.is_alive, self._connections), connection]
 
-    def _carry(self, client: socket.socket, port: int) -> None:
+    def _forward(self, client: socket.socket, port: int) -> None:
         with client, contextlib.suppress(OSError):
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             command = self._container.command("exec", self._container.name, *self._connector, str(port))
@@ -96,7 +96,7 @@ class Ports:
             (inward, stdin), (outward, stdout) = socket.socketpair(), socket.socketpair()
             with inward, outward:
                 with stdin, stdout:
-                    carrier = subprocess.Popen(
+                    connector = subprocess.Popen(
                         command,
                         stdin=stdin.fileno(),
                         stdout=stdout.fileno(),
@@ -104,7 +104,7 @@ class Ports:
                         start_new_session=True,
                     )
                 _relay(client, inward, outward)
-            carrier.wait()
+            connector.wait()
 
 
 def _relay(client: socket.socket, inward: socket.socket, outward: socket.socket) -> None:

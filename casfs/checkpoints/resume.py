@@ -7,7 +7,7 @@ from collections.abc import Callable
 from cache_tiers.errors import Error
 from casfs.checkpoints.matching import choose_checkpoint, describe_launch
 from casfs.checkpoints.restore import mounted_files, restore
-from casfs.checkpoints.sockets import spell
+from casfs.checkpoints.sockets import format_address
 from casfs.containers.container import Container
 from casfs.containers.images import Images
 from casfs.containers.process import plan_process
@@ -63,5 +63,5 @@ def _prefetch(client: Client, store: str, image: str, checkpoint: Checkpoint) ->
 def network_note(checkpoint: Checkpoint) -> str:
     if checkpoint.launch.runtime != "runsc":
         return ""
-    listening = f", and is reached on {', '.join(map(spell, checkpoint.ports))}" if checkpoint.ports else ""
+    listening = f", and is reached on {', '.join(map(format_address, checkpoint.ports))}" if checkpoint.ports else ""
     return f" (under runsc it can make no outgoing connection{listening})"

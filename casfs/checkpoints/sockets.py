@@ -32,7 +32,7 @@ def parse_sockets(table: str) -> list[Socket]:
     ]
 
 
-def spell(address: tuple[str, int]) -> str:
+def format_address(address: tuple[str, int]) -> str:
     host, port = address
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

@@ -16,7 +16,7 @@ from cache_tiers.stores.opener import open_store
 from casfs.checkpoints.matching import volume_images
 from casfs.checkpoints.resume import network_note
 from casfs.checkpoints.save import Recipe
-from casfs.checkpoints.sockets import spell
+from casfs.checkpoints.sockets import format_address
 from casfs.cli.options import Duration, json_option, store_option
 from casfs.cli.output import print_json, print_table, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
@@ -70,7 +70,7 @@ def create(
 ) -> None:
     """Boot a container, wait until it is ready, and store its memory and its writable layer. Needs root.
 
-    The container is then restored once, as a rehearsal, and runs on for a moment. A checkpoint holds every secret and
+    The container is then restored once, as a trial, and runs on for a moment. A checkpoint holds every secret and
     all the random state that its processes had. GPU checkpoints are experimental, and have not yet been run on a GPU.
     """
     from casfs.checkpoints.create import CheckpointCreator
@@ -181,5 +181,5 @@ def _report(saved: Checkpoint) -> dict[str, Any]:
             {"target": path, "digest": format_digest(image)} for path, image in volume_images(saved.launch).items()
         ],
         "gpus": saved.machine.gpu_models,
-        "ports": [spell(address) for address in saved.ports],
+        "ports": [format_address(address) for address in saved.ports],
     }

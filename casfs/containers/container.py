@@ -1,4 +1,4 @@
-"""One container's life under its runtime: the bundle, the start, signals, the exit status and the clearing up."""
+"""One container under its runtime: its bundle, start, signals, exit status and clean-up."""
 
 import contextlib
 import json
@@ -55,7 +55,7 @@ class Container:
 
     def __enter__(self) -> "Container":
         self.bundle.mkdir(mode=0o700)
-        # Whichever mount the daemon clears first, the container ends before it loses any of its files.
+        # If this process dies, the daemon deletes the container before it removes any of its mounts.
         for mount in self.images.mounts:
             mount.on_abandon(self.command("delete", "--force", self.name))
         return self

@@ -110,7 +110,7 @@ def find_identity(user: str, tree: Tree) -> Identity:
 
 
 def _read_ahead(tree: Tree, path: str) -> None:
-    with contextlib.suppress(Error, OSError):  # Whoever needs the file meets the failure again.
+    with contextlib.suppress(Error, OSError):  # A look-up that needs the file will report the failure.
         tree.lines(path)
 
 

@@ -36,7 +36,7 @@ class Snapshot(msgspec.Struct, frozen=True):
 SNAPSHOT = Format("snapshot", 1, Snapshot)
 
 
-def _sync(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -96,7 +96,7 @@ class Records:
     def new_folder(self) -> int:
         self._last_id += 1
         self.folder(self._last_id).mkdir(mode=0o700)
-        _sync(self._path)
+        _sync_folder(self._path)
         return self._last_id
 
     def put(self, snapshot: Snapshot, replacing: Snapshot | None = None) -> None:
@@ -105,10 +105,10 @@ class Records:
         if replacing:
             del self._by_name[replacing.name]
         self._by_name[snapshot.name] = snapshot
-        _sync(folder)
+        _sync_folder(folder)
 
     def delete(self, snapshot: Snapshot) -> None:
         """Takes no disk space, since a full disk is when images get removed."""
         (self.folder(snapshot.id) / "record").unlink(missing_ok=True)
         del self._by_name[snapshot.name]
-        _sync(self.folder(snapshot.id))
+        _sync_folder(self.folder(snapshot.id))

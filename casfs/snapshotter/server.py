@@ -60,11 +60,6 @@ def _listen(server: grpc.Server, path: Path) -> None:
     path.chmod(0o600)
 
 
-def _unlock_when_idle(threads: ThreadPoolExecutor, claim: contextlib.ExitStack) -> None:
-    with claim:
-        threads.shutdown(cancel_futures=True)
-
-
 @contextlib.contextmanager
 def serve(path: Path, root: Path, node: LazyImages, lazy: bool = True) -> Iterator[None]:
     """Answer containerd while in the context. Without `lazy`, every new layer is pulled the ordinary way."""
@@ -80,6 +75,7 @@ def serve(path: Path, root: Path, node: LazyImages, lazy: bool = True) -> Iterat
             raise Error(f"cannot start the snapshotter: {error}; check --snapshotter and --snapshotter-root") from error
         # From here on, the lock goes only after the last request has ended, or with this process.
         claim = stack.pop_all()
+        claim.callback(threads.shutdown, cancel_futures=True)
     server.start()
     threads.submit(snapshots.cleanup)
     log.info("snapshotter listening", socket=str(path), root=str(root), lazy=lazy)
@@ -88,6 +84,6 @@ def serve(path: Path, root: Path, node: LazyImages, lazy: bool = True) -> Iterat
     finally:
         server.stop(_GRACE_SECONDS).wait()
         # A request may be waiting for the store, and must not keep the daemon from stopping.
-        unlocking = threading.Thread(target=_unlock_when_idle, args=(threads, claim), daemon=True)
+        unlocking = threading.Thread(target=claim.close, daemon=True)
         unlocking.start()
         unlocking.join(_GRACE_SECONDS)

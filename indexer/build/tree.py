@@ -38,18 +38,18 @@ class Directory(Node, eq=False, gc=False):
 def merge_layers(layers: Iterable[Iterable[Entry]], warn: Callable[[str], None]) -> Directory:
     """Return the root. `warn` is called once for each kind of oddity, however often it occurs."""
     root = Directory(_UNLISTED)
-    notes = _Notes()
+    warnings = _Warnings()
     at_most = 0
     for number, entries in enumerate(layers, 1):
-        layer = _Layer(root, number, notes)
+        layer = _Layer(root, number, warnings)
         for entry in entries:
             layer.add(entry)
-        layer.lay_over()
+        layer.apply_to_lower()
         # Counting is a walk of the whole tree, so it waits until the limit could have been passed.
         if (at_most := at_most + layer.made) > limits.ENTRIES.most:
             at_most = _count_entries(root)
             limits.ENTRIES.check(at_most, f"the image, up to layer {number},")
-    for line in notes.lines():
+    for line in warnings.lines():
         warn(line)
     return root
 
@@ -65,7 +65,7 @@ def _place(path: bytes, layer: int) -> str:
     return f"{limits.quoted(path or b'/')} in layer {layer}"
 
 
-class _Notes:
+class _Warnings:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[str, int]] = {}
 
@@ -118,11 +118,11 @@ def _find(root: Directory, path: bytes) -> Node | None:
 
 
 class _Layer:
-    def __init__(self, lower: Directory, number: int, notes: _Notes) -> None:
+    def __init__(self, lower: Directory, number: int, warnings: _Warnings) -> None:
         self._lower = lower
         self._root = Directory(lower.entry)
         self._number = number
-        self._notes = notes
+        self._warnings = warnings
         self._where = f"layer {number}"
         self.made = 0
         self._path = b""
@@ -215,7 +215,7 @@ class _Layer:
         self._folders[path] = directory
         return directory
 
-    def lay_over(self) -> None:
+    def apply_to_lower(self) -> None:
         self._lower.entry = self._root.entry
         pending = [(b"", self._root, self._lower)]
         while pending:
@@ -226,11 +226,11 @@ class _Layer:
                 lower.children.pop(name, None)
             for name, node in upper.children.items():
                 if isinstance(node, Directory):
-                    pending.append((base + name + b"/", node, self._receiver(lower, base, name, node)))
+                    pending.append((base + name + b"/", node, self._merged_directory(lower, base, name, node)))
                 elif not _is_overlay_whiteout(node.entry):
                     lower.children[name] = node
 
-    def _receiver(self, parent: Directory, base: bytes, name: bytes, upper: Directory) -> Directory:
+    def _merged_directory(self, parent: Directory, base: bytes, name: bytes, upper: Directory) -> Directory:
         """Return the directory of the merged tree that takes the children of `upper`."""
         lower = parent.children.get(name)
         if isinstance(lower, Directory):
@@ -238,7 +238,7 @@ class _Layer:
             return lower
         if lower and lower.entry.kind is Kind.SYMLINK and not upper.listed:
             what = "a lower layer's symlink became a directory, as in containerd, because files were put under it"
-            self._notes.add(what, base + name, self._number)
+            self._warnings.add(what, base + name, self._number)
         fresh = parent.children[name] = Directory(upper.entry)
         return fresh
 
@@ -247,7 +247,7 @@ class _Layer:
         limits.ENTRIES.check(self.made, self._where)
 
     def _note(self, what: str) -> None:
-        self._notes.add(what, self._path, self._number)
+        self._warnings.add(what, self._path, self._number)
 
     def _refusal(self, why: str) -> Error:
         return Error(f"{_place(self._path, self._number)} {why}: rebuild the image without it")

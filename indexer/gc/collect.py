@@ -88,7 +88,7 @@ class _Pass:
         self._now = lease.store_time() if lease else time.time()
 
     def _cutoff(self, age: float) -> float:
-        # Some stores round time stamps, so "no age" cannot be left to a comparison.
+        # With an age of 0 every object is old enough, even if the store has rounded its time stamp up.
         return self._now - age if age else float("inf")
 
     def run(self) -> Report:

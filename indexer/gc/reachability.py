@@ -1,4 +1,4 @@
-"""Finds what a store must keep. Any document that cannot be read ends the search, because it may point anywhere."""
+"""Finds what a store must keep. A document that cannot be read stops gc, because it may point to anything."""
 
 import collections
 import contextlib

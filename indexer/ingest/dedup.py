@@ -23,8 +23,8 @@ from indexer.repair.pack_check import PackChecker
 
 BATCH_BYTES = 16 << 20
 _BATCH_CHUNKS = 8192
-_WAITING = 3
-_FLOOR = 4096
+_MAX_WAITING = 3
+_BASE_WEIGHT = 4096
 _LOOK_AHEAD = 3
 """How many batches' look-ups must have ended before the first of them is sorted."""
 _FIRST_HOOKS = 4
@@ -123,7 +123,7 @@ class Deduplicator:
         if digest not in self._taken and digest not in self._places:
             self._taken.add(digest)
             self._open.chunks[digest] = data
-        # Repeats count too: a chunk that is kept pins the whole block that it was cut from.
+        # Repeats count too, since a chunk that waits keeps the whole block that it was cut from in memory.
         self._open_bytes += len(data)
         if self._open_bytes >= BATCH_BYTES or len(self._open.chunks) >= _BATCH_CHUNKS:
             self._close_batch()
@@ -150,7 +150,7 @@ class Deduplicator:
         self._open.lookups.extend(self._pool.submit(self._finder.follow, hook) for hook in hooks)
         self._waiting.append(self._open)
         self._open, self._hook_count = _Batch({}, []), 1
-        if len(self._waiting) > _WAITING:
+        if len(self._waiting) > _MAX_WAITING:
             self._sort_batch()
 
     def _sort_batch(self) -> None:
@@ -167,5 +167,7 @@ class Deduplicator:
 
 
 def _choose_hooks(chunks: dict[Digest, Buffer], count: int) -> list[Digest]:
-    """Pick by digest, weighted by size, so that two batches which share most bytes mostly pick the same chunks."""
-    return heapq.nsmallest(count, chunks, key=lambda chunk: int.from_bytes(chunk[:6]) / (len(chunks[chunk]) + _FLOOR))
+    """Sample by digest, weighted by size, so that two batches which share most bytes mostly pick the same chunks."""
+    return heapq.nsmallest(
+        count, chunks, key=lambda chunk: int.from_bytes(chunk[:6]) / (len(chunks[chunk]) + _BASE_WEIGHT)
+    )

@@ -44,7 +44,7 @@ class Built:
 
 
 class ImageIngest:
-    """Serves one image. It writes packs; everything else that it makes is left for the caller to publish."""
+    """Ingests one image. It writes the packs, and leaves every other object for the caller to publish."""
 
     def __init__(self, store: Store, pool: Executor, checker: PackChecker, progress: Progress) -> None:
         self._store = store

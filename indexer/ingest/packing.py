@@ -64,7 +64,7 @@ class PackWriter:
             self.start_job()
 
     def start_job(self) -> None:
-        """Start compressing what has been added. Until then it pins the blocks that it was cut from."""
+        """Start compressing what has been added. Until then, the blocks that it was cut from stay in memory."""
         if self._job:
             self._compressing.append(self._pool.submit(encode_batch, self._job))
             self._job, self._job_bytes = [], 0
@@ -73,7 +73,7 @@ class PackWriter:
 
     def add_encoded(self, chunks: Iterable[tuple[Digest, bytes]]) -> None:
         for digest, stored in chunks:
-            # Closing before the limit, not after, leaves no sliver in a window of its own.
+            # Close before the limit, not after: the last few bytes would lie in one more window, and cost a request.
             if self._pack.size + len(stored) > PACK_SIZE:
                 self._close_pack()
             self._pack.add(digest, stored)

@@ -52,11 +52,9 @@ def set_lineage(store: Store, name: str, index: Index) -> None:
 def inherit_profile(store: Store, name: str, index: Index, locations: Locations, warn: Callable[[str], None]) -> int:
     """Give a new build the profile of the name's last one. Return the bytes written."""
     try:
-        try:
-            key = lineage_key(name, index.tables.platform)
+        key, parent = lineage_key(name, index.tables.platform), None
+        with contextlib.suppress(NotFound, Denied):
             parent = LINEAGE.decode(store.get(key), key).image
-        except (NotFound, Denied):
-            parent = None
         if parent == index.digest:
             return 0
         written = 0
@@ -165,7 +163,7 @@ def _batches(places: Iterable[tuple[int, Location]]) -> Iterator[dict[int, Locat
 
 
 def _worth_keeping(store: Store, placed: dict[int, Location]) -> dict[int, Location]:
-    """Keep to a few well-used old hot packs, so that a start stays a few long reads however many builds have passed."""
+    """Reuse only a few well-filled old hot packs, so that a start stays a few long reads after many builds."""
     used = Counter[Digest]()
     for location in placed.values():
         used[location.pack] += location.length

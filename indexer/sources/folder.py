@@ -48,7 +48,7 @@ class FolderLayer(Layer):
                 if not entry.size:
                     yield entry, None
                     continue
-                with open(location, "rb", opener=_open_unswapped) as file:
+                with open(location, "rb", opener=_open_no_follow) as file:
                     body = _FileBody(file, location, status, advance)
                     yield entry, body
                     body.check_unchanged()
@@ -123,7 +123,7 @@ class _FileBody:
         return Error(f"{os.fsdecode(self._location)!r} changed while it was read: stop what writes it, and try again")
 
 
-def _open_unswapped(location: str, flags: int) -> int:
+def _open_no_follow(location: str, flags: int) -> int:
     """Should a symlink or a FIFO have taken the file's place, neither follow it nor wait on it."""
     return os.open(location, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 

@@ -101,18 +101,15 @@ class TarReader:
         self._stream.skip(-size % BLOCK)
         return data
 
-    def _read_map_block(self) -> bytes:
-        return self._read_extension(BLOCK)
-
     def _read_entry(self, block: bytes, header: Header, records: Records) -> tuple[Entry, "_Stored", Body]:
         pax = dict(records)
         entry = self._describe(header, pax)
         stored = _Stored(self._stream, entry.size, entry.path, self._label)
         if header.type == b"S":
-            size, numbers = sparse.gnu_map(block, self._read_map_block)
+            size, numbers = sparse.gnu_map(block, lambda: self._read_extension(BLOCK))
         elif pax and entry.kind == Kind.FILE and (b"GNU.sparse.size" in pax or b"GNU.sparse.realsize" in pax):
             start = self._stream.position
-            size, numbers = sparse.pax_map(records, self._read_map_block)
+            size, numbers = sparse.pax_map(records, lambda: self._read_extension(BLOCK))
             stored.left -= self._stream.position - start
         else:
             return entry, stored, stored
