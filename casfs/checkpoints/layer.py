@@ -9,7 +9,7 @@ import shutil
 import stat
 from pathlib import Path
 
-from indexer.sources.folder import read_xattrs
+from indexer.sources.xattrs import read_xattrs
 
 
 def save_layer(upper: Path, folder: Path) -> None:

@@ -17,9 +17,8 @@ def container_pids(container: Container) -> list[int]:
 
 def inner_pid(pid: int) -> int:
     """Return the ID that the process has inside its container, which a restore keeps."""
-    return int(
-        re.findall(r"^NSpid:.*\s(\d+)$", Path(f"/proc/{pid}/status").read_text(errors="replace"), re.MULTILINE)[0]
-    )
+    status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+    return int(re.findall(r"^NSpid:.*\s(\d+)$", status, re.MULTILINE)[0])
 
 
 def open_files(pid: int) -> list[tuple[str, bool]]:

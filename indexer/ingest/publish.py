@@ -60,9 +60,8 @@ def publish_chains(store: Store, pool: Executor, index: Index) -> int:
 
 
 def _pack_keys(locations: LocationTables, records: Iterable[LayerRecord]) -> set[str]:
-    return {
-        pack_key(pack) for tables in (locations, *(record.locations for record in records)) for pack in tables.packs
-    }
+    tables = [locations, *(record.locations for record in records)]
+    return {pack_key(pack) for table in tables for pack in table.packs}
 
 
 def _chain_keys(index: Index) -> list[str]:

@@ -1,6 +1,5 @@
 """A folder as an image of one layer. It has no whiteouts: a file named `.wh.x` is a file."""
 
-import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from indexer.format import limits, platforms
 from indexer.format.entries import FILE_TYPES, Entry, Kind
 from indexer.sources.base import Advance, Body, Layer, Source, SourceImage, Warn
 from indexer.sources.links import Links
+from indexer.sources.xattrs import read_xattrs
 
 CONFIG = b'{"config":{},"rootfs":{"type":"layers","diff_ids":[]}}'
 
@@ -126,16 +126,6 @@ class _FileBody:
 def _open_no_follow(location: str, flags: int) -> int:
     """Should a symlink or a FIFO have taken the file's place, neither follow it nor wait on it."""
     return os.open(location, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
-
-
-def read_xattrs(location: bytes | Path) -> dict[bytes, bytes]:
-    try:
-        names = os.listxattr(location, follow_symlinks=False)
-    except OSError as error:
-        if error.errno != errno.ENOTSUP:
-            raise
-        return {}
-    return {os.fsencode(name): os.getxattr(location, name, follow_symlinks=False) for name in names}
 
 
 def _unreadable(location: bytes, error: OSError) -> Error:
