@@ -4,11 +4,12 @@ An index drops overlay's own whiteouts and attributes, so that no image can act 
 """
 
 import contextlib
-import errno
 import os
 import shutil
 import stat
 from pathlib import Path
+
+from indexer.sources.xattrs import read_xattrs
 
 
 def save_layer(upper: Path, folder: Path) -> None:
@@ -29,21 +30,21 @@ def apply_layer(folder: Path, root: Path) -> None:
     _copy(folder / "changed", root, {})
 
 
-def _is_whiteout(status: os.stat_result) -> bool:
-    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
+def _is_removal(status: os.stat_result) -> bool:
+    """An overlay whiteout, or a socket: the restore binds that afresh, so its name must be free."""
+    return (stat.S_ISCHR(status.st_mode) and status.st_rdev == 0) or stat.S_ISSOCK(status.st_mode)
 
 
 def _hides_lower(path: Path) -> bool:
     status = path.lstat()
     if stat.S_ISDIR(status.st_mode):
-        return _attributes(path).get("trusted.overlay.opaque") == b"y"
-    # A saved socket is bound afresh, so its name must be free.
-    return _is_whiteout(status) or stat.S_ISSOCK(status.st_mode)
+        return read_xattrs(path).get(b"trusted.overlay.opaque") == b"y"
+    return _is_removal(status)
 
 
 def _copy(source: Path, target: Path, first_names: dict[int, Path]) -> None:
     status = source.lstat()
-    if _is_whiteout(status) or stat.S_ISSOCK(status.st_mode):
+    if _is_removal(status):
         return
     if stat.S_ISDIR(status.st_mode):
         if target.is_symlink() or not target.is_dir():
@@ -68,19 +69,10 @@ def _copy_metadata(source: Path, status: os.stat_result, target: Path) -> None:
     os.chown(target, status.st_uid, status.st_gid, follow_symlinks=False)
     if not stat.S_ISLNK(status.st_mode):
         os.chmod(target, stat.S_IMODE(status.st_mode))
-        for name, value in _attributes(source).items():
-            if not name.startswith(("trusted.", "security.selinux")):
+        for name, value in read_xattrs(source).items():
+            if not name.startswith((b"trusted.", b"security.selinux")):
                 os.setxattr(target, name, value)
     os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
-
-
-def _attributes(path: Path) -> dict[str, bytes]:
-    try:
-        return {name: os.getxattr(path, name) for name in os.listxattr(path)}
-    except OSError as error:
-        if error.errno != errno.ENOTSUP:
-            raise
-        return {}
 
 
 def _remove(path: Path) -> None:

@@ -16,7 +16,7 @@ from cache_tiers.stores.opener import open_store
 from casfs.checkpoints.matching import volume_images
 from casfs.checkpoints.resume import network_note
 from casfs.checkpoints.save import Recipe
-from casfs.checkpoints.sockets import spell
+from casfs.checkpoints.sockets import format_address
 from casfs.cli.options import Duration, json_option, store_option
 from casfs.cli.output import print_json, print_table, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
@@ -70,10 +70,10 @@ def create(
 ) -> None:
     """Boot a container, wait until it is ready, and store its memory and its writable layer. Needs root.
 
-    The container is then restored once, as a rehearsal, and runs on for a moment. A checkpoint holds every secret and
+    The container is then restored once, as a trial, and runs on for a moment. A checkpoint holds every secret and
     all the random state that its processes had. GPU checkpoints are experimental, and have not yet been run on a GPU.
     """
-    from casfs.checkpoints.create import Maker
+    from casfs.checkpoints.create import CheckpointCreator
 
     if bool(ready_file) == bool(ready_cmd):
         raise click.UsageError("give one of --ready-file and --ready-cmd, so that casfs knows when to save")
@@ -82,7 +82,7 @@ def create(
     ):
         raise Error(f"casfs cannot see {ready_file} from outside the container: choose a path such as /tmp/ready")
     recipe = Recipe(ready_file, ready_cmd, first_work, timeout, [_parse_port(text) for text in ports])
-    made, added = Maker(Client(cache_dir), store, request, recipe, warn).create(image)
+    made, added = CheckpointCreator(Client(cache_dir), store, request, recipe, warn).create(image)
     if as_json:
         print_json(_report(made) | {"bytes_added": added})
     else:
@@ -181,5 +181,5 @@ def _report(saved: Checkpoint) -> dict[str, Any]:
             {"target": path, "digest": format_digest(image)} for path, image in volume_images(saved.launch).items()
         ],
         "gpus": saved.machine.gpu_models,
-        "ports": [spell(address) for address in saved.ports],
+        "ports": [format_address(address) for address in saved.ports],
     }

@@ -1,4 +1,4 @@
-"""One container's life under its runtime: the bundle, the start, signals, the exit status and the clearing up."""
+"""One container under its runtime: its bundle, start, signals, exit status and clean-up."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from cache_tiers.errors import Error
@@ -48,13 +48,14 @@ class Container:
         self._pid_file = self.bundle / "pid"
         self._child: subprocess.Popen[bytes] | None = None
         self._status: int | None = None
+        self._resize: Callable[[], None] = lambda: None
         self._prefix = [runtime.path, f"--root={self._state}", *runtime.flags(checkpointed=notice is not None)]
         if request.gpus and runtime.sandboxed:
             self._prefix.append("--nvproxy")
 
     def __enter__(self) -> "Container":
         self.bundle.mkdir(mode=0o700)
-        # Whichever mount the daemon clears first, the container ends before it loses any of its files.
+        # If this process dies, the daemon deletes the container before it removes any of its mounts.
         for mount in self.images.mounts:
             mount.on_abandon(self.command("delete", "--force", self.name))
         return self
@@ -77,8 +78,10 @@ class Container:
         if terminal and self.runtime.sandboxed:
             from casfs.containers.terminal import Console
 
-            console = self.exits.enter_context(Console(self.bundle))
-            self._launch(["run", f"--console-socket={console.address}"], terminal, (0, 1, 2))
+            console = Console()
+            self._resize = console.resize
+            address = self.exits.enter_context(console.listening_in(self.bundle))
+            self._launch(["run", f"--console-socket={address}"], terminal, (0, 1, 2))
         # gVisor reads and writes a plain file from its start, over whatever is already in a log.
         elif stdin is None or (self.runtime.sandboxed and any(map(os.path.isfile, (stdin, stdout, 2)))):
             self.launch_piped(["run"]).connect(stdin, stdout, 2)
@@ -182,9 +185,7 @@ class Container:
                 raise SystemExit(128 + number)
         elif number == signal.SIGWINCH:
             if self.runtime.sandboxed:
-                from casfs.containers.terminal import Console
-
-                Console.resize_all()
+                self._resize()
             else:
                 self._child.send_signal(number)
         elif self._child.returncode is None:

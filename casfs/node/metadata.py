@@ -17,6 +17,7 @@ from cache_tiers.errors import Damaged, Error, NotFound
 from cache_tiers.locations import LOCATIONS, Locations
 from cache_tiers.retry import Patience
 from cache_tiers.stores.base import NoStore, Store
+from indexer.build import image
 from indexer.format import chains
 from indexer.format.index import Index
 from indexer.format.metadata import EROFS, ImageDocuments, Part, decode_erofs, image_key
@@ -49,7 +50,7 @@ def find_chain(store: Store, chain_id: str) -> chains.Chain:
 
 
 def build_prefix(store: Store, chain_id: str) -> ImageDocuments:
-    return persist(PATIENT, lambda: chains.build_prefix(store, find_chain(store, chain_id)))
+    return persist(PATIENT, lambda: image.build_prefix(store, find_chain(store, chain_id)))
 
 
 class Metadata:

@@ -14,6 +14,7 @@ import structlog
 
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.formats import Format
+from casfs.records import save
 
 log = structlog.get_logger()
 
@@ -35,7 +36,7 @@ class Snapshot(msgspec.Struct, frozen=True):
 SNAPSHOT = Format("snapshot", 1, Snapshot)
 
 
-def _sync(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -95,23 +96,19 @@ class Records:
     def new_folder(self) -> int:
         self._last_id += 1
         self.folder(self._last_id).mkdir(mode=0o700)
-        _sync(self._path)
+        _sync_folder(self._path)
         return self._last_id
 
     def put(self, snapshot: Snapshot, replacing: Snapshot | None = None) -> None:
         folder = self.folder(snapshot.id)
-        with open(folder / "record.new", "wb") as file:
-            file.write(SNAPSHOT.encode(snapshot))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, folder / "record")
+        save(folder / "record", SNAPSHOT, snapshot, durable=True)
         if replacing:
             del self._by_name[replacing.name]
         self._by_name[snapshot.name] = snapshot
-        _sync(folder)
+        _sync_folder(folder)
 
     def delete(self, snapshot: Snapshot) -> None:
         """Takes no disk space, since a full disk is when images get removed."""
         (self.folder(snapshot.id) / "record").unlink(missing_ok=True)
         del self._by_name[snapshot.name]
-        _sync(self.folder(snapshot.id))
+        _sync_folder(self.folder(snapshot.id))

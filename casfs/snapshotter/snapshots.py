@@ -20,7 +20,7 @@ from casfs.snapshotter.mounts import Mount, plan_mount
 from casfs.snapshotter.node import LazyImages
 from casfs.snapshotter.pulls import Pulls
 from casfs.snapshotter.records import Kind, Records, Snapshot
-from casfs.snapshotter.trees import delete_tree, disk_usage
+from casfs.trees import disk_usage, remove_tree
 
 log = structlog.get_logger()
 
@@ -40,7 +40,7 @@ class Snapshots:
         # Never held across a call to the node or a walk of a tree: one slow pull must not stall other containers.
         self._lock = threading.Lock()
         self._keeping = threading.Lock()
-        self._sweeping = threading.Lock()
+        self._cleaning = threading.Lock()
         self._committed_usage: dict[int, tuple[int, int]] = {}
         # Before any ID is handed out: after a kill, a tree may be left under the ID that comes next.
         self._release_orphans()
@@ -127,8 +127,8 @@ class Snapshots:
         """Return the bytes and inodes that this snapshot adds to its parents', since containerd sums them."""
         with self._lock:
             snapshot = self._records.get(key)
-            if known := self._committed_usage.get(snapshot.id):
-                return known
+            if measured := self._committed_usage.get(snapshot.id):
+                return measured
             prefixes = [layer.chain_id for layer in self._records.ancestors(snapshot) if layer.chain_id]
         if snapshot.chain_id:
             size, inodes = self._node.usage(snapshot.chain_id)
@@ -141,15 +141,12 @@ class Snapshots:
 
     def cleanup(self) -> None:
         """Free what removed snapshots, and requests that were cut short, have left behind."""
-        with self._sweeping:
+        with self._cleaning:
             self._release_orphans()
             with self._lock:
                 garbage = self._records.garbage()
             for folder in garbage:
-                try:
-                    delete_tree(folder)
-                except Error as error:
-                    log.warning("removed snapshot still takes space", error=str(error))
+                remove_tree(folder)
 
     def _check_new(self, name: str, parent: str) -> None:
         if not name:

@@ -4,7 +4,6 @@ As in containerd, each layer is first unpacked into a tree of its own, and only 
 order of entries matters within a layer alone, and its whiteouts and opaque markers cannot touch its own files.
 """
 
-import stat
 from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
@@ -17,15 +16,6 @@ from indexer.format.entries import Entry, Kind
 
 MAX_SYMLINKS = 40
 """In one path, as in Linux."""
-
-FILE_TYPES = {
-    Kind.FILE: stat.S_IFREG,
-    Kind.DIRECTORY: stat.S_IFDIR,
-    Kind.SYMLINK: stat.S_IFLNK,
-    Kind.CHAR: stat.S_IFCHR,
-    Kind.BLOCK: stat.S_IFBLK,
-    Kind.FIFO: stat.S_IFIFO,
-}
 
 _UNLISTED = Entry(b"", Kind.DIRECTORY, mode=0o755)
 
@@ -48,18 +38,18 @@ class Directory(Node, eq=False, gc=False):
 def merge_layers(layers: Iterable[Iterable[Entry]], warn: Callable[[str], None]) -> Directory:
     """Return the root. `warn` is called once for each kind of oddity, however often it occurs."""
     root = Directory(_UNLISTED)
-    notes = _Notes()
+    warnings = _Warnings()
     at_most = 0
     for number, entries in enumerate(layers, 1):
-        layer = _Layer(root, number, notes)
+        layer = _Layer(root, number, warnings)
         for entry in entries:
             layer.add(entry)
-        layer.lay_over()
+        layer.apply_to_lower()
         # Counting is a walk of the whole tree, so it waits until the limit could have been passed.
         if (at_most := at_most + layer.made) > limits.ENTRIES.most:
             at_most = _count_entries(root)
             limits.ENTRIES.check(at_most, f"the image, up to layer {number},")
-    for line in notes.lines():
+    for line in warnings.lines():
         warn(line)
     return root
 
@@ -75,7 +65,7 @@ def _place(path: bytes, layer: int) -> str:
     return f"{limits.quoted(path or b'/')} in layer {layer}"
 
 
-class _Notes:
+class _Warnings:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[str, int]] = {}
 
@@ -128,11 +118,11 @@ def _find(root: Directory, path: bytes) -> Node | None:
 
 
 class _Layer:
-    def __init__(self, lower: Directory, number: int, notes: _Notes) -> None:
+    def __init__(self, lower: Directory, number: int, warnings: _Warnings) -> None:
         self._lower = lower
         self._root = Directory(lower.entry)
         self._number = number
-        self._notes = notes
+        self._warnings = warnings
         self._where = f"layer {number}"
         self.made = 0
         self._path = b""
@@ -203,8 +193,8 @@ class _Layer:
 
     def _directory(self, path: bytes) -> Directory | None:
         """Return this layer's directory at a path, making those that it does not list; None if a file is there."""
-        if known := self._folders.get(path):
-            return known
+        if cached := self._folders.get(path):
+            return cached
         names = _resolve(self._root, path)
         if names is None:
             raise self._refusal(f"lies behind a loop of symlinks, or more than {MAX_SYMLINKS} of them")
@@ -225,7 +215,7 @@ class _Layer:
         self._folders[path] = directory
         return directory
 
-    def lay_over(self) -> None:
+    def apply_to_lower(self) -> None:
         self._lower.entry = self._root.entry
         pending = [(b"", self._root, self._lower)]
         while pending:
@@ -236,11 +226,11 @@ class _Layer:
                 lower.children.pop(name, None)
             for name, node in upper.children.items():
                 if isinstance(node, Directory):
-                    pending.append((base + name + b"/", node, self._receiver(lower, base, name, node)))
+                    pending.append((base + name + b"/", node, self._merged_directory(lower, base, name, node)))
                 elif not _is_overlay_whiteout(node.entry):
                     lower.children[name] = node
 
-    def _receiver(self, parent: Directory, base: bytes, name: bytes, upper: Directory) -> Directory:
+    def _merged_directory(self, parent: Directory, base: bytes, name: bytes, upper: Directory) -> Directory:
         """Return the directory of the merged tree that takes the children of `upper`."""
         lower = parent.children.get(name)
         if isinstance(lower, Directory):
@@ -248,7 +238,7 @@ class _Layer:
             return lower
         if lower and lower.entry.kind is Kind.SYMLINK and not upper.listed:
             what = "a lower layer's symlink became a directory, as in containerd, because files were put under it"
-            self._notes.add(what, base + name, self._number)
+            self._warnings.add(what, base + name, self._number)
         fresh = parent.children[name] = Directory(upper.entry)
         return fresh
 
@@ -257,7 +247,7 @@ class _Layer:
         limits.ENTRIES.check(self.made, self._where)
 
     def _note(self, what: str) -> None:
-        self._notes.add(what, self._path, self._number)
+        self._warnings.add(what, self._path, self._number)
 
     def _refusal(self, why: str) -> Error:
         return Error(f"{_place(self._path, self._number)} {why}: rebuild the image without it")

@@ -1,4 +1,4 @@
-"""Finds what a store must keep. Any document that cannot be read ends the search, because it may point anywhere."""
+"""Finds what a store must keep. A document that cannot be read stops gc, because it may point to anything."""
 
 import collections
 import contextlib
@@ -10,7 +10,7 @@ from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.locations import LOCATIONS
 from cache_tiers.packs import pack_key
-from cache_tiers.stores.base import ObjectInfo, Store
+from cache_tiers.stores.base import Store
 from indexer.format import chains, checkpoints, names
 from indexer.format.hooks import HOOK
 from indexer.format.layers import LAYER, layer_key
@@ -41,46 +41,47 @@ def named_images(store: Store, pool: Executor) -> dict[Digest, list[str]]:
 
 
 def read_history(store: Store, pool: Executor, cutoff: float) -> tuple[set[Digest], list[list[str]]]:
-    """Return the images that names have had since `cutoff`, and for each name its spent events, oldest first."""
+    """Return the images that names have had since `cutoff`, and for each name its expired events, oldest first."""
     wanted: list[tuple[str, bool]] = []
-    spent = []
+    expired = []
     listing = sorted(store.list("history/"))
     for _, group in itertools.groupby(listing, lambda info: names.ref_of_key(info.key)):
         events = list(group)
         deciding = set(names.events_in_force(event.key for event in events).values())
         # Only the start of a history may go, or an older event could come back into force.
         old = {event.key for event in itertools.takewhile(lambda event: event.modified < cutoff, events)}
-        spent.append(sorted(old - deciding))
+        expired.append(sorted(old - deciding))
         wanted += [(key, key not in old) for key, _, _ in events if key in deciding or key not in old]
 
     def images(key: str, recent: bool) -> list[Digest]:
         event = names.load_event(store, key)
         return [*filter(None, [event.digest]), *(event.previous if recent else [])]
 
-    return {digest for found in pool.map(lambda each: images(*each), wanted) for digest in found}, spent
+    return {digest for found in pool.map(lambda each: images(*each), wanted) for digest in found}, expired
 
 
-class Reach:
-    """What can be reached from the roots added so far. `objects` is a listing of the store."""
+class Reachable:
+    """What can be reached from the roots added so far. `objects` are all the keys in the store."""
 
-    def __init__(self, store: Store, pool: Executor, objects: Mapping[str, ObjectInfo]) -> None:
+    def __init__(self, store: Store, pool: Executor, objects: Iterable[str], named: Mapping[Digest, list[str]]) -> None:
         self.images: set[Digest] = set()
         self.keys: set[str] = set()
         self._store = store
         self._pool = pool
+        self._named = named
         self._checkpoints = collections.defaultdict(list)
         for key in objects:
             if key.startswith("checkpoints/"):
                 self._checkpoints[image_of_key(key)].append(key)
 
-    def add(self, images: Iterable[Digest], keys: Iterable[str], named: Mapping[Digest, list[str]]) -> None:
-        """An image in `named` must be whole. Any other may be half written or half deleted."""
+    def add(self, images: Iterable[Digest], keys: Iterable[str]) -> None:
+        """A named image must be whole. Any other may be half written or half deleted."""
         images, keys = set(images) - self.images, set(keys) - self.keys
         while images or keys:
             self.images |= images
             self.keys |= keys
             found = [
-                *self._pool.map(lambda image: list(self._from_image(image, named.get(image))), images),
+                *self._pool.map(lambda image: list(self._from_image(image)), images),
                 *self._pool.map(self._from_key, [key for key in keys if not key.startswith("packs/")]),
             ]
             images = {each for some in found for each in some if isinstance(each, bytes)} - self.images
@@ -95,23 +96,23 @@ class Reach:
         if kind == "blobs":
             return f"layers/{name}" in self.keys
         if kind in ("hooks", "lineage"):
-            return not self.images.isdisjoint(self._hinted(key))
+            return not self.images.isdisjoint(self._images_in_hint(key))
         return False
 
-    def _hinted(self, key: str) -> list[Digest]:
+    def _images_in_hint(self, key: str) -> list[Digest]:
         try:
             data = self._store.get(key)
         except NotFound:
             return []
         return HOOK.decode(data, key).images if key.startswith("hooks/") else [LINEAGE.decode(data, key).image]
 
-    def _from_image(self, image: Digest, its_names: list[str] | None) -> Iterator[Digest | str]:
+    def _from_image(self, image: Digest) -> Iterator[Digest | str]:
         @contextlib.contextmanager
         def part() -> Iterator[None]:
             try:
                 yield
             except NotFound as error:
-                if its_names:
+                if its_names := self._named.get(image):
                     raise Damaged(f"{its_names[0]} names {format_digest(image)}, but {error}") from error
 
         with part():

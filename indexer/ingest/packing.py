@@ -18,7 +18,7 @@ _ZSTD = zstandard.ZstdCompressionParameters(
 # Weights shrink by 7% and then unpack at 300 MB/s, which costs a node more time than the bytes that it saves.
 _WORTHWHILE = 0.9
 
-# With the intake's look-ahead, these bound the indexer's memory.
+# With the deduplicator's look-ahead, these bound the indexer's memory.
 _JOB_BYTES = 4 << 20
 _COMPRESSING = 6  # Enough to keep up with one layer's gunzip and SHA-256, however many cores there are.
 _UPLOADING = 3
@@ -55,8 +55,7 @@ class PackWriter:
         self._job_bytes = 0
         self._compressing: deque[Future[Encoded]] = deque()
         self._uploading: deque[Future[None]] = deque()
-        self.written: dict[Digest, int] = {}
-        """The size of each pack closed so far."""
+        self.bytes_written = 0
 
     def add(self, digest: Digest, data: Buffer) -> None:
         self._job.append((digest, data))
@@ -65,7 +64,7 @@ class PackWriter:
             self.start_job()
 
     def start_job(self) -> None:
-        """Start compressing what has been added. Until then it pins the blocks that it was cut from."""
+        """Start compressing what has been added. Until then, the blocks that it was cut from stay in memory."""
         if self._job:
             self._compressing.append(self._pool.submit(encode_batch, self._job))
             self._job, self._job_bytes = [], 0
@@ -74,7 +73,7 @@ class PackWriter:
 
     def add_encoded(self, chunks: Iterable[tuple[Digest, bytes]]) -> None:
         for digest, stored in chunks:
-            # Closing before the limit, not after, leaves no sliver in a window of its own.
+            # Close before the limit, not after: the last few bytes would lie in one more window, and cost a request.
             if self._pack.size + len(stored) > PACK_SIZE:
                 self._close_pack()
             self._pack.add(digest, stored)
@@ -104,5 +103,5 @@ class PackWriter:
             del places[b""]
         self._pack = PackBuilder()
         self._places.update(places)
-        self.written[pack] = len(data)
+        self.bytes_written += len(data)
         self._uploading.append(self._pool.submit(self._store.put, pack_key(pack), data))

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable
 from concurrent.futures import Executor
 
-from cache_tiers.digest import Digest
 from cache_tiers.errors import Unavailable
 from cache_tiers.locations import LocationTables
 from cache_tiers.packs import pack_key
@@ -43,7 +42,7 @@ def publish_built(store: Store, pool: Executor, writer: Writer, built: Built) ->
     return added + publish_chains(store, pool, built.index)
 
 
-def claim_known(writer: Writer, index: Index, locations: LocationTables, records: list[LayerRecord]) -> bool:
+def claim_reused(writer: Writer, index: Index, locations: LocationTables, records: list[LayerRecord]) -> bool:
     """Keep gc from an image that is already stored, and return whether all of it is still there."""
     needed = [*_pack_keys(locations, records), *(layer_key(record.diff_id) for record in records)]
     needed += [image_key(index.digest, "index"), image_key(index.digest, "erofs"), image_key(index.digest, "locations")]
@@ -53,18 +52,16 @@ def claim_known(writer: Writer, index: Index, locations: LocationTables, records
 def publish_chains(store: Store, pool: Executor, index: Index) -> int:
     """Return the bytes written."""
     diff_ids = index.tables.diff_ids
-
-    def chain(length: int) -> Chain:
-        whole: Digest | None = index.digest if length == len(diff_ids) else None
-        return Chain(diff_ids[:length], index.tables.platform, whole)
-
-    return sum(pool.map(publish_chain, itertools.repeat(store), map(chain, range(1, len(diff_ids) + 1))))
+    chains = [
+        Chain(diff_ids[:length], index.tables.platform, index.digest if length == len(diff_ids) else None)
+        for length in range(1, len(diff_ids) + 1)
+    ]
+    return sum(pool.map(publish_chain, itertools.repeat(store), chains))
 
 
 def _pack_keys(locations: LocationTables, records: Iterable[LayerRecord]) -> set[str]:
-    return {
-        pack_key(pack) for tables in (locations, *(record.locations for record in records)) for pack in tables.packs
-    }
+    tables = [locations, *(record.locations for record in records)]
+    return {pack_key(pack) for table in tables for pack in table.packs}
 
 
 def _chain_keys(index: Index) -> list[str]:

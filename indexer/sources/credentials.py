@@ -12,8 +12,8 @@ import msgspec
 
 from cache_tiers import go_json
 from cache_tiers.errors import Denied, Error
+from indexer.sources.base import SourceOptions
 from indexer.sources.manifests import parse
-from indexer.sources.options import SourceOptions
 from indexer.sources.reference import DOCKER_HUB, Reference, canonical_host
 
 _HUB_KEY = "https://index.docker.io/v1/"
@@ -130,7 +130,7 @@ def _ask_helper(name: str, host: str, options: SourceOptions) -> Credential | No
     """A helper that fails is only warned of, as a public image needs none."""
     program = f"docker-credential-{name}"
     if not re.fullmatch(r"[\w.-]+", name):
-        raise Denied(f"{program!r} is not the name of a credential helper: mend the auth file")
+        raise Denied(f"{program!r} is not the name of a credential helper: correct the auth file")
     server = _HUB_KEY if host == DOCKER_HUB else host
     try:
         done = subprocess.run([program, "get"], input=server.encode(), capture_output=True, timeout=_HELPER_SECONDS)

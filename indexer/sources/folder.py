@@ -1,6 +1,5 @@
 """A folder as an image of one layer. It has no whiteouts: a file named `.wh.x` is a file."""
 
-import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -9,21 +8,14 @@ from typing import BinaryIO
 
 from cache_tiers.errors import Error, NotFound
 from indexer.format import limits, platforms
-from indexer.format.entries import Entry, Kind
-from indexer.sources.base import Advance, Body, Layer, Source, SourceImage
+from indexer.format.entries import FILE_TYPES, Entry, Kind
+from indexer.sources.base import Advance, Body, Layer, Source, SourceImage, Warn
 from indexer.sources.links import Links
-from indexer.sources.options import Warn
+from indexer.sources.xattrs import read_xattrs
 
 CONFIG = b'{"config":{},"rootfs":{"type":"layers","diff_ids":[]}}'
 
-_KINDS = {
-    stat.S_IFREG: Kind.FILE,
-    stat.S_IFDIR: Kind.DIRECTORY,
-    stat.S_IFLNK: Kind.SYMLINK,
-    stat.S_IFCHR: Kind.CHAR,
-    stat.S_IFBLK: Kind.BLOCK,
-    stat.S_IFIFO: Kind.FIFO,
-}
+_KINDS = {file_type: kind for kind, file_type in FILE_TYPES.items()}
 
 
 def folder_source(path: str | Path, warn: Warn, links: Links | None = None) -> Source:
@@ -56,7 +48,7 @@ class FolderLayer(Layer):
                 if not entry.size:
                     yield entry, None
                     continue
-                with open(location, "rb", opener=_open_unswapped) as file:
+                with open(location, "rb", opener=_open_no_follow) as file:
                     body = _FileBody(file, location, status, advance)
                     yield entry, body
                     body.check_unchanged()
@@ -96,7 +88,7 @@ class FolderLayer(Layer):
             entry.target = os.readlink(location)
         elif kind in (Kind.CHAR, Kind.BLOCK):
             entry.major, entry.minor = os.major(status.st_rdev), os.minor(status.st_rdev)
-        if xattrs := _read_xattrs(location):
+        if xattrs := read_xattrs(location):
             limits.check_xattrs(xattrs, path, self.label)
             entry.xattrs = tuple(sorted(xattrs.items()))
         return entry
@@ -131,19 +123,9 @@ class _FileBody:
         return Error(f"{os.fsdecode(self._location)!r} changed while it was read: stop what writes it, and try again")
 
 
-def _open_unswapped(location: str, flags: int) -> int:
+def _open_no_follow(location: str, flags: int) -> int:
     """Should a symlink or a FIFO have taken the file's place, neither follow it nor wait on it."""
     return os.open(location, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
-
-
-def _read_xattrs(location: bytes) -> dict[bytes, bytes]:
-    try:
-        names = os.listxattr(location, follow_symlinks=False)
-    except OSError as error:
-        if error.errno != errno.ENOTSUP:
-            raise
-        return {}
-    return {os.fsencode(name): os.getxattr(location, name, follow_symlinks=False) for name in names}
 
 
 def _unreadable(location: bytes, error: OSError) -> Error:
