@@ -21,8 +21,29 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_configure():
-    enter_private_mounts()
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Run only the tests that need no root, mount or server.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Every server, node and mount lives in a `make_directory`, so using that keeps a test out of the quick run.
+
+    Any other test is in it unless it is marked. One that needs root and does not say so therefore fails there.
+    """
+    if config.option.quick:
+        marks = {"root", "slow", "conda"}
+        left_out = {
+            item
+            for item in items
+            if "make_directory" in item.fixturenames or marks & {mark.name for mark in item.iter_markers()}
+        }
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_configure(config):
+    with contextlib.suppress(PermissionError) if config.option.quick else contextlib.nullcontext():
+        enter_private_mounts()
     # Nothing of the user's own set-up may reach a test, and boto3 must never look beyond loopback.
     for name in list(os.environ):
         if name.startswith(("AWS_", "CASFS_")) or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
@@ -31,8 +52,10 @@ def pytest_configure():
 
 
 @pytest.fixture(scope="session")
-def make_directory():
+def make_directory(pytestconfig):
     """Make directories whose paths are short enough for Unix sockets and open to other users, unlike tmp_path."""
+    if pytestconfig.option.quick:  # Asked for with getfixturevalue, which collection cannot see.
+        pytest.skip("not part of the quick run")
     root = Path(tempfile.mkdtemp(prefix="casfs-")).resolve()
     root.chmod(0o755)
 
@@ -49,9 +72,9 @@ def make_directory():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_default_directories(make_directory):
+def _no_default_directories(tmp_path_factory):
     """A test that names no store or cache must not use the machine's own."""
-    home = make_directory()
+    home = tmp_path_factory.mktemp("defaults")
     os.environ.update(CASFS_STORE=str(home / "store"), CASFS_CACHE_DIR=str(home / "cache"))
 
 

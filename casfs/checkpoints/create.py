@@ -30,6 +30,7 @@ from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import ImageVolume, Request
 from casfs.containers.runtimes import Runtime, find_runtime
 from casfs.control.client import Client, ContainerRoot
+from casfs.control.operations import Operations
 from indexer.format import profiles
 from indexer.format.checkpoints import (
     Checkpoint,
@@ -179,9 +180,8 @@ class Maker:
         return reads
 
     def _recorded(self, root: ContainerRoot) -> list[Read]:
-        return [
-            Read(os.fsencode(path), offset, size) for path, offset, size in self._client.call("recorded", id=root.id)
-        ]
+        reads = self._client.ask(Operations.recorded, id=root.id)
+        return [Read(os.fsencode(path), offset, size) for path, offset, size in reads]
 
 
 def _publish_file_profile(store: Store, files: Stored, reads: list[Read]) -> None:

@@ -15,6 +15,7 @@ from casfs.containers.process import plan_process
 from casfs.containers.request import Request
 from casfs.containers.runtimes import Runtime
 from casfs.control.client import Client
+from casfs.control.operations import Operations
 from indexer.format.checkpoints import Checkpoint, decode_catalog
 
 
@@ -57,7 +58,7 @@ def run_restored(
 def _prefetch(client: Client, store: str, image: str, checkpoint: Checkpoint) -> None:
     """This takes a round trip to the store, which nothing need wait for; and if it fails, that costs only time."""
     with contextlib.suppress(Error, OSError):
-        client.call("prefetch", store=store, image=image, checkpoint=checkpoint.id)
+        client.ask(Operations.prefetch, store=store, image=image, checkpoint=checkpoint.id)
 
 
 def network_note(checkpoint: Checkpoint) -> str:

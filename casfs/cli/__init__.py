@@ -12,7 +12,7 @@ import click
 
 from cache_tiers.errors import Error
 from casfs import __version__
-from casfs.cli.output import OWES_JSON, complain, print_json_failure
+from casfs.cli.output import JSON_PENDING, complain, print_json_failure
 
 # Subcommand -> the module in this package that defines a function of that name.
 COMMANDS = {
@@ -49,14 +49,14 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
-        # A command line that does not parse never gets as far as the option itself.
+        # After a usage error the --json option may not have been parsed, so look for it in the raw arguments.
         typed = "--json" in itertools.takewhile("--".__ne__, ctx.args)
         try:
             return super().invoke(ctx)
         except click.exceptions.Exit:
             raise
         except Exception as error:
-            if ctx.meta.get(OWES_JSON, typed and isinstance(error, click.UsageError)):
+            if ctx.meta.get(JSON_PENDING, typed and isinstance(error, click.UsageError)):
                 print_json_failure(error)
             raise
 
@@ -82,4 +82,4 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     finally:
-        gc.freeze()  # Or the exit would search every imported module for cycles.
+        gc.freeze()  # Skips the garbage collection at exit, which would walk every imported module.

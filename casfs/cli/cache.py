@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -11,32 +11,31 @@ import click
 from casfs.cli.options import Size, cache_dir_option, json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, size, warn
 from casfs.control.client import Client
+from casfs.control.operations import CachedImage, Operations, Progress
 
 
 @contextlib.contextmanager
-def _progress(what: str) -> Iterator[Callable[[list[int]], None]]:
+def _progress(what: str) -> Iterator[Progress]:
     """A bar on a terminal; in a log, a line every few seconds."""
     if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress
+        from rich import console, markup, progress
 
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(escape(printable(what)), total=None)
-            yield lambda state: bar.update(task, completed=state[0], total=state[1])
+        with progress.Progress(console=console.Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(markup.escape(printable(what)), total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
         return
     told = time.monotonic() - 3
 
-    def tell(state: list[int]) -> None:
+    def tell(done: int, total: int) -> None:
         nonlocal told
-        if state[1] and time.monotonic() >= told + 3:
+        if total and time.monotonic() >= told + 3:
             told = time.monotonic()
-            complain(f"{what}: {state[0] / state[1]:.0%}")
+            complain(f"{what}: {done / total:.0%}")
 
     yield tell
 
 
-def _share(image: dict[str, int]) -> str:
+def _cached(image: CachedImage) -> str:
     return f"{size(image['resident'])} of {size(image['size'])}"
 
 
@@ -50,19 +49,20 @@ def _share(image: dict[str, int]) -> str:
 @json_option
 def warm(image: str, everything: bool, pin: bool, unpin: bool, store: str, cache_dir: Path, as_json: bool) -> None:
     """Bring IMAGE's profile and checkpoints, or all of it, to this node."""
+    client = Client(cache_dir)
     if unpin:
         if pin or everything:
             raise click.UsageError("--unpin goes with neither --pin nor --all")
-        Client(cache_dir).call("unpin", store=store, image=image)
+        client.ask(Operations.unpin, store=store, image=image)
         return print_json({"image": image, "pinned": False}) if as_json else click.echo(f"unpinned {printable(image)}")
     with _progress(f"warming {image}") as progress:
-        reply = Client(cache_dir).call("warm", progress, store=store, image=image, everything=everything, pin=pin)
-    for warning in reply.pop("warnings"):
+        reply = client.ask(Operations.warm, store=store, image=image, everything=everything, pin=pin, progress=progress)
+    for warning in reply["warnings"]:
         warn(warning)
     if as_json:
-        return print_json(reply)
+        return print_json({key: value for key, value in reply.items() if key != "warnings"})
     pinned = ", pinned" if reply["pinned"] else ""
-    click.echo(f"{reply['image']}: fetched {size(reply['fetched'])}; {_share(reply)} on this node{pinned}")
+    click.echo(f"{reply['image']}: fetched {size(reply['fetched'])}; {_cached(reply)} on this node{pinned}")
 
 
 @click.group()
@@ -75,11 +75,11 @@ def cache() -> None:
 @json_option
 def list_cache(cache_dir: Path, as_json: bool) -> None:
     """List the images that are on this node, and the writable layers that it keeps."""
-    reply = Client(cache_dir).call("cache_list")
+    reply = Client(cache_dir).ask(Operations.cache_list)
     if as_json:
         return print_json(reply)
     rows = [
-        (", ".join(each["names"]), each["digest"][:19], _share(each), each["mounts"], "yes" if each["pinned"] else "")
+        (", ".join(each["names"]), each["digest"][:19], _cached(each), each["mounts"], "yes" if each["pinned"] else "")
         for each in reply["images"]
     ]
     print_table(["IMAGE", "DIGEST", "ON THIS NODE", "MOUNTS", "PINNED"], rows)
@@ -95,7 +95,7 @@ def list_cache(cache_dir: Path, as_json: bool) -> None:
 @json_option
 def prune(keep: int, cache_dir: Path, as_json: bool) -> None:
     """Evict what no mounted or pinned image needs, least recently used first. Writable layers stay."""
-    reply = Client(cache_dir).call("cache_prune", keep=keep)
+    reply = Client(cache_dir).ask(Operations.cache_prune, keep=keep)
     if as_json:
         return print_json(reply)
     click.echo(f"freed {size(reply['freed'])}; {size(reply['used'])} is left")
@@ -107,7 +107,7 @@ def prune(keep: int, cache_dir: Path, as_json: bool) -> None:
 def verify(cache_dir: Path, as_json: bool) -> None:
     """Check all cached data against its digests. What is damaged is removed, and the exit status is then 1."""
     with _progress("checking the cache") as progress:
-        reply = Client(cache_dir).call("cache_verify", progress)
+        reply = Client(cache_dir).ask(Operations.cache_verify, progress=progress)
     for target in reply["remount"]:
         warn(f"{target} may go on showing a damaged file: unmount it, and mount it again")
     if as_json:

@@ -6,7 +6,7 @@ from cache_tiers.errors import Damaged, Denied, NotFound, Unavailable, Unsupport
 from cache_tiers.stores.base import NoStore
 from casfs.control.client import NoDaemon
 
-# The first that fits.
+# The first match is used, so subclasses come first.
 _CAUSES: dict[type[Exception], str] = {
     click.UsageError: "usage",
     NoStore: "store_missing",

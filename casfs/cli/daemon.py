@@ -20,6 +20,7 @@ from casfs.cache_layout import CacheLayout
 from casfs.cli.options import Duration, Size, cache_dir_option, store_option
 from casfs.cli.output import complain
 from casfs.control.client import Client, NoDaemon
+from casfs.control.operations import Operations
 from casfs.daemon.config import Config
 from casfs.snapshotter import DEFAULT_ROOT
 
@@ -134,7 +135,7 @@ def _check(config: Config) -> None:
 
 
 def _refuse_options(options: dict[str, Any], check: bool) -> None:
-    """A reload runs the daemon's own command line again, so options given here would be lost without a word."""
+    """A reload runs the daemon's own command line again, so options given here would be silently ignored."""
     context = click.get_current_context()
     if check:
         raise click.UsageError("--check does not go with --reload, which checks the settings itself")
@@ -145,15 +146,15 @@ def _refuse_options(options: dict[str, Any], check: bool) -> None:
 
 
 def _holder_pid(layout: CacheLayout) -> int:
-    """The serving process is not asked, since a reload must work when that cannot start."""
+    """Read it from the pid file, since a reload must also work when no serving process can start."""
     with contextlib.suppress(FileNotFoundError, ValueError):
         layout.check_owner()
         pid = int(layout.pid.read_text())
-        # The number may be another process's by now.
+        # The pid may have been reused, so check that the process has the cache's lock open.
         if any(os.path.realpath(link) == str(layout.lock) for link in Path(f"/proc/{pid}/fd").iterdir()):
             return pid
     with contextlib.suppress(TimeoutError):
-        Client(layout.root, start=False, timeout=1).call("ping")
+        Client(layout.root, start=False, timeout=1).ask(Operations.ping)
     raise Error("the daemon's holder has died, so it cannot reload: run `casfs shutdown` when you can")
 
 
@@ -165,7 +166,7 @@ def _reload(client: Client) -> None:
     while time.monotonic() < deadline:
         now = None
         with contextlib.suppress(TimeoutError, Unavailable):
-            now = client.call("ping")
+            now = client.ask(Operations.ping)
         if failure.exists():
             time.sleep(0.05)
             raise Error(failure.read_text() or "the daemon was not reloaded: see its log")
@@ -182,7 +183,7 @@ def shutdown(cache_dir: Path, force: bool) -> None:
     """Stop this cache's daemon. Refuses while images are mounted, unless --force. Writable layers are kept."""
     client = Client(cache_dir, start=False)
     try:
-        client.call("shutdown", force=force)
+        client.ask(Operations.shutdown, force=force)
     except NoDaemon:
         # Only a daemon knows how to clear the mounts that a killed one left.
         if not client.layout.pid.exists():
@@ -192,7 +193,7 @@ def shutdown(cache_dir: Path, force: bool) -> None:
                 "the service has stopped, and its mounts are waiting for it: to end them, add --force"
             ) from None
         client.layout.set_supervised(False)
-        Client(cache_dir).call("shutdown", force=force)
+        Client(cache_dir).ask(Operations.shutdown, force=force)
     deadline = time.monotonic() + 60
     with client.layout.lock.open() as lock:
         while time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""`casfs doctor`: what keeps casfs from working well on this machine, and how to mend it."""
+"""`casfs doctor`: what keeps casfs from working well on this machine, and how to fix it."""
 
 import sys
 from pathlib import Path

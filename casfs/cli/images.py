@@ -38,7 +38,7 @@ def images(name: str | None, store: str, as_json: bool) -> None:
     try:
         refs = names.list_names(opened)
     except NoStore:
-        # Nobody mistyped the default store: it is only unused so far.
+        # A default store that does not exist yet is empty. Any other is probably a typing mistake.
         if store != settings.store_url(None) or "://" in store:
             raise
         refs = []
@@ -54,7 +54,7 @@ def images(name: str | None, store: str, as_json: bool) -> None:
 
 
 def _rows_of(store: Store, ref: names.ImageRef) -> list[dict[str, Any]]:
-    """One broken image must not hide the others."""
+    """Return a row for each platform. A broken image only warns, so that the others are still listed."""
     rows: list[dict[str, Any]] = []
     try:
         head = names.load_name(store, ref)
@@ -205,7 +205,7 @@ def diff(old: str, new: str, times: bool, platform: str | None, store: str, as_j
 
 
 def _to_fetch(store: Store, before: Index, after: Index) -> dict[str, Any]:
-    """In bytes as stored."""
+    """Return what a node that has `before` must download for `after`, in compressed bytes."""
     rows = new_rows(before, after)
     lengths = load_locations(store, after).length
     profile = _profile(store, after.digest)

@@ -80,7 +80,7 @@ def index(
             raise Error("this source suggests no usable name: give one, as in `casfs index SOURCE NAME`") from None
         digests, summary = index_source(target, opened, ref, warn=warn, progress=choose_progress(), repair=repair)
 
-    gc.freeze()  # Spares the interpreter a last, slow collection on its way out.
+    gc.freeze()  # Skips the slow garbage collection at exit.
     platforms = {name: format_digest(digest) for name, digest in digests.items()}
     seconds = round(time.monotonic() - started, 2)
     if as_json:
@@ -89,7 +89,7 @@ def index(
         return
     for name, digest in platforms.items():
         click.echo(f"{ref} {name} {digest}")
-    # The store is named because a job that has lost its CASFS_STORE succeeds too, into the default one.
+    # Name the store: a job that forgot CASFS_STORE would otherwise fill the default store unnoticed.
     click.echo(
         f"read {size(summary.bytes_read)}; files: {size(summary.bytes_new)} new, {size(summary.bytes_shared)} shared; "
         f"added {size(summary.bytes_added)} to {printable(target.url)} in {seconds:.1f} s"
@@ -99,7 +99,7 @@ def index(
 
 
 def _stop(number: int, frame: object) -> NoReturn:
-    """Tidy up for a second at most. An ordinary exit would wait for uploads, and the store is safe from any kill."""
+    """Exit within a second, without waiting for uploads. Being killed never damages the store."""
     deadline = threading.Timer(1, os._exit, [128 + number])
     deadline.daemon = True
     deadline.start()

@@ -1,4 +1,4 @@
-"""`casfs rm`, `gc` and `verify`: the care of a store."""
+"""`casfs rm`, `gc` and `verify`: the maintenance of a store."""
 
 import re
 import signal
@@ -33,7 +33,7 @@ def rm(images: tuple[str, ...], store: str, as_json: bool) -> None:
     """Remove names. Their images stay, for nodes that still run them, until gc finds that the grace has passed."""
     opened = open_store(store)
     refs = list(dict.fromkeys(map(names.parse_image, images)))
-    # A mistyped name removes none.
+    # Check every name first, so that one mistyped name means that nothing is removed.
     for ref in refs:
         names.check_removable(opened, ref)
     removed = []
@@ -68,7 +68,7 @@ class _Grace(Duration):
 @json_option
 def gc(grace: float, dry_run: bool, store: str, as_json: bool) -> None:
     """Mark what no image needs, and delete what an earlier run marked. Safe beside running indexers."""
-    # Unwinding gives the lease back, which would otherwise hold up the next gc until it expired.
+    # Exit by an exception, which releases the lease. Otherwise the next gc would wait for it to expire.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     report = collect(open_store(store), grace=grace, dry_run=dry_run)
     if as_json:

@@ -9,8 +9,7 @@ from cache_tiers.errors import Error
 from casfs.cli.options import cache_dir_option, json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, warn
 from casfs.control.client import OTHER_NAMESPACE, Client, NoDaemon
-
-_FIELDS = ("image", "digest", "target", "mode", "writable", "purpose")
+from casfs.control.operations import Mount, MountOptions, Operations
 
 
 def _target(directory: str) -> str:
@@ -19,8 +18,9 @@ def _target(directory: str) -> str:
     return os.path.realpath(directory)
 
 
-def _shown(mount: dict[str, object]) -> dict[str, object]:
-    return {field: mount[field] for field in _FIELDS} | {"digest": f"blake3:{mount['digest']}"}
+def _shown(mount: Mount) -> dict[str, object]:
+    fields = ("image", "digest", "target", "mode", "writable", "purpose")
+    return {field: mount.get(field) for field in fields} | {"digest": f"blake3:{mount['digest']}"}
 
 
 @click.command()
@@ -51,11 +51,11 @@ def mount(
 ) -> None:
     """Mount IMAGE (NAME[:TAG] or NAME@DIGEST) on DIR, and return once it is usable. Files arrive as they are read."""
     target = _target(directory)
-    options = {"mode": mode, "rw": rw, "fill": fill, "prefetch": not no_prefetch}
     client = Client(cache_dir)
-    reply = client.call("mount", id=os.urandom(8).hex(), store=store, image=image, target=target, **options)
+    options = MountOptions(target=target, mode=mode, rw=rw, fill=fill, prefetch=not no_prefetch)
+    reply = client.ask(Operations.mount, id=os.urandom(8).hex(), store=store, image=image, **options)
     if not os.path.ismount(target):
-        client.call("umount", target=target)
+        client.ask(Operations.umount, target=target)
         raise Error(OTHER_NAMESPACE)
     for warning in reply["warnings"]:
         warn(warning)
@@ -80,13 +80,13 @@ def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
     if not mounted and not discard:
         raise Error(f"{target} is not a casfs mount: see `casfs mounts`")
     try:
-        reply = client.call("umount", target=target, force=force, discard=discard, leftovers=not mounted)
+        reply = client.ask(Operations.umount, target=target, force=force, discard=discard, leftovers=not mounted)
     except Error:
         # A daemon that had to be started has already cleared the mounts of the one before it.
         if not mounted or target in syscalls.our_mounts():
             raise
         if discard:
-            # Which layer that mount had is no longer known, and those of other images may lie beside it.
+            # We no longer know which writable layer was this mount's, and other images may have some at this DIR.
             raise Error(
                 f"{target} is unmounted, but its daemon had died, so nothing was discarded: "
                 "repeat this to delete every layer that `casfs cache ls` lists there"
@@ -104,11 +104,11 @@ def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
 def mounts(cache_dir: Path, as_json: bool) -> None:
     """List what this cache's daemon has mounted."""
     try:
-        found = [_shown(each) for each in Client(cache_dir, start=False).call("mounts")]
+        found = Client(cache_dir, start=False).ask(Operations.mounts)
     except NoDaemon:
         found = []
     if as_json:
-        return print_json(found)
+        return print_json([_shown(each) for each in found])
     rows = [
         (each["image"], each["mode"], "rw" if each["writable"] else "ro", each["purpose"], each["target"])
         for each in found

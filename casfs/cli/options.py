@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from casfs import settings
-from casfs.cli.output import OWES_JSON
+from casfs.cli.output import JSON_PENDING
 
 
 class Size(click.ParamType[int]):
@@ -54,7 +54,7 @@ def _cache_dir(context: click.Context, parameter: click.Parameter, value: str | 
 
 
 def _json(context: click.Context, parameter: click.Parameter, value: bool) -> bool:
-    context.meta[OWES_JSON] = value
+    context.meta[JSON_PENDING] = value
     return value
 
 

@@ -6,15 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-OWES_JSON = "casfs.owes_json"
+from casfs.text import printable as printable
+
+JSON_PENDING = "casfs.json_pending"
 """A key of the command's `Context.meta`: true from `--json` until the result has been printed."""
-
-
-def printable(text: str | bytes) -> str:
-    """Escape whatever a terminal would act on, and bytes that are not UTF-8."""
-    if isinstance(text, bytes):
-        text = text.decode(errors="backslashreplace")
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def complain(message: str) -> None:
@@ -28,11 +23,11 @@ def warn(message: str) -> None:
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
     if context := click.get_current_context(silent=True):
-        context.meta[OWES_JSON] = False
+        context.meta[JSON_PENDING] = False
 
 
 def print_json_failure(error: Exception) -> None:
-    """On one line, as it may end a stream of one document a line."""
+    """Print it on one line, because `stats --watch --json` promises one document for each line."""
     from casfs.cli.causes import cause_of
 
     message = error.format_message() if isinstance(error, click.ClickException) else str(error)

@@ -3,7 +3,6 @@
 import math
 import time
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -17,6 +16,7 @@ from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import Request
 from casfs.containers.runtimes import find_runtime
 from casfs.control.client import Client
+from casfs.control.operations import Operations, Published, Reads
 
 
 @click.command(cls=ContainerCommand)
@@ -56,26 +56,27 @@ def profile(
             _record(container, duration, ready_cmd)
         summary, *others = _publish(client, store, image, images, container.process.args, replace)
     mounts = [
-        {"image": mount.image, "target": mount.target} | each
+        {"image": mount.image, "target": mount.target, **each}
         for mount, each in zip(request.mounts, others, strict=True)
     ]
     if as_json:
-        print_json(summary | {"mounts": mounts})
+        print_json({**summary, "mounts": mounts})
         return
-    for name, each in [(image, summary), *((f"{each['image']} on {each['target']}", each) for each in mounts)]:
+    names = [image, *(f"{mount.image} on {mount.target}" for mount in request.mounts)]
+    for name, each in zip(names, [summary, *others], strict=True):
         click.echo(f"{printable(name)}: the profile holds {each['files']} files, {size(each['bytes'])}")
 
 
 def _publish(
     client: Client, store: str, image: str, images: Images, command: list[str], replace: bool
-) -> list[dict[str, Any]]:
+) -> list[Published]:
     """Return a summary for each mount, the root first. An image that is mounted twice gets the reads of both."""
-    reads: dict[str, list[Any]] = {mount.digest: [] for mount in images.mounts}
+    reads: dict[str, Reads] = {mount.digest: [] for mount in images.mounts}
     for mount in images.mounts:
-        reads[mount.digest] += client.call("recorded", id=mount.id)
+        reads[mount.digest] += client.ask(Operations.recorded, id=mount.id)
     return [
-        client.call(
-            "publish_profile",
+        client.ask(
+            Operations.publish_profile,
             store=store,
             digest=mount.digest,
             name=None if "@" in name else name,
@@ -88,7 +89,7 @@ def _publish(
 
 
 def _record(container: Container, duration: float | None, ready_cmd: str | None) -> None:
-    """Return once the start is over, or raise if what was read is not that of a good start."""
+    """Return once the container has started. Raise if it failed to, since its reads would make a bad profile."""
     deadline = time.monotonic() + (duration or math.inf)
     if wait_until(container, lambda: ready_cmd is not None and succeeds(ready_cmd, container, deadline), deadline):
         return

@@ -19,6 +19,7 @@ from casfs.containers.images import Images, mounted_images, pin
 from casfs.containers.request import ImageVolume, Request, container_path, parse_env, parse_mounts, parse_volumes
 from casfs.containers.runtimes import RUNTIMES, Runtime, find_runtime
 from casfs.control.client import Client
+from casfs.control.operations import Operations
 
 
 class ContainerCommand(click.Command):
@@ -123,14 +124,14 @@ def run(
     start = _Start(Client(cache_dir), store, request, find_runtime(request.runtime), not no_prefetch, terminal)
     with start.mounted(image, request.mounts, checkpoints=restore != "never") as images:
         if restore == "always" or images.root.checkpoints:
-            status = start.restore_or_boot(image, images, insist=restore == "always")
+            status = start.restore_or_boot(image, images, must_restore=restore == "always")
         else:
             status = start.boot(images)
     sys.exit(status)
 
 
 class _Start(NamedTuple):
-    """Imports wait until the mount request is on its way, and an image with no checkpoint never pays for theirs."""
+    """One `casfs run`. Its imports are late, so that they overlap the mount and a boot skips the checkpoint code."""
 
     client: Client
     store: str
@@ -159,12 +160,12 @@ class _Start(NamedTuple):
                 return error.status
             return container.finish()
 
-    def restore_or_boot(self, image: str, images: Images, insist: bool) -> int:
+    def restore_or_boot(self, image: str, images: Images, must_restore: bool) -> int:
         from casfs.checkpoints.resume import RestoreFailed, find_checkpoint, run_restored
         from casfs.containers.container import RESTORED, Container
 
         def give_up(error: Error) -> None:
-            if insist:
+            if must_restore:
                 raise Error(f"{error}; --restore always forbids a boot: see `casfs checkpoint ls`") from error
             complain(f"booting, as {error}")
 
@@ -173,14 +174,14 @@ class _Start(NamedTuple):
             checkpoint = find_checkpoint(images, self.request, self.runtime)
         except Error as error:
             give_up(error)
-            # The daemon held the image's profile back when it saw that there are checkpoints.
+            # The daemon does not prefetch the profile of an image that has checkpoints, so ask for it now.
             if self.prefetch:
-                self.client.call("prefetch", store=self.store, image=same_image)
+                self.client.ask(Operations.prefetch, store=self.store, image=same_image)
             return self.boot(images)
         try:
             with Container(self.runtime, images, self.request, RESTORED) as container:
                 return run_restored(self.client, self.store, checkpoint, container, self.prefetch, complain)
         except RestoreFailed as error:
             give_up(error)
-        with self.mounted(same_image, [], checkpoints=False) as unspoilt:
-            return self.boot(images._replace(root=unspoilt.root))
+        with self.mounted(same_image, [], checkpoints=False) as fresh:
+            return self.boot(images._replace(root=fresh.root))

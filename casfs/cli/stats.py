@@ -13,6 +13,7 @@ from cache_tiers.errors import Unavailable, Unsupported
 from casfs.cli.options import cache_dir_option, json_option
 from casfs.cli.output import print_json, warn
 from casfs.control.client import Client, NoDaemon
+from casfs.control.operations import Operations
 
 if TYPE_CHECKING:
     from rich.console import Group
@@ -37,13 +38,13 @@ def _print_tables(document: Any) -> None:
 
 
 def _samples(client: Client, interval: float) -> Iterator[Any]:
-    """A daemon must be there at first. After that, the watch outlasts its restarts."""
-    yield client.call("stats")
+    """The first sample fails if no daemon runs. Later ones wait for it to come back."""
+    yield client.ask(Operations.stats)
     answering = True
     while True:
         time.sleep(interval)
         try:
-            yield client.call("stats")
+            yield client.ask(Operations.stats)
             answering = True
         except (NoDaemon, Unavailable):
             if answering:

@@ -7,15 +7,16 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Concatenate, TypeVar, Unpack, cast
 
 from cache_tiers.errors import Error, NotFound, Unavailable
 from casfs.cache_layout import CacheLayout
 from casfs.control import protocol
+from casfs.control.operations import Mounted, MountOptions, Operations, P, Progress
 
-Progress = Callable[[Any], None]
+R = TypeVar("R")
 
 OTHER_NAMESPACE = "the daemon is in another mount namespace: run `casfs shutdown`, or give another --cache-dir"
 _START_SECONDS = 60
@@ -38,31 +39,37 @@ class Client:
         self._start = start
         self._timeout = timeout
 
-    def call(self, op: str, on_progress: Progress | None = None, /, **args: Any) -> Any:
+    def ask(self, op: Callable[Concatenate[Operations, P], Awaitable[R]], /, *_: P.args, **args: P.kwargs) -> R:
+        """The typed form of `call`, for a method of `Operations`."""
+        progress = cast(Progress | None, args.pop("progress", None))
+        return cast(R, self.call(op.__name__, progress, **args))
+
+    def call(self, op: str, progress: Progress | None = None, /, **args: Any) -> Any:
         """Operations can be repeated safely, so one that a restart of the serving process cuts off is sent again."""
         for _ in range(_ATTEMPTS):
             with self._connect() as connection, contextlib.suppress(ConnectionError, EOFError):
                 connection.settimeout(self._timeout)
                 connection.sendall(protocol.request(op, args))
-                while "progress" in (reply := _receive(connection)):
-                    if on_progress:
-                        on_progress(reply["progress"])
+                with connection.makefile("rb") as replies:
+                    while "progress" in (reply := _receive(replies)):
+                        if progress:
+                            progress(*reply["progress"])
                 return protocol.result_of(reply)
         raise Unavailable(f"the daemon keeps stopping before it answers: see {self.layout.log}")
 
     @contextlib.contextmanager
     def container_root(
-        self, store: str, image: str, *, prefetch: bool = True, record: bool = False, writable: bool = True, **more: Any
+        self, store: str, image: str, *, writable: bool = True, **options: Unpack[MountOptions]
     ) -> Iterator["ContainerRoot"]:
-        """Mount a root for one container. If this process dies, the daemon sees the lease lapse and cleans up."""
+        """Mount a root for one container. If this process dies, its lease file is unlocked and the daemon cleans up."""
         self.layout.claim()
         self.layout.mounts.mkdir(mode=0o700, exist_ok=True)
         mount_id = os.urandom(8).hex()
+        options["rw"] = writable
         with (self.layout.mounts / f"{mount_id}.lease").open("w") as lease:
             fcntl.flock(lease, fcntl.LOCK_EX)
             try:
-                options = {"prefetch": prefetch, "record": record, "rw": writable, **more}
-                reply = self.call("mount", id=mount_id, store=store, image=image, **options)
+                reply = self.ask(Operations.mount, id=mount_id, store=store, image=image, **options)
             except Error:
                 os.unlink(lease.name)
                 raise
@@ -72,9 +79,10 @@ class Client:
                     raise Error(OTHER_NAMESPACE)
                 yield root
             finally:
-                # The container's own outcome must stand. The lease lapses here, and a daemon then cleans up.
+                # A failure here must not replace the container's exit status. The daemon cleans up later instead.
                 with contextlib.suppress(Error):
-                    root.late_warnings = Client(self.layout.root, start=False).call("release", id=mount_id)["warnings"]
+                    released = Client(self.layout.root, start=False).ask(Operations.release, id=mount_id)
+                    root.late_warnings = released["warnings"]
 
     def _connect(self) -> socket.socket:
         if connection := self._try_connect():
@@ -119,7 +127,7 @@ class Client:
             log_start = log.tell()
             # -P: the caller's directory must not decide what a root daemon imports.
             command = [sys.executable, "-P", "-m", "casfs", "daemon", "--cache-dir", str(self.layout.root)]
-            # The caller may be a systemd service, which the daemon is no part of.
+            # If the caller is a systemd service, the daemon must not take itself for that service.
             environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
             if path := environment.get("CASFS_CONFIG"):
                 environment["CASFS_CONFIG"] = os.path.abspath(path)
@@ -135,7 +143,7 @@ class Client:
             deadline = time.monotonic() + _START_SECONDS
             while daemon.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(NoDaemon):
-                    Client(self.layout.root, start=False).call("ping")
+                    Client(self.layout.root, start=False).ask(Operations.ping)
                     return self._connect()
                 time.sleep(0.01)
             if connection := self._try_connect():
@@ -146,18 +154,17 @@ class Client:
 
 
 class ContainerRoot:
-    def __init__(self, reply: dict[str, Any]) -> None:
-        self.reply = reply
-        self.id: str = reply["id"]
+    def __init__(self, reply: Mounted) -> None:
+        self.id = reply["id"]
         self.path = Path(reply["target"])
         self.directory = Path(reply["directory"])
         """Private to this container, and removed with it."""
         self.upper = self.directory / "upper"
-        self.digest: str = reply["digest"]
-        self.config: str = reply["config"]
-        self.warnings: list[str] = reply["warnings"]
+        self.digest = reply["digest"]
+        self.config = reply["config"]
+        self.warnings = reply["warnings"]
         self.checkpoints = bytes.fromhex(reply["checkpoints"]) if reply["checkpoints"] else None
-        """With `checkpoints=True`, the image's catalog of them, if it has one. Its profile is then not prefetched."""
+        """The image's catalog of checkpoints, if asked for. If there is one, the daemon has not begun to prefetch."""
         self.late_warnings: list[str] = []
         """What went wrong while it was mounted; set once it is released."""
 
@@ -166,16 +173,11 @@ class ContainerRoot:
         (self.directory / "abandon.json").write_text(json.dumps(argv))
 
 
-def _receive(connection: socket.socket) -> dict[str, Any]:
-    length, _ = protocol.LENGTHS.unpack(_exactly(connection, protocol.LENGTHS.size))
-    message: dict[str, Any] = json.loads(_exactly(connection, length))
-    return message
-
-
-def _exactly(connection: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (piece := connection.recv(size - len(data), socket.MSG_WAITALL)):
+def _receive(replies: BinaryIO) -> Any:
+    def exactly(size: int) -> bytes:
+        if len(data := replies.read(size)) < size:
             raise EOFError
-        data += piece
-    return data
+        return data
+
+    length, _ = protocol.LENGTHS.unpack(exactly(protocol.LENGTHS.size))
+    return json.loads(exactly(length))

@@ -8,29 +8,24 @@ import contextlib
 import json
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate
 
-from cache_tiers import errors
-from cache_tiers.stores.base import NoStore, Unreachable
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable, Unsupported
+from casfs.control.operations import Operations, P
 
 VERSION = 1
 LENGTHS = struct.Struct("<II")
 MAX_FRAME = 256 << 20
-# The failures that keep their class on the way to a client. Of two that fit, the earlier is sent.
-_KINDS = {
-    kind.__name__: kind
-    for kind in (
-        NoStore,
-        errors.NotFound,
-        errors.Denied,
-        Unreachable,
-        errors.Unavailable,
-        errors.Damaged,
-        errors.Unsupported,
-    )
-} | {"PermissionError": errors.Denied}
+
+
+def _kinds() -> dict[str, type[Error]]:
+    """Exceptions that a client raises again under the same class. The first match is sent, so subclasses come first."""
+    from cache_tiers.stores.base import NoStore, Unreachable  # Here, so that `casfs run` loads it only on a failure.
+
+    kinds = (NoStore, NotFound, Denied, Unreachable, Unavailable, Damaged, Unsupported)
+    return {kind.__name__: kind for kind in kinds} | {"PermissionError": Denied}
 
 
 def encode(message: dict[str, Any], data: bytes = b"") -> bytes:
@@ -42,14 +37,18 @@ def request(op: str, args: dict[str, Any]) -> bytes:
     return encode({"version": VERSION, "op": op, "args": args})
 
 
+def request_for(op: Callable[Concatenate[Operations, P], object], /, *_: P.args, **args: P.kwargs) -> bytes:
+    return request(op.__name__, args)
+
+
 def failure(error: Exception) -> dict[str, Any]:
-    names = (name for name, kind in _KINDS.items() if isinstance(error, kind))
+    names = (name for name, kind in _kinds().items() if isinstance(error, kind))
     return {"error": str(error), "kind": next(names, type(error).__name__)}
 
 
 def result_of(reply: dict[str, Any]) -> Any:
     if "error" in reply:
-        raise _KINDS.get(reply["kind"], errors.Error)(reply["error"])
+        raise _kinds().get(reply["kind"], Error)(reply["error"])
     return reply["result"]
 
 

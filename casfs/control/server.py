@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import inspect
 import json
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, get_args
 
+import msgspec
 import structlog
 import trio
 
@@ -16,22 +18,32 @@ from cache_tiers.errors import Denied, Error, Unsupported
 from casfs import __version__
 from casfs.control import protocol
 from casfs.control.frames import receive_frame
-from casfs.tasks import Progress
-
-Operation = Callable[..., Awaitable[Any]]
-"""Takes the request's arguments by name. One named in `WITH_PROGRESS` also gets `progress`."""
-
-WITH_PROGRESS = frozenset({"warm", "cache_verify"})
+from casfs.control.operations import Operations, Progress
 
 log = structlog.get_logger()
 
 
-async def serve(descriptor: int, operations: Mapping[str, Operation], errors: dict[str, int]) -> None:
+def _request_type(operation: Callable[..., Any]) -> type[msgspec.Struct]:
+    """Return a struct with a field for each of the operation's parameters, for msgspec to check requests against."""
+    _, *parameters = inspect.signature(operation).parameters.values()
+    fields: list[tuple[str, Any, Any]] = []
+    for each in parameters:
+        if each.kind is each.VAR_KEYWORD:  # Unpack[a TypedDict of optional arguments]
+            fields += [(name, kind, None) for name, kind in get_args(each.annotation)[0].__annotations__.items()]
+        else:
+            fields.append((each.name, each.annotation, msgspec.NODEFAULT if each.default is each.empty else None))
+    return msgspec.defstruct(operation.__name__, fields, kw_only=True)
+
+
+_REQUESTS = {name: _request_type(method) for name, method in vars(Operations).items() if not name.startswith("_")}
+
+
+async def serve_control(descriptor: int, operations: Operations, errors: dict[str, int]) -> None:
     listener = trio.SocketListener(trio.socket.from_stdlib_socket(socket.socket(fileno=descriptor)))
-    await trio.serve_listeners(functools.partial(_converse, operations, errors), [listener])
+    await trio.serve_listeners(functools.partial(_serve_connection, operations, errors), [listener])
 
 
-async def _converse(operations: Mapping[str, Operation], errors: dict[str, int], stream: trio.SocketStream) -> None:
+async def _serve_connection(operations: Operations, errors: dict[str, int], stream: trio.SocketStream) -> None:
     _, user, _ = struct.unpack("3i", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
     async def progress(done: int, total: int) -> None:
@@ -57,8 +69,15 @@ async def _converse(operations: Mapping[str, Operation], errors: dict[str, int],
             await stream.send_all(reply)
 
 
-async def _dispatch(operations: Mapping[str, Operation], request: dict[str, Any], progress: Progress) -> Any:
-    name = request["op"]
-    if request["version"] > protocol.VERSION or name not in operations:
+async def _dispatch(operations: Operations, request: dict[str, Any], progress: Progress) -> Any:
+    name, given = request["op"], request["args"]
+    kind = _REQUESTS.get(name)
+    if request["version"] > protocol.VERSION or kind is None or given.keys() - kind.__struct_fields__:
         raise Unsupported(f"the daemon is casfs {__version__}, older than this command: run `casfs daemon --reload`")
-    return await operations[name](**request["args"], **({"progress": progress} if name in WITH_PROGRESS else {}))
+    if "progress" in kind.__struct_fields__:
+        given["progress"] = progress
+    try:
+        checked = msgspec.convert(given, kind)
+    except msgspec.ValidationError as error:
+        raise Error(f"the daemon cannot take this `{name}` request: {error}") from error
+    return await getattr(operations, name)(**{field: getattr(checked, field) for field in given})

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from typing import Any
 
 import trio
 
@@ -13,6 +12,7 @@ from cache_tiers.disk.tier import KEPT_SHARE
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import view_u32
+from casfs.control.operations import CachedImage, CacheListing, NamedImage, Pruned, Verified, Warmed
 from casfs.mounts.mounts import Mounts
 from casfs.node.image import Image
 from casfs.node.node import Node
@@ -29,7 +29,7 @@ class Caching:
         self._node = node
         self._mounts = mounts
 
-    async def warm(self, store: str, image: str, everything: bool, pin: bool, progress: Progress) -> dict[str, Any]:
+    async def warm(self, store: str, image: str, everything: bool, pin: bool, progress: Progress) -> Warmed:
         node, name, erofs = self._node, str(parse_image(image)), self._mounts.privileged
         found = await node.resolver.by_name(store, image, erofs=erofs, checkpoints=True)
         with contextlib.ExitStack() as held:
@@ -58,19 +58,19 @@ class Caching:
                 rows = None if everything else sorted({row for plan in plans for row in plan.rows})
                 await node.pins.add(Pin(opened.store_url, name, [each.index.digest for each in images], size, rows))
             fetched = sum(each.origin.fetched for each in images) - before
-            return await self._describe(opened) | {"image": name, "fetched": fetched, "warnings": found.warnings}
+            return {**await self._describe(opened), "image": name, "fetched": fetched, "warnings": found.warnings}
 
     async def unpin(self, store: str, image: str) -> None:
         name = str(parse_image(image))
         if not self._node.pins.remove((await self._node.open_images.store(store)).url, name):
             raise NotFound(f"{name} from the store {store} is not pinned: see `casfs cache ls`")
 
-    async def cache_list(self) -> dict[str, Any]:
+    async def cache_list(self) -> CacheListing:
         node, open_images = self._node, self._node.open_images
         names = {(each.store_url, each.index.digest): [each.name] for each in open_images.images.values()}
         for alias in await blocking(node.catalogue.aliases):
             names.setdefault((alias.store, alias.digest), []).append(alias.name)
-        images = []
+        images: list[NamedImage] = []
         for (url, digest), known_as in names.items():
             store = await open_images.store(url)
             if (url, digest) in open_images.images or open_images.documents(store, digest).are_here():
@@ -78,7 +78,7 @@ class Caching:
                     contextlib.suppress(Error),
                     open_images.releasing(await open_images.acquire(store, digest, known_as[0])) as image,
                 ):
-                    images.append(await self._describe(image) | {"names": sorted(set(known_as))})
+                    images.append({**await self._describe(image), "names": sorted(set(known_as))})
         layers = self._mounts.mounter.layers
         return {
             "used": node.disk.used,
@@ -95,7 +95,7 @@ class Caching:
             ],
         }
 
-    async def cache_prune(self, keep: int) -> dict[str, int]:
+    async def cache_prune(self, keep: int) -> Pruned:
         disk = self._node.disk
         await self._mounts.forget_unused()
         # An image stays open for a moment after its last mount has gone.
@@ -109,7 +109,7 @@ class Caching:
         await blocking(disk.evict, keep)
         return {"freed": max(before - disk.used, 0), "used": disk.used}
 
-    async def cache_verify(self, progress: Progress) -> dict[str, Any]:
+    async def cache_verify(self, progress: Progress) -> Verified:
         told = 0.0
 
         def advance(done: int, total: int) -> None:
@@ -136,7 +136,7 @@ class Caching:
             needed = (others + size) / KEPT_SHARE / 1e6
             raise Error(f"pinning {name} needs a cache of {needed:,.0f} MB: raise --cache-size, or unpin another image")
 
-    async def _describe(self, image: Image) -> dict[str, Any]:
+    async def _describe(self, image: Image) -> CachedImage:
         return {
             "digest": format_digest(image.index.digest),
             "store": image.store_url,

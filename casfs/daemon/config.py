@@ -1,4 +1,4 @@
-"""The daemon's settings, and what its holder hands down to the serving process and to its own next version."""
+"""The daemon's settings, and the state that the holder passes to the serving process, and to itself on a reload."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ _HELD = "CASFS_INTERNAL_HELD"
 FAILED = 3
 """The serving process's exit status when it could not start, and has said why."""
 REPLACE_ME = 75
-"""Its exit status when it has left the mounts for a successor."""
+"""The serving process's exit status when it has left the mounts in place for the next one."""
 
 
 def _known_fields(kind: type, text: str) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class Config:
 
 @dataclass
 class Held:
-    """Descriptors, and what goes with them. It passes from one release to the next, so fields are only ever added."""
+    """The holder's descriptors and state. It passes from one release to the next, so fields are only ever added."""
 
     lock: int
     control: int
@@ -60,7 +60,7 @@ class Held:
     server: int | None = None
     restarts: int = 0
     served: bool = False
-    """Whether a serving process has ever been ready. From then on there may be mounts, so we never give up."""
+    """Whether a serving process has ever been ready. From then on there may be mounts, so it is always restarted."""
 
     def descriptors(self) -> list[int]:
         return [

@@ -17,7 +17,7 @@ from casfs.daemon.config import Held
 from casfs.fuse import device
 
 LARGE = "-large"
-"""Ends the name under which systemd keeps the second FUSE connection."""
+"""The suffix of the name under which systemd stores the FUSE connection for large files."""
 
 
 def acquire(layout: CacheLayout) -> Held:
@@ -53,7 +53,7 @@ def connect(layout: CacheLayout, held: Held) -> None:
     if held.fuse is None:
         held.fuse = _mount(layout.fuse, held.session, spliced=False)
     if held.large_fuse is None:
-        # Without it, large files are only slower.
+        # A failure is not fatal: large files then go through the first connection, more slowly.
         with contextlib.suppress(Error, OSError):
             held.large_fuse = _mount(layout.large_fuse, held.session + LARGE, spliced=True)
 
@@ -75,8 +75,8 @@ def open_control(layout: CacheLayout) -> int:
         return control.detach()
 
 
-def turn_away(control: int, seconds: float) -> None:
-    """Hang up on clients for a while, so that they learn that nobody is serving."""
+def hang_up_on_clients(control: int, seconds: float) -> None:
+    """Close each new connection for a while, so that commands fail instead of waiting for a server."""
     deadline = time.monotonic() + seconds
     with socket.socket(fileno=os.dup(control)) as listener:
         while select.select([listener], [], [], max(deadline - time.monotonic(), 0))[0] and time.monotonic() < deadline:

@@ -1,7 +1,7 @@
 """The holder: keeps the lock, the sockets and the FUSE connection, and keeps a serving process running on them.
 
-It does nothing else, so that nothing else can end it. Requests that arrive while there is no serving process wait in
-the kernel.
+It does no other work, so that a bug elsewhere cannot crash it. Requests that arrive while there is no serving process
+wait in the kernel.
 """
 
 import contextlib
@@ -17,9 +17,10 @@ from cache_tiers.errors import Error
 from casfs.cache_layout import CacheLayout
 from casfs.daemon import descriptors, systemd
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
+from casfs.text import printable
 
 READY = signal.SIGUSR1
-"""From the serving process. In the other direction, SIGTERM asks it to leave the mounts, and SIGINT to end them."""
+"""The serving process sends this. The holder sends it SIGTERM to exit with mounts in place, or SIGINT to unmount."""
 _SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, READY}
 # Downloads allocate and free large buffers from many threads. These keep glibc from hoarding them, and from mapping
 # and unmapping each one.
@@ -38,14 +39,14 @@ def hold(config: Config) -> int:
 
 
 def _own_command() -> list[str]:
-    """A script is started by its own path: after an upgrade that may lead to another interpreter than ours."""
+    """Return our command line. A script is run by its own path, since an upgrade may change its interpreter."""
     script = sys.argv[0]
     return sys.argv if not script.endswith(".py") and os.access(script, os.X_OK) else sys.orig_argv
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     with contextlib.suppress(OSError):
-        print(f"casfs: {message}", file=sys.stderr, flush=True)
+        print(f"casfs: {printable(message)}", file=sys.stderr, flush=True)
 
 
 class _Holder:
@@ -111,23 +112,23 @@ class _Holder:
         command = [sys.executable, "-P", "-m", "casfs.daemon"]
         self._held.server = None
         try:
-            with self._passing_on():
+            with self._descriptors_inheritable():
                 # In its own process group, it is not reached by a Ctrl-C that is meant for us.
                 self._held.server = os.posix_spawn(command[0], command, environment, setpgroup=0, setsigmask=())
         except OSError as error:
-            _say(f"error: cannot start a serving process: {error}")
+            say(f"error: cannot start a serving process: {error}")
 
     def _respawn(self, status: int) -> None:
-        _say(f"the serving process ended with status {status}; starting another")
+        say(f"the serving process ended with status {status}; starting another")
         self._held.restarts += 1
         if self._starting and status > 0 and status != REPLACE_ME:
             if signal.SIGHUP not in signal.sigpending():
                 self._fail_reload("the serving process cannot start, so reads are waiting: see the daemon's log")
-            descriptors.turn_away(self._held.control, 1)
+            descriptors.hang_up_on_clients(self._held.control, 1)
         self._spawn()
 
     @contextlib.contextmanager
-    def _passing_on(self) -> Iterator[None]:
+    def _descriptors_inheritable(self) -> Iterator[None]:
         for number in self._held.descriptors():
             os.set_inheritable(number, True)
         try:
@@ -161,12 +162,12 @@ class _Holder:
         self._held.server = None
 
     def _reload(self) -> None:
-        """Become whatever our command now starts, but only if that accepts the settings and can load its server."""
+        """Execute our own command line again, which may now be a new release, if it first passes `--check`."""
         command = _own_command()
         try:
             trial = subprocess.run([*command, "--check"], capture_output=True, text=True, errors="replace", timeout=60)
             if trial.returncode == 0 and trial.stdout.strip() == self._config.cache_dir:
-                with self._passing_on():
+                with self._descriptors_inheritable():
                     os.execvpe(command[0], command, os.environ | self._held.environment())
             reason = (trial.stderr.strip().splitlines() or ["the cache directory cannot change in a reload"])[-1]
         except (OSError, subprocess.TimeoutExpired) as error:
@@ -174,7 +175,7 @@ class _Holder:
         self._fail_reload(f"the daemon was not reloaded: {reason.removeprefix('casfs: error: ')}")
 
     def _fail_reload(self, message: str) -> None:
-        _say(message)
+        say(message)
         with contextlib.suppress(OSError):
             self._layout.reload_error.write_text(message)
 

@@ -3,12 +3,12 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import trio
 
 from cache_tiers.errors import Error, NotFound
 from casfs.cache_layout import CacheLayout
+from casfs.control.operations import Mount, Mounted, Unmounted, Warnings
 from casfs.mounts.layers import WritableLayer, remove_tree
 from casfs.mounts.mounter import check_target
 from casfs.mounts.mounts import Mounts
@@ -37,7 +37,7 @@ class Mounting:
         record: bool = False,
         checkpoints: bool = False,
         label: str | None = None,
-    ) -> dict[str, Any]:
+    ) -> Mounted:
         """Mount at `target`, or without one as a container's root. The client chooses `id`, so it can ask again."""
         mounts = self._mounts
         _check_id(id)
@@ -74,7 +74,7 @@ class Mounting:
 
     async def umount(
         self, target: str, force: bool = False, discard: bool = False, leftovers: bool = False
-    ) -> dict[str, Any]:
+    ) -> Unmounted:
         """`discard` deletes the mount's layer. With no mount there, `leftovers` deletes all that earlier ones left."""
         layers = self._mounts.mounter.layers
         async with self._mounts.locked(target):
@@ -100,14 +100,14 @@ class Mounting:
         kept = own and record and record.writable and not discard
         return {"kept": str(own[0] / "upper") if kept else None, "in_use": in_use}
 
-    async def release(self, id: str) -> dict[str, Any]:
+    async def release(self, id: str) -> Warnings:
         _check_id(id)
         mount = self._mounts.live.get(id)
         warnings = list(mount.image.warnings) if mount and mount.image else []
         await self._mounts.end_container(id, abandoned=False)
         return {"warnings": warnings}
 
-    async def mounts(self) -> list[dict[str, Any]]:
+    async def mounts(self) -> list[Mount]:
         await self._mounts.notice_unmounted()
         live = self._mounts.live.values()
         return [_summary(mount.record) | {"target": mount.point} for mount in live if mount.standing]
@@ -135,12 +135,13 @@ class Mounting:
         await self._mounts.forget_unused()
         await blocking(check_target, path, self._layout)
 
-    def _describe(self, record: MountRecord, found: Found) -> dict[str, Any]:
-        return _summary(record) | {
+    def _describe(self, record: MountRecord, found: Found) -> Mounted:
+        return {
+            **_summary(record),
             "why": record.why,
             "directory": str(self._mounts.table.directory(record.id)),
             "config": found.image.index.tables.config.decode(errors="replace"),
-            "checkpoints": found.checkpoints and found.checkpoints.hex(),
+            "checkpoints": found.checkpoints.hex() if found.checkpoints else None,
             "warnings": found.warnings,
         }
 
@@ -150,7 +151,7 @@ def _check_id(mount_id: str) -> None:
         raise Error(f"{mount_id!r} is not the id of a mount")
 
 
-def _summary(record: MountRecord) -> dict[str, Any]:
+def _summary(record: MountRecord) -> Mount:
     return {
         "id": record.id,
         "image": record.name,

@@ -1,11 +1,11 @@
-"""The control operations on profiles. Reads travel as [path, offset, length]."""
+"""The control operations on profiles."""
 
 import os
-from typing import Any
 
 from cache_tiers.digest import format_digest, parse_digest
 from cache_tiers.locations import view_u32
 from cache_tiers.stores.opener import open_store
+from casfs.control.operations import Published, Reads
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Node
 from casfs.prefetch.profile import plan_of, plan_of_reads
@@ -14,8 +14,6 @@ from indexer.format import profiles
 from indexer.format.metadata import load_locations
 from indexer.format.names import parse_image
 from indexer.format.profile_reads import Read, compact
-
-Reads = list[tuple[str, int, int]]
 
 
 def _parse(reads: Reads) -> list[Read]:
@@ -34,10 +32,10 @@ class Profiling:
 
     async def publish_profile(
         self, store: str, digest: str, name: str | None, command: list[str], reads: Reads, replace: bool = False
-    ) -> dict[str, Any]:
+    ) -> Published:
         open_images = self._node.open_images
 
-        def publish() -> dict[str, Any]:
+        def publish() -> Published:
             patient = open_store(store)
             locations = load_locations(patient, index)
             profile, added = profiles.publish(patient, index, locations, _parse(reads), command, replace=replace)

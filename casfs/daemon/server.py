@@ -1,4 +1,4 @@
-"""The serving process. It may be killed at any moment: all that its successor needs is on disk or with the holder.
+"""The serving process. It may be killed at any moment: all that the next one needs is on disk or in the holder.
 
 FUSE is served first, since containers are waiting for it. The trio thread never touches a mount, which would deadlock.
 """
@@ -21,7 +21,7 @@ from cache_tiers.errors import Error
 from cache_tiers.stores.opener import preload
 from casfs import __version__
 from casfs.cache_layout import CacheLayout
-from casfs.control import server as control
+from casfs.control.server import serve_control
 from casfs.daemon import descriptors, holder
 from casfs.daemon.caching import Caching
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
@@ -69,27 +69,16 @@ class Server:
         reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None)
         self._nursery.start_soon(mounts.tend)
         self._nursery.start_soon(keep_short, self._layout.log)
-        # With mounts waiting, answer at once. A new daemon instead gets ready for its first request before it says so.
+        # Importing the S3 client now speeds up the first mount. Skip it when existing mounts are waiting for us.
         if not mounts.live:
             await blocking(preload)
-        self._nursery.start_soon(control.serve, self._held.control, self._operations(reporting), node.counters.errors)
+        operations = _Operations(self, reporting, node, mounts, self._layout)
+        self._nursery.start_soon(serve_control, self._held.control, operations, node.counters.errors)
         await self._start_services(reporting)
         gc.freeze()
         log.info("ready", version=__version__, pid=os.getpid(), cache=self._config.cache_dir, mounts=len(mounts.live))
         if os.getppid() == self._held.holder:
             os.kill(self._held.holder, holder.READY)
-
-    def _operations(self, reporting: Reporting) -> dict[str, control.Operation]:
-        mounting = Mounting(self._node, self._mounts, self._layout)
-        profiling = Profiling(self._node, self._mounts)
-        caching = Caching(self._node, self._mounts)
-        operations: list[control.Operation] = [
-            *(reporting.ping, reporting.stats, self.shutdown),
-            *(mounting.mount, mounting.umount, mounting.release, mounting.mounts, mounting.read),
-            *(profiling.recorded, profiling.publish_profile, profiling.prefetch),
-            *(caching.warm, caching.unpin, caching.cache_list, caching.cache_prune, caching.cache_verify),
-        ]
-        return {operation.__name__: operation for operation in operations}
 
     async def _serve_fuse(self, task_status: trio.TaskStatus[None]) -> None:
         if self._held.fuse is None or self._slots is None:
@@ -186,8 +175,22 @@ class Server:
         _exit(0)
 
 
+class _Operations:
+    """Gathers the control socket's handlers, so that mypy checks them against `casfs.control.operations`."""
+
+    def __init__(self, server: Server, reporting: Reporting, node: Node, mounts: Mounts, layout: CacheLayout) -> None:
+        mounting, profiling, caching = Mounting(node, mounts, layout), Profiling(node, mounts), Caching(node, mounts)
+        self.ping, self.stats, self.shutdown = reporting.ping, reporting.stats, server.shutdown
+        self.mount, self.umount, self.release = mounting.mount, mounting.umount, mounting.release
+        self.mounts, self.read = mounting.mounts, mounting.read
+        self.recorded, self.publish_profile = profiling.recorded, profiling.publish_profile
+        self.prefetch, self.warm, self.unpin = profiling.prefetch, caching.warm, caching.unpin
+        self.cache_list, self.cache_prune = caching.cache_list, caching.cache_prune
+        self.cache_verify = caching.cache_verify
+
+
 def _exit(status: int) -> NoReturn:
-    """Threads may be blocked on the network, and nothing needs finalising."""
+    """Exit without waiting for threads, which may be blocked on the network."""
     with contextlib.suppress(OSError):
         sys.stderr.flush()
     os._exit(status)
@@ -198,9 +201,7 @@ async def _main(config: Config, held: Held) -> None:
         try:
             await Server(config, held, nursery).run()
         except (Error, OSError) as error:
-            from casfs.cli.output import complain
-
-            complain(f"error: {error}")
+            holder.say(f"error: {error}")
             _exit(FAILED)
 
 

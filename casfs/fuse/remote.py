@@ -10,6 +10,7 @@ from pyfuse3 import ROOT_INODE
 from cache_tiers.errors import Unavailable
 from casfs.control import protocol
 from casfs.control.frames import receive_frame
+from casfs.control.operations import Operations
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.session import Session
 from casfs.fuse.views import TreeView
@@ -26,7 +27,7 @@ class _Daemon:
         self._idle: list[trio.SocketStream] = []
 
     async def read(self, row: int, offset: int, length: int) -> bytes:
-        request = protocol.request("read", {"id": self._mount_id, "row": row, "offset": offset, "length": length})
+        request = protocol.request_for(Operations.read, id=self._mount_id, row=row, offset=offset, length=length)
         while True:
             stream = self._idle.pop() if self._idle else await self._connect()
             try:

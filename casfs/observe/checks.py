@@ -18,6 +18,7 @@ from casfs import __version__
 from casfs.cache_layout import CacheLayout
 from casfs.containers.runtimes import RUNTIMES
 from casfs.control.client import Client, NoDaemon
+from casfs.control.operations import Operations
 from casfs.mounts.support import fuse_obstacle, kernel_mode_obstacle
 
 LOW_SPACE = 2 * 10**9
@@ -87,7 +88,7 @@ def check_cache(cache_dir: Path) -> Finding:
 
 
 def _has_images(store: Store) -> bool | None:
-    """None for a store that answers but cannot be listed, which is all that a node needs."""
+    """Return None for a store that can be read but not listed, which is enough for a node."""
     try:
         return next(store.list("names/"), None) is not None
     except (Unsupported, Denied):
@@ -140,7 +141,7 @@ def judge_daemon(stats: Any) -> Finding:
 def check_daemon(cache_dir: Path) -> tuple[Finding, bool | None]:
     """Also return what the daemon knows about resend."""
     try:
-        stats = Client(cache_dir, start=False, timeout=DAEMON_SECONDS).call("stats")
+        stats = Client(cache_dir, start=False, timeout=DAEMON_SECONDS).ask(Operations.stats)
     except (NoDaemon, NotADirectoryError):
         return Finding("daemon", "ok", "not running; `casfs mount` starts one"), None
     except TimeoutError:

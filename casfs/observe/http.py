@@ -2,7 +2,7 @@
 
 It has an event loop of its own in one thread, so a client costs a descriptor and no thread. Clients are bounded in
 number, time and memory by dropping the oldest, which keeps the port open to a new one however many others stall.
-Each connection gets one answer and only its request line is read, which is too little to need an HTTP library.
+Each connection gets one answer.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from http import HTTPStatus
 from importlib import resources
 from typing import NamedTuple
 
+import h11
 import msgspec
 import structlog
 import trio
@@ -25,11 +26,10 @@ MAX_CLIENTS = 64
 MAX_REQUEST_BYTES = 16 * 1024
 MAX_UNSENT_BYTES = 16 * 1024 * 1024
 CLIENT_SECONDS = 10.0
-# After each document, rest this many times the CPU-bound work that it took: reads need the same interpreter lock.
+# Making a document holds the GIL, which reads need too. So pause afterwards, for this many times as long as it took.
 _REST = 9
 _MAX_REST_SECONDS = 2.0
 
-_REQUEST_LINE = re.compile(rb"([A-Z]+) (/[^ ?]*)\S* HTTP/1\.[01]\r?\n")
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _PAGE_FILES = {
     b"/": ("index.html", "text/html"),
@@ -56,6 +56,16 @@ class _Answer(NamedTuple):
         ).encode()
 
 
+def _request_line(request: bytes) -> h11.Request | None:
+    """No answer depends on a header, so h11 gets only the first line, and the Host header that it insists on."""
+    parser = h11.Connection(h11.SERVER)
+    parser.receive_data(request.partition(b"\n")[0] + b"\nHost: casfs\n\n")
+    with contextlib.suppress(h11.RemoteProtocolError):
+        if isinstance(line := parser.next_event(), h11.Request) and line.http_version in (b"1.0", b"1.1"):
+            return line if line.target.startswith(b"/") else None
+    return None
+
+
 def _refusal(status: HTTPStatus) -> _Answer:
     return _Answer(status, f"{status.phrase}. This port serves GET /, /stats, /metrics and /healthz.\n".encode())
 
@@ -76,7 +86,7 @@ def _health(healthy: bool) -> _Answer:
 
 
 class _Document:
-    """An answer that asks the daemon. It is made in a thread, one at a time, and shared by all who were waiting."""
+    """An answer that needs the daemon's state. One is made at a time, in a thread, for all clients that wait."""
 
     def __init__(self, make: Callable[[], _Answer]) -> None:
         self._make = make
@@ -129,10 +139,12 @@ class _Server:
             except OSError:  # out of descriptors, or the client has gone
                 await trio.sleep(0.1)
             else:
-                nursery.start_soon(self._attend, connection)
+                nursery.start_soon(self._serve_client, connection)
                 await trio.sleep(0.002)  # a flood waits in the kernel's queue, where it costs no CPU
 
-    def _hold(self, client: trio.CancelScope, body: bytes) -> None:
+    def _track(self, client: trio.CancelScope, body: bytes) -> None:
+        """Note what `client` is being sent, and drop the oldest clients while a limit is exceeded."""
+
         def unsent() -> int:
             return sum({id(held): len(held) for held in self._clients.values() if held is not body}.values())
 
@@ -142,19 +154,19 @@ class _Server:
             oldest.cancel()
             del self._clients[oldest]
 
-    async def _attend(self, connection: trio.socket.SocketType) -> None:
+    async def _serve_client(self, connection: trio.socket.SocketType) -> None:
         with connection, contextlib.suppress(OSError, trio.BrokenResourceError):
             stream = trio.SocketStream(connection)
             with trio.move_on_after(CLIENT_SECONDS) as client:
                 try:
-                    self._hold(client, b"")
+                    self._track(client, b"")
                     request = b""
                     while len(request) <= MAX_REQUEST_BYTES and not _END_OF_HEAD.search(request):
                         if not (piece := await stream.receive_some(4096)):
                             return
                         request += piece
                     answer = await self._answer(request)
-                    self._hold(client, answer.body)
+                    self._track(client, answer.body)
                     await stream.send_all(answer.head())
                     await stream.send_all(b"" if request.startswith(b"HEAD ") else answer.body)
                 finally:
@@ -163,11 +175,11 @@ class _Server:
     async def _answer(self, request: bytes) -> _Answer:
         if len(request) > MAX_REQUEST_BYTES:
             return _refusal(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
-        if not (line := _REQUEST_LINE.match(request)):
+        if not (line := _request_line(request)):
             return _refusal(HTTPStatus.BAD_REQUEST)
-        method, path = line.groups()
-        if method not in (b"GET", b"HEAD"):
+        if line.method not in (b"GET", b"HEAD"):
             return _refusal(HTTPStatus.METHOD_NOT_ALLOWED)
+        path = line.target.partition(b"?")[0]
         if path in self._documents:
             return await self._documents[path].get()
         if path in _PAGE_FILES:
@@ -180,7 +192,7 @@ class _Server:
 def serve(listener: socket.socket, stats: Callable[[], Stats], healthy: Callable[[], bool]) -> Iterator[None]:
     """Answer on a listening socket, which stays open afterwards. `stats` and `healthy` are called in other threads.
 
-    Leaving does not wait for a call that is under way, so they may wait for the caller's own event loop.
+    Leaving the block does not wait for those calls, so they may safely block on the caller's own event loop.
     """
     stop, stopping = socket.socketpair()
     thread = threading.Thread(

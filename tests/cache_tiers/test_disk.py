@@ -76,6 +76,7 @@ def test_contents_and_recency_survive_a_restart(tmp_path):
     assert (again.has(old), again.has(used), digest_of(again.read_chunk(chunk))) == (False, True, chunk)
 
 
+@pytest.mark.root
 def test_after_a_reboot_only_files_that_were_not_synced_are_checked(tmp_path):
     disk = opened(tmp_path)
     synced = add_file(disk, 0)
@@ -99,6 +100,7 @@ def test_a_write_that_fails_leaves_nothing(tmp_path):
     assert (disk.used, list(tmp_path.glob("*/*"))) == (0, [])
 
 
+@pytest.mark.root
 def test_verify_removes_what_has_rotted_and_a_cut_segment_is_dropped_at_start(tmp_path):
     disk = opened(tmp_path)
     text = b"text " * 1000

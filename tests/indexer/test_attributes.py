@@ -42,6 +42,7 @@ XATTRS = st.one_of(
 )
 
 
+@pytest.mark.root
 @settings(max_examples=400)
 @given(st.sampled_from(list(MAKERS)), st.sampled_from([0o640, 0o2751]), XATTRS)
 def test_an_xattr_is_kept_as_the_kernel_keeps_it(kind, mode, xattr):

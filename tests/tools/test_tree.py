@@ -1,10 +1,13 @@
 import os
 import subprocess
 
+import pytest
+
 from tests.support.layers import device, directory, file, hardlink, layer, oci_image, symlink, whiteout
 from tools.tree import tree_differences, tree_dump
 
 
+@pytest.mark.root
 def test_a_dump_sees_what_an_image_describes(tmp_path):
     lower = layer(
         directory("d", mode=0o700, uid=7),

@@ -46,6 +46,7 @@ def test_symlinks_are_not_followed_and_a_fifo_does_not_block(tmp_path):
     assert list(store.list("tmp/")) == []
 
 
+@pytest.mark.root
 def test_what_root_writes_belongs_to_the_stores_owner(tmp_path):
     os.chown(tmp_path, 1234, 5678)
     open_store(str(tmp_path)).put("a/b/c", b"1")

@@ -1,6 +1,8 @@
 import contextlib
 import subprocess
 
+import pytest
+
 from casfs.checkpoints.layer import apply_layer, save_layer
 from tools.tree import tree_differences, tree_dump
 
@@ -25,6 +27,7 @@ def overlay(base, name):
         subprocess.run(["umount", root], check=True)
 
 
+@pytest.mark.root
 def test_a_saved_layer_gives_the_same_tree_and_touches_nothing_outside(tmp_path):
     (tmp_path / "lower").mkdir()
     subprocess.run(LOWER, shell=True, cwd=tmp_path / "lower", check=True)

@@ -27,6 +27,7 @@ def test_a_missing_runtime_is_a_warning(monkeypatch, tmp_path):
     assert checks.check_runtimes().fix == "install runc, crun or runsc"
 
 
+@pytest.mark.root
 def test_caches_that_cannot_be_used(tmp_path, monkeypatch):
     assert checks.check_cache(tmp_path / "new/cache").status != "failed"
     (tmp_path / "file").touch()

@@ -10,6 +10,8 @@ from selenium.webdriver.common.by import By
 from tests.support.stats import AWKWARD_NAME, sample_stats, serving
 from tools.servers import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def browser():

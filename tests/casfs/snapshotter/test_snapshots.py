@@ -104,6 +104,7 @@ def test_a_very_deep_tree_is_measured_and_deleted(snapshots):
     assert not files.parent.exists()
 
 
+@pytest.mark.root
 def test_the_root_folder_ignores_the_umask_and_keeps_its_owner(snapshots):
     os.chown(ordinary_layer(snapshots, "remapped"), 7, 8)
     with contextlib.ExitStack() as stack:

@@ -89,6 +89,7 @@ def test_what_umoci_writes(tmp_path, layout):
     ]
 
 
+@pytest.mark.root
 def test_what_buildah_writes(tmp_path):
     buildah = ["buildah", "--root", tmp_path / "root", "--runroot", tmp_path / "run", "--storage-driver", "vfs"]
     (tmp_path / "f").write_text("built")

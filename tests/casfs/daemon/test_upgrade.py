@@ -1,0 +1,172 @@
+"""The released daemon is upgraded to this code while it is in use, and each release's commands work with the other."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import casfs
+from tests.casfs.daemon.nodes import MIB, NOBODY, DaemonNode, content, is_mounted, kill
+from tests.support.layers import busybox_image, file, layer
+from tools.servers import wait_until
+
+RELEASE = "9748d45"
+CHECKOUT = Path(casfs.__file__).parents[1]
+LAUNCHER = """#!{python}
+import os, sys
+os.environ["PYTHONPATH"] = {code!r}
+sys.path.insert(0, {code!r})
+from casfs.cli import main
+main()
+"""
+
+
+def installed(code, directory):
+    """Return `directory`, which now has a `casfs` command that runs the packages in `code`."""
+    (directory / "casfs").write_text(LAUNCHER.format(python=sys.executable, code=str(code)))
+    (directory / "casfs").chmod(0o755)
+    return directory
+
+
+@pytest.fixture(scope="module")
+def release(make_directory):
+    (code := make_directory() / "code").mkdir()
+    git = ["git", "-c", "safe.directory=*", "-C", CHECKOUT]
+    archive = subprocess.run([*git, "archive", RELEASE, "casfs", "indexer", "cache_tiers"], capture_output=True)
+    if archive.returncode:
+        pytest.fail(f"this test needs commit {RELEASE}: run `git fetch --unshallow` ({archive.stderr.decode()})")
+    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", code], check=True)
+    return installed(code, code.parent)
+
+
+def released(release, node, *args):
+    done = subprocess.run(
+        [release / "casfs", *args], env=os.environ | node.env, capture_output=True, text=True, timeout=60, **node.user
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@contextlib.contextmanager
+def released_daemon(release, node, make_directory):
+    """Run the release's daemon through a link, and yield a function that upgrades it to this code."""
+    link = node.directory / "current"
+    link.symlink_to(release)
+
+    def upgrade():
+        link.unlink()
+        link.symlink_to(installed(CHECKOUT, make_directory()))
+        assert node.server.environ()["PYTHONPATH"] != str(CHECKOUT)
+        assert "reloaded" in node("daemon", "--reload").stderr
+        assert node.server.environ()["PYTHONPATH"] == str(CHECKOUT)
+
+    daemon = subprocess.Popen([link / "casfs", "daemon"], env=os.environ | node.env, **node.user)
+    try:
+        wait_until((node.cache / "control.sock").exists, "the daemon")
+        yield upgrade
+        stats = node.stats()
+        assert stats["daemon"]["restarts"] == 0 and not any(stats["errors"].values())
+    finally:
+        daemon.terminate()
+        assert daemon.wait(30) == 0
+
+
+@pytest.fixture(scope="module")
+def store(release, make_directory):
+    """Written by the release. `box` is a busybox with the files `big` and `medium`; `other` has only `big`, deeper."""
+    with contextlib.closing(DaemonNode(make_directory(), None, {})) as node:
+        box = layer(file("big", content("big")), file("medium", content("medium")))
+        released(release, node, "index", busybox_image(node.directory / "box", box), "box")
+        other = layer(file("data/big", content("big")[::-1]))
+        released(release, node, "index", busybox_image(node.directory / "other", other), "other")
+    subprocess.run(["chmod", "-R", "a+rX", node.store], check=True)
+    return node.store
+
+
+@pytest.fixture
+def node(make_directory, store):
+    with contextlib.closing(DaemonNode(make_directory(), store, {})) as node:
+        yield node
+
+
+@pytest.fixture
+def user_node(make_directory, store, ordinary_user):
+    with contextlib.closing(DaemonNode(make_directory(), store, {}, NOBODY)) as node:
+        yield node
+
+
+def test_a_container_and_open_files_go_on_through_the_upgrade(release, node, make_directory):
+    script = "exec 3</big; echo up; read go; tail -c 4096 <&3 | cmp - /tail && cat /medium | wc -c"
+    (tail := node.directory / "tail").write_bytes(content("big")[-4096:])
+    command = [release / "casfs", "run", "-v", f"{tail}:/tail", "box", "--", "sh", "-c", script]
+    with released_daemon(release, node, make_directory) as upgrade:
+        mounts = [node.directory / mode for mode in ("kernel", "fuse")]
+        for mount in mounts:
+            released(release, node, "mount", "box", mount, "--mode", mount.name, "--rw")
+            (mount / "note").write_text("kept")
+        probes = [node.probe(mount / "big") for mount in mounts]
+        assert [probe.read("read", 0) for probe in probes] == ["right"] * 2
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=os.environ | node.env, **pipes) as container:
+            assert container.stdout.readline() == "up\n"
+
+            upgrade()
+
+            offsets = iter(range(30 * MIB, 0, -6 * MIB))
+            assert [probe.read(how, next(offsets)) for probe in probes for how in ("read", "mmap")] == ["right"] * 4
+            assert container.communicate("go\n", timeout=30)[0] == f"{3 * MIB}\n"
+        assert container.returncode == 0
+        assert [(mount / "note").read_text() for mount in mounts] == ["kept"] * 2
+        assert (node.mount("other") / "data/big").read_bytes() == content("big")[::-1]
+        assert (node.mount("box") / "big").read_bytes() == content("big")
+        assert {each["purpose"] for each in json.loads(released(release, node, "mounts", "--json"))} == {"mount"}
+        assert released(release, node, "run", "box", "--", "echo", "hello") == "hello\n"
+        released(release, node, "warm", "box", "--all")
+        for probe in probes:
+            probe.process.kill()
+            probe.process.wait()
+        for mount in mounts:
+            released(release, node, "umount", mount)
+        assert not any(map(is_mounted, mounts))
+
+
+def test_without_root_the_released_worker_reads_from_the_new_daemon(release, user_node, make_directory):
+    node = user_node
+    with released_daemon(release, node, make_directory) as upgrade:
+        released(release, node, "mount", "box", mount := node.directory / "old")
+        probe, workers = node.probe(mount / "big"), node.workers()
+        assert probe.read("read", 0) == "right"
+
+        upgrade()
+
+        assert [probe.read("read", 30 * MIB), probe.read("mmap", 20 * MIB)] == ["right"] * 2
+        assert node.workers() == workers
+        assert node.probe(node.mount("box") / "big").read("read", 0, 40 * MIB) == "right"
+
+
+def test_a_released_worker_restarts_from_files_that_were_replaced_in_place(release, user_node, make_directory):
+    node, code = user_node, user_node.directory / "code"
+    code.symlink_to(release / "code")
+    released(installed(code, make_directory()), node, "mount", "box", mount := node.directory / "old")
+    probe = node.probe(mount / "big")
+    code.unlink()
+    code.symlink_to(CHECKOUT)
+    for offset, process in ((30 * MIB, node.workers()[1]), (20 * MIB, node.server)):
+        kill(process)
+        assert probe.read("read", offset) == "right"
+    node("daemon", "--reload")
+    assert probe.read("mmap", 10 * MIB) == "right"
+
+
+def test_this_command_inspects_and_stops_the_released_daemon(release, node, make_directory):
+    with released_daemon(release, node, make_directory):
+        assert "box" in node("mount", "box", node.directory / "mnt").stdout
+        assert "box" in node("stats").stdout
+    released(release, node, "mount", "box", node.directory / "mnt")
+    node("shutdown", "--force")
+    assert not is_mounted(node.directory / "mnt") and not (node.cache / "daemon.pid").exists()
