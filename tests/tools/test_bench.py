@@ -34,6 +34,20 @@ def test_one_job_is_replaced_and_the_page_around_the_table_is_kept(tmp_path):
     assert all(f">{label}<" in (tmp_path / "chart.svg").read_text() for label in ("30.0 s", "4.0 s", "2.5 s", "2.0 s"))
 
 
+def test_the_table_has_only_the_selected_rows_that_were_measured():
+    start, other = cold_start_result([6]), results.Result("another job", "another machine", "abc")
+    start.figure("not selected", [123])
+    other.figure("fetched", [456], "MB")
+
+    assert report.markdown({"profile": start, "another": other}).splitlines()[2:] == [
+        "| **`import torch` on an empty node** | | |",
+        "| With a profile, against warm | 3x (6 s / 2 s); misses its target of at most 1.3x | 1 |",
+        "| containerd, against that | 5x (30 s / 6 s); misses its target of at least 6x | 1 |",
+        "",
+        "Measured on a machine.",
+    ]
+
+
 def test_a_command_that_fails_has_no_time():
     with pytest.raises(RuntimeError, match="exited with 3"):
         run("sh", "-c", "exit 3")
@@ -46,3 +60,8 @@ def test_a_peak_counts_memory_that_was_freed_again():
 
 def test_the_chart_has_its_jobs():
     assert {"profile", "no-profile"} <= {job.name for job in all_jobs()}
+
+
+def test_the_table_has_its_jobs():
+    selected = {each.job for selection in report.SELECTION.values() for each in selection}
+    assert selected <= {job.name for job in all_jobs()}

@@ -1,8 +1,9 @@
 """Results as people read them: on the terminal, as the table in docs/performance.md, and as its chart."""
 
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
@@ -16,6 +17,72 @@ AGAINST_CONTAINERD = "containerd's pull and run against casfs"
 _COLUMNS = ("measure", "median", "runs", "target", "verdict")
 
 
+class Selected(NamedTuple):
+    caption: str
+    """A ratio's caption names its two sides in their order."""
+    job: str
+    label: str
+
+
+_S5CMD_THEN_READ = "against s5cmd's download and then the same"
+_S5CMD_THEN_START = "against s5cmd and then a warm start"
+
+SELECTION = {
+    "`import torch` on an empty node": [
+        Selected("With a profile, against warm", "profile", AGAINST_WARM),
+        Selected("containerd, against that", "profile", AGAINST_CONTAINERD),
+        Selected("Fetched with a profile", "profile", "fetched"),
+        Selected("With no profile, against warm", "no-profile", AGAINST_WARM),
+        Selected("Fetched with no profile", "no-profile", "fetched"),
+        Selected("The rebuild, with an inherited profile, against warm", "inherited", AGAINST_WARM),
+        Selected("Through CRI: overlayfs against casfs", "cri-lazy", "times faster than the overlayfs snapshotter"),
+        Selected(
+            "Restored under runc, against a warm boot", "restore", "runc: first answer against a boot on a warm node"
+        ),
+    ],
+    "Large files and weights": [
+        Selected("`read` of 2 GB, against s5cmd and then `read`", "large-file", f"`read` {_S5CMD_THEN_READ}"),
+        Selected("The same by `mmap`", "large-file", f"`mmap` {_S5CMD_THEN_READ}"),
+        Selected("`casfs warm --all`, against s5cmd", "large-file-warm", "speed against `s5cmd cp`"),
+        Selected("`read`, against the reference link's rate", "large-file-slow", "`read` against the link's rate"),
+        Selected("`read` of 20 GB, against 2 GB", "huge-read", "`read` against the 2 GB file's"),
+        Selected(
+            "Loading 2 GB of shards with profiles, against s5cmd and then warm",
+            "shards",
+            f"with profiles, {_S5CMD_THEN_START}",
+        ),
+        Selected("The same with no profiles", "shards", f"with none for either image, {_S5CMD_THEN_START}"),
+        Selected(
+            "With profiles, against the Run:ai streamer on a warm node",
+            "shards",
+            "with profiles, against the Run:ai streamer on a warm node",
+        ),
+    ],
+    "Nodes": [
+        Selected(
+            "`import torch` on a full cache, against warm", "full-cache", "`import torch` under runc against warm"
+        ),
+        Selected(
+            "Reading small files there, against warm",
+            "full-cache",
+            "reading files up to 64 KiB under runc against warm",
+        ),
+        Selected("Fetched for the rebuild, after the first build", "upgrade", "fetched"),
+        Selected(
+            "The daemon's peak memory, with no profile", "no-profile", "daemon's memory peak, memory tier included"
+        ),
+        Selected("Longest stall after the serving process is killed", "kills", "longest stall"),
+        Selected("A fleet's S3 bytes through Valkey, against one node's", "fleet", "bytes from S3, against one node's"),
+    ],
+    "Indexing": [
+        Selected("Time, against containerd's pull", "index", "time against containerd's pull"),
+        Selected("The store's size, against gzip layers", "index", "store against the gzip layers"),
+        Selected("Added by the rebuild", "index-rebuild", "under the same name: added"),
+    ],
+}
+"""The rows of docs/performance.md, by heading: those that a user would choose by."""
+
+
 def show(name: str, result: Result) -> None:
     table = Table(*_COLUMNS, title=Text(f"{name}: {result.title}"), title_justify="left", box=None)
     for row in result.rows:
@@ -27,15 +94,20 @@ def show(name: str, result: Result) -> None:
 
 
 def markdown(results: Mapping[str, Result]) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    lines = [line(_COLUMNS), line(["---"] * len(_COLUMNS))]
-    for name, result in results.items():
-        lines.append(line([f"**{result.title}** (`{name}`)"] + [""] * (len(_COLUMNS) - 1)))
-        lines += [line(row.cells()) for row in result.rows]
-    machines = dict.fromkeys(result.machine for result in results.values())
-    return "\n".join([*lines, "", f"Measured on {'; '.join(machines)}."])
+    """Tabulate the selected rows, leaving out those that have no result."""
+    rows = {(job, row.label): row for job, result in results.items() for row in result.rows}
+    lines, machines = ["| Measure | Median | Runs |", "|---|---|---|"], []
+    for heading, selection in SELECTION.items():
+        measured = [each for each in selection if (each.job, each.label) in rows]
+        if measured:
+            lines.append(f"| **{heading}** | | |")
+        for caption, job, label in measured:
+            row = rows[job, label]
+            _, figure, _, target, _ = row.cells()
+            missed = f"; misses its target of {target}" if row.missed else ""
+            lines.append(f"| {caption} | {figure}{missed} | {len(row.samples)} |")
+            machines.append(results[job].machine)
+    return "\n".join([*lines, "", f"Measured on {'; '.join(dict.fromkeys(machines))}."])
 
 
 def write_table(page: Path, results: Mapping[str, Result]) -> None:
