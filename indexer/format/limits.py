@@ -1,4 +1,4 @@
-"""The most that an image may hold. Each limit is well above what real images have; docs/format-input.md lists them."""
+"""The most that an image may hold. Each limit is well above what real images have; docs/sources.md lists them."""
 
 from typing import NamedTuple
 
