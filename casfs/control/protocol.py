@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Concatenate
 
-from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable, Unsupported
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable, Unreachable, Unsupported
 from casfs.control.operations import Operations, P
 
 VERSION = 1
@@ -22,7 +22,7 @@ MAX_FRAME = 256 << 20
 
 def _kinds() -> dict[str, type[Error]]:
     """Exceptions that a client raises again under the same class. The first match is sent, so subclasses come first."""
-    from cache_tiers.stores.base import NoStore, Unreachable  # Here, so that `casfs run` loads it only on a failure.
+    from cache_tiers.stores.base import NoStore  # Here, so that `casfs run` loads it only on a failure.
 
     kinds = (NoStore, NotFound, Denied, Unreachable, Unavailable, Damaged, Unsupported)
     return {kind.__name__: kind for kind in kinds} | {"PermissionError": Denied}
