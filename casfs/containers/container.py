@@ -108,7 +108,13 @@ class Container:
         self.exits.enter_context(self._forwarding_signals())
         # In a session of its own, the runtime gets no second copy of a signal that the terminal sends to us.
         self._child = subprocess.Popen(
-            command, stdin=streams[0], stdout=streams[1], stderr=streams[2], cwd=self.bundle, start_new_session=True
+            command,
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            cwd=self.bundle,
+            start_new_session=True,
+            umask=0o022,  # The runtime makes mount points and the working directory, which any user must get through.
         )
 
     @property

@@ -46,6 +46,9 @@ def mount_writable(lower: Path, layer: Path, target: Path, flags: int, disposabl
     # With metacopy a chmod would leave a stub with no data, and a redirect could name any file in the cache.
     options = f"lowerdir={_escaped(lower)},upperdir={_escaped(upper)},workdir={_escaped(work)}"
     options += ",index=off,metacopy=off,redirect_dir=nofollow"
+    # The layers are on two file systems. Without xino, files would show another device than their directories, which
+    # `du -x` then skips, and a directory would get a new inode number whenever the kernel had forgotten it.
+    options += ",xino=on"
     try:
         if not upper.exists():
             upper.mkdir()

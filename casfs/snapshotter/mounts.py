@@ -6,6 +6,8 @@ from typing import NamedTuple
 # With metacopy, a chmod would leave a file without data in the writable layer. With either feature, an attribute in an
 # ordinary layer could point the kernel at files that the layer has no right to. Distributions differ in their defaults.
 _OVERLAY = ["index=off", "metacopy=off", "redirect_dir=nofollow"]
+# A lazy tree is on a file system of its own. This gives all layers one device, and directories lasting inode numbers.
+_OVERLAY += ["xino=on"]
 
 
 class Mount(NamedTuple):

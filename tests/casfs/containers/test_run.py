@@ -41,6 +41,20 @@ def test_root_has_its_groups_when_the_image_names_no_user(node, runtime, tmp_pat
     assert node("run", "--runtime", runtime, "wheel", "--", "id", "-G").stdout.split() == ["5", "10"]
 
 
+@both
+def test_the_callers_umask_does_not_reach_the_container(node, runtime, short_path):
+    (short_path / "a").write_text("weights\n")
+    options = ["--runtime", runtime, "-u", "app", "-w", "/new/work", "-v", f"{short_path}:/models/a"]
+    script = "cat /models/a/a; umask; stat -c %a / /models /new /new/work /etc/hosts"
+    done = node("run", *options, "box", "--", "sh", "-c", script, umask=0o077)
+    assert done.stdout.split() == ["weights", "0022", "755", "755", "755", "755", "644"]
+
+
+def test_the_images_files_are_on_the_device_of_their_directories(node):
+    assert node("run", "box", "find", "/srv", "-xdev", "-type", "f").stdout.split() == ["/srv/a", "/srv/b"]
+    assert len(set(node("run", "box", "--", "stat", "-c", "%d", "/", "/srv", "/srv/a").stdout.split())) == 1
+
+
 def test_options_override_the_config(node):
     assert node("run", "app", "-u", "root", "-w", "/new", "-e", "A=2").stdout == "0 /new 2 /root\n"
     assert node("run", "--entrypoint", "echo", "app", "x", "-e", "--help").stdout == "x -e --help\n"

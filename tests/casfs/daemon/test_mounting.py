@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.casfs.daemon.nodes import MIB, SIZES, content, fails_with, is_gone, is_mounted, kill
 from tests.support.layers import file, layer, oci_image
 from tools.servers import S3, free_port, wait_until
@@ -211,3 +213,20 @@ def test_a_mount_keeps_its_image_when_the_tag_moves(make_node):
         mounts.append(node.mount("app"))
     mounts.append(node.mount(f"app@{node.json('mounts')[0]['digest']}"))
     assert [(mount / "version").read_text() for mount in mounts] == ["one", "two", "one"]
+
+
+@pytest.mark.parametrize("mode", ["kernel", "fuse"])
+def test_under_a_writable_layer_files_keep_one_device_and_their_inode_numbers(node, mode):
+    mount = node.mount("app", "--mode", mode, "--rw")
+
+    def identities():
+        return [(status.st_dev, status.st_ino) for status in map(os.stat, (mount / name for name in names))]
+
+    (mount / "new").touch()
+    names = [".", "new", "private", "private/note", "many", "medium"]
+    before = identities()
+    assert len({device for device, _ in before}) == 1 and len(set(before)) == len(names)
+    # A remount makes the kernel forget the unused inodes of this file system alone.
+    subprocess.run(["mount", "--options-source=disable", "-o", "remount", mount], check=True)
+    names.reverse()
+    assert identities() == before[::-1]

@@ -193,6 +193,7 @@ def test_a_pod_runs_as_kubelet_would_start_it(host, pushed):
     host.pull(image)
     with pod(host.containerd, image.reference, user="app") as execute:
         assert execute("sh", "-c", "echo ' and more' >> /private; id -u; cat /private") == "1000\nfor app and more\n"
+        assert len(set(execute("stat", "-c", "%d", "/", "/bin", "/bin/busybox", "/private").split())) == 1
     assert image.downloaded_by(host.containerd) == [False, False]
 
 
