@@ -50,7 +50,7 @@ class Top(View):
         try:
             return self.views[inode >> _VIEW_BITS]
         except KeyError:
-            if ready := self._awaited.get(inode >> _VIEW_BITS + 1):
+            if (ready := self._awaited.get(inode >> _VIEW_BITS + 1)) is not None:
                 raise NotYet(ready) from None
             raise NotFound("the file belongs to an image that is no longer mounted") from None
 
