@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import logging.handlers
 import os
+import queue
 import shutil
 from pathlib import Path
 
@@ -12,11 +14,13 @@ import trio
 from cache_tiers.tasks import blocking
 
 _LONGEST = 4_000_000
+_lines: queue.Queue[logging.LogRecord] = queue.Queue()
 
 
 def configure_logs(form: str) -> None:
-    # Through `logging`, which swallows a failed write: a full disk must not fail the read that was being logged.
-    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    # A thread writes the lines and swallows failures: a slow or full disk must not hold up the read that is logged.
+    logging.basicConfig(format="%(message)s", level=logging.WARNING, handlers=[logging.handlers.QueueHandler(_lines)])
+    logging.handlers.QueueListener(_lines, logging.StreamHandler()).start()
     logging.raiseExceptions = False
     logger = logging.getLogger("casfs")
     logger.setLevel(logging.INFO)
@@ -30,6 +34,10 @@ def configure_logs(form: str) -> None:
         ],
         logger_factory=lambda *names: logger,
     )
+
+
+def flush_logs() -> None:
+    _lines.join()
 
 
 async def keep_short(path: Path) -> None:

@@ -35,7 +35,7 @@ from casfs.fuse.session import Session
 from casfs.fuse.slots import Slots, Top
 from casfs.fuse.splicing import SplicingSession
 from casfs.fuse.stride import Stride
-from casfs.logs import configure_logs, keep_short
+from casfs.logs import configure_logs, flush_logs, keep_short
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Limits, Node, open_shared
 from casfs.prefetch.prefetcher import Prefetcher
@@ -199,8 +199,7 @@ class _Operations:
 
 def _exit(status: int) -> NoReturn:
     """Exit without waiting for threads, which may be blocked on the network."""
-    with contextlib.suppress(OSError):
-        sys.stderr.flush()
+    flush_logs()
     os._exit(status)
 
 
