@@ -34,10 +34,11 @@ class LocalChunks:
         """The last chunks that were found damaged, and when."""
 
     def holds(self, digest: Digest) -> bool:
+        return self.is_on_disk(digest) or self._memory.has_stored(digest)
+
+    def is_on_disk(self, digest: Digest) -> bool:
         disk = self._disk
-        return (
-            digest in disk.chunks or digest in disk.file_chunks or disk.has(digest) or self._memory.has_stored(digest)
-        )
+        return digest in disk.chunks or digest in disk.file_chunks or disk.has(digest)
 
     def may_hold(self, digest: Digest, in_file: InFile) -> bool:
         return self.holds(digest) or self._disk.has(in_file[0]) or not self._disk.loaded

@@ -118,19 +118,20 @@ class Tiers:
     async def ensure(self, origin: Origin, row: int, window: bool = False) -> None:
         """See that a chunk is on this node, for background work, which gives up sooner than a read does."""
         await self._obtain(origin, row, window, min(self.patience, _BACKGROUND_SECONDS))
-        await self.fetcher.landed(origin.chunks.digest(row))
+        await self.fetcher.landed(origin, origin.chunks.digest(row))
 
     def holds_all(self, origin: Origin, content: FileContent) -> bool:
         return all(map(self.local.holds, map(origin.chunks.digest, content.rows)))
 
-    def lacking(self, parts: Iterable[Part]) -> list[Part]:
-        return [part for part in parts if not (part.digest in self.fetcher.requests or self.local.holds(part.digest))]
+    def lacking(self, origin: Origin, parts: Iterable[Part]) -> list[Part]:
+        coming = self.fetcher.requests(origin)
+        return [part for part in parts if not (part.digest in coming or self.local.holds(part.digest))]
 
     def fetch(
         self, origin: Origin, rows: Iterable[int], priority: Priority, sizes: Iterable[int] = ()
     ) -> list[Request]:
         """Ask for those of the chunks that are neither here nor on their way."""
-        return self.fetcher.fetch(origin, gather(self.lacking(map(origin.part, rows)), sizes), priority)
+        return self.fetcher.fetch(origin, gather(self.lacking(origin, map(origin.part, rows)), sizes), priority)
 
     def _read_ahead(self, origin: Origin, rows: Sequence[int]) -> None:
         # Even requests, as few as will do: each costs both ends some milliseconds of CPU.
@@ -165,11 +166,11 @@ class Tiers:
         digest, size = origin.chunks.digest(row), origin.chunks.sizes[row]
         if self.local.holds(digest) and (data := await blocking(self.local.get, digest, size)):
             return data, False
-        request = self.fetcher.requests.get(digest) or self._request(origin, row, window, direct)
+        request = self.fetcher.requests(origin).get(digest) or self._request(origin, row, window, direct)
         try:
             stored = await self.fetcher.wait(request, digest)
         except Error as error:
-            # A hot pack, or another image's store, is no reason to give up on this chunk's own pack.
+            # A hot pack, or another image's pack, is no reason to give up on this chunk's own pack.
             raise error if request.span.pack == origin.locations[row].pack else Unavailable(str(error)) from None
         self.counters.prefetch_used += origin.unused.pop(digest, 0)
         try:
@@ -182,7 +183,7 @@ class Tiers:
 
     def _request(self, origin: Origin, row: int, window: bool, direct: bool) -> Request:
         wanted = origin.part(row)
-        parts = self.lacking(map(origin.part, window_rows(origin.locations, row))) if window else []
+        parts = self.lacking(origin, map(origin.part, window_rows(origin.locations, row))) if window else []
         # A reader waits for whatever lies before its chunk in the request, so a long way there is asked for separately.
         before = [part for part in parts if part.location.offset < wanted.location.offset]
         if sum(part.location.length for part in before) < _LONG_WAY:

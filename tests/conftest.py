@@ -49,6 +49,7 @@ def pytest_configure(config):
         if name.startswith(("AWS_", "CASFS_")) or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
             del os.environ[name]
     os.environ.update(servers.S3(servers.free_port()).env, CASFS_CONFIG=os.devnull)
+    os.environ["CASFS_MIN_FREE"] = "0"  # Or results would depend on how full this machine's disk is.
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,14 @@ class PartialFiles:
     def touch(self, digest: Digest, offset: int) -> None:
         self._disk.touch(Block(digest, offset // self._block_size))
 
+    def has_room_for_copy(self, content: FileContent) -> bool:
+        """Whether a file whose chunks are all here fits beside them, and beside the downloads under way."""
+        with self._disk.lock:
+            sizes = {digest: file.content.size for digest, file in self._open.items() if not self._disk.has(digest)}
+            sizes[content.digest] = content.size
+            coming = sum(max(size - self.size(digest), 0) for digest, size in sizes.items())
+        return self._disk.make_spare_room(coming)
+
     def open(self, content: FileContent) -> PartialFile | None:
         """Return None if the file is whole already, or the cache cannot be written."""
         with self._disk.lock:

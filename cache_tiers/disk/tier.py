@@ -22,7 +22,7 @@ from cache_tiers.digest import Digest
 from cache_tiers.disk.eviction import EvictionOrder, Need
 from cache_tiers.disk.page_cache import read_cached
 from cache_tiers.disk.partials import Block, PartialFiles
-from cache_tiers.disk.segments import ChunkMap, data_start, decode_chunk_list, encode_segment
+from cache_tiers.disk.segments import ChunkMap, chunk_key, data_start, decode_chunk_list, encode_segment
 from cache_tiers.locations import FileContent
 
 Key = int | Digest | str | Block
@@ -33,6 +33,7 @@ SYNCED = 0o444
 """A whole file's mode says whether its bytes are known to have reached the disk."""
 KEPT_SHARE = 0.75
 """Whole files that cannot be evicted stop here, which leaves room for the windows of images larger than the cache."""
+_MAX_RESERVE = 64 << 20
 _MAX_VECTOR = 1024
 
 log = structlog.get_logger()
@@ -51,10 +52,22 @@ def footprint(size: int) -> int:
     return -(-size // 4096) * 4096 + 128
 
 
+def default_min_free(path: Path) -> int:
+    """More than kubelet wants free: it removes images below 15%, and evicts pods below 10%."""
+    space = os.statvfs(path)
+    return min(space.f_blocks * space.f_frsize // 5, 20 * 10**9)
+
+
 class Disk:
-    def __init__(self, root: Path, limit: int, needs: Needs, counters: Counters) -> None:
+    def __init__(self, root: Path, limit: int, needs: Needs, counters: Counters, min_free: int = 0) -> None:
         self.root = root
+        self.size = limit
+        """The limit as it was set."""
         self.limit = limit
+        """`size`, or less when that would not leave `min_free` on the file system."""
+        self.min_free = min_free
+        if min_free and (space := os.statvfs(root.parent)).f_blocks:
+            self.limit = min(max(space.f_blocks * space.f_frsize - min_free, 0), limit)
         self.files = root / "files"
         self.lock = threading.RLock()
         self.order: EvictionOrder[Key] = EvictionOrder(self._need)
@@ -78,12 +91,23 @@ class Disk:
         self._readers: dict[Key, int] = {}
         """What is open is not evicted, as it would keep its blocks until it is closed."""
         self._spared: set[Key] = set()
-        for name in ("files", "segments", "documents", "partial", "chunks"):
-            (root / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folders = [root / name for name in ("files", "segments", "documents", "partial", "chunks")]
+        self.make_folders()
+
+    def make_folders(self) -> None:
+        try:
+            for folder in self.folders:
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            self.write_failed(error)
 
     @property
     def used(self) -> int:
         return self.order.used + self._booked
+
+    @property
+    def how_to_grow(self) -> str:
+        return "raise --cache-size" if self.limit == self.size else "free some disk, or lower --min-free"
 
     def path(self, key: int | Digest | str) -> str:
         if isinstance(key, bytes):
@@ -237,6 +261,21 @@ class Disk:
                 self._counters.evictions += 1
         return True
 
+    def fit(self) -> None:
+        """Evict down to the limit, which falls as others write to the file system."""
+        self._measure()
+        if self.used > self.limit:
+            self.evict(self.limit, Need.RUNNING)
+
+    def make_spare_room(self, space: int) -> bool:
+        """Make room for a second copy of what is here, at no cost to the images in use.
+
+        A reserve is left, or the next small write would evict chunks of which there is no other copy.
+        """
+        self._measure()
+        most = self.limit - min(self.limit // 20, _MAX_RESERVE) - space
+        return most >= 0 and self.evict(most)
+
     def reconsider(self) -> None:
         """Some of what was needed may no longer be."""
         self._needs_lessened = True
@@ -266,14 +305,26 @@ class Disk:
         if isinstance(key, str):
             return self._needs.of_document(key)
         # Another image may count on the chunks in this file.
-        return self._needs.of_file(key) or self._needs.of_chunks(self.file_chunks.keys.get(key, ()))
+        return self._needs.of_file(key) or self._needs.of_chunks(self.file_chunks.keys.get(key, [chunk_key(key)]))
+
+    def _measure(self) -> None:
+        if self.min_free and self.loaded:
+            with self.lock, contextlib.suppress(OSError):
+                space = os.statvfs(self.root)
+                room = self.order.used + space.f_bavail * space.f_frsize - self.min_free
+                self.limit = min(max(room, 0), self.size) if space.f_blocks else self.size
 
     def _book(self, key: Key, space: int) -> bool:
         while True:
-            fits = self.evict(self.limit - space)
-            if not fits:
-                ceiling = self.limit * KEPT_SHARE if isinstance(key, bytes) else self.limit
-                fits = self.order.kept + space <= ceiling and self.evict(self.limit - space, Need.RUNNING)
+            if isinstance(key, bytes):
+                # A whole file is made from chunks that are here, and only makes reads faster.
+                if not (fits := self.make_spare_room(space)):
+                    return False
+            else:
+                self._measure()
+                fits = self.evict(self.limit - space) or (
+                    self.order.kept + space <= self.limit and self.evict(self.limit - space, Need.RUNNING)
+                )
             with self.lock:
                 if self.used + space <= self.limit or isinstance(key, str):
                     self._booked += space

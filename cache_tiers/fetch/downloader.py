@@ -125,6 +125,8 @@ class Downloader:
         chunks = await blocking(chunk_list, origin.chunks, content)
         download = self._downloads.get(content.digest)
         if download is None or download.file.discarded:
+            if await blocking(self._would_displace_chunks, origin, content):
+                return None
             if not (file := await blocking(self._disk.partials.open, content)):
                 return None
             download = self._downloads[content.digest] = Download(file, chunks)
@@ -134,6 +136,10 @@ class Downloader:
             return None
         origin.downloads.add(download)
         return download
+
+    def _would_displace_chunks(self, origin: Origin, content: FileContent) -> bool:
+        is_copy = all(self._local.is_on_disk(origin.chunks.digest(row)) for row in content.rows)
+        return is_copy and not self._disk.partials.has_room_for_copy(content)
 
     async def _close_when_idle(self, download: Download) -> None:
         """An open download is read with no second check, so it must not stay open for as long as rot takes."""

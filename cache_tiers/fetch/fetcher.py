@@ -10,7 +10,7 @@ import itertools
 import statistics
 import time
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import structlog
@@ -53,6 +53,8 @@ class _Link:
     def __init__(self) -> None:
         self.queue: list[tuple[Priority, int, Request]] = []
         self.active: set[Request] = set()
+        self.requests: dict[Digest, Request] = {}
+        """For every chunk that is queued or under way."""
         self.hedges = trio.Semaphore(_MAX_HEDGES)
         self.paces: deque[float] = deque([0.1], maxlen=31)
 
@@ -62,8 +64,6 @@ class Fetcher:
         self, nursery: trio.Nursery, memory: Memory, disk: Disk, shared: "SharedTier | None", counters: Counters
     ) -> None:
         self.shared = shared
-        self.requests: dict[Digest, Request] = {}
-        """For every chunk that is queued or under way."""
         self.nursery = nursery
         self._memory = memory
         self._disk = disk
@@ -73,11 +73,19 @@ class Fetcher:
         self._serial = itertools.count()
         self._complained = 0.0
 
+    @property
+    def busy(self) -> bool:
+        return any(link.requests for link in self._links.values())
+
+    def requests(self, origin: Origin) -> Mapping[Digest, Request]:
+        """Return the chunks that are on their way from this origin's store."""
+        return self._links[origin.store.url].requests
+
     def fetch(self, origin: Origin, spans: Iterable[Span], priority: Priority, direct: bool = False) -> list[Request]:
         requests = [Request(origin, span, priority, direct) for span in spans]
         link = self._links[origin.store.url]
         for request in requests:
-            self.requests.update((part.digest, request) for part in request.span.parts)
+            link.requests.update((part.digest, request) for part in request.span.parts)
             heapq.heappush(link.queue, (priority, next(self._serial), request))
         self._dispatch(link)
         return requests
@@ -99,9 +107,9 @@ class Fetcher:
             raise type(error)(str(error))
         return request.arrived[digest]
 
-    async def landed(self, digest: Digest) -> None:
+    async def landed(self, origin: Origin, digest: Digest) -> None:
         """Wait until the request that has this chunk, if any, has been kept or has failed."""
-        if request := self.requests.get(digest):
+        if request := self.requests(origin).get(digest):
             await request.done.wait()
 
     def is_pressed(self, store_url: str) -> bool:
@@ -234,9 +242,10 @@ class Fetcher:
                 self._memory.put_stored(digest, stored)
 
     def _close(self, request: Request) -> None:
+        requests = self._links[request.origin.store.url].requests
         for part in request.span.parts:
-            if self.requests.get(part.digest) is request:
-                del self.requests[part.digest]
+            if requests.get(part.digest) is request:
+                del requests[part.digest]
         # Waiters that have been woken still find their chunks; the rest must not live as long as the request does.
         request.arrived = {digest: request.arrived[digest] for digest in request.waiters if digest in request.arrived}
         request.done.set()

@@ -64,6 +64,9 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
     "--listen", metavar="[HOST:]PORT", help="Serve /stats, /metrics, /healthz and a status page. HOST: 127.0.0.1."
 )
 @_setting("--cache-size", type=Size(), default="50G", show_default=True, help="The most disk that the cache takes.")
+@_setting(
+    "--min-free", type=Size(), help="Space to leave free on the cache's file system. Default: 20% of it, at most 20G."
+)
 @_setting("--memory-size", type=Size(), default="256M", show_default=True, help="The size of the memory tier.")
 @_setting(
     "--read-timeout",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, NotFound
 from casfs.cli.options import cache_dir_option, json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, warn
 from casfs.control.client import OTHER_NAMESPACE, Client, NoDaemon
@@ -70,7 +70,8 @@ def mount(
 @click.option("--force", is_flag=True, help="Unmount even if files in it are open.")
 @click.option("--discard", is_flag=True, help="Delete its writable layer, or those that earlier mounts on DIR left.")
 @cache_dir_option
-def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
+@json_option
+def umount(directory: str, force: bool, discard: bool, cache_dir: Path, as_json: bool) -> None:
     """Unmount DIR. A container that has it goes on reading. A writable layer is kept, unless --discard."""
     from casfs import syscalls
 
@@ -78,7 +79,7 @@ def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
     client = Client(cache_dir, start=cache_dir.exists())
     mounted = target in syscalls.our_mounts()
     if not mounted and not discard:
-        raise Error(f"{target} is not a casfs mount: see `casfs mounts`")
+        raise NotFound(f"{target} is not a casfs mount: see `casfs mounts`")
     try:
         reply = client.ask(Operations.umount, target=target, force=force, discard=discard, leftovers=not mounted)
     except Error:
@@ -91,7 +92,9 @@ def umount(directory: str, force: bool, discard: bool, cache_dir: Path) -> None:
                 f"{target} is unmounted, but its daemon had died, so nothing was discarded: "
                 "repeat this to delete every layer that `casfs cache ls` lists there"
             ) from None
-        return
+        reply = {"kept": None, "in_use": False}
+    if as_json:
+        return print_json({"target": target, "kept": reply["kept"], "in_use": reply.get("in_use", False)})
     if reply.get("in_use"):
         complain(f"{target} is unmounted, and is served on for whatever still uses its image")
     if reply["kept"]:

@@ -1,5 +1,6 @@
 """Options that several commands share. `store` reaches a command as an absolute path or a URL."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ class Size(click.ParamType[int]):
         import humanfriendly
 
         try:
-            return humanfriendly.parse_size(str(value))
+            # Kubernetes writes 50Gi for 50GiB.
+            return humanfriendly.parse_size(re.sub(r"(?i)(?<=[kmgtpe]i)\s*$", "B", str(value)))
         except humanfriendly.InvalidSize:
             self.fail(f"{value!r} is not a size, such as 500M, 50G or 1.5GiB", param, ctx)
 

@@ -82,7 +82,7 @@ class Caching:
         layers = self._mounts.mounter.layers
         return {
             "used": node.disk.used,
-            "limit": node.disk.limit,
+            "limit": node.disk.size,
             "images": images,
             "writable_layers": [
                 {
@@ -129,9 +129,9 @@ class Caching:
 
     def _check_room(self, store: str, name: str, size: int) -> None:
         others = sum(pin.size for key, pin in self._node.pins.pins.items() if key != (store, name))
-        if others + size > self._node.disk.limit * KEPT_SHARE:
+        if others + size > (disk := self._node.disk).limit * KEPT_SHARE:
             needed = (others + size) / KEPT_SHARE / 1e6
-            raise Error(f"pinning {name} needs a cache of {needed:,.0f} MB: raise --cache-size, or unpin another image")
+            raise Error(f"pinning {name} needs a cache of {needed:,.0f} MB: {disk.how_to_grow}, or unpin another image")
 
     async def _describe(self, image: OpenImage) -> CachedImage:
         return {

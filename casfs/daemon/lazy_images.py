@@ -143,6 +143,8 @@ class SnapshotImages:
                     )
                     record.chain, record.owner = chain_id, owner
                     await mounts.add(record, image, "auto")
+            elif not await blocking(path.is_mount):
+                await mounts.put_back(mounts.live[mount_id])
         return path
 
     async def _keep(self) -> None:

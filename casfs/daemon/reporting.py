@@ -63,7 +63,7 @@ class Reporting:
             evictions=counters.evictions,
             evicted_bytes=counters.evicted_bytes,
             errors=dict(counters.errors),
-            cache=report.Usage(node.disk.used, node.disk.limit),
+            cache=report.Usage(node.disk.used, node.disk.size),
             memory=report.Usage(node.tiers.memory.used, node.tiers.memory.limit),
             snapshotter=dict(self.snapshotter),
             images=images,

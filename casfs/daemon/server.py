@@ -52,7 +52,7 @@ class Server:
         self._node = Node(
             nursery,
             layout,
-            Limits(config.cache_size, config.memory_size, config.read_timeout),
+            Limits(config.cache_size, config.memory_size, config.read_timeout, config.min_free),
             open_shared(config.shared_cache),
         )
         large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
@@ -74,6 +74,7 @@ class Server:
         await mounts.clear(stale)
         reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None)
         self._nursery.start_soon(mounts.keep_reconciled)
+        self._nursery.start_soon(node.keep_floor)
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
         self._nursery.start_soon(node.keep_flushed, 0.5 if self._config.snapshotter else 5)
         self._nursery.start_soon(keep_short, self._layout.log)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import structlog
 import trio
 
-from cache_tiers.errors import Error, NotFound
+from cache_tiers.errors import Error, NotFound, Unavailable
 from cache_tiers.tasks import blocking
 from casfs import syscalls
 from casfs.cache_layout import CacheLayout, boot_id
@@ -106,6 +106,19 @@ class Mounts:
         image.timeline.mark("mounted")
         log.info("mounted", image=record.name, target=str(record.path), mode=record.mode, purpose=record.purpose)
 
+    async def put_back(self, mount: Mount) -> None:
+        """Mount again what something else has unmounted. It keeps its slot, through which containers may still read.
+
+        Call with the mount's id locked.
+        """
+        if mount.image is None:
+            await self._reopen(mount)
+        if mount.image is None:
+            raise Unavailable(f"cannot mount {mount.record.name} again, as its index is not to be had: see the log")
+        with trio.CancelScope(shield=True):
+            await self.mounter.mount(mount.record, mount.image, "auto")
+        log.warning("mounted again after something else unmounted it", image=mount.record.name, target=mount.point)
+
     async def remove(self, mount_id: str, force: bool = False) -> None:
         async with self.locked(mount_id):
             if (mount := self.live.get(mount_id)) and not mount.record.detached:
@@ -129,7 +142,8 @@ class Mounts:
         stale = []
         for record in records:
             point = None if record.detached else self._locate(record, points, records)
-            if record.session == self.session and (point or record.detached):
+            # A container's overlay keeps a snapshot's tree even when that has been unmounted.
+            if record.session == self.session and (point or record.detached or record.purpose == "snapshot"):
                 self.live[record.id] = Mount(record, standing=not record.detached, moved_to=point)
                 if self._slots:
                     self._slots.awaited.setdefault(record.slot, trio.Event())
@@ -232,7 +246,7 @@ class Mounts:
         metadata.chain = record.chain or metadata.chain
         with trio.CancelScope(shield=True):
             metadata.set_profile(await blocking(metadata.copy_of, "profile"))
-        if self.live.get(record.id) is not mount:
+        if self.live.get(record.id) is not mount or mount.hold:
             return hold.release()
         self._attach(mount, hold)
 

@@ -108,7 +108,7 @@ class FileReader:
         window = not is_data or file_id in self._programs
         if profiled and self._strays < _STRAYS:
             parts = (self._origin.part(content.rows[position]) for position in content.span(offset, length))
-            self._strays += not tiers.disk.has(content.digest) and bool(tiers.lacking(parts))
+            self._strays += not tiers.disk.has(content.digest) and bool(tiers.lacking(self._origin, parts))
             window = False
         # A profile says better than a pattern which parts of its programs are read.
         if content.size < _READAHEAD_FROM or (profiled and file_id in self._programs):

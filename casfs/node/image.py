@@ -59,8 +59,8 @@ class OpenImage:
         return sum(files) + sum(length for _, _, length in places), len(files) + len({place[0] for place in places})
 
     def resident(self) -> int:
-        """Return how much of the image can be read without the network. Slow: call it in a thread."""
-        disk, chunks, holds = self.tiers.disk, self.index.chunks, self.tiers.local.holds
+        """Return how much of the image is on the disk. Slow: call it in a thread."""
+        disk, chunks, holds = self.tiers.disk, self.index.chunks, self.tiers.local.is_on_disk
         total = 0
         for file_id in range(self.index.content_count):
             content = self.index.content(file_id)

@@ -8,8 +8,7 @@ import trio
 
 from cache_tiers.counters import Counters
 from cache_tiers.disk import recovery
-from cache_tiers.disk.eviction import Need
-from cache_tiers.disk.tier import Disk
+from cache_tiers.disk.tier import Disk, default_min_free
 from cache_tiers.fetch.fetcher import Fetcher
 from cache_tiers.memory import Memory
 from cache_tiers.tasks import blocking
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from cache_tiers.shared.tier import SharedTier
 
 _FLUSH_AT_LEAST_EVERY = 30.0
+_FIT_EVERY = 0.25
 
 log = structlog.get_logger()
 
@@ -34,6 +34,8 @@ class Limits(NamedTuple):
     cache_size: int
     memory_size: int
     read_timeout: float
+    min_free: int | None = 0
+    """None is the default for the cache's file system."""
 
 
 class Node:
@@ -41,7 +43,8 @@ class Node:
         self.nursery = nursery
         self.counters = Counters()
         self.retention = RetentionPolicy()
-        self.disk = Disk(layout.data, limits.cache_size, self.retention, self.counters)
+        min_free = default_min_free(layout.root) if limits.min_free is None else limits.min_free
+        self.disk = Disk(layout.data, limits.cache_size, self.retention, self.counters, min_free)
         memory = Memory(limits.memory_size)
         fetcher = Fetcher(nursery, memory, self.disk, shared, self.counters)
         self.tiers = Tiers(memory, self.disk, fetcher, self.counters, limits.read_timeout)
@@ -56,9 +59,15 @@ class Node:
         await self.pins.restore(from_disk=True)
         await blocking(recovery.load, self.disk)
         self.tiers.loaded.set()
-        await blocking(self.disk.evict, self.disk.limit, Need.RUNNING)
+        await blocking(self.disk.fit)
         await blocking(self.catalogue.load)
         self.nursery.start_soon(self.opens.follow)
+
+    async def keep_floor(self) -> None:
+        """Give way when others write to the cache's file system."""
+        while self.disk.min_free:
+            await trio.sleep(_FIT_EVERY)
+            await blocking(self.disk.fit)
 
     async def keep_flushed(self, quiet_seconds: float) -> None:
         """Sync new whole files once the cache has been quiet for this long, and twice a minute in any case."""

@@ -44,7 +44,7 @@ async def _push(
     for batch in _batches([position for run in runs(positions) for position in run]):
         for position in batch:
             digest = chunks.digest(content.rows[position])
-            await tiers.fetcher.landed(digest)
+            await tiers.fetcher.landed(image.origin, digest)
             tiers.counters.prefetch_used += image.origin.unused.pop(digest, 0)
         # Where a reader keeps up with the link, pushing behind it would only do its work over again.
         if len(overtaken.intersection(batch)) > len(batch) // 2:

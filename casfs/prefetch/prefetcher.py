@@ -47,7 +47,7 @@ class Prefetcher:
 
     @property
     def busy(self) -> bool:
-        return bool(self._tasks or self._node.tiers.fetcher.requests) or self._node.tiers.downloader.busy
+        return bool(self._tasks) or self._node.tiers.fetcher.busy or self._node.tiers.downloader.busy
 
     def mounted(self, image: OpenImage) -> None:
         image.origin.guessing = True

@@ -67,7 +67,7 @@ def request_plan(image: OpenImage, plan: Plan, priority: Priority, large: Collec
         for position, row in enumerate(plan.rows)
         if row not in covered
     )
-    return tiers.fetcher.fetch(origin, gather(tiers.lacking(parts), _SIZES), priority)
+    return tiers.fetcher.fetch(origin, gather(tiers.lacking(origin, parts), _SIZES), priority)
 
 
 async def prefetch(image: OpenImage, plan: Plan) -> None:

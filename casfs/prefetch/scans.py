@@ -95,7 +95,7 @@ class Scan:
         image = self._image
         for content in contents:
             for row in content.rows:
-                await image.tiers.fetcher.landed(image.index.chunks.digest(row))
+                await image.tiers.fetcher.landed(image.origin, image.index.chunks.digest(row))
         wanted = [content for content in contents if max(content.rows) > self._position]
         if wanted and not await blocking(lambda: sum(make_whole(image, content) for content in wanted)):
             self._evidence = 0  # The cache has no room, or the store is down.

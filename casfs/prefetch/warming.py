@@ -99,13 +99,13 @@ async def warm_all(image: OpenImage, priority: Priority, progress: Progress) -> 
         done += sum(lengths[row] for row in batch.rows)
     await progress(total, total)
     if await blocking(image.resident) < image.index.tables.size:
-        raise Error(f"{image.name} does not fit in the cache beside what is in use: free disk, or raise --cache-size")
+        raise Error(f"{image.name} does not fit in the cache beside what is in use: {disk.how_to_grow}")
     return [] if whole else [f"{image.name} is kept compressed, as the cache is small: reads are slower than native"]
 
 
 def _check_room(image: OpenImage, size: int) -> None:
-    if size > image.tiers.disk.limit * KEPT_SHARE:
-        raise Error(f"{image.name} needs {size / KEPT_SHARE / 1e6:,.0f} MB of cache: raise the daemon's --cache-size")
+    if size > (disk := image.tiers.disk).limit * KEPT_SHARE:
+        raise Error(f"{image.name} needs {size / KEPT_SHARE / 1e6:,.0f} MB of cache: {disk.how_to_grow}")
 
 
 def _lacking(image: OpenImage) -> list[FileContent]:

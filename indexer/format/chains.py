@@ -9,7 +9,7 @@ import msgspec
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.formats import Format
-from cache_tiers.stores.base import Store
+from cache_tiers.stores.base import NoStore, Store
 from indexer.format.layers import hex_of
 
 
@@ -41,6 +41,8 @@ def lookup(store: Store, chain_id: str) -> Chain | None:
     what = f"chain {chain_id}"
     try:
         chain = CHAIN.decode(store.get(chain_key(chain_id)), what)
+    except NoStore:
+        raise
     except NotFound:
         return None
     if chain_ids(chain.diff_ids)[-1:] != [chain_id]:
@@ -56,7 +58,7 @@ def publish_chain(store: Store, chain: Chain) -> int:
     chain_id = chain_ids(chain.diff_ids)[-1]
     try:
         stored = lookup(store, chain_id)
-    except Damaged:
+    except (Damaged, NoStore):
         stored = None
     if stored and chain.image in (None, stored.image):
         return 0

@@ -55,10 +55,10 @@ def test_a_segment_is_not_evicted_while_it_is_open(tmp_path):
 
 def test_files_in_use_are_never_evicted_and_leave_room_for_windows(tmp_path):
     disk = opened(tmp_path, needs=Needs(in_use=True))
-    for seed in range(9):
-        add_segment(disk, seed)
+    chunks = [add_segment(disk, seed) for seed in range(2)]
     files = [add_file(disk, seed) for seed in range(100, 110)]
     assert [digest is not None for digest in files] == [True] * 7 + [False] * 3
+    assert disk.write_document("profile", bytes(40_000)) and all(map(disk.read_chunk, chunks))
     assert all(add_segment(disk, seed) for seed in range(200, 220))
     assert all(map(disk.has, files[:7]))
 

@@ -62,7 +62,7 @@ class Rig:
         assert data == CHUNKS[row]
 
     async def settle(self):
-        for request in set(self.tiers.fetcher.requests.values()):
+        for request in set(self.tiers.fetcher.requests(self.origin).values()):
             await request.done.wait()
 
 

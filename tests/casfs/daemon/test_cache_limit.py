@@ -2,10 +2,15 @@
 
 import contextlib
 import errno
+import os
+import shutil
 
 import pytest
 
+from indexer.format.large_files import LARGE
 from tests.casfs.daemon.nodes import content, fails_with, kill
+from tests.support.layers import file, layer, oci_image
+from tools.servers import wait_until
 from tools.stress.reader import expected
 from tools.stress.site import file_system
 
@@ -62,6 +67,25 @@ def test_an_image_far_larger_than_both_caches_reads_right(new_node):
     assert node.stats()["cache"]["used"] <= 3_000_000
 
 
+def test_an_image_that_was_warmed_into_a_small_cache_never_evicts_its_own_chunks(make_node):
+    """Reading it makes second copies: whole files of the small ones, and downloads of the shards."""
+    sizes = {f"model-{part}-of-2.safetensors": LARGE for part in (1, 2)} | {f"f{n}": LARGE // 8 for n in range(16)}
+    node = make_node(
+        env={"CASFS_CACHE_SIZE": str(LARGE * 11 // 2), "CASFS_MEMORY_SIZE": "0", "CASFS_READ_TIMEOUT": "1s"}
+    )
+    files = {name: expected(name, 0, size) for name, size in sizes.items()}
+    tar = layer(*(file(name, data) for name, data in files.items()))
+    node("index", oci_image(node.directory / "source", tar, compression=None), "app")
+    assert "kept compressed" in node("warm", "app", "--all").stderr
+    os.rename(node.store, node.directory / "away")
+    for mode in ("kernel", "fuse"):
+        mount = node.mount("app", "--mode", mode)
+        assert all((mount / name).read_bytes() == data for name, data in files.items())
+        node("umount", mount)
+        node.settle()
+    assert node.cached("files") and node.stats()["evictions"] == 0
+
+
 def fill_up(disk):
     with (disk / "filler").open("ab", buffering=0) as filler:
         fails_with(errno.ENOSPC, lambda: [filler.write(bytes(65536)) for _ in range(10_000)])
@@ -94,3 +118,20 @@ def test_a_full_disk_fails_no_read_no_restart_and_no_mount_that_eviction_can_mak
     assert "cannot write to the cache" in message
     for mount in mounts:
         node("umount", mount)
+
+
+def test_by_default_a_fifth_of_the_disk_stays_free_also_when_others_write(node, small_disk):
+    def free():
+        return shutil.disk_usage(small_disk).free
+
+    node.env["CASFS_MIN_FREE"] = ""
+    mount = node.mount("app", "--mode", "fuse")
+    assert (mount / "big").read_bytes() == content("big")
+    node.settle()
+    assert 5_900_000 < free() < 12_000_000  # The log is not counted until the next look.
+    with (small_disk / "filler").open("ab", buffering=0) as filler:
+        for _ in range(4):
+            assert filler.write(bytes(5_000_000)) == 5_000_000
+            wait_until(lambda: free() > 5_900_000, "the cache to give way", 10)
+    assert "--min-free" in node.refused("warm", "a", "--all")
+    assert (mount / "medium").read_bytes() == content("medium")

@@ -230,3 +230,12 @@ def test_under_a_writable_layer_files_keep_one_device_and_their_inode_numbers(no
     subprocess.run(["mount", "--options-source=disable", "-o", "remount", mount], check=True)
     names.reverse()
     assert identities() == before[::-1]
+
+
+def test_umount_gives_its_result_or_the_cause_of_its_failure_as_json(node):
+    mount = node.mount("a", "--rw")
+    (mount / "note").write_text("mine")
+    result = node.json("umount", mount)
+    assert (Path(result.pop("kept")) / "note").read_text() == "mine"
+    assert result == {"target": str(mount), "in_use": False}
+    assert node.json("umount", mount, check=False)["cause"] == "not_found"

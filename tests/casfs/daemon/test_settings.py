@@ -53,6 +53,13 @@ def test_a_file_from_windows_means_the_same(parse):
     assert parse(b'\xef\xbb\xbf# mine\r\ncache-size = "1.5 GiB"\r\n') == parse(b'cache-size = "1536MiB"')
 
 
+@pytest.mark.parametrize(
+    ("text", "size"), [("50Gi", 50 << 30), ("1.5 ti ", 3 << 39), ("512Mi", 512 << 20), ("50G", 50 * 10**9)]
+)
+def test_sizes_mean_what_they_do_in_kubernetes(parse, text, size):
+    assert parse(f'cache-size = "{text}"'.encode())["cache_size"] == size
+
+
 def test_a_relative_path_is_taken_from_the_files_directory(parse, tmp_path):
     found = parse(b'store = "images"\ncache-dir = "../cache"\n')
     assert (found["store"], found["cache_dir"]) == (str(tmp_path / "images"), tmp_path.parent / "cache")

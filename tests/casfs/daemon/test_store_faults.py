@@ -4,7 +4,10 @@ import concurrent.futures
 import os
 import signal
 
+import pytest
+
 from tests.casfs.daemon.nodes import MIB, content, kill
+from tests.support.layers import file, layer, oci_image
 from tools.faults import Fault
 from tools.stress.reader import expected
 
@@ -66,6 +69,36 @@ def test_cached_reads_are_answered_while_hundreds_of_misses_wait(new_node, proxy
             assert not any(read.done() for read in reads)
         finally:
             proxy.down = False
+        assert [read.result(30) for read in reads] == [expected("big", offset, 100) for offset in offsets]
+
+
+@pytest.mark.parametrize("mode", ["kernel", "fuse"])
+def test_a_hung_store_holds_up_neither_the_cache_nor_another_store_with_the_same_chunks(new_node, proxy, mode):
+    node = new_node(read_timeout="never")
+    healthy = ("--store", node.directory / "healthy")
+    node(
+        "index",
+        oci_image(node.directory / "source", layer(file("big", content("big"))), compression=None),
+        "twin",
+        *healthy,
+    )
+    hung, twin = node.mount("app", "--mode", mode), node.mount("twin", "--mode", mode, *healthy)
+    cached, other = node.probe(node.mount("a", "--mode", "fuse") / "a"), node.probe(twin / "big")
+    assert cached.read("direct", 0) == "right"
+    node.settle()
+    offsets = range(8 * MIB, 38 * MIB, 100 << 10)
+    with (hung / "big").open("rb") as big, concurrent.futures.ThreadPoolExecutor(len(offsets)) as pool:
+        os.posix_fadvise(big.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        proxy.rates, proxy.stall = {Fault.STALL: 1}, 100
+        try:
+            reads = [pool.submit(os.pread, big.fileno(), 100, offset) for offset in offsets]
+            node.await_waiting(300)
+            assert cached.read("direct", 0) == "right"
+            assert [other.read("read", offset) for offset in offsets[::10]] == ["right"] * len(offsets[::10])
+            assert node.stats()["errors"]["store"] == 0, "those reads waited for the hung requests to time out"
+        finally:
+            proxy.rates = {}
+            kill(node.server)  # The next one asks again at once.
         assert [read.result(30) for read in reads] == [expected("big", offset, 100) for offset in offsets]
 
 

@@ -197,6 +197,45 @@ def test_a_pod_runs_as_kubelet_would_start_it(host, pushed):
     assert image.downloaded_by(host.containerd) == [False, False]
 
 
+def test_a_lazy_tree_that_something_else_unmounted_is_mounted_again(host, pushed):
+    image = pushed(unique(file("early", "one"), file("late", "two")))
+    index(host.node, image)
+    host.pull(image)
+    key, point = uuid.uuid4().hex, host.node.directory / uuid.uuid4().hex
+
+    def mount(name):
+        (point / name).mkdir(parents=True)
+        subprocess.run(host.containerd.snapshots("mounts", point / name, key), shell=True, check=True)
+        stack.callback(subprocess.run, ["umount", point / name], check=True)
+        return point / name
+
+    def unmount_the_tree():
+        [tree] = {each["target"] for each in host.node.call("mounts")} - others
+        subprocess.run(["umount", "--lazy", tree], check=True)
+
+    others = {each["target"] for each in host.node.call("mounts")}
+    with contextlib.ExitStack() as stack:
+        host.containerd.snapshots("prepare", key, image.chain_ids[-1])
+        stack.callback(host.containerd.snapshots, "rm", key)
+        running = mount("running")
+        unmount_the_tree()
+        assert (mount("second") / "early").read_text() == "one"
+        unmount_the_tree()
+        os.kill(stats(host.node)["daemon"]["pid"], signal.SIGKILL)
+        assert (running / "late").read_text() == "two"
+        servers.wait_until(lambda: answers(host.node.directory), "the snapshotter")
+        reconnect(host.containerd)
+        assert (mount("third") / "late").read_text() == "two"
+
+
+def test_a_store_that_has_gone_is_not_taken_for_an_unindexed_image(host, pushed):
+    os.rename(host.node.store, away := host.node.directory / "away")
+    try:
+        assert host.pull(pushed(unique())) == {"store_unreachable": 1}
+    finally:
+        away.rename(host.node.store)
+
+
 def test_an_image_that_gc_took_runs_once_it_is_indexed_again(host, pushed):
     base = unique(file("motd", "hello"))
     app, prefix = pushed(base, unique()), pushed(base)
