@@ -1,5 +1,7 @@
 """What lies where in a cache directory, and the checks made before one is used."""
 
+import contextlib
+import fcntl
 import functools
 import os
 import re
@@ -19,6 +21,7 @@ def boot_id() -> str:
 class CacheLayout:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.marker = root / "format"
         self.lock = root / "daemon.lock"
         self.pid = root / "daemon.pid"
         self.log = root / "daemon.log"
@@ -30,6 +33,7 @@ class CacheLayout:
         self.data = root / "data"
         """The disk tier. All of it can be fetched again."""
         self.pins = root / "pins"
+        self.logins = root / "logins"
         self.mounts = root / "mounts"
         self.layers = root / "layers"
         """Writable layers: users' own data."""
@@ -45,6 +49,25 @@ class CacheLayout:
         elif not self.is_supervised():
             self._supervised.write_bytes(boot_id().encode())
 
+    def has_daemon(self) -> bool:
+        """A daemon also locks the directory itself, which outlasts the deletion of all that is in it."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.callback(os.close, directory := os.open(self.root, os.O_RDONLY | os.O_DIRECTORY))
+                fcntl.flock(directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError as error:
+                return isinstance(error, BlockingIOError)
+        return False
+
+    def contents(self) -> set[str]:
+        """Return the names in the directory, or none if they are only the mount points that `rm -r` has left."""
+        names = set(os.listdir(self.root)) - {"lost+found"}
+        emptied = self.fuse.name in names and names <= {self.fuse.name, self.large_fuse.name, self.mounts.name}
+        return set() if emptied else names
+
+    def mark(self) -> None:
+        self.marker.write_bytes(_MARKER)
+
     def check_owner(self) -> None:
         if (owner := self.root.stat().st_uid) != os.geteuid():
             raise Denied(
@@ -58,16 +81,17 @@ class CacheLayout:
         except OSError as error:
             raise Error(f"cannot make the cache {self.root}: {error.strerror}; give another --cache-dir") from error
         self.check_owner()
-        marker = self.root / "format"
+        marker = self.marker
         # In this order: another command may be claiming the directory, and writes the marker first.
-        others = set(os.listdir(self.root)) - {"lost+found"}
+        others = self.contents()
         found = marker.read_bytes() if marker.is_file() else None
         if found != _MARKER:
             if found and re.fullmatch(_KIND + rb"\d+\n", found):
                 raise Unsupported(f"the cache {self.root} is in a newer format ({found.decode()[:-1]}): upgrade casfs")
             # A power loss can leave anything in the marker.
             ours = found is not None and (not found or {self.lock.name, self.layers.name} <= others)
-            if others and not ours:
+            if others and not ours and not self.has_daemon():
                 raise Error(f"{self.root} is not empty and is not a casfs cache: give another --cache-dir")
-            marker.write_bytes(_MARKER)
-        self.root.chmod(0o700)
+            self.mark()
+        if self.root.stat().st_mode & 0o7777 != 0o700:
+            self.root.chmod(0o700)

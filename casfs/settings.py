@@ -55,7 +55,8 @@ def _data_dir() -> Path:
 def store_url(given: str | None) -> str:
     url = str(given or from_file().get("store") or _data_dir() / "store").strip()
     if re.match(_HALF_URL, url):
-        raise Error(f"the store {url!r} lacks a slash: a URL starts like s3://, and a directory can start with ./")
+        # Not repeated, as it may hold a password.
+        raise Error("the store's URL lacks a slash: a URL starts like s3://, and a directory can start with ./")
     return url if "://" in url else os.path.realpath(os.path.expanduser(url))
 
 

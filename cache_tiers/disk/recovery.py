@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import os
+import random
 import re
 import stat
 from collections.abc import Callable, Iterator
@@ -95,6 +96,25 @@ def _load_partial_files(disk: Disk) -> None:
 
 def _documents(disk: Disk) -> Iterator[tuple[int, Key, int]]:
     return ((status.st_mtime_ns, name, status.st_size) for name, status in _listed(disk.root / "documents", ".+"))
+
+
+def looks_whole(disk: Disk) -> bool:
+    """Look for the folders, and for one thing at random, so that what something else deletes is soon noticed."""
+    with disk.lock:
+        keys = disk.order.keys()
+        return all(map(os.path.exists, disk.folders)) and (not keys or _is_there(disk, random.choice(keys)))
+
+
+def forget_missing(disk: Disk) -> None:
+    disk.make_folders()
+    for key in disk.order.keys():  # noqa: SIM118
+        with disk.lock:
+            if disk.has(key) and not _is_there(disk, key):
+                disk.partials.discard(key.digest) if isinstance(key, Block) else disk.drop(key)
+
+
+def _is_there(disk: Disk, key: Key) -> bool:
+    return os.path.exists(disk.partials.path(key.digest) if isinstance(key, Block) else disk.path(key))
 
 
 def sync(disk: Disk) -> None:

@@ -21,6 +21,7 @@ from casfs.cli.options import Duration, Size, cache_dir_option, store_option
 from casfs.cli.output import complain
 from casfs.control.client import Client, NoDaemon
 from casfs.control.operations import Operations
+from casfs.daemon import systemd
 from casfs.daemon.config import Config
 from casfs.snapshotter import DEFAULT_ROOT
 
@@ -108,6 +109,9 @@ def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
 
     config = Config(cache_dir=str(cache_dir), **options)
     _check(config)
+    # When mounts are waiting for this start, the daemon goes on without what is optional.
+    if check or not systemd.has_stored_descriptors():
+        _check_optional(config)
     if not check:
         sys.exit(hold(config))
     from casfs.daemon import server  # noqa: F401
@@ -118,15 +122,19 @@ def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
 
 
 def _check(config: Config) -> None:
-    from casfs.daemon.descriptors import split_address
     from casfs.support import fuse_obstacle
 
     if obstacle := fuse_obstacle():
         raise Error(obstacle)
-    if config.listen:
-        split_address(config.listen)
     if config.cache_size < _MIN_CACHE:
         raise Error(f"a cache of {config.cache_size} bytes is too small: give --cache-size a unit, as in 50G")
+
+
+def _check_optional(config: Config) -> None:
+    from casfs.daemon.descriptors import split_address
+
+    if config.listen:
+        split_address(config.listen)
     if config.snapshotter and os.geteuid() != 0:
         raise Error("--snapshotter needs root")
     for wanted, module, option in (

@@ -21,6 +21,7 @@ R = TypeVar("R")
 OTHER_NAMESPACE = "the daemon is in another mount namespace: run `casfs shutdown`, or give another --cache-dir"
 _START_SECONDS = 60
 _RESTART_SECONDS = 20
+_SOCKET_SECONDS = 5
 _ATTEMPTS = 20
 
 
@@ -85,11 +86,25 @@ class Client:
                     root.late_warnings = released["warnings"]
 
     def _connect(self) -> socket.socket:
-        if connection := self._try_connect():
+        if connection := self._try_connect() or self._await_socket():
             return connection
         if not self._start:
             raise NoDaemon(f"no daemon is running for the cache {self.layout.root}: `casfs mount` starts one")
         return self._await_restart() or self._start_daemon()
+
+    def _await_socket(self) -> socket.socket | None:
+        """A daemon makes its socket again when that has been deleted."""
+        deadline = time.monotonic() + _SOCKET_SECONDS
+        while self.layout.has_daemon():
+            if connection := self._try_connect():
+                return connection
+            if time.monotonic() > deadline:
+                raise Unavailable(
+                    f"the daemon of {self.layout.root} runs, but has no control socket: "
+                    "unless it is shutting down, its file system is read-only or full"
+                )
+            time.sleep(0.01)
+        return None
 
     def _await_restart(self) -> socket.socket | None:
         deadline = time.monotonic() + _RESTART_SECONDS

@@ -61,9 +61,9 @@ class Caching:
             return {**await self._describe(opened), "image": name, "fetched": fetched, "warnings": found.warnings}
 
     async def unpin(self, store: str, image: str) -> None:
-        name = str(parse_image(image))
-        if not await self._node.pins.remove((await self._node.open_images.store(store)).url, name):
-            raise NotFound(f"{name} from the store {store} is not pinned: see `casfs cache ls`")
+        name, url = str(parse_image(image)), (await self._node.open_images.store(store)).url
+        if not await self._node.pins.remove(url, name):
+            raise NotFound(f"{name} from the store {url} is not pinned: see `casfs cache ls`")
 
     async def cache_list(self) -> CacheListing:
         node, open_images = self._node, self._node.open_images

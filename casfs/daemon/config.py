@@ -61,12 +61,18 @@ class Held:
     server: int | None = None
     restarts: int = 0
     served: bool = False
-    """Whether a serving process has ever been ready. From then on there may be mounts, so it is always restarted."""
+    """Whether the FUSE connection has ever been served, by an earlier run of the service too.
+
+    From then on there may be mounts, so no failure ends the daemon.
+    """
+    directory: int | None = None
+    """The cache directory, locked. A holder that an earlier release started has only `lock`."""
+    socket_inode: int | None = None
+    """Tells whether the socket in the cache is still `control`."""
 
     def descriptors(self) -> list[int]:
-        return [
-            number for number in (self.lock, self.control, self.fuse, self.large_fuse, self.http) if number is not None
-        ]
+        numbers = (self.lock, self.directory, self.control, self.fuse, self.large_fuse, self.http)
+        return [number for number in numbers if number is not None]
 
     def environment(self) -> dict[str, str]:
         return {_HELD: json.dumps(dataclasses.asdict(self))}

@@ -1,9 +1,9 @@
 """Opens what the holder holds: the cache's lock, the FUSE connections, the control socket and the HTTP port."""
 
 import contextlib
+import errno
 import fcntl
 import os
-import select
 import socket
 import time
 from pathlib import Path
@@ -23,27 +23,46 @@ LARGE = "-large"
 def acquire(layout: CacheLayout) -> Held:
     stored = systemd.stored_descriptors()
     layout.claim()
-    lock = os.open(layout.lock, os.O_RDWR | os.O_CREAT, 0o600)
     # The processes of a daemon that was just killed or shut down take a moment to go.
-    deadline = time.monotonic() + 3
-    while True:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise Error(
-                    f"a daemon is already running for the cache {layout.root}: run `casfs shutdown` first, "
-                    "or put the settings in its config.toml and run `casfs daemon --reload`"
-                ) from None
-            time.sleep(0.02)
-    held = Held(lock, open_control(layout), os.urandom(8).hex(), os.getpid())
+    directory = _lock(layout, layout.root, seconds=3)
+    held = Held(_lock(layout, layout.lock, seconds=3), -1, os.urandom(8).hex(), os.getpid(), directory=directory)
     _adopt(layout, held, dict(stored))
+    try:
+        held.control = open_control(layout, held)
+    except OSError:
+        if not held.served:
+            raise
+        # Reads matter more than commands. Until the cache can be written, this socket has a name that nobody knows.
+        with socket.create_server("", family=socket.AF_UNIX) as nameless:
+            held.control, held.socket_inode = nameless.detach(), 0
     # On a full disk the daemon must start all the same.
     with contextlib.suppress(OSError):
-        layout.pid.write_text(f"{os.getpid()}\n")
-        layout.set_supervised(systemd.supervised())
+        _sign(layout)
     return held
+
+
+def reclaim(layout: CacheLayout, held: Held) -> None:
+    """Lock and mark the cache again if it has been emptied or removed."""
+    if _is_at(held.lock, layout.lock) and layout.marker.exists() and _is_signed(layout):
+        return
+    layout.root.mkdir(mode=0o700, exist_ok=True)
+    if held.directory is not None and not _is_at(held.directory, layout.root):
+        gone, held.directory = held.directory, _lock(layout, layout.root)
+        os.close(gone)
+    if not layout.marker.exists():
+        layout.mark()
+    if not _is_at(held.lock, layout.lock):
+        gone, held.lock = held.lock, _lock(layout, layout.lock)
+        os.close(gone)
+    _sign(layout)
+    reopen_log(layout)
+
+
+def reopen_log(layout: CacheLayout) -> None:
+    if os.readlink("/proc/self/fd/2") == f"{layout.log} (deleted)":
+        with layout.log.open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
 
 
 def connect(layout: CacheLayout, held: Held) -> None:
@@ -59,29 +78,30 @@ def connect(layout: CacheLayout, held: Held) -> None:
 
 
 def release(layout: CacheLayout) -> None:
-    layout.socket.unlink(missing_ok=True)
-    layout.pid.unlink(missing_ok=True)
-    layout.set_supervised(False)
+    with contextlib.suppress(OSError):  # The cache may have turned read-only.
+        layout.socket.unlink(missing_ok=True)
+        layout.pid.unlink(missing_ok=True)
+        layout.set_supervised(False)
     syscalls.detach(layout.fuse)
     syscalls.detach(layout.large_fuse)
 
 
-def open_control(layout: CacheLayout) -> int:
+def open_control(layout: CacheLayout, held: Held) -> int:
     layout.socket.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as control, protocol.socket_address(layout.root) as address:
         control.bind(address)
         layout.socket.chmod(0o600)
         control.listen(4096)
+        held.socket_inode = layout.socket.stat().st_ino
         return control.detach()
 
 
-def hang_up_on_clients(control: int, seconds: float) -> None:
-    """Close each new connection for a while, so that commands fail instead of waiting for a server."""
-    deadline = time.monotonic() + seconds
-    with socket.socket(fileno=os.dup(control)) as listener:
-        while select.select([listener], [], [], max(deadline - time.monotonic(), 0))[0] and time.monotonic() < deadline:
-            with contextlib.suppress(OSError):
-                listener.accept()[0].close()
+def has_control(layout: CacheLayout, held: Held) -> bool:
+    """Whether commands reach the socket that this process opened last, or inherited."""
+    try:
+        return held.socket_inode in (layout.socket.stat().st_ino, None)
+    except OSError:
+        return False
 
 
 def split_address(listen: str) -> tuple[str, int]:
@@ -100,6 +120,41 @@ def open_http(listen: str) -> int:
         raise Error(f"cannot listen on {listen}: {error.args[-1]}; give another --listen") from error
 
 
+def _lock(layout: CacheLayout, path: Path, seconds: float = 0) -> int:
+    try:
+        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        if error.errno not in (errno.EISDIR, errno.EROFS):
+            raise
+        lock = os.open(path, os.O_RDONLY)
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return lock
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                os.close(lock)
+                raise Error(
+                    f"a daemon is already running for the cache {layout.root}: run `casfs shutdown` first, "
+                    "or put the settings in its config.toml and run `casfs daemon --reload`"
+                ) from None
+            time.sleep(0.02)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
+
+
+def _sign(layout: CacheLayout) -> None:
+    layout.pid.write_text(f"{os.getpid()}\n")
+    layout.set_supervised(systemd.supervised())
+
+
+def _is_signed(layout: CacheLayout) -> bool:
+    return layout.pid.exists() and layout.pid.read_bytes() == b"%d\n" % os.getpid()
+
+
 def _adopt(layout: CacheLayout, held: Held, stored: dict[str, int]) -> None:
     """Take the connections that systemd has kept, if they still work."""
 
@@ -110,6 +165,7 @@ def _adopt(layout: CacheLayout, held: Held, stored: dict[str, int]) -> None:
     for name in [name for name in stored if not name.endswith(LARGE)]:
         if (fuse := take(name, layout.fuse)) is not None:
             held.session, held.fuse, held.large_fuse = name, fuse, take(name + LARGE, layout.large_fuse)
+            held.served = True
             break
     for name, descriptor in stored.items():
         systemd.notify(f"FDSTOREREMOVE=1\nFDNAME={name}")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from cache_tiers.errors import Error
 from casfs.cache_layout import CacheLayout
-from casfs.daemon import descriptors, systemd
+from casfs.daemon import descriptors, refusals, systemd
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
 from casfs.text import printable
 
@@ -55,8 +55,10 @@ class _Holder:
         self._layout = layout
         self._held = held
         self._starting = False
+        self._failing_since: float | None = None
 
     def run(self) -> int:
+        reloading = self._held.server is not None
         self._stop_server(signal.SIGTERM)
         try:
             descriptors.connect(self._layout, self._held)
@@ -65,13 +67,13 @@ class _Holder:
             if not self._held.served:
                 self._release()
                 raise
-            self._fail_reload(f"the daemon was reloaded, but {error}")
+            self._fail_reload(f"the daemon {'was reloaded' if reloading else 'serves its mounts'}, but {error}")
         self._spawn()
         while True:
             received = signal.sigtimedwait(_SIGNALS, 0.2)
             number = received.si_signo if received else None
             if number == READY:
-                self._held.served, self._starting = True, False
+                self._held.served, self._starting, self._failing_since = True, False, None
                 systemd.notify("READY=1")
             elif number == signal.SIGHUP:
                 self._reload()
@@ -85,6 +87,18 @@ class _Holder:
                 if status == 0 or (status > 0 and not self._held.served):
                     return self._release() or min(status, 1)
                 self._respawn(status)
+            else:
+                self._recover()
+
+    def _recover(self) -> None:
+        """Get back the cache's lock if that was deleted, and the HTTP port if that was taken."""
+        with contextlib.suppress(Error, OSError):
+            descriptors.reclaim(self._layout, self._held)
+        if self._config.listen and self._held.http is None and not self._starting:
+            with contextlib.suppress(Error):
+                self._listen()
+                self._stop_server(signal.SIGTERM)
+                self._spawn()
 
     def _listen(self) -> None:
         held, wanted = self._held, self._config.listen
@@ -102,9 +116,11 @@ class _Holder:
             raise
 
     def _spawn(self) -> None:
-        if not self._layout.socket.exists():
+        with contextlib.suppress(Error, OSError):
+            descriptors.reclaim(self._layout, self._held)
+        if not descriptors.has_control(self._layout, self._held):
             with contextlib.suppress(OSError):
-                gone, self._held.control = self._held.control, descriptors.open_control(self._layout)
+                gone, self._held.control = self._held.control, descriptors.open_control(self._layout, self._held)
                 os.close(gone)
         environment = _MALLOC | os.environ | self._config.environment() | self._held.environment()
         environment.pop("NOTIFY_SOCKET", None)
@@ -124,7 +140,8 @@ class _Holder:
         if self._starting and status > 0 and status != REPLACE_ME:
             if signal.SIGHUP not in signal.sigpending():
                 self._fail_reload("the serving process cannot start, so reads are waiting: see the daemon's log")
-            descriptors.hang_up_on_clients(self._held.control, 1)
+            self._failing_since = self._failing_since or time.monotonic()
+            refusals.refuse(self._held, 1, reads=time.monotonic() > self._failing_since + self._config.read_timeout)
         self._spawn()
 
     @contextlib.contextmanager

@@ -13,6 +13,7 @@ from cache_tiers.digest import format_digest
 from cache_tiers.tasks import blocking
 from casfs import __version__
 from casfs.daemon.config import Held
+from casfs.daemon.health import Health
 from casfs.mounts.mounts import Mounts
 from casfs.node.image import OpenImage
 from casfs.node.node import Node
@@ -27,9 +28,10 @@ def _tier(counters: TierCounters, more_hits: int = 0) -> report.TierStats:
 
 
 class Reporting:
-    def __init__(self, node: Node, mounts: Mounts, held: Held, resend: bool | None) -> None:
+    def __init__(self, node: Node, mounts: Mounts, held: Held, resend: bool | None, health: Health) -> None:
         self.snapshotter: Counter[str] = Counter(dict.fromkeys(get_args(Outcome), 0))
         self.daemon = report.DaemonStats(__version__, os.getpid(), held.holder, time.time(), held.restarts, resend)
+        self._health = health
         self._node = node
         self._mounts = mounts
         self._residents: weakref.WeakKeyDictionary[OpenImage, tuple[int, int]] = weakref.WeakKeyDictionary()
@@ -67,7 +69,9 @@ class Reporting:
             memory=report.Usage(node.tiers.memory.used, node.tiers.memory.limit),
             snapshotter=dict(self.snapshotter),
             images=images,
-            daemon=self.daemon,
+            daemon=msgspec.structs.replace(
+                self.daemon, failures=list(self._health.failures.values()), warnings=self._health.warnings
+            ),
         )
 
     async def _image(self, image: OpenImage) -> report.ImageStats:

@@ -26,10 +26,12 @@ from casfs.control.server import serve_control
 from casfs.daemon import descriptors, holder
 from casfs.daemon.caching import Caching
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
+from casfs.daemon.health import Health
 from casfs.daemon.lazy_images import SnapshotImages
 from casfs.daemon.mounting import Mounting
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
+from casfs.daemon.upkeep import Upkeep
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.session import Session
 from casfs.fuse.slots import Slots, Top
@@ -49,18 +51,26 @@ class Server:
         self._held = held
         self._nursery = nursery
         self._layout = layout = CacheLayout(Path(config.cache_dir))
-        self._node = Node(
-            nursery,
-            layout,
-            Limits(config.cache_size, config.memory_size, config.read_timeout, config.min_free),
-            open_shared(config.shared_cache),
-        )
+        self._health = Health()
+        try:
+            shared = open_shared(config.shared_cache)
+        except Error as error:
+            if not held.served:
+                raise
+            shared = None
+            self._health.warn(f"the shared cache is not used: {error}")
+        if config.listen != held.listen:
+            self._health.warn(f"it could not listen on {config.listen}")
+        limits = Limits(config.cache_size, config.memory_size, config.read_timeout, config.min_free)
+        self._node = Node(nursery, layout, limits, shared)
         large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
-        self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large)
+        self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large, held.served)
         self._mounts = Mounts(self._node, Prefetcher(self._node), layout, self._slots, held.session)
         self._session: Session | None = None
         self._splicing: SplicingSession | None = None
         self._services = contextlib.ExitStack()
+        self._snapshotter = self._services.enter_context(contextlib.ExitStack())
+        self._upkeep = trio.CancelScope()
         self._ending = False
 
     async def run(self) -> None:
@@ -72,7 +82,7 @@ class Server:
         await self._nursery.start(self._obey_signals)
         await node.load_cache()
         await mounts.clear(stale)
-        reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None)
+        reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None, self._health)
         self._nursery.start_soon(mounts.keep_reconciled)
         self._nursery.start_soon(node.keep_floor)
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
@@ -82,12 +92,20 @@ class Server:
         if not mounts.live:
             await blocking(preload)
         operations = _Operations(self, reporting, node, mounts, self._layout)
-        self._nursery.start_soon(serve_control, self._held.control, operations, node.counters.errors)
+        self._nursery.start_soon(self._serve_control, operations)
         await self._start_services(reporting)
         gc.freeze()
         log.info("ready", version=__version__, pid=os.getpid(), cache=self._config.cache_dir, mounts=len(mounts.live))
         if os.getppid() == self._held.holder:
             os.kill(self._held.holder, holder.READY)
+
+    async def _serve_control(self, operations: "_Operations") -> None:
+        def serve(descriptor: int) -> None:
+            self._nursery.start_soon(serve_control, descriptor, operations, self._node.counters.errors)
+
+        serve(self._held.control)
+        with self._upkeep:
+            await Upkeep(self._layout, self._held, self._node, self._mounts, self._health).run(serve)
 
     async def _serve_fuse(self, task_status: trio.TaskStatus[None]) -> None:
         if self._held.fuse is None or self._slots is None:
@@ -113,28 +131,45 @@ class Server:
             await blocking(self._start_http, socket.socket(fileno=self._held.http), reporting, token)
         if self._config.snapshotter:
             images = SnapshotImages(self._node, self._mounts, self._nursery, self._config.store, reporting.snapshotter)
-            try:
-                await blocking(self._start_snapshotter, Path(self._config.snapshotter), images)
-            except (Error, OSError) as error:
-                if not self._mounts.live and not self._held.served:
-                    raise
-                log.error("serving the mounts, but not containerd", error=str(error))
+            path = Path(self._config.snapshotter)
+            if (failure := await self._try_snapshotter(path, images)) and not (self._mounts.live or self._held.served):
+                raise Error(failure)
+            self._nursery.start_soon(self._keep_snapshotter, path, images, failure)
+
+    async def _try_snapshotter(self, path: Path, images: SnapshotImages) -> str | None:
+        """Return why it did not start."""
+        try:
+            await blocking(self._start_snapshotter, path, images)
+        except (Error, OSError, ImportError) as error:
+            return str(error)
+        return None
+
+    async def _keep_snapshotter(self, path: Path, images: SnapshotImages, failure: str | None) -> None:
+        while True:
+            self._health.report("snapshotter", failure and f"containerd is not served: {failure}")
+            await trio.sleep(1)
+            if not self._ending and (failure or not os.path.exists(path)):
+                failure = await self._try_snapshotter(path, images)
 
     def _start_http(self, listener: socket.socket, reporting: Reporting, token: trio.lowlevel.TrioToken) -> None:
         from casfs.observe.http import serve
 
-        def healthy() -> bool:
-            return trio.from_thread.run_sync(lambda: not self._ending, trio_token=token)
+        def failures() -> list[str]:
+            return trio.from_thread.run_sync(self._failures, trio_token=token)
 
         self._services.enter_context(
-            serve(listener, lambda: trio.from_thread.run(reporting.collect, trio_token=token), healthy)
+            serve(listener, lambda: trio.from_thread.run(reporting.collect, trio_token=token), failures)
         )
         log.info("listening", address="{}:{}".format(*listener.getsockname()))
+
+    def _failures(self) -> list[str]:
+        return ["the serving process is stopping"] if self._ending else list(self._health.failures.values())
 
     def _start_snapshotter(self, path: Path, images: SnapshotImages) -> None:
         from casfs.snapshotter.server import serve
 
-        self._services.enter_context(serve(path, Path(self._config.snapshotter_root), images, lazy=self._config.lazy))
+        self._snapshotter.close()
+        self._snapshotter.enter_context(serve(path, Path(self._config.snapshotter_root), images, self._config.lazy))
 
     async def _obey_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
@@ -154,6 +189,7 @@ class Server:
 
     async def _stop_services(self) -> None:
         self._ending = True
+        self._upkeep.cancel()
         self._node.opens.drain()
         with trio.move_on_after(2):
             await blocking(self._services.close)
@@ -171,7 +207,8 @@ class Server:
     async def _end(self) -> None:
         if self._ending:
             return
-        self._layout.socket.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._layout.socket.unlink()
         await self._stop_services()
         with trio.move_on_after(25):
             for mount in list(self._mounts.live.values()):

@@ -19,6 +19,10 @@ def notify(message: str, descriptor: int | None = None) -> None:
         socket.send_fds(channel, [message.encode()], [] if descriptor is None else [descriptor])
 
 
+def has_stored_descriptors() -> bool:
+    return os.environ.get("LISTEN_PID") == str(os.getpid()) and os.environ.get("LISTEN_FDS", "0") != "0"
+
+
 def stored_descriptors() -> list[tuple[str, int]]:
     """Take what an earlier run of this service left, with the names that it gave."""
     ours = os.environ.pop("LISTEN_PID", None) == str(os.getpid())

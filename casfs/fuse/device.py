@@ -4,6 +4,7 @@ libfuse expects to do this itself, once in a connection's life. Each serving pro
 and throws its answer away: the terms agreed here are the ones that hold.
 """
 
+import errno
 import os
 import select
 import socket
@@ -17,6 +18,7 @@ from casfs import syscalls
 IN_HEADER = struct.Struct("<IIQQIIII")
 OUT_HEADER = struct.Struct("<IiQ")
 _INIT = 26
+UNANSWERED = {2, 36, 42}  # FORGET, INTERRUPT, BATCH_FORGET
 _NOTIFY_INVALIDATE_ENTRY, _NOTIFY_RESEND = 3, 7
 _MAJOR, _MINOR = 7, 31
 _ASYNC_READ, _READDIRPLUS, _ASYNC_DIO, _PARALLEL_DIROPS = 1 << 0, 1 << 13, 1 << 15, 1 << 18
@@ -78,6 +80,13 @@ def resend(descriptor: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def fail_request(descriptor: int) -> None:
+    """Take one request, and answer it with EIO."""
+    _, operation, unique, *_ = IN_HEADER.unpack_from(os.read(descriptor, 1 << 16))
+    if operation not in UNANSWERED:
+        os.write(descriptor, OUT_HEADER.pack(OUT_HEADER.size, -errno.EIO, unique))
 
 
 def invalidate_entry(descriptor: int, parent: int, name: bytes) -> None:

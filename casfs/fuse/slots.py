@@ -7,6 +7,7 @@ an inode that the kernel still holds can never come to mean another image's file
 
 import contextlib
 import os
+import random
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -61,19 +62,35 @@ class Top(View):
 
 
 class Slots:
-    def __init__(self, counter: Path, main: tuple[Path, int], large: tuple[Path, int] | None) -> None:
-        """Each connection is a mount point and a descriptor. A holder of an earlier release has no `large`."""
+    def __init__(
+        self, counter: Path, main: tuple[Path, int], large: tuple[Path, int] | None, used: bool = False
+    ) -> None:
+        """Each connection is a mount point and a descriptor. A holder of an earlier release has no `large`.
+
+        `used` says that the connections have been served before.
+        """
         self.awaited: dict[int, trio.Event] = {}
         """Slots that were taken over, and whose index has yet to be loaded."""
         self.main = Top(*main, self.awaited)
         self.large = Top(*large, self.awaited) if large else None
         self._tops = [self.main, self.large] if self.large else [self.main]
-        self._counter = os.open(counter, os.O_RDWR | os.O_CREAT, 0o600)
-        self._last = int.from_bytes(os.pread(self._counter, 8, 0), "little")
+        self.counter = counter
+        try:
+            self._last = int.from_bytes(counter.read_bytes()[:8], "little")
+        except FileNotFoundError:
+            # The kernel may still hold inodes of the first slots, so go on from far away.
+            self._last = random.randrange(_SLOTS // 2, _SLOTS - 1) if used else 0
+            with contextlib.suppress(OSError):
+                self.save_counter()
+
+    def save_counter(self) -> None:
+        """Blocks. It is written in place, which needs no free space."""
+        with open(os.open(self.counter, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(self._last.to_bytes(8, "little"))
 
     async def next_number(self) -> int:
         number = self._last = self._last % (_SLOTS - 1) + 1
-        await blocking(lambda: os.pwrite(self._counter, self._last.to_bytes(8, "little"), 0))
+        await blocking(self.save_counter)
         return await self.next_number() if 2 * number in self.main.views else number
 
     def fill(self, slot: int, tree: View, files: View, large_files: View) -> None:

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import structlog
 import trio
@@ -169,7 +170,23 @@ class Mounts:
                         if record.shows in (points.pop(point), ""):
                             await blocking(self.mounter.unmount, point, True)
             if record.purpose != "container" or record.session == self.session:
-                await blocking(self.table.remove, record.id)
+                with contextlib.suppress(OSError):  # The cache may have turned read-only.
+                    await blocking(self.table.remove, record.id)
+
+    def record_paths(self) -> list[Path]:
+        """Return the files that the next serving process needs. Any thread may call this."""
+        served = [mount.record for mount in list(self.live.values()) if mount.standing or mount.record.detached]
+        return [self.table.record_path(each.id) for each in served] + ([self._slots.counter] if self._slots else [])
+
+    async def save_records(self) -> None:
+        """Write again those that something else has deleted."""
+        if self._slots:
+            await blocking(self._slots.save_counter)
+        for mount_id, mount in list(self.live.items()):
+            if (mount.standing or mount.record.detached) and not self.table.record_path(mount_id).exists():
+                async with self.locked(mount_id):
+                    if self.live.get(mount_id) is mount:
+                        await blocking(self.table.save, mount.record)
 
     async def keep_reconciled(self) -> None:
         """Mounts and leases can go without a word to us, so look every second."""

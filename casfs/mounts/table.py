@@ -62,12 +62,15 @@ class MountTable:
     def directory(self, mount_id: str) -> Path:
         return self._directory / mount_id
 
+    def record_path(self, mount_id: str) -> Path:
+        return self.directory(mount_id) / "record"
+
     def load(self) -> list[MountRecord]:
         return list(records.load_all(self._directory.glob("*/record"), MOUNT))
 
     def save(self, record: MountRecord) -> None:
         self.directory(record.id).mkdir(mode=0o700, exist_ok=True)
-        records.save(self.directory(record.id) / "record", MOUNT, record)
+        records.save(self.record_path(record.id), MOUNT, record)
 
     def remove(self, mount_id: str) -> None:
         directory = self.directory(mount_id)

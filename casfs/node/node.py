@@ -1,5 +1,6 @@
 """The node: the tiers, the open images, and the upkeep of the cache."""
 
+import contextlib
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +16,7 @@ from cache_tiers.tasks import blocking
 from cache_tiers.tiers import Tiers
 from casfs.cache_layout import CacheLayout
 from casfs.node.catalogue import Catalogue
+from casfs.node.logins import Logins
 from casfs.node.open_images import OpenImages
 from casfs.node.opens import NativeOpens
 from casfs.node.pins import Pins
@@ -48,7 +50,8 @@ class Node:
         memory = Memory(limits.memory_size)
         fetcher = Fetcher(nursery, memory, self.disk, shared, self.counters)
         self.tiers = Tiers(memory, self.disk, fetcher, self.counters, limits.read_timeout)
-        self.open_images = OpenImages(self.tiers, self.retention)
+        self.logins = Logins(layout.logins)
+        self.open_images = OpenImages(self.tiers, self.retention, self.logins)
         self.catalogue = Catalogue(self.disk)
         self.resolver = Resolver(self.open_images, self.catalogue)
         self.pins = Pins(layout.pins, self.open_images, self.retention, self.disk)
@@ -67,7 +70,8 @@ class Node:
         """Give way when others write to the cache's file system."""
         while self.disk.min_free:
             await trio.sleep(_FIT_EVERY)
-            await blocking(self.disk.fit)
+            with contextlib.suppress(OSError):
+                await blocking(self.disk.fit)
 
     async def keep_flushed(self, quiet_seconds: float) -> None:
         """Sync new whole files once the cache has been quiet for this long, and twice a minute in any case."""

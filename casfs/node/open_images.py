@@ -14,11 +14,11 @@ from cache_tiers.fetch.downloader import DOWNLOAD_FROM
 from cache_tiers.fetch.requests import Origin
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.metered import MeteredStore
-from cache_tiers.stores.opener import open_store
 from cache_tiers.tasks import blocking, together
 from cache_tiers.tiers import Tiers
 from casfs.node.files import FileReader, PrefetchState
 from casfs.node.image import OpenImage
+from casfs.node.logins import Logins
 from casfs.node.metadata import Metadata
 from casfs.node.retention import RetentionPolicy
 from indexer.format.index import Index
@@ -39,16 +39,17 @@ class Hold:
 
 
 class OpenImages:
-    def __init__(self, tiers: Tiers, retention: RetentionPolicy) -> None:
+    def __init__(self, tiers: Tiers, retention: RetentionPolicy, logins: Logins) -> None:
         self.images = retention.images
         self._tiers = tiers
+        self._logins = logins
         self._holds: Counter[OpenImage] = Counter()
         self._stores: dict[str, Store] = {}
         self._locks: weakref.WeakValueDictionary[tuple[str, Digest], trio.Lock] = weakref.WeakValueDictionary()
 
     async def store(self, url: str) -> Store:
         if url not in self._stores:
-            store = await blocking(open_store, url, retry=False)
+            store = await blocking(self._logins.open_store, url)
             self._stores.setdefault(url, MeteredStore(store, self._tiers.counters))
         return self._stores[url]
 
@@ -58,6 +59,7 @@ class OpenImages:
     async def open(self, store: Store, digest: Digest, name: str, erofs: bool = False) -> Hold:
         """With `erofs`, the EROFS image is fetched beside the index."""
         tiers, key = self._tiers, (store.url, digest)
+        store = await self.store(store.url)  # The image outlives the credentials with which it was asked for.
         async with self._locks.setdefault(key, trio.Lock()):
             if key in self.images:
                 return self.hold(self.images[key])

@@ -25,10 +25,13 @@ class NativeOpens:
         self._tiers = tiers
         self._images = images
         self._watch: inotify_simple.INotify | None = None
+        self.watch()
+
+    def watch(self) -> None:
+        """Call again when the folder of whole files has been made anew."""
         try:
-            watch = inotify_simple.INotify(nonblocking=True)
-            watch.add_watch(tiers.disk.files, inotify_simple.flags.OPEN)
-            self._watch = watch
+            self._watch = self._watch or inotify_simple.INotify(nonblocking=True)
+            self._watch.add_watch(self._tiers.disk.files, inotify_simple.flags.OPEN)
         except OSError as error:
             log.warning("native opens go uncounted: raise fs.inotify.max_user_instances", error=error.strerror)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 import structlog
+import trio
 
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.disk.segments import chunk_key
@@ -49,6 +50,7 @@ class Pins:
         self._disk = disk
         self.pins = {(pin.store, pin.name): pin for pin in records.load_all(directory.glob("*.pin"), PIN)}
         self._holds: dict[tuple[str, str], list[Hold]] = {}
+        self._writing = trio.Lock()
 
     async def restore(self, from_disk: bool) -> None:
         """Hold the pinned images that are not held yet."""
@@ -61,15 +63,27 @@ class Pins:
                 log.warning("cannot open a pinned image yet", image=pin.name, error=str(error))
 
     async def add(self, pin: Pin) -> None:
-        await blocking(records.save, self._path(pin.store, pin.name), PIN, pin, durable=True)
-        self.pins[pin.store, pin.name] = pin
+        async with self._writing:
+            await blocking(records.save, self._path(pin.store, pin.name), PIN, pin, durable=True)
+            self.pins[pin.store, pin.name] = pin
         await self._hold(pin)
 
     async def remove(self, store: str, name: str) -> bool:
-        await blocking(self._path(store, name).unlink, missing_ok=True)
-        self._replace((store, name), [])
-        del self._holds[store, name]
-        return self.pins.pop((store, name), None) is not None
+        async with self._writing:
+            await blocking(self._path(store, name).unlink, missing_ok=True)
+            self._replace((store, name), [])
+            del self._holds[store, name]
+            return self.pins.pop((store, name), None) is not None
+
+    def paths(self) -> list[Path]:
+        return [self._path(*key) for key in list(self.pins)]
+
+    async def save_records(self) -> None:
+        """Write again those that something else has deleted."""
+        for key in list(self.pins):
+            async with self._writing:
+                if (pin := self.pins.get(key)) and not self._path(*key).exists():
+                    await blocking(records.save, self._path(*key), PIN, pin, durable=True)
 
     def _path(self, store: str, name: str) -> Path:
         return self._directory / f"{digest_of(msgspec.msgpack.encode([store, name])).hex()[:32]}.pin"

@@ -77,7 +77,7 @@ def check_cache(cache_dir: Path) -> Finding:
     if existing == cache_dir and existing.is_dir():
         if (owner := cache_dir.stat().st_uid) != os.geteuid():
             return Finding("cache", "failed", f"{cache_dir} belongs to user {owner}", f"be that user, or {elsewhere}")
-        if (names := set(os.listdir(cache_dir)) - {"lost+found"}) and "format" not in names:
+        if (names := CacheLayout(cache_dir).contents()) and "format" not in names:
             return Finding("cache", "failed", f"{cache_dir} is not empty and is not a casfs cache", elsewhere)
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         return Finding("cache", "failed", f"{existing} is not a directory that you can write to", elsewhere)
@@ -125,6 +125,11 @@ def check_store(url: str) -> Finding:
 def judge_daemon(stats: Any) -> Finding:
     daemon = stats["daemon"]
     running = f"casfs {daemon['version']} runs as process {daemon['holder_pid']}"
+    if failures := daemon.get("failures"):
+        return Finding("daemon", "failed", f"{running}, but {'; and '.join(failures)}", "it recovers once that is done")
+    if warnings := daemon.get("warnings"):
+        fix = "correct the setting, and run `casfs daemon --reload`"
+        return Finding("daemon", "warning", f"{running}, but {'; and '.join(warnings)}", fix)
     with contextlib.suppress(OSError):
         if os.readlink(f"/proc/{daemon['holder_pid']}/ns/mnt") != os.readlink("/proc/self/ns/mnt"):
             fix = "start it in this namespace; a systemd unit must have no sandboxing such as PrivateTmp"

@@ -21,6 +21,7 @@ import structlog
 import trio
 
 from casfs.observe.report import Stats
+from casfs.text import printable
 
 MAX_CLIENTS = 64
 MAX_REQUEST_BYTES = 16 * 1024
@@ -81,8 +82,11 @@ def _metrics(stats: Stats) -> _Answer:
     return _Answer(HTTPStatus.OK, exposition(stats), "text/plain; version=0.0.4")
 
 
-def _health(healthy: bool) -> _Answer:
-    return _Answer(HTTPStatus.OK, b"ok\n") if healthy else _Answer(HTTPStatus.SERVICE_UNAVAILABLE, b"unhealthy\n")
+def _health(failures: list[str]) -> _Answer:
+    if not failures:
+        return _Answer(HTTPStatus.OK, b"ok\n")
+    text = "".join(f"{printable(line)}\n" for line in ["unhealthy", *failures])
+    return _Answer(HTTPStatus.SERVICE_UNAVAILABLE, text.encode(errors="backslashreplace"))
 
 
 class _Document:
@@ -114,11 +118,11 @@ class _Document:
 
 
 class _Server:
-    def __init__(self, stats: Callable[[], Stats], healthy: Callable[[], bool]) -> None:
+    def __init__(self, stats: Callable[[], Stats], failures: Callable[[], list[str]]) -> None:
         self._documents = {
             b"/stats": _Document(lambda: _stats(stats())),
             b"/metrics": _Document(lambda: _metrics(stats())),
-            b"/healthz": _Document(lambda: _health(healthy())),
+            b"/healthz": _Document(lambda: _health(failures())),
         }
         self._clients: dict[trio.CancelScope, bytes] = {}
         """Oldest first, each with the body that it is being sent."""
@@ -189,14 +193,14 @@ class _Server:
 
 
 @contextlib.contextmanager
-def serve(listener: socket.socket, stats: Callable[[], Stats], healthy: Callable[[], bool]) -> Iterator[None]:
-    """Answer on a listening socket, which stays open afterwards. `stats` and `healthy` are called in other threads.
+def serve(listener: socket.socket, stats: Callable[[], Stats], failures: Callable[[], list[str]]) -> Iterator[None]:
+    """Answer on a listening socket, which stays open afterwards. `stats` and `failures` are called in other threads.
 
     Leaving the block does not wait for those calls, so they may safely block on the caller's own event loop.
     """
     stop, stopping = socket.socketpair()
     thread = threading.Thread(
-        target=trio.run, args=(_Server(stats, healthy).run, listener.dup(), stop), name="http", daemon=True
+        target=trio.run, args=(_Server(stats, failures).run, listener.dup(), stop), name="http", daemon=True
     )
     with stop, stopping:
         thread.start()

@@ -98,6 +98,10 @@ class DaemonStats(msgspec.Struct):
     """Of the serving process, reloads apart."""
     resend: bool | None
     """Whether the kernel can hand unanswered reads to a new serving process; None without root."""
+    failures: list[str] = []
+    """What does not work now, and why. With any, /healthz answers 503."""
+    warnings: list[str] = []
+    """Settings that the daemon serves without."""
 
 
 class Stats(msgspec.Struct):

@@ -66,7 +66,7 @@ def sample_stats():
 
 
 @contextlib.contextmanager
-def serving(stats=sample_stats, healthy=lambda: True):
+def serving(stats=sample_stats, failures=list):
     """Yield the address of the port, as HOST:PORT."""
-    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener, http.serve(listener, stats, healthy):
+    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener, http.serve(listener, stats, failures):
         yield f"127.0.0.1:{listener.getsockname()[1]}"

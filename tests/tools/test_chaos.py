@@ -12,7 +12,8 @@ def run(make_directory, minio):
     return Run(make_directory(), minio, SHORT, seed=1)
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+# The daemon's own tests have each of the situations of the two that are left out.
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in ("upsets", "hung-store")])
 def test_no_target_is_missed(run, name):
     title, scenario = SCENARIOS[name]
     scenario(run, result := Result(title, "", ""))

@@ -14,8 +14,9 @@ from tools import servers
 from tools.bench.results import MB, Result
 from tools.faults import Fault
 from tools.stress.reader import OpenFile
-from tools.stress.readers import Readers
+from tools.stress.readers import READERS, Readers
 from tools.stress.site import Site, index_noise, new_site
+from tools.stress.upsets import UPSETS, kill
 
 _FAULTS = (Fault.ERROR, Fault.THROTTLE, Fault.RESET, Fault.CUT, Fault.CORRUPT)
 
@@ -27,10 +28,11 @@ class Scale(NamedTuple):
     outage_seconds: float
     mounts: int
     cycles: int
+    upsets: int
 
 
-FULL = Scale(100_000_000, kills=200, failing_seconds=15, outage_seconds=30, mounts=200, cycles=1000)
-SHORT = Scale(20_000_000, kills=3, failing_seconds=1, outage_seconds=1, mounts=12, cycles=45)
+FULL = Scale(100_000_000, kills=200, failing_seconds=15, outage_seconds=30, mounts=200, cycles=1000, upsets=25)
+SHORT = Scale(20_000_000, kills=3, failing_seconds=1, outage_seconds=1, mounts=12, cycles=45, upsets=len(UPSETS))
 
 
 @dataclass
@@ -95,6 +97,43 @@ def store_faults(run: Run, result: Result) -> None:
         result.figure("from then until every reader has gone on", [time.monotonic() - back], "s")
         result.figure("retries", [site.stats()["retries"]], at_least=1)
         readers.finish(result)
+
+
+def upsets(run: Run, result: Result) -> None:
+    """Each round has every kind of upset once, in a new order."""
+    dice = random.Random(run.seed)
+    order = [each for _ in range(0, run.scale.upsets, len(UPSETS)) for each in dice.sample(UPSETS, len(UPSETS))]
+    with run.site() as site, Readers(site.directory, site.mount_in_both_modes(), run.seed) as readers:
+        _fail(site, 0.1)
+        readers.await_progress()
+        for upset in order:
+            upset(site, readers)
+            readers.await_progress()
+        result.figure("upsets", [len(order)])
+        result.figure("faults injected", [_faults_met(site)], at_least=1)
+        readers.finish(result)
+
+
+def hung_store(run: Run, result: Result) -> None:
+    """The two stores have the same chunks, so that a read could be made to wait for the other store's request."""
+    twin = index_noise(run.directory, run.s3, 3 * run.scale.cache_size)
+    with run.site() as site:
+        (scores := site.directory / "hung").mkdir()
+        mounts = [site.mount(f"hung-{mode}", mode, store=twin) for mode in ("kernel", "fuse")]
+        site.proxy.only, site.proxy.stall, site.proxy.rates = twin.rpartition("/")[2], 3600, {Fault.STALL: 1}
+        with Readers(scores, mounts, run.seed) as waiting:
+            servers.wait_until(lambda: site.stats()["waiting"] >= READERS // 2, "readers to wait for the hung store")
+            with Readers(site.directory, site.mount_in_both_modes(), run.seed) as readers:
+                readers.await_progress()
+                time.sleep(run.scale.failing_seconds)
+                readers.finish(result)
+                result.figure("longest stall on the healthy store", [readers.longest], "s", at_most=2)
+            site.proxy.rates = {}
+            kill(site, waiting)  # The next serving process asks again at once.
+            rows = len(result.rows)
+            waiting.finish(result)
+            for row in result.rows[rows:]:
+                row.label += ", on the store that hung"
 
 
 def overflow(run: Run, result: Result) -> None:
@@ -177,6 +216,8 @@ def many_mounts(run: Run, result: Result) -> None:
 SCENARIOS: dict[str, tuple[str, Callable[[Run, Result], None]]] = {
     "kills": ("`kill -9` of the serving process under 16 readers, with 10% of requests failing, and eviction", kills),
     "store-faults": ("16 readers with 20% of requests failing, and through an outage", store_faults),
+    "upsets": ("16 readers while the cache is wiped or read-only, the disk fills up and reloads go wrong", upsets),
+    "hung-store": ("16 readers of a healthy store beside 16 that wait for a hung one", hung_store),
     "overflow": ("16 readers read an image of three times the cache's size, twice", overflow),
     "many-mounts": ("Many mounts at once, and many cycles of mounting, reading and unmounting", many_mounts),
 }

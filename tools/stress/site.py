@@ -50,17 +50,33 @@ def file_system(point: Path, kind: str, size: int) -> Iterator[Path]:
         run("umount", "--lazy", point)
 
 
+@contextlib.contextmanager
+def read_only(directory: Path) -> Iterator[None]:
+    """Refuse new writes below a directory, as a file system does after an error. Mounts inside it stay in view."""
+    run("mount", "--rbind", directory, directory)
+    try:
+        run("mount", "-o", "remount,bind,ro", directory)
+        yield
+    finally:
+        run("mount", "-o", "remount,bind,rw", directory)
+        run("umount", "--lazy", directory)
+
+
 def disk_use(point: Path) -> int:
     space = os.statvfs(point)
     return (space.f_blocks - space.f_bfree) * space.f_frsize
 
 
 class Site:
-    def __init__(self, directory: Path, store: str, proxy: FaultyProxy, holder: int, unused: int) -> None:
+    def __init__(
+        self, directory: Path, store: str, proxy: FaultyProxy, holder: int, unused: int, min_free: int
+    ) -> None:
         self.directory = directory
         self.proxy = proxy
         self.holder = psutil.Process(holder)
         self.client = Client(directory / "disk/cache", start=False, timeout=60)
+        self.config = directory / "casfs.toml"
+        self.min_free = min_free
         self._store = store
         self._unused = unused
 
@@ -70,9 +86,9 @@ class Site:
     def stats(self) -> Any:
         return self.client.call("stats")
 
-    def mount(self, name: str, mode: str, rw: bool = False) -> Path:
+    def mount(self, name: str, mode: str, rw: bool = False, store: str | None = None) -> Path:
         target = self.directory / name
-        what = {"store": self._store, "image": IMAGE, "target": str(target), "mode": mode, "rw": rw}
+        what = {"store": store or self._store, "image": IMAGE, "target": str(target), "mode": mode, "rw": rw}
         self.client.call("mount", id=os.urandom(8).hex(), **what)
         return target
 
@@ -91,9 +107,11 @@ def new_site(parent: Path, s3: servers.S3, store: str, limit: int, seed: int, ki
     with file_system(directory / "disk", kind, 8 * limit) as disk, faulty_proxy(s3.port, seed=seed) as proxy:
         unused, cache = disk_use(disk), disk / "cache"
         command = [*CASFS, "daemon", "--cache-dir", cache, "--cache-size", limit, "--memory-size", limit // 8]
-        environment = servers.S3(proxy.port).env
+        command += ["--min-free", 2 * limit]
+        (config := directory / "casfs.toml").touch()
+        environment = servers.S3(proxy.port).env | {"CASFS_CONFIG": str(config)}
         with servers.running(command, directory, (cache / "control.sock").exists, environment, grace=30) as holder:
-            site = Site(directory, store, proxy, holder.pid, unused)
+            site = Site(directory, store, proxy, holder.pid, unused, 2 * limit)
             try:
                 servers.wait_until(lambda: site.holder.children(), "the serving process")
                 site.client.call("ping")

@@ -16,6 +16,7 @@ import casfs
 from tests.casfs.daemon.nodes import MIB, content, fails_with, is_gone, is_mounted, kill
 from tests.support.node import COMMAND
 from tools.servers import accepts, free_port, wait_until
+from tools.stress.site import read_only
 
 
 def both_modes(node, *options):
@@ -167,17 +168,18 @@ def service(node):
     """Starts the daemon as systemd does: it keeps the descriptor that it is sent, and hands that to the next run."""
     address, stored = node.directory / "notify", {}
 
-    def start():
+    def start(*options):
         environment = os.environ | node.env | {"NOTIFY_SOCKET": str(address)}
         environment |= {"LISTEN_FDS": str(len(stored)), "LISTEN_FDNAMES": ":".join(stored)}
         script = (
             "".join(f"exec {place}<&{number}; " for place, number in enumerate(stored.values(), 3))
             + 'LISTEN_PID=$$ exec "$@"'
         )
-        command = ["bash", "-c", script, "bash", *COMMAND, "daemon"]
+        command = ["bash", "-c", script, "bash", *COMMAND, "daemon", *options]
         daemon = psutil.Popen(command, env=environment, pass_fds=list(stored.values()))
         stack.callback(lambda: daemon.poll() is None and kill(*daemon.children(), daemon))
         while (notice := socket.recv_fds(listener, 4096, 1))[0] != b"READY=1":
+            assert not notice[0].startswith(b"FDSTOREREMOVE"), "the daemon gave up a FUSE connection"
             stored.update((notice[0].decode().rpartition("=")[2], number) for number in notice[1])
         return daemon
 
@@ -207,4 +209,26 @@ def test_readers_ride_out_a_restart_of_the_service_and_commands_wait_for_it(node
     node.call("warm", store=node.store, image="a", everything=True, pin=False)
     ride_out(node, proxy, mounts, [restart, kill_and_restart])
     assert node.holder_pid == daemons[-1].pid
+    node("shutdown", "--force")
+
+
+def test_a_restart_of_the_service_serves_the_mounts_whatever_else_fails(node, service):
+    def restart(*options):
+        daemons[-1].terminate()
+        assert daemons[-1].wait(30) == 0
+        probe.ask("read", 8 * len(daemons) * MIB)
+        daemons.append(service(*options))
+        assert probe.answer() == "right"
+
+    daemons = [service()]
+    probe = node.probe(node.mount("app") / "big")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        restart("--listen", str(port), "--shared-cache", "memcached://:secret@127.0.0.1")
+        warnings = " ".join(node.stats()["daemon"]["warnings"])
+        assert "shared cache" in warnings and f"listen on {port}" in warnings and "secret" not in warnings
+    wait_until(lambda: accepts(port), "the daemon to take the port", 10)
+    with read_only(node.cache):
+        restart("--listen", "no port")
+    assert len(node.json("mounts")) == 1
     node("shutdown", "--force")

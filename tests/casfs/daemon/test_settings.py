@@ -76,6 +76,7 @@ def test_a_relative_path_is_taken_from_the_files_directory(parse, tmp_path):
         (b'cache-size = "1,5G"', "cache-size in .*config.toml: '1,5G' is not a size"),
         (b'store = ""', "gives 'store' no place"),
         (b'store = "s3:/bucket"', "lacks a slash"),
+        (b'store = "https:/reader:secret@host"', "^(?!.*secret).*lacks a slash"),
         (b"read-timeout = -1", "read-timeout in .*not a length of time"),
     ],
 )

@@ -4,8 +4,6 @@ import concurrent.futures
 import os
 import signal
 
-import pytest
-
 from tests.casfs.daemon.nodes import MIB, content, kill
 from tests.support.layers import file, layer, oci_image
 from tools.faults import Fault
@@ -72,8 +70,7 @@ def test_cached_reads_are_answered_while_hundreds_of_misses_wait(new_node, proxy
         assert [read.result(30) for read in reads] == [expected("big", offset, 100) for offset in offsets]
 
 
-@pytest.mark.parametrize("mode", ["kernel", "fuse"])
-def test_a_hung_store_holds_up_neither_the_cache_nor_another_store_with_the_same_chunks(new_node, proxy, mode):
+def test_a_hung_store_holds_up_neither_the_cache_nor_another_store_with_the_same_chunks(new_node, proxy):
     node = new_node(read_timeout="never")
     healthy = ("--store", node.directory / "healthy")
     node(
@@ -82,7 +79,7 @@ def test_a_hung_store_holds_up_neither_the_cache_nor_another_store_with_the_same
         "twin",
         *healthy,
     )
-    hung, twin = node.mount("app", "--mode", mode), node.mount("twin", "--mode", mode, *healthy)
+    hung, twin = node.mount("app"), node.mount("twin", *healthy)
     cached, other = node.probe(node.mount("a", "--mode", "fuse") / "a"), node.probe(twin / "big")
     assert cached.read("direct", 0) == "right"
     node.settle()

@@ -32,8 +32,9 @@ def test_stats_is_the_document_and_head_has_no_body():
 
 
 def test_health_follows_the_daemon():
-    with serving(healthy=[False, True].pop) as address:
-        assert [get(address, "/healthz").status_code for _ in range(2)] == [200, 503]
+    with serving(failures=[["no cache"], []].pop) as address:
+        answers = [get(address, "/healthz") for _ in range(2)]
+    assert [(each.status_code, each.text) for each in answers] == [(200, "ok\n"), (503, "unhealthy\nno cache\n")]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,95 @@
+"""What the daemon needs is deleted, turns read-only or is taken: it recovers where it can, and says why where not."""
+
+import json
+import shutil
+import socket
+import subprocess
+
+import pytest
+import requests
+
+from tests.casfs.daemon.nodes import MIB, content, kill
+from tools.servers import free_port, wait_until
+from tools.stress.site import read_only
+
+
+def health(port):
+    answer = requests.get(f"http://127.0.0.1:{port}/healthz", timeout=30)
+    return answer.status_code, answer.text
+
+
+def daemon_check(node):
+    return node.json("doctor", check=False)["checks"][-1]
+
+
+@pytest.mark.parametrize("user", [False, True])
+def test_a_cache_that_is_wiped_is_made_again_and_its_mounts_outlive_a_crash(new_node, user):
+    node = new_node(user=user)
+    node("warm", "a", "--all", "--pin")
+    probe = node.probe(node.mount("app") / "big")
+    assert probe.read("read", 0) == "right"
+    holder = node.holder
+    subprocess.run(["rm", "-rf", "--one-file-system", node.cache], capture_output=True)
+    assert node.json("warm", "a", "--all")["fetched"] > 0
+    assert node.holder == holder and "were deleted" in node.log
+    node.settle()
+    kill(node.server)
+    assert probe.read("mmap", 20 * MIB) == "right"
+    assert [each["names"] for each in node.json("cache", "ls")["images"] if each["pinned"]] == [["a:latest"]]
+    assert node.stats()["daemon"]["failures"] == []
+
+
+def test_a_cache_that_was_wiped_after_its_daemon_died_is_taken_up_again(node):
+    node.mount("a")
+    kill(node.holder, node.server)
+    subprocess.run(["rm", "-rf", node.cache], capture_output=True)
+    assert (node.mount("app") / "small").read_bytes() == content("small")
+
+
+def test_on_a_read_only_cache_reads_outlive_a_crash_and_the_daemon_says_what_is_wrong(new_node):
+    port = free_port()
+    node = new_node(listen=str(port))
+    probes = [node.probe(node.mount("app", "--mode", mode) / "big") for mode in ("kernel", "fuse")]
+    with read_only(node.cache):
+        kill(node.server)
+        assert [probe.read("read", 9 * MIB) for probe in probes] == ["right"] * 2
+        wait_until(lambda: "Read-only file system" in health(port)[1], "the failure to show", 10)
+        finding = daemon_check(node)
+        assert (health(port)[0], finding["status"]) == (503, "failed") and "Read-only" in finding["detail"]
+    wait_until(lambda: health(port)[0] == 200, "the daemon to recover", 10)
+    assert (node.mount("app") / "small").read_bytes() == content("small")
+
+
+def test_when_no_serving_process_can_start_reads_fail_after_their_timeout(new_node):
+    port = free_port()
+    node = new_node(listen=str(port), read_timeout="0.1s")
+    probes = [node.probe(node.mount("app", "--mode", mode) / "big") for mode in ("kernel", "fuse")]
+    server = node.server
+    (node.cache / "pins").rename(node.directory / "pins")
+    (node.cache / "pins").touch()
+    kill(server)
+    for probe in probes:
+        probe.ask("read", 9 * MIB)
+    assert [probe.answer() for probe in probes] == ["EIO"] * 2
+    assert health(port) == (503, "the serving process cannot start: see the daemon's log")
+    (node.cache / "pins").unlink()
+    wait_until(lambda: health(port)[0] == 200, "a serving process", 20)
+    wait_until(lambda: all(probe.read("read", 9 * MIB) == "right" for probe in probes), "reads to work", 20)
+
+
+def test_a_snapshotter_that_could_not_start_or_lost_its_socket_is_started_again(node):
+    def answers():
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(path)) == 0
+
+    port, path = free_port(), node.directory / "run/snapshotter.sock"
+    node("cache", "ls")
+    path.mkdir(parents=True)
+    settings = {"listen": port, "snapshotter": str(path), "snapshotter-root": str(node.directory / "snapshots")}
+    node.config.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
+    node("daemon", "--reload")
+    wait_until(lambda: health(port)[0] == 503, "the failure to show", 10)
+    assert f"containerd is not served: {path} is in use" in health(port)[1]
+    for _ in range(2):
+        shutil.rmtree(path.parent)
+        wait_until(lambda: answers() and health(port)[0] == 200, "the snapshotter", 20)
