@@ -1,4 +1,4 @@
-"""The FUSE requests, handed to views. Only `read` waits for data, and a failure fails its own request alone."""
+"""The FUSE requests, handed to views. Some wait for data, and a failure fails its own request alone."""
 
 import contextlib
 import errno
@@ -93,9 +93,13 @@ class Handlers(pyfuse3.Operations):
     async def lookup(self, parent_inode: InodeT, name: bytes, ctx: RequestContext) -> EntryAttributes:
         if len(name) > 255:
             raise FUSEError(errno.ENAMETOOLONG)
-        if entry := self._view_of(parent_inode).lookup(parent_inode, name):
-            return entry
-        return attributes(0)
+        view = self._view_of(parent_inode)
+        if not (entry := view.lookup(parent_inode, name)):
+            return attributes(0)
+        file_id = view.content(entry.st_ino) if view.is_in_next_layer else None
+        if view.is_in_next_layer and file_id is not None and await view.is_in_next_layer(file_id):
+            raise FUSEError(errno.ENOENT)
+        return entry
 
     @_contained
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:

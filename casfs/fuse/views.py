@@ -42,6 +42,8 @@ class View:
         self.on_open: Opener | None = None
         self.before_read: Callable[[int, int, int, int], Awaitable[None]] | None = None
         """Told the index's inode, the file id, the offset and the length of each read."""
+        self.is_in_next_layer: Callable[[int], Awaitable[bool]] | None = None
+        """Asked, with its file id, whether a file that is looked up should be reported missing instead."""
 
     def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
         return attributes(inode, stat.S_IFDIR | 0o700)

@@ -97,8 +97,9 @@ class Mounter:
                 await blocking(path.mkdir, exist_ok=True)
         if record.mode == "kernel":
             erofs = await blocking(image.metadata.erofs_path, image.index)
-            tops = [self._slots.large, self._slots.main] if image.files.data_files else [self._slots.main]
-            data = [self._node.disk.files, *(top.path(record.slot, "files") for top in tops if top)]
+            data = [self._node.disk.files, self._slots.main.path(record.slot, "files")]
+            if image.files.data_files and (large := self._slots.large):
+                data[1:1] = large.path(record.slot, "files"), await blocking(self.table.late_files, record.id)
             try:
                 await blocking(stacks.mount_kernel, erofs, data, directory / "meta", lower, flags)
             except Unsupported as error:

@@ -256,7 +256,16 @@ class Mounts:
             files.before_read = Scan(image, functools.partial(self.prefetcher.spawn, image, "scan")).before_read
             tree.on_open = files.on_open = functools.partial(self.prefetcher.opened, image)
             large.on_open = lambda file_id, push: self.prefetcher.opened(image, file_id, None)
+            large.is_in_next_layer = functools.partial(self._make_native, image, record.slot)
         slots.fill(record.slot, tree, files, large)
+
+    async def _make_native(self, image: OpenImage, slot: int, file_id: int) -> bool:
+        """Overlay has missed a large file among the whole ones. If it is whole soon, give overlay a second chance."""
+        if not await self.prefetcher.await_download(image, file_id):
+            return False
+        path = self._node.disk.path(image.index.content_digest(file_id))
+        mount_ids = [each.id for each in self.of_image(image) if each.slot == slot and each.mode == "kernel"]
+        return await blocking(self.table.link_late_file, mount_ids, path)
 
     async def _detach(self, mount: Mount) -> None:
         """The mount has left our tree. A container may have it still, as Docker's do of a volume."""

@@ -69,6 +69,19 @@ class MountTable:
         self.directory(record.id).mkdir(mode=0o700, exist_ok=True)
         records.save(self.directory(record.id) / "record", MOUNT, record)
 
+    def late_files(self, mount_id: str) -> Path:
+        """The data layer below the large files' FUSE view, with links to those that became whole during their open."""
+        (path := self.directory(mount_id) / "late").mkdir(mode=0o700, exist_ok=True)
+        return path
+
+    def link_late_file(self, mount_ids: list[str], path: str) -> bool:
+        try:
+            for mount_id in mount_ids:
+                os.link(path, self.late_files(mount_id) / os.path.basename(path))
+        except OSError:
+            return False
+        return True
+
     def remove(self, mount_id: str) -> None:
         directory = self.directory(mount_id)
         for name in ("root", "lower", "meta"):

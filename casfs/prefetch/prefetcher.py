@@ -10,12 +10,13 @@ import trio
 
 from cache_tiers.errors import Error, Unavailable
 from cache_tiers.fetch.requests import Priority
+from cache_tiers.tasks import blocking
 from casfs.node.image import OpenImage
 from casfs.node.node import Node
 from casfs.prefetch.pages import Push, push_pages
 from casfs.prefetch.profile import Plan, plan_of, prefetch
 from casfs.prefetch.warming import warm_all
-from casfs.prefetch.weights import fetch_other_shards
+from casfs.prefetch.weights import await_whole, fetch_other_shards
 from casfs.prefetch.whole_files import complete
 
 _QUIET = 1.0
@@ -91,6 +92,13 @@ class Prefetcher:
         if not state.downloading or (file_id not in state.downloading and not image.metadata.profile):
             self.spawn(image, f"shards {file_id}", lambda: fetch_other_shards(image, file_id))
         return True
+
+    async def await_download(self, image: OpenImage, file_id: int) -> bool:
+        """A large file is being opened. If all of it is wanted and it is arriving fast, wait until it is whole."""
+        in_set = any(file_id in shards for shards in await blocking(lambda: image.shard_sets))
+        self.opened(image, file_id, None)
+        wanted = file_id in image.prefetch.downloading or (in_set and not image.metadata.profile)
+        return wanted and await await_whole(image, file_id)
 
     def fill(self, image: OpenImage) -> None:
         async def fill() -> None:

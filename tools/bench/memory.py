@@ -11,13 +11,13 @@ from collections.abc import Iterator
 import psutil
 
 _MOST = 8 << 30
-_STEP = 1 << 20
+_STEP = 2 << 20
 _POPULATE_WRITE = 23
 
 
 @contextlib.contextmanager
 def backed_memory() -> Iterator[None]:
-    """Touch some gigabytes and free all but one page in each MiB, so that no block of them is ever wholly free."""
+    """Touch some gigabytes and free all but one page in each 2 MiB, so that no block of them is ever wholly free."""
     size = min(_MOST, psutil.virtual_memory().free * 3 // 4) // _STEP * _STEP
     with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as pages:
         pages.madvise(mmap.MADV_NOHUGEPAGE)
