@@ -41,13 +41,6 @@ class Patience:
             state.prepare_for_next_attempt()
 
     def retrying(self, *, answered_before: bool = False) -> tenacity.Retrying:
-        return tenacity.Retrying(**self._rules(answered_before))
-
-    def retrying_async(self, **overrides: Any) -> tenacity.AsyncRetrying:
-        """The same for coroutines. `overrides` are tenacity's own, such as `stop` or `before_sleep`."""
-        return tenacity.AsyncRetrying(**self._rules(False) | overrides)
-
-    def _rules(self, answered_before: bool) -> dict[str, Any]:
         backoff = tenacity.wait_random_exponential(multiplier=self.first_wait, max=self.longest_wait)
 
         def wait(state: RetryCallState) -> float:
@@ -61,7 +54,7 @@ class Patience:
             return state.attempt_number >= self.attempts or seconds >= limit
 
         retry = tenacity.retry_if_exception_type(self.retry_on)
-        return {"retry": retry, "wait": wait, "stop": stop, "retry_error_callback": _give_up}
+        return tenacity.Retrying(retry=retry, wait=wait, stop=stop, retry_error_callback=_give_up)
 
 
 def resuming(read_from: Callable[[int], Pieces], retry: Callable[[Callable[[], Any]], Any]) -> Pieces:

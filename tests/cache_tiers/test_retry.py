@@ -4,13 +4,13 @@ from cache_tiers.errors import Damaged, Error, NotFound, Unavailable
 from cache_tiers.retry import Patience
 
 
-async def test_a_coroutine_is_retried_on_the_chosen_errors_and_the_last_one_is_raised():
+def test_a_call_is_retried_on_the_chosen_errors_and_the_last_one_is_raised():
     failures, retries = [NotFound("last"), Damaged(), Unavailable()], []
 
-    async def attempt():
+    def attempt():
         raise failures.pop()
 
-    retrying = Patience(first_wait=0, attempts=3, retry_on=Error).retrying_async(before_sleep=retries.append)
+    retrying = Patience(first_wait=0, attempts=3, retry_on=Error).retrying().copy(before_sleep=retries.append)
     with pytest.raises(NotFound, match=r"^last$"):
-        await retrying(attempt)
+        retrying(attempt)
     assert len(retries) == 2

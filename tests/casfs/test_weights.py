@@ -71,6 +71,16 @@ def test_opening_a_shard_brings_its_set_and_nothing_else(node):
     assert node.stats()["fuse_reads"] == 0
 
 
+@pytest.mark.parametrize(("rate", "native"), [(1, True), (1e15, False)])
+def test_a_shard_is_native_if_its_download_is_fast_enough_to_wait_for(make_node, model_store, short_path, rate, native):
+    """The daemon is told which rate is fast enough, so that the machine's speed decides nothing."""
+    tuning = f"import casfs.prefetch.weights as w; w._WORTH_WAITING, w._CHECK_EVERY = {rate}, 60"
+    (short_path / "sitecustomize.py").write_text(tuning)
+    node = make_node(model_store, env={"PYTHONPATH": f"{short_path}:{Path(__file__).parents[2]}"})
+    assert (node.mount("model", "--mode", "kernel") / FIRST).read_bytes() == content(FIRST)
+    assert (node.stats()["fuse_reads"] == 0) == native
+
+
 def test_a_profile_copies_no_weights_and_has_them_whole_before_they_are_opened(node, make_node, busybox, tmp_path):
     subprocess.run(["cp", "-al", node.store, store := node.directory / "store"], check=True)
     node.env["CASFS_STORE"] = str(store)
