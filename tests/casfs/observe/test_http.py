@@ -107,13 +107,18 @@ def test_waiting_clients_share_one_document_and_do_not_hold_up_health():
 
 
 def test_leaving_does_not_wait_for_the_daemon_and_the_next_server_takes_over_the_socket():
+    def stuck():
+        entered.set()
+        release.wait()
+        return []
+
     entered, release = threading.Event(), threading.Event()
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
-        with http.serve(listener, sample_stats, lambda: entered.set() or release.wait()):
+        with http.serve(listener, sample_stats, stuck):
             pool.submit(get, address, "/healthz")
             entered.wait()
         release.set()
         queued = pool.submit(get, address, "/healthz")
-        with http.serve(listener, sample_stats, lambda: True):
+        with http.serve(listener, sample_stats, list):
             assert queued.result().ok
