@@ -7,8 +7,9 @@ import fcntl
 import os
 import re
 import struct
+import subprocess
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ SOURCE = "casfs"
 """What every mount of ours shows as its source."""
 
 _DETACH, _NOFOLLOW = 2, 8
+_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # the same on every architecture that casfs runs on
+_AT_FDCWD, _AT_EMPTY_PATH, _OPEN_TREE_CLONE, _MOVE_FROM_DESCRIPTOR = -100, 0x1000, 1, 4
+_ATTR_RDONLY, _ATTR_IDMAP, _PRIVATE = 1, 0x100000, 1 << 18
 _LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
 _LOOP_READ_ONLY, _LOOP_AUTOCLEAR = 1, 4
 
@@ -39,15 +43,28 @@ def detach(target: str | Path) -> None:
     _libc.umount2(os.fsencode(target), _DETACH | _NOFOLLOW)
 
 
-def mount_image(image: str, target: Path, kind: str) -> None:
+def mount_image(image: str, target: Path, kind: str, loop: bool = False) -> None:
     """Mount a file: directly where the kernel can, and otherwise through a loop device that goes with the mount."""
-    try:
-        mount(image, target, kind, RDONLY)
-    except OSError as error:
-        if error.errno != errno.ENOTBLK:
-            raise
-        with _loop_device(image) as device:
-            mount(device, target, kind, RDONLY)
+    if not loop:
+        try:
+            return mount(image, target, kind, RDONLY)
+        except OSError as error:
+            if error.errno != errno.ENOTBLK:
+                raise
+    with _loop_device(image) as device:
+        mount(device, target, kind, RDONLY)
+
+
+def bind_mapped(source: Path, target: Path, users: Iterable[Iterable[int]], groups: Iterable[Iterable[int]]) -> None:
+    """Show `source` read-only at `target`, with its owners mapped. The ranges are rows of /proc/PID/uid_map."""
+    with _user_namespace(users, groups) as namespace:
+        tree = _call(source, _OPEN_TREE, _AT_FDCWD, bytes(source), _OPEN_TREE_CLONE | os.O_CLOEXEC)
+        try:
+            settings = struct.pack("4Q", _ATTR_RDONLY | _ATTR_IDMAP, 0, _PRIVATE, namespace)
+            _call(source, _MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH, settings, len(settings))
+            _call(target, _MOVE_MOUNT, tree, b"", _AT_FDCWD, bytes(target), _MOVE_FROM_DESCRIPTOR)
+        finally:
+            os.close(tree)
 
 
 class MountPoint(NamedTuple):
@@ -92,6 +109,27 @@ def _mounts(process: str = "self") -> Iterator[tuple[str, MountPoint]]:
         _, source, *options = fields[fields.index("-", 6) + 1 :]
         lasting = "".join(options).partition(",")[2]  # The first is ro or rw, which a remount changes.
         yield point, MountPoint(source, f"{fields[2]} {fields[3]} {zlib.crc32(os.fsencode(lasting)):x}")
+
+
+def _call(subject: Path, *arguments: int | bytes) -> int:
+    result: int = _libc.syscall(*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
+    if result < 0:
+        raise _failure(subject)
+    return result
+
+
+@contextlib.contextmanager
+def _user_namespace(users: Iterable[Iterable[int]], groups: Iterable[Iterable[int]]) -> Iterator[int]:
+    """A process with threads cannot make one, so a child does, and waits until its input ends."""
+    command, pipe = ["unshare", "--user", "sh", "-c", "echo; read _"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True) as child:
+        assert child.stdout
+        if complaint := child.stdout.readline().strip():
+            raise OSError(errno.EPERM, complaint)
+        for name, ranges in ("uid_map", users), ("gid_map", groups):
+            Path(f"/proc/{child.pid}/{name}").write_text("".join(" ".join(map(str, row)) + "\n" for row in ranges))
+        with open(f"/proc/{child.pid}/ns/user", "rb") as namespace:
+            yield namespace.fileno()
 
 
 def _failure(target: str | Path) -> OSError:

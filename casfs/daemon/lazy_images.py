@@ -13,6 +13,7 @@ from cache_tiers.digest import digest_of
 from cache_tiers.errors import Error
 from cache_tiers.stores.base import Store
 from cache_tiers.tasks import blocking
+from casfs.id_maps import IdMap
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
 from casfs.node.node import Node
@@ -52,8 +53,8 @@ class SnapshotImages:
     def find(self, chain_id: str) -> bool:
         return self._run(self._find, chain_id)
 
-    def mount(self, chain_id: str, owner: str) -> Path:
-        return self._run(self._mount, chain_id, owner)
+    def mount(self, chain_id: str, owner: str, ids: IdMap | None) -> Path:
+        return self._run(self._mount, chain_id, owner, ids)
 
     def release(self, owner: str) -> None:
         self._run(self._mounts.remove, _mount_id(owner), True)
@@ -125,7 +126,7 @@ class SnapshotImages:
         self._mounts.prefetcher.prefetch(hold.image)
         return hold
 
-    async def _mount(self, chain_id: str, owner: str) -> Path:
+    async def _mount(self, chain_id: str, owner: str, ids: IdMap | None) -> Path:
         mounts, mount_id = self._mounts, _mount_id(owner)
         path = mounts.table.directory(mount_id) / "root"
         async with mounts.locked(mount_id):
@@ -141,7 +142,7 @@ class SnapshotImages:
                         mounts.session,
                         0,
                     )
-                    record.chain, record.owner = chain_id, owner
+                    record.chain, record.owner, record.ids = chain_id, owner, ids
                     await mounts.add(record, image, "auto")
         return path
 

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 import pyfuse3
 
 from cache_tiers.disk.partial import Slice
+from casfs.id_maps import IdMap
 from indexer.format.index import ROOT, Index
 
 Reader = Callable[[int, int, int], Awaitable[bytes | bytearray | Slice]]
@@ -101,14 +102,16 @@ class FilesView(View):
 
 
 class TreeView(View):
-    def __init__(self, root: int, index: Index, reader: Reader) -> None:
+    def __init__(self, root: int, index: Index, reader: Reader, ids: IdMap | None = None) -> None:
         super().__init__(root, reader)
+        self._ids = ids
         self._index = index
 
     def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
         node = self._index.inode(inode - self.root)
         entry = attributes(inode, node.mode, 4096 if stat.S_ISDIR(node.mode) else node.size)
-        entry.st_uid, entry.st_gid, entry.st_nlink = node.uid, node.gid, node.nlink
+        entry.st_uid, entry.st_gid = self._ids.owner(node.uid, node.gid) if self._ids else (node.uid, node.gid)
+        entry.st_nlink = node.nlink
         entry.st_atime_ns = entry.st_ctime_ns = entry.st_mtime_ns = node.mtime * 10**9 + node.mtime_nsec
         if stat.S_ISCHR(node.mode) or stat.S_ISBLK(node.mode):
             entry.st_rdev = os.makedev(node.first, node.second)
@@ -128,7 +131,8 @@ class TreeView(View):
         return self._index.target(self._index.inode(inode - self.root))
 
     def xattrs(self, inode: int) -> list[tuple[bytes, bytes]]:
-        return self._index.xattrs(self._index.inode(inode - self.root))
+        stored = self._index.xattrs(self._index.inode(inode - self.root))
+        return [(name, self._ids.xattr(name, value)) for name, value in stored] if self._ids else stored
 
     def content(self, inode: int) -> int | None:
         return self._index.content_of(self._index.inode(inode - self.root))

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from casfs.fuse import worker
 from casfs.fuse.slots import Slots
 from casfs.mounts import stacks
 from casfs.mounts.layers import WritableLayers
-from casfs.mounts.support import NEEDS_ROOT
+from casfs.mounts.support import NEEDS_ROOT, kernel_mode_obstacle
 from casfs.mounts.table import MountRecord, MountTable
 from casfs.node.image import OpenImage
 from casfs.node.node import Node
@@ -47,6 +48,8 @@ class Mounter:
         self._node = node
         self._layout = layout
         self._slots = slots
+        self.id_map_obstacle = functools.cache(lambda: kernel_mode_obstacle(layout.root, mapped=True))
+        """Why kernel mode cannot serve a container in a user namespace, if it cannot. Blocks."""
 
     def check_allowed(self, mode: str, writable: bool, user_mount: bool) -> None:
         if self._slots is not None:
@@ -61,7 +64,8 @@ class Mounter:
     async def mount(self, record: MountRecord, image: OpenImage, mode: str) -> None:
         """The record is saved first, so that a process that is killed midway leaves nothing unaccounted for."""
         await blocking(self._prepare, record)
-        await self._choose(record, "fuse" if mode == "fuse" or self._slots is None else "kernel", mode)
+        fuse = "fuse" in (mode, record.mode) or self._slots is None
+        await self._choose(record, "fuse" if fuse else "kernel", mode, record.why or NEEDS_ROOT)
         await self._stack(record, image, mode)
         if record.purpose == "mount":
             await blocking(self._note_standing, record)
@@ -99,10 +103,11 @@ class Mounter:
             erofs = await blocking(image.metadata.erofs_path, image.index)
             tops = [self._slots.large, self._slots.main] if image.files.data_files else [self._slots.main]
             data = [self._node.disk.files, *(top.path(record.slot, "files") for top in tops if top)]
+            covered = record.writable or record.purpose == "snapshot"
             try:
-                await blocking(stacks.mount_kernel, erofs, data, directory / "meta", lower, flags)
+                await blocking(stacks.mount_kernel, erofs, data, directory / "meta", lower, flags, record.ids, covered)
             except Unsupported as error:
-                if mode == "kernel":
+                if mode == "kernel" or record.ids:  # The slot's tree is shared, and so has the image's own IDs.
                     raise
                 await self._choose(record, "fuse", mode, str(error))
         if record.mode == "fuse":
@@ -112,7 +117,7 @@ class Mounter:
             layer = self.layers.path(record.target, record.digest) if kept else directory
             await blocking(stacks.mount_writable, lower, layer, record.path, flags, disposable=not kept)
 
-    async def _choose(self, record: MountRecord, mode: str, asked: str, obstacle: str = NEEDS_ROOT) -> None:
+    async def _choose(self, record: MountRecord, mode: str, asked: str, obstacle: str) -> None:
         record.mode = mode
         automatic = "root, and the kernel has EROFS and data-only overlay layers" if mode == "kernel" else obstacle
         record.why = automatic if asked == "auto" else "as asked"

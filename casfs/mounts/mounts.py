@@ -90,9 +90,12 @@ class Mounts:
 
     async def add(self, record: MountRecord, image: OpenImage, mode: str) -> None:
         """Call with the mount's id locked. It takes its own hold on the image."""
-        # Mounts of an image share its slot, and so its pages. A recording needs pages that nobody has read.
+        if record.ids and (obstacle := await blocking(self.mounter.id_map_obstacle)):
+            log.warning("a container in a user namespace gets FUSE mode, which is slower", reason=obstacle)
+            record.mode, record.why = "fuse", obstacle
+        # Mounts of an image share its slot, and so its pages.
         fresh = await self._slots.next_number() if self._slots else 0
-        shared = (other.slot for other in self.of_image(image) if not other.recording and not record.recording)
+        shared = (other.slot for other in self.of_image(image) if not (other.has_own_slot or record.has_own_slot))
         record.slot, record.boot = next(shared, fresh), boot_id()
         mount = self.live[record.id] = Mount(record)
         self._attach(mount, self._node.open_images.hold(image))
@@ -247,7 +250,8 @@ class Mounts:
             self.prefetcher.fill(image)
 
     def _fill_slot(self, slots: Slots, record: MountRecord, image: OpenImage) -> None:
-        tree = TreeView(root_inode(record.slot, "tree"), image.index, image.files.read)
+        ids = record.ids if record.has_own_slot else None
+        tree = TreeView(root_inode(record.slot, "tree"), image.index, image.files.read, ids)
         files = FilesView(root_inode(record.slot, "files"), image.index, image.files.read)
         large = FilesView(files.root, image.index, image.files.locate, image.files.is_read_at_length)
         if record.recording:

@@ -15,6 +15,7 @@ import structlog
 from cache_tiers.digest import Digest
 from cache_tiers.formats import Format
 from casfs import records, syscalls
+from casfs.id_maps import IdMap
 from casfs.trees import remove_tree
 
 Purpose = Literal["mount", "container", "snapshot"]
@@ -43,6 +44,13 @@ class MountRecord(msgspec.Struct):
     """What the kernel lists for the mount, once it stands. It is found by this when a directory above is renamed."""
     detached: bool = False
     """It has been unmounted here, and is served on for a container or a process that still has it."""
+    ids: IdMap | None = None
+    """Set for a container in a user namespace."""
+
+    @property
+    def has_own_slot(self) -> bool:
+        """A recording needs pages that nobody has read, and in FUSE mode it is the slot's tree that maps IDs."""
+        return self.recording or (self.ids is not None and self.mode == "fuse")
 
     @property
     def path(self) -> Path:
@@ -71,7 +79,7 @@ class MountTable:
 
     def remove(self, mount_id: str) -> None:
         directory = self.directory(mount_id)
-        for name in ("root", "lower", "meta"):
+        for name in ("root", "lower", "meta", "meta"):  # An ID-mapped tree is two mounts in one place.
             syscalls.detach(directory / name)
         remove_tree(directory)
 

@@ -19,7 +19,7 @@ from casfs.cache_layout import CacheLayout
 from casfs.containers.runtimes import RUNTIMES
 from casfs.control.client import Client, NoDaemon
 from casfs.control.operations import Operations
-from casfs.mounts.support import kernel_mode_obstacle
+from casfs.mounts.support import kernel_mode_obstacle, writable_layer_obstacle
 from casfs.support import fuse_obstacle
 
 LOW_SPACE = 2 * 10**9
@@ -41,15 +41,31 @@ def check_fuse() -> Finding:
     return Finding("fuse", "ok", "pyfuse3 and /dev/fuse are usable")
 
 
+def _scratch(cache_dir: Path) -> Path:
+    """A trial's answer depends on the cache's file system, but a folder that is not a cache yet must stay empty."""
+    return cache_dir if os.access(cache_dir / "format", os.W_OK) else Path(tempfile.gettempdir())
+
+
 def check_kernel(cache_dir: Path) -> Finding:
     fix = "for native speed, run as root on Linux 6.5 or later, after `modprobe -a erofs overlay loop`"
     if os.geteuid() != 0:
         return Finding("kernel", "warning", "without root, mounts use FUSE mode", fix)
-    # The answer depends on the cache's file system, but a folder that is not a cache yet must stay empty.
-    claimed = os.access(cache_dir / "format", os.W_OK)
-    if obstacle := kernel_mode_obstacle(cache_dir if claimed else Path(tempfile.gettempdir())):
+    if obstacle := writable_layer_obstacle(_scratch(cache_dir)):
+        return Finding("kernel", "warning", f"containers cannot start: {obstacle}", "give another --cache-dir")
+    if obstacle := kernel_mode_obstacle(_scratch(cache_dir)):
         return Finding("kernel", "warning", f"mounts use FUSE mode: {obstacle}", fix)
     return Finding("kernel", "ok", f"kernel mode works on Linux {os.uname().release}")
+
+
+def check_user_namespaces(cache_dir: Path) -> Finding:
+    if os.geteuid() != 0:
+        return Finding("userns", "ok", "not tried: only root serves pods")
+    fix = "pods with `hostUsers: false` need Linux 6.5 for native speed, and 5.19 for layers that are not indexed"
+    if writable_layer_obstacle(_scratch(cache_dir), mapped=True):
+        return Finding("userns", "warning", "no ID-mapped layers: only indexed images run in user namespaces", fix)
+    if obstacle := kernel_mode_obstacle(_scratch(cache_dir), mapped=True):
+        return Finding("userns", "warning", f"pods in user namespaces use FUSE mode: {obstacle}", fix)
+    return Finding("userns", "ok", "pods in user namespaces get ID-mapped mounts")
 
 
 def check_resend(reported: bool | None, release: str) -> Finding:
@@ -157,6 +173,7 @@ def examine(cache_dir: Path, store: str) -> Iterator[Finding]:
     daemon, resend = check_daemon(cache_dir)
     yield check_fuse()
     yield check_kernel(cache_dir)
+    yield check_user_namespaces(cache_dir)
     yield check_resend(resend, os.uname().release)
     yield check_runtimes()
     yield check_cache(cache_dir)

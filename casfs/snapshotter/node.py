@@ -4,6 +4,8 @@ from collections.abc import Set
 from pathlib import Path
 from typing import Literal, Protocol
 
+from casfs.id_maps import IdMap
+
 Outcome = Literal["lazy", "unindexed", "store_unreachable", "disabled"]
 """What became of a layer that containerd was about to pull."""
 
@@ -17,11 +19,11 @@ class LazyImages(Protocol):
         Raises `Error` within seconds when the store cannot be reached.
         """
 
-    def mount(self, chain_id: str, owner: str) -> Path:
+    def mount(self, chain_id: str, owner: str, ids: IdMap | None) -> Path:
         """Return a read-only tree of this prefix that is the owner's alone, and can be the lower layer of an overlay.
 
         Asked again, it returns the same tree, which it mounts anew if it has gone. Raises `NotFound` if the store has
-        lost the prefix.
+        lost the prefix. With `ids`, the tree's owners are mapped to the host's.
         """
 
     def release(self, owner: str) -> None:

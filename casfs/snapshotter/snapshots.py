@@ -14,8 +14,10 @@ import structlog
 from msgspec.structs import replace
 
 from cache_tiers.errors import Error, NotFound
+from casfs.id_maps import IdMap, format_ranges, parse_ranges
 from casfs.snapshotter.errors import Exists, Invalid
 from casfs.snapshotter.filters import parse_filters
+from casfs.snapshotter.mapped_layers import MappedLayers
 from casfs.snapshotter.mounts import Mount, plan_mount
 from casfs.snapshotter.node import LazyImages
 from casfs.snapshotter.pulls import Pulls
@@ -27,6 +29,9 @@ log = structlog.get_logger()
 TARGET_LABEL = "containerd.io/snapshot.ref"
 """On a Prepare, the chain ID of the layer that containerd is about to pull."""
 
+ID_LABELS = ("containerd.io/snapshot/uidmapping", "containerd.io/snapshot/gidmapping")
+"""On the snapshot of a container in a user namespace."""
+
 _OWNER = "snapshot-"
 
 
@@ -35,6 +40,7 @@ class Snapshots:
 
     def __init__(self, root: Path, node: LazyImages, lazy: bool = True) -> None:
         self._records = Records(root)
+        self._mapped = MappedLayers(root)
         self._node = node
         self._pulls = Pulls(node, lazy)
         # Never held across a call to the node or a walk of a tree: one slow pull must not stall other containers.
@@ -66,13 +72,20 @@ class Snapshots:
             ancestors = list(self._records.ancestors(snapshot))
         if snapshot.kind == "committed":
             raise Error(f"snapshot {key!r} is committed: mount a view of it")
-        lower = []
+        ids = self._id_map(snapshot.labels, ancestors[0] if ancestors else None)
+        lower: list[Path] = []
         for layer in ancestors:
             if layer.chain_id:
-                lower.append(self._lazy_tree(snapshot, layer.chain_id))
+                if ids and lower:
+                    lower = self._mapped.show(snapshot.id, lower, ids)
+                lower.append(self._lazy_tree(snapshot, layer.chain_id, ids))
+                ids = None  # All is mapped now, and containerd must not map it again.
                 break
             lower.append(self._records.folder(layer.id) / "fs")
-        return plan_mount(self._records.folder(snapshot.id), lower, writable=snapshot.kind == "active")
+        mount = plan_mount(self._records.folder(snapshot.id), lower, writable=snapshot.kind == "active")
+        if ids and lower:
+            mount.options.extend([f"uidmap={format_ranges(ids.users)}", f"gidmap={format_ranges(ids.groups)}"])
+        return mount
 
     def commit(self, name: str, key: str, labels: Mapping[str, str]) -> None:
         with self._lock:
@@ -159,21 +172,39 @@ class Snapshots:
     def _create(self, kind: Kind, key: str, parent: str, labels: Mapping[str, str], chain_id: str | None) -> None:
         with self._lock:
             self._check_new(key, parent)
+            below = self._records.get(parent) if parent else None
+            ids = self._id_map(labels, below)
             id_ = self._records.new_folder()
             if chain_id is None:
-                self._make_layer(self._records.folder(id_), self._records.get(parent) if parent else None)
+                self._make_layer(self._records.folder(id_), ids.owner(0, 0) if ids else self._root_owner(below))
             now = time.time_ns()
             self._records.put(Snapshot(id_, key, parent, kind, dict(labels), now, now, chain_id))
 
-    def _make_layer(self, folder: Path, parent: Snapshot | None) -> None:
+    def _make_layer(self, folder: Path, owner: tuple[int, int] | None) -> None:
         (folder / "work").mkdir(mode=0o700)
         files = folder / "fs"
         files.mkdir()
         # This folder is the container's `/`: its mode must not follow the umask, and a user namespace needs its owner.
         files.chmod(0o755)
-        if parent and not parent.chain_id:
-            status = (self._records.folder(parent.id) / "fs").stat()
-            os.chown(files, status.st_uid, status.st_gid)
+        if owner:
+            os.chown(files, *owner)
+
+    def _root_owner(self, layer: Snapshot | None) -> tuple[int, int] | None:
+        """Return who owns a layer's `/`, unless that is still us. Unpacking never changes it."""
+        if layer is None or layer.chain_id:
+            return None
+        status = (self._records.folder(layer.id) / "fs").stat()
+        return None if (owner := (status.st_uid, status.st_gid)) == (os.geteuid(), os.getegid()) else owner
+
+    def _id_map(self, labels: Mapping[str, str], parent: Snapshot | None) -> IdMap | None:
+        """Return how a snapshot's lower layers are to be mapped, if at all.
+
+        A containerd that is not told of our `remap-ids` capability sends the labels too, but on a parent that it has
+        copied and chowned. And those of a layer being pulled come from the image, which has no say in this.
+        """
+        if TARGET_LABEL in labels or not any(map(labels.get, ID_LABELS)) or self._root_owner(parent):
+            return None
+        return IdMap(*(parse_ranges(labels.get(label, "")) for label in ID_LABELS))
 
     def _open(self, kind: Kind, key: str, parent: str, labels: Mapping[str, str]) -> Mount:
         self._create(kind, key, parent, labels, None)
@@ -183,9 +214,9 @@ class Snapshots:
             self.remove(key)
             raise
 
-    def _lazy_tree(self, snapshot: Snapshot, chain_id: str) -> Path:
+    def _lazy_tree(self, snapshot: Snapshot, chain_id: str, ids: IdMap | None) -> Path:
         try:
-            tree = self._node.mount(chain_id, f"{_OWNER}{snapshot.id}")
+            tree = self._node.mount(chain_id, f"{_OWNER}{snapshot.id}", ids)
         except NotFound as error:
             # As NOT_FOUND, containerd would try to unpack blobs that it never downloaded, and report those instead.
             raise Error(
@@ -203,6 +234,7 @@ class Snapshots:
 
     def _release(self, id_: int) -> None:
         try:
+            self._mapped.release(id_)
             self._node.release(f"{_OWNER}{id_}")
         except (Error, OSError) as error:
             # The change is recorded already, so containerd must not hear of a failure. `cleanup` tries again.
@@ -212,7 +244,7 @@ class Snapshots:
         ids = [int(owner.removeprefix(_OWNER)) for owner in self._node.owners() if owner.startswith(_OWNER)]
         with self._lock:
             committed = {snapshot.id for snapshot in self._records if snapshot.kind == "committed"}
-        for id_ in ids:
+        for id_ in {*ids, *self._mapped.owners()}:
             if id_ in committed or not self._records.is_recorded(id_):
                 self._release(id_)
 

@@ -11,7 +11,7 @@ def statuses(report):
 def test_a_new_machine_is_examined_and_left_as_it_was(node):
     before = os.listdir(node.directory)
     report = node.json("doctor")
-    assert list(statuses(report)) == ["fuse", "kernel", "resend", "runtimes", "cache", "store", "daemon"]
+    assert list(statuses(report)) == ["fuse", "kernel", "userns", "resend", "runtimes", "cache", "store", "daemon"]
     assert report["ok"]
     assert (statuses(report)["kernel"], statuses(report)["store"]) == ("ok", "warning")
     assert os.listdir(node.directory) == before
@@ -21,7 +21,7 @@ def test_a_working_node_passes(node, busybox):
     node("index", busybox, "app")
     node.mount("app")
     lines = {line.split()[1]: line for line in node("doctor").stdout.splitlines()}
-    assert all(lines[check].startswith("ok") for check in ("fuse", "kernel", "store", "daemon"))
+    assert all(lines[check].startswith("ok") for check in ("fuse", "kernel", "userns", "store", "daemon"))
     assert f"process {node.holder_pid}" in lines["daemon"]
 
 

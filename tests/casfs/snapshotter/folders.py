@@ -32,7 +32,7 @@ class FolderImages:
             raise self.failure
         return chain_id in self.trees
 
-    def mount(self, chain_id, owner):
+    def mount(self, chain_id, owner, ids):
         if chain_id not in self.trees:
             raise NotFound("no such chain")
         self.mounted[owner] = chain_id

@@ -21,7 +21,7 @@ from tests.casfs.snapshotter.pushed import push_layers
 from tests.support.indexing import index_into
 from tests.support.layers import busybox_layer, directory, file, hardlink, layer, opaque, symlink, whiteout
 from tests.support.node import Node
-from tools import cri, servers
+from tools import cri, old_kernel, servers
 from tools.faults import faulty_proxy
 from tools.tree import tree_differences
 
@@ -130,24 +130,12 @@ def test_an_indexed_image_is_lazy_above_a_base_that_was_unpacked(host, overlayfs
     assert differences(app, overlayfs, host.containerd) == []
 
 
-WITHOUT_EROFS = """
-import errno
-from casfs import syscalls
-
-def refuse(*arguments):
-    raise OSError(errno.ENODEV, "No such device")
-
-syscalls.mount_image = refuse
-"""
-
-
 def test_a_kernel_without_erofs_gets_the_same_trees_through_fuse(make_node, short_path, overlayfs, pushed):
     node = make_node()
     layers = busybox_layer(), unique(file("deleted"), file("suid", "x", mode=0o4755, uid=7), file("motd", "hello"))
     app, fork = pushed(*layers, unique()), pushed(*layers, layer(whiteout("deleted")))
     index(node, app)
-    (short_path / "sitecustomize.py").write_text(WITHOUT_EROFS)
-    node.env["PYTHONPATH"] = str(short_path)
+    node.env |= old_kernel.without(short_path, "erofs", "resend")
     start_daemon(node, short_path)
     with cri.cri_containerd(short_path) as containerd:
         for image in app, fork:
