@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Set-up on Debian or Ubuntu, sourced by quickstart, test and benchmark. Each step skips what is already there.
+# Set-up on Debian or Ubuntu, sourced by quickstart, test, benchmark and try-kubernetes. Each step skips what is already there.
 # Apart from system packages, everything goes into .venv and .tools in the checkout.
 
 checkout=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
@@ -83,8 +83,8 @@ install_conda_packages() {
 }
 
 install_runtimes() {
-  [ -x "$checkout/.tools/bin/runsc" ] && return
-  say "installing criu and runsc into .tools"
+  [ -x "$checkout/.tools/bin/containerd2" ] && { [ -x "$checkout/.tools/containerd2/runc" ] || ! has_micromamba; } && return
+  say "installing criu, runsc, containerd 2 and Docker into .tools"
   as_root "$checkout/tools/get-runtimes" "$checkout/.tools"
 }
 

@@ -29,11 +29,18 @@ warm: []
 # Where releases go on the host. It must be writable and allow programs to run.
 prefix: /opt/casfs
 
+# The key of a taint that your node pools give to new nodes. The installer removes it once pulls go through casfs.
+# The installer's pods then get the right to change nodes.
+startupTaint: ""
+
 containerd:
   # Edit containerd's configuration and restart it once. Turn this off if the node image has it already.
   configure: true
+  # On k3s and RKE2, these two defaults stand for their own places.
   config: /etc/containerd/config.toml
   root: /var/lib/containerd
+  # By default, the one in that configuration.
+  socket: ""
 
 metrics:
   # Listen on the node's address instead of loopback. The port has no authentication, and shows image names.

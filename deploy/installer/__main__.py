@@ -5,13 +5,17 @@ import signal
 import sys
 import time
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from cache_tiers.errors import Error
 from casfs.cli.output import complain
-from deploy.installer import containerd, service
+from deploy.installer import service
+from deploy.installer.containerd import Containerd
+from deploy.installer.distributions import find_distribution
 from deploy.installer.host import Host
 from deploy.installer.plan import (
     AWS_CONFIG,
@@ -19,15 +23,19 @@ from deploy.installer.plan import (
     DEFAULT_PREFIX,
     SECRET_KEYS,
     UNIT,
-    Containerd,
+    ContainerdPlan,
+    Plan,
     daemon_settings,
     host_files,
     parse_plan,
 )
+from deploy.installer.taint import remove_taint
 from deploy.installer.warm import keep_warm
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 root_option = click.option("--root", type=_FOLDER, required=True, help="The host's /. In a pod: /proc/1/root.")
+config_option = click.option("--containerd-config", default=ContainerdPlan().config)
+_PATIENCE = 30
 
 
 def read_secrets(folder: Path | None) -> dict[str, str]:
@@ -44,6 +52,19 @@ def read_secrets(folder: Path | None) -> dict[str, str]:
     return secrets
 
 
+def _check_host(host: Host, plan: Plan, settings: Mapping[str, object]) -> None:
+    host.check_writable(plan.prefix, programs=True)
+    for name in (CONFIG, UNIT, str(settings["cache-dir"]), str(settings["snapshotter-root"])):
+        host.check_writable(name)
+
+
+def _installed_containerd(host: Host, config: str) -> Containerd:
+    if (settings := host.read(CONFIG)) is None:
+        raise Error("casfs is not installed on this host: check --root")
+    distribution = find_distribution(host, ContainerdPlan(config=config))
+    return Containerd(host, distribution, tomllib.loads(settings.decode("utf-8-sig")))
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 def casfs_host() -> None:
     """Run casfs as a systemd service of a host, ahead of containerd."""
@@ -55,9 +76,11 @@ def casfs_host() -> None:
 @click.option("--release", envvar="CASFS_HOST_RELEASE", type=_FOLDER, required=True, help="By default, this one.")
 @click.option("--credentials", type=_FOLDER, help="A folder with one file for each key, as a mounted Secret is.")
 @click.option("--node-ip", envvar="CASFS_HOST_IP", default="", help="The address for exposed metrics.")
-@click.option("--patience", type=click.FloatRange(0), default=30, help="Seconds for a new daemon to answer.")
+@click.option("--patience", type=click.FloatRange(0), default=_PATIENCE, help="Seconds for a daemon to answer.")
 @click.option("--every", type=click.FloatRange(0), default=0, help="Repeat after so many seconds; 0 is once.")
-@click.option("--ready-file", type=click.Path(path_type=Path), help="Created once the service runs.")
+@click.option("--ready-file", type=click.Path(path_type=Path), help="Created once a pull has gone through casfs.")
+@click.option("--remove-taint", "taint", metavar="KEY", help="Then take this taint off the pod's node.")
+@click.option("--node-name", envvar="CASFS_HOST_NODE", default="", help="The node that has the taint.")
 def install(
     root: Path,
     plan_json: str,
@@ -67,36 +90,77 @@ def install(
     patience: float,
     every: float,
     ready_file: Path | None,
+    taint: str | None,
+    node_name: str,
 ) -> None:
     """Install or upgrade casfs, point containerd at it, and warm the plan's images. Containers keep running."""
     host, plan = Host(root), parse_plan(plan_json)
+    if taint and not node_name:
+        raise Error("--remove-taint needs --node-name")
+    distribution = find_distribution(host, plan.containerd)
+    if plan.containerd.configure:
+        plan = replace(plan, containerd=replace(plan.containerd, root=distribution.root))
+    awaited = bool(ready_file or taint)
     while True:
         secrets = read_secrets(credentials)
+        settings = daemon_settings(plan, secrets, node_ip)
+        containerd = Containerd(host, distribution, settings)
+        _check_host(host, plan, settings)
+        if plan.containerd.configure:
+            host.check_writable(containerd.file)
+            containerd.check_supported()
         service.install(host, plan, release, host_files(plan, secrets, node_ip), patience)
         if plan.containerd.configure:
-            containerd.configure(host, plan.containerd.config, daemon_settings(plan, secrets, node_ip))
-        if ready_file:
-            ready_file.touch()
+            containerd.configure(plan.prefix, patience)
+        else:
+            containerd.set_hook(None)
+        if awaited:
+            containerd.adopt_images(patience)
+            containerd.prove(patience)
+            if taint:
+                remove_taint(node_name, taint)
+            if ready_file:
+                ready_file.touch()
+            awaited = False
         keep_warm(host, plan)
         if not every:
             return
         time.sleep(every)
 
 
+@casfs_host.command(hidden=True)
+@root_option
+@config_option
+def before_containerd(root: Path, containerd_config: str) -> None:
+    """For systemd: put casfs back into a configuration that the node has written anew."""
+    _installed_containerd(Host(root), containerd_config).edit()
+
+
+@casfs_host.command(hidden=True)
+@root_option
+@config_option
+def after_containerd(root: Path, containerd_config: str) -> None:
+    """For systemd: give casfs the node's images. No pod could, since it needs the pause image itself."""
+    _installed_containerd(Host(root), containerd_config).adopt_images(_PATIENCE)
+
+
 @casfs_host.command()
 @root_option
 @click.option("--prefix", default=DEFAULT_PREFIX, help="Where casfs is installed.")
-@click.option("--containerd-config", default=Containerd().config)
+@config_option
 def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
     """Take casfs off a drained node. Run it there, not in a pod, which cannot unmount. The cache stays."""
     host = Host(root)
-    if (config := host.read(CONFIG)) is None or not host.path(f"{prefix}/current/NAME").exists():
+    if host.read(CONFIG) is None or not host.path(f"{prefix}/current/NAME").exists():
         raise Error(f"casfs is not installed under {prefix} on this host: check --root and --prefix")
-    original = containerd.original(host, containerd_config, tomllib.loads(config.decode("utf-8-sig")))
+    containerd = _installed_containerd(host, containerd_config)
+    if (original := containerd.original()) is not None:
+        containerd.give_up_images()
     shutdown = (f"{prefix}/current/bin/casfs", "shutdown")
     host.run(*shutdown)  # refuses while a container runs from casfs
+    containerd.set_hook(None)
     if original is not None:
-        containerd.restore(host, containerd_config, original)
+        containerd.restore(original)
     host.run("systemctl", "disable", "--now", "casfs.service")
     # systemd started the daemon again, and a stop leaves its FUSE mount for a successor.
     host.run(*shutdown, "--force")

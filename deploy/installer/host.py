@@ -71,7 +71,21 @@ class Host:
             raise Error(f"`{' '.join(command)}` failed on the host: {reason}")
         return done.stdout
 
-    def runs_casfs(self) -> bool:
+    def _property(self, unit: str, name: str) -> str:
         """Raises on a host whose systemd is missing or out of reach."""
-        state = self.run("systemctl", "show", "--property=ActiveState", "--value", "casfs.service")
-        return state.strip() in ("active", "reloading")
+        return self.run("systemctl", "show", f"--property={name}", "--value", unit).strip()
+
+    def is_active(self, unit: str, *, or_starting: bool = False) -> bool:
+        return self._property(unit, "ActiveState") in ("active", "reloading", *["activating"] * or_starting)
+
+    def is_enabled(self, unit: str) -> bool:
+        return self._property(unit, "UnitFileState") == "enabled"
+
+    def check_writable(self, name: str, *, programs: bool = False) -> None:
+        """Refuse a place on a read-only file system or, if it is for `programs`, on a noexec one."""
+        path = self.path(name)
+        flags = os.statvfs(next(folder for folder in (path, *path.parents) if folder.exists())).f_flag
+        if flags & os.ST_RDONLY:
+            raise Error(f"this node cannot take casfs: {name} is on a read-only file system")
+        if programs and flags & os.ST_NOEXEC:
+            raise Error(f"this node cannot take casfs: {name} is on a noexec file system; is there another prefix?")

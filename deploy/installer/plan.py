@@ -38,10 +38,12 @@ class Metrics(_Section, frozen=True):
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 9417
 
 
-class Containerd(_Section, frozen=True):
+class ContainerdPlan(_Section, frozen=True):
     configure: bool = True
     config: _HostPath = "/etc/containerd/config.toml"
     root: _HostPath = "/var/lib/containerd"
+    socket: Annotated[str, msgspec.Meta(pattern=r"^(/[\w.+-]+)*\Z")] = ""
+    """By default, the one in containerd's configuration."""
 
 
 class WarmImage(_Section, frozen=True):
@@ -55,7 +57,7 @@ class Plan(_Section, frozen=True):
     daemon: dict[str, str | int | float | bool] = {}
     """Further keys of the daemon's TOML file."""
     metrics: Metrics = Metrics()
-    containerd: Containerd = Containerd()
+    containerd: ContainerdPlan = ContainerdPlan()
     warm: tuple[WarmImage, ...] = ()
     prefix: _HostPath = DEFAULT_PREFIX
 

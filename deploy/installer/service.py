@@ -42,7 +42,7 @@ def _activate(host: Host, plan: Plan, verb: str, patience: float) -> None:
 
 
 def install(host: Host, plan: Plan, release: Path, files: Files, patience: float) -> None:
-    active = host.runs_casfs()
+    active = host.is_active("casfs.service")
     releases = Releases(host, plan.prefix)
     previous, name = releases.current(), releases.add(release)
     before = {path: host.read(path) for path in files}

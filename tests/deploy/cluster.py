@@ -4,39 +4,11 @@ import contextlib
 import json
 import secrets
 import subprocess
-from dataclasses import dataclass
-from pathlib import Path
 
+from tools.cluster import Cluster
 from tools.servers import accepts, free_ports, running
 
-CHART = Path(__file__).parents[2] / "deploy/chart"
 REQUIRED = {"image": {"repository": "registry.example/casfs"}, "store": "s3://images/casfs"}
-
-
-@dataclass(frozen=True)
-class Cluster:
-    directory: Path
-
-    def _run(self, program, *args, stdin, check):
-        """Every call names the kubeconfig, and has a home of its own, so that no other cluster can be reached."""
-        command = [program, "--kubeconfig", self.directory / "kubeconfig", *args]
-        command = ["env", f"HOME={self.directory}", *command]
-        done = subprocess.run(command, input=json.dumps(stdin), capture_output=True, text=True, timeout=60)
-        assert not (check and done.returncode), done.stderr
-        return done
-
-    def kubectl(self, *args, stdin=None, check=True):
-        return self._run("kubectl", *args, stdin=stdin, check=check)
-
-    def helm(self, *args, values, check=True):
-        return self._run("helm", *args, "--values=-", stdin=values, check=check)
-
-    def create(self, kind, name, api="v1", labels=None, **fields):
-        metadata = {"name": name, "labels": labels or {}}
-        self.kubectl("create", "-f-", stdin={"apiVersion": api, "kind": kind, "metadata": metadata, **fields})
-
-    def get(self, *args):
-        return json.loads(self.kubectl("get", *args, "-ojson").stdout)
 
 
 def _write_credentials(directory, port):

@@ -16,7 +16,7 @@ REPOSITORY = Path(__file__).parents[2]
 
 # A release that holds a file named `broken` never comes up.
 SYSTEMCTL = """#!/bin/sh
-if [ "$1" = show ]; then test -e /active && echo active; exit 0; fi
+if [ "$1" = show ]; then test "$4" = casfs.service -a -e /active && echo active; exit 0; fi
 echo "systemctl $*" >> /log
 case "$1 $2" in
   "restart casfs.service" | "reload casfs.service") ! test -e /opt/casfs/current/broken && touch /active ;;
@@ -47,12 +47,15 @@ class ScratchHost:
     def __truediv__(self, name):
         return self.root / name
 
-    def add_containerd(self, config):
-        program = shutil.which("containerd")
+    def add_program(self, program, name):
         libraries = re.findall(r"/\S+", subprocess.run(["ldd", program], capture_output=True, text=True).stdout)
         subprocess.run(["cp", "--parents", "--dereference", *libraries, self.root], check=True)
-        shutil.copy(program, self.root / "bin")
-        path = self.root / "etc/containerd/config.toml"
+        (self / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(program, self / name)
+
+    def add_containerd(self, config, program="containerd", name="etc/containerd/config.toml"):
+        self.add_program(shutil.which(program), "bin/containerd")
+        path = self / name
         path.parent.mkdir(parents=True)
         path.write_bytes(config)
         return path

@@ -9,7 +9,8 @@ import yaml
 from casfs import __version__
 from deploy.installer.__main__ import install
 from deploy.installer.plan import parse_plan
-from tests.deploy.cluster import CHART, REQUIRED, control_plane
+from tests.deploy.cluster import REQUIRED, control_plane
+from tools.cluster import CHART
 from tools.servers import wait_until
 
 pytestmark = pytest.mark.conda
@@ -20,6 +21,7 @@ GPU_TOLERATIONS = [{**GPU_TAINT, "operator": "Exists"}]
 EVERYTHING = {
     "image": {**REQUIRED["image"], "pullSecrets": ["pull"]},
     "store": 's3://images/a "b": $(HOME)',
+    "startupTaint": "casfs/not-ready",
     "s3": {"region": "eu-west-1"},
     "credentialsSecret": "keys",
     "daemon": {"lazy": False, "read-timeout": 600},
@@ -87,6 +89,16 @@ def test_the_installer_understands_what_the_pod_gives_it(cluster):
     assert container["ports"][0]["containerPort"] == plan.metrics.port
 
 
+def test_the_installer_may_change_nodes_and_no_more(cluster):
+    account = cluster.get("daemonset/casfs-installer")["spec"]["template"]["spec"]["serviceAccountName"]
+
+    def may(*what):
+        user = f"--as=system:serviceaccount:default:{account}"
+        return cluster.kubectl("auth", "can-i", user, *what, check=False).stdout.strip()
+
+    assert [may("patch", "nodes"), may("delete", "nodes"), may("get", "secrets")] == ["yes", "no", "no"]
+
+
 def test_the_defaults_are_valid_and_are_the_installers(cluster):
     rendered = cluster.helm("template", "plain", CHART, values=REQUIRED).stdout
     (daemon_set,) = yaml.safe_load_all(rendered)
@@ -114,6 +126,7 @@ def test_monitoring_objects_carry_the_rules_and_the_dashboard(cluster):
         ({"image": {"repository": ""}}, "set image.repository to"),
         ({"monitoring": {"podMonitor": True}}, "needs metrics.expose"),
         ({"buffer": {"priority": 0}}, "priority"),
+        ({"startupTaint": "a=b:NoSchedule"}, "startupTaint"),
         ({"bufer": {"replicas": 1}}, "bufer"),
         ({"warm": [{"image": "--all"}]}, "warm"),
     ],

@@ -9,7 +9,7 @@ import tomllib
 import pytest
 
 from cache_tiers.errors import Error
-from deploy.installer.containerd import with_casfs
+from deploy.installer.containerd_config import with_casfs
 from deploy.installer.host import Host
 from deploy.installer.plan import daemon_settings, parse_plan
 from tests.deploy.conftest import REPOSITORY
@@ -107,6 +107,34 @@ def test_a_host_without_systemd_is_left_alone(host):
     assert os.listdir(host.root) == ["bin"]
 
 
+@pytest.mark.parametrize(
+    ("folder", "option", "message"),
+    [("opt", "noexec", "/opt/casfs is on a noexec"), ("etc", "ro", "config.toml is on a read-only file system")],
+)
+def test_a_host_that_cannot_take_casfs_is_left_alone(host, folder, option, message):
+    (host / folder).mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", option, "tmpfs", host / folder], check=True)
+    before = set(host.root.rglob("*"))
+    host.install(error=message)
+    assert set(host.root.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ('snapshotter = "zfs"\ndiscard_unpacked_layers = true', "in the zfs snapshotter alone"),
+        ('snapshotter = "soci"\n[proxy_plugins.soci]\ntype = "snapshot"', "in the soci snapshotter alone"),
+        ('runtimes.runc.snapshotter = "devmapper"', "runc, is pinned to the devmapper snapshotter"),
+    ],
+)
+def test_a_containerd_that_depends_on_another_snapshotter_is_left_alone(host, lines, message):
+    runtime = 'runtimes.runc.runtime_type = "io.containerd.runc.v2"'
+    host.add_containerd(f'version = 2\n[plugins."{CRI}".containerd]\n{runtime}\n{lines}'.encode(), "containerd2")
+    before = set(host.root.rglob("*"))
+    host.install(error=message)
+    assert set(host.root.rglob("*")) == before
+
+
 def test_an_interrupted_install_is_finished(host):
     host.add_containerd(NODE_CONFIG)
     host.install()
@@ -122,6 +150,10 @@ def test_containerd_gets_its_old_configuration_back_if_it_fails_to_restart(host)
     host.install(error="containerd keeps its old configuration")
     assert config.read_bytes() == NODE_CONFIG
     assert host.take_log()[-1] == "systemctl restart containerd.service"
+    assert not (host / "etc/systemd/system/containerd.service.d/casfs.conf").exists()
+
+    host.install(error="less than an hour ago")
+    assert host.take_log() == []
 
 
 def test_an_import_that_overrides_the_snapshotter_is_noticed_before_a_restart(host):
@@ -194,6 +226,7 @@ def test_links_on_the_host_never_lead_out_of_its_root(tmp_path):
         (f'version = 2\n[plugins."{CRI}".cni]\n[debug]\n[plugins."{CRI}".containerd.runtimes]\n'.encode(), CRI),
         (b'root = "/data"\n', "cri"),
         (b"version = 3\n[plugins.'io.containerd.cri.v1.images']\nsnapshotter = 'x'\n", "io.containerd.cri.v1.images"),
+        (b"version = 4\n[plugins.'io.containerd.server.v1.grpc']\naddress = '/c'\n", "io.containerd.cri.v1.images"),
     ],
 )
 def test_each_form_of_containerds_configuration_is_edited_once(config, plugin):
@@ -215,7 +248,6 @@ def test_each_form_of_containerds_configuration_is_edited_once(config, plugin):
         (b"version = ", "not TOML"),
         (b"version = 9", "unknown version 9"),
         (b"version = 2\nplugins = 1", "plugins"),
-        (f'version = 2\n[plugins."{CRI}".containerd]\ndiscard_unpacked_layers = true'.encode(), "discard_unpacked"),
     ],
 )
 def test_a_configuration_that_cannot_be_edited_safely_is_refused(config, message):

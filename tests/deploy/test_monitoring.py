@@ -9,8 +9,8 @@ import pytest
 import requests
 import yaml
 
-from tests.deploy.cluster import CHART
 from tests.support.stats import AWKWARD_NAME, serving
+from tools.cluster import CHART
 from tools.servers import accepts, free_port, running, wait_until
 
 RULES = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]

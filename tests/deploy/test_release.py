@@ -1,19 +1,17 @@
 """A real release, installed and upgraded on a scratch root that has no Python and no C library."""
 
-import importlib.metadata
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from deploy.installer.host import Host
-from tests.deploy.conftest import REPOSITORY, write_script
+from tests.deploy.conftest import write_script
 from tests.support.layers import file, layer, oci_image
 from tests.support.node import casfs
+from tools.local_release import build_release
 from tools.servers import free_port
 
 # As much of systemd as the installer needs: it runs the unit's own commands.
@@ -27,27 +25,9 @@ esac
 """
 
 
-def installed_folders(name, extras=()):
-    """What `pip install --target` would make for a distribution, found in this environment."""
-    distribution = importlib.metadata.distribution(name)
-    tops = {path.parts[0] for path in distribution.files} - {"..", "__pycache__"}
-    found = {Path(distribution.locate_file(top)) for top in tops}
-    for needed in map(Requirement, distribution.requires or []):
-        if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
-            found |= installed_folders(needed.name)
-    return found
-
-
 @pytest.fixture
 def release(host):
-    packages, release = host.directory / "packages", host.directory / "release"
-    packages.mkdir()
-    ours = [REPOSITORY / name for name in ("casfs", "indexer", "cache_tiers")]
-    folders = [*installed_folders("casfs", ["snapshotter"]), *installed_folders("tomlkit"), *ours]
-    for name, folder in {folder.name: folder for folder in folders}.items():
-        (packages / name).symlink_to(folder)
-    subprocess.run([sys.executable, REPOSITORY / "deploy/release.py", packages, release], check=True)
-    return release
+    return build_release(host.directory)
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ app.kubernetes.io/component: {{ last . }}
 
 {{/* What both kinds of pod have in their spec. Takes (list $ SECTION-OF-VALUES). */}}
 {{- define "casfs.pod" -}}
-automountServiceAccountToken: false
 enableServiceLinks: false
 nodeSelector: {{ toJson (last .).nodeSelector }}
 tolerations: {{ toJson (last .).tolerations }}

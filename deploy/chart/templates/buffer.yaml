@@ -26,6 +26,7 @@ spec:
       labels: {{- include "casfs.labels" (list . "buffer") | nindent 8 }}
     spec:
       {{- include "casfs.pod" (list . .Values.buffer) | nindent 6 }}
+      automountServiceAccountToken: false
       priorityClassName: {{ $class }}
       # The pod that pre-empts this one waits until it is gone.
       terminationGracePeriodSeconds: 0

@@ -1,4 +1,8 @@
 {{- $_ := required "set store to the store that holds your indexed images, such as s3://bucket/casfs" .Values.store }}
+{{- $pod := deepCopy .Values.installer }}
+{{- with .Values.startupTaint }}
+{{- $_ := set $pod "tolerations" (append $pod.tolerations (dict "key" . "operator" "Exists")) }}
+{{- end }}
 # This pod only installs the host's service and keeps it up to date. Mounts do not depend on it.
 apiVersion: apps/v1
 kind: DaemonSet
@@ -16,7 +20,11 @@ spec:
     metadata:
       labels: {{- include "casfs.labels" (list . "installer") | nindent 8 }}
     spec:
-      {{- include "casfs.pod" (list . .Values.installer) | nindent 6 }}
+      {{- include "casfs.pod" (list . $pod) | nindent 6 }}
+      automountServiceAccountToken: {{ not (empty .Values.startupTaint) }}
+      {{- if .Values.startupTaint }}
+      serviceAccountName: {{ .Release.Name }}-installer
+      {{- end }}
       priorityClassName: {{ quote .Values.installer.priorityClassName }}
       # The host's root is reached through PID 1. A hostPath volume of / would copy every mount of the node into the pod.
       hostPID: true
@@ -30,6 +38,9 @@ spec:
             - --root=/proc/1/root
             - --every=60
             - --ready-file=/tmp/ready
+            {{- with .Values.startupTaint }}
+            - --remove-taint={{ . }}
+            {{- end }}
             {{- if .Values.credentialsSecret }}
             - --credentials=/credentials
             {{- end }}
@@ -41,6 +52,9 @@ spec:
             - name: CASFS_HOST_IP
               valueFrom:
                 fieldRef: {fieldPath: status.hostIP}
+            - name: CASFS_HOST_NODE
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
           {{- if .Values.metrics.expose }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}

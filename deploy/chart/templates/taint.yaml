@@ -1,0 +1,25 @@
+{{- if .Values.startupTaint }}
+{{- $role := printf "%s-%s-installer" .Release.Namespace .Release.Name }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ .Release.Name }}-installer
+  labels: {{- include "casfs.labels" (list . "installer") | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $role }}
+  labels: {{- include "casfs.labels" (list . "installer") | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $role }}
+  labels: {{- include "casfs.labels" (list . "installer") | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ .Release.Name }}-installer, namespace: {{ quote .Release.Namespace }}}
+{{- end }}

@@ -1,0 +1,98 @@
+"""The text of containerd's configuration, with casfs as the snapshotter of its CRI plugin."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tomlkit
+
+from cache_tiers.errors import Error
+
+NAME = "casfs"
+OVERLAYFS = "overlayfs"
+
+_CRI_1 = ("plugins", "cri", "containerd")
+_CRI_2 = ("plugins", "io.containerd.grpc.v1.cri", "containerd")
+_IMAGES = ("plugins", "io.containerd.cri.v1.images")
+_RUNTIMES = ("plugins", "io.containerd.cri.v1.runtime", "containerd")
+
+# The tables with CRI's image settings, by the version of the file. containerd 2.x carries an older file's settings
+# over only if that has a runtimes table, so such a file gets the newer table too, which containerd 1.x passes over.
+_IMAGE_TABLES = {1: (_CRI_1, _IMAGES), 2: (_CRI_2, _IMAGES), 3: (_IMAGES,), 4: (_IMAGES,)}
+
+
+def _set(document: Any, path: tuple[str, ...], **values: object) -> None:
+    if not path:
+        document.update(values)
+    elif (key := path[0]) not in document:
+        # Filled first: where a table's parts lie apart in the file, tomlkit loses changes to a table just added to it.
+        new: dict[str, object] = {}
+        _set(new, path[1:], **values)
+        document[key] = new
+    elif isinstance(document[key], dict):
+        _set(document[key], path[1:], **values)
+    else:
+        raise Error(f"{key} in containerd's configuration is not a table: mend the file")
+
+
+def _find(document: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        document = document.get(key, {}) if isinstance(document, dict) else {}
+    return document
+
+
+def _runtime_tables(document: Any) -> Iterator[tuple[str, Any]]:
+    """Each table in which a runtime can name a snapshotter of its own, with the runtime's name."""
+    for path in (*((*table, "runtimes") for table in (_CRI_1, _CRI_2, _RUNTIMES)), (*_IMAGES, "runtime_platforms")):
+        runtimes = _find(document, path)
+        yield from ((name, runtimes[name]) for name in list(runtimes) if _find(runtimes, (name, "snapshotter")))
+
+
+def parse(config: bytes | None) -> tomlkit.TOMLDocument:
+    try:
+        return tomlkit.parse((config or b"").decode("utf-8-sig"))
+    except (ValueError, tomlkit.exceptions.TOMLKitError) as error:
+        raise Error(f"containerd's configuration is not TOML in UTF-8: {error}") from error
+
+
+def with_casfs(config: bytes | None, socket: str, root: str) -> bytes:
+    """Return the configuration with casfs in it, comments kept: the same bytes, if it is there already."""
+    document = parse(config)
+    original = document.unwrap()
+    if not original:
+        document["version"] = 2
+    if (tables := _IMAGE_TABLES.get(version := document.get("version", 1))) is None:
+        raise Error(f"containerd's configuration has the unknown version {version}: set containerd.configure to false")
+    for path in tables:
+        # containerd 2.1 and later pull for a proxy snapshotter only on their local path, which annotations select.
+        _set(document, path, snapshotter=NAME, disable_snapshot_annotations=False)
+    # A lazily pulled image has no layers to unpack for overlayfs, and a runtime that takes its mounts takes ours.
+    for _, runtime in _runtime_tables(document):
+        if runtime["snapshotter"] == OVERLAYFS:
+            runtime["snapshotter"] = NAME
+    _set(document, ("proxy_plugins", NAME), type="snapshot", address=socket)
+    _set(document, ("proxy_plugins", NAME, "exports"), root=root)
+    return config if config and document.unwrap() == original else tomlkit.dumps(document).encode()
+
+
+def has_casfs(config: bytes | None) -> bool:
+    return bool(_find(parse(config), ("proxy_plugins", NAME)))
+
+
+class Effective:
+    """What `containerd config dump` prints: the file with its imports and defaults, in that containerd's version."""
+
+    def __init__(self, dump: Mapping[str, Any]) -> None:
+        newer = dump["version"] >= 3
+        images = _find(dump, _IMAGES if newer else _CRI_2)
+        self.snapshotter: str = images.get("snapshotter") or OVERLAYFS
+        self.lacks_layers = bool(
+            images.get("discard_unpacked_layers") or _find(dump, ("proxy_plugins", self.snapshotter))
+        )
+        """Whether images may be on the node without the layers that they were unpacked from."""
+        self.default_runtime: str = _find(dump, _RUNTIMES if newer else _CRI_2).get("default_runtime_name", "")
+        self.pinned: dict[str, str] = {
+            name: runtime["snapshotter"] for name, runtime in _runtime_tables(dump) if runtime["snapshotter"] != NAME
+        }
+        """The runtimes that have another snapshotter, and its name."""
+        server = _find(dump, ("plugins", "io.containerd.server.v1.grpc")).get("address")
+        self.socket: str = server or _find(dump, ("grpc", "address")) or "/run/containerd/containerd.sock"

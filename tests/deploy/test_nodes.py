@@ -1,0 +1,250 @@
+"""The installer on the configurations that nodes have, under a running containerd and a real casfs daemon."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from deploy.installer.containerd_config import with_casfs
+from deploy.installer.host import Host
+from deploy.installer.plan import SOCKET
+from tests.casfs.snapshotter.pushed import push_layers
+from tests.deploy.conftest import REPOSITORY, write_script
+from tests.support.layers import directory, file, layer, opaque, whiteout
+from tools import cri, servers
+from tools.namespace import private_network
+from tools.tree import tree_differences, tree_dump
+
+NODES = {path.stem: path.read_text() for path in Path(__file__).with_name("nodes").iterdir()}
+CRI = 'plugins."io.containerd.grpc.v1.cri"'
+NODES["aks-kata"] = NODES["aks"] + NODES["aks-kata"]
+NODES["no-runtimes"] = f'version = 2\n[{CRI}.containerd]\nsnapshotter = "overlayfs"\n'
+NODES["pinned"] = NODES["eks-2"] + 'snapshotter = "overlayfs"\n'
+OURS = {"snapshotter", "disable_snapshot_annotations", "casfs"}
+
+# The unit named in /unit runs containerd. casfs's daemon runs outside, so its unit only has to seem active.
+SYSTEMCTL = """#!/bin/sh
+read -r unit config </unit
+stop() { kill "$(cat /pid)"; while [ -e "/proc/$(cat /pid)/exe" ]; do sleep 0.01; done; rm /pid; }
+start() { containerd --config "$config" >>/journal 2>&1 </dev/null & echo $! >/pid; }
+case "$1 $2$4" in
+  "show --property=UnitFileState$unit") echo enabled ;;
+  "show "*casfs.service) ! test -e /active || echo active ;;
+  "show "*"$unit") ! test -e /pid || echo active ;;
+  "restart casfs.service") touch /active ;;
+  "start $unit") start ;;
+  "stop $unit") stop ;;
+  *"restart $unit") test -e /pid || exit 0; echo restart >>/log; stop; start ;;
+esac
+"""
+
+
+class Containerd(cri.Cri):
+    @property
+    def socket(self):
+        return next(self.directory.glob("run/**/containerd.sock"), self.directory / "none")
+
+
+class LiveNode:
+    def __init__(self, host, unit, config):
+        self.host, self.unit, self.config = host, unit, config
+
+    def run(self, *command):
+        return Host(self.host.root).run(*command)
+
+    def systemctl(self, verb):
+        self.run("systemctl", verb, self.unit)
+        if verb == "start":
+            servers.wait_until(self.cri("overlayfs").is_ready, "containerd", 10)
+
+    def cri(self, snapshotter="casfs"):
+        return Containerd(self.host.root, snapshotter)
+
+    def dump(self):
+        return tomllib.loads(
+            self.run("containerd", "--config", f"/{self.config.relative_to(self.host.root)}", "config", "dump")
+        )
+
+    def install(self, **options):
+        """Return how often containerd was restarted."""
+        ready = self.host.directory / "ready"
+        ready.unlink(missing_ok=True)
+        self.host.install("1", "--ready-file", ready, **options)
+        assert ready.exists() == ("error" not in options)
+        return self.host.take_log().count("restart")
+
+    def hook(self, name):
+        """Run what systemd would, with this checkout's installer."""
+        text = (self.host / f"etc/systemd/system/{self.unit}.d/casfs.conf").read_text()
+        self.host.casfs_host(*shlex.split(re.search(rf"{name}=.*/casfs-host (.*)", text)[1]))
+
+
+@pytest.fixture
+def boot(host, make_node):
+    def boot(config, program="containerd2", rancher=None, unit="containerd.service"):
+        home = f"var/lib/rancher/{rancher}"
+        name = f"{home}/agent/etc/containerd/config.toml" if rancher else "etc/containerd/config.toml"
+        node = LiveNode(host, unit, host.add_containerd(config.encode(), program, name))
+        host.add_program(shutil.which("cp"), "usr/bin/cp")
+        write_script(host / "bin/systemctl", SYSTEMCTL)
+        (host / "unit").write_text(f"{unit} /{name}\n")
+        if rancher:
+            programs = host / home / ("data/current/bin" if rancher == "k3s" else "bin")
+            programs.mkdir(parents=True)
+            (programs / "containerd").symlink_to("/bin/containerd")
+        for folder in ("proc", "sys", "dev", "tmp", "run/casfs", host.directory.relative_to("/")):
+            (host / folder).mkdir(parents=True, exist_ok=True)
+        subprocess.run(["mount", "--bind", host.root, host.root], check=True)  # containerd looks for its mount
+        for folder in ("proc", "sys", "dev"):
+            subprocess.run(["mount", "--rbind", f"/{folder}", host / folder], check=True)
+        # The daemon's paths and containerd's then name the same files on both sides of the chroot.
+        (host / host.root.relative_to("/")).symlink_to("/")
+        root = host / (f"{home}/agent" if rancher else "var/lib") / "containerd/io.containerd.snapshotter.v1.casfs"
+        socket = host / SOCKET.lstrip("/")
+        make_node().start("daemon", "--snapshotter", socket, "--snapshotter-root", root)
+        stack.callback(lambda: print((host / "journal").read_text()[-3000:]))
+        stack.callback(node.systemctl, "stop")
+        node.systemctl("start")
+        servers.wait_until(socket.exists, "the snapshotter")
+        return node
+
+    with private_network(), contextlib.ExitStack() as stack:
+        yield boot
+
+
+def without_ours(table):
+    kept = {key: without_ours(value) if isinstance(value, dict) else value for key, value in table.items()}
+    return {key: value for key, value in kept.items() if key not in OURS and value != {}}
+
+
+def check_install_and_uninstall(node):
+    text, settings = node.config.read_bytes(), node.dump()
+    assert node.install() == 1
+    assert without_ours(node.dump()) == without_ours(settings)
+    assert node.cri().images() == []
+    assert node.install() == 0
+    node.host.casfs_host("uninstall")
+    assert (node.config.read_bytes(), node.dump()) == (text, settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "program"),
+    [
+        *((name, "containerd") for name in ("eks-1", "gke")),
+        *((name, "containerd2") for name in ("eks-2", "gke", "aks", "aks-kata", "kind", "no-runtimes", "pinned")),
+    ],
+)
+def test_a_pull_goes_through_casfs_and_no_other_setting_changes(boot, name, program):
+    check_install_and_uninstall(boot(NODES[name], program))
+
+
+@pytest.mark.parametrize("program", ["containerd", "containerd2"])
+def test_kubeadm_which_takes_containerds_defaults_with_systemds_cgroups(boot, program):
+    defaults = subprocess.run([program, "config", "default"], capture_output=True, text=True, check=True).stdout
+    check_install_and_uninstall(boot(defaults.replace("SystemdCgroup = false", "SystemdCgroup = true"), program))
+
+
+@pytest.mark.parametrize(("name", "unit"), [("k3s", "k3s.service"), ("rke2", "rke2-agent.service")])
+def test_k3s_and_rke2_get_a_drop_in(boot, name, unit):
+    node = boot(NODES["rancher"].format(name=name), rancher=name, unit=unit)
+    check_install_and_uninstall(node)
+    assert list((node.config.parent / "config-v3.toml.d").iterdir()) == []
+
+
+def test_the_drop_in_is_removed_from_a_k3s_that_is_stopped(boot):
+    node = boot(NODES["rancher"].format(name="k3s"), rancher="k3s", unit="k3s.service")
+    node.install()
+    node.systemctl("stop")
+    node.host.casfs_host("uninstall")
+    node.systemctl("start")
+    assert list((node.config.parent / "config-v3.toml.d").iterdir()) == []
+
+
+def test_an_older_k3s_is_ready_only_with_the_documented_template(boot):
+    generated = re.sub("imports = .*", "", NODES["rancher"].format(name="k3s"))
+    node = boot(generated, rancher="k3s", unit="k3s.service")
+    by_hand = {"configure": False, "root": "/var/lib/rancher/k3s/agent/containerd"}
+    assert node.install(error="has the lines for its template") == 0
+    assert node.install(containerd=by_hand, error="snapshotter not loaded") == 0
+
+    manual = (REPOSITORY / "docs/kubernetes.md").read_text()
+    added = re.search(r'{{ template "base" . }}\n(.*?)```', manual, re.DOTALL)[1]
+    node.config.write_text(generated + added)
+    node.systemctl("restart")
+    node.host.take_log()
+    assert node.install(containerd=by_hand, error="did not go through casfs") == 0
+    # k3s's `snapshotter` option fills in this one word.
+    node.config.write_text(generated.replace('"overlayfs"', '"casfs"') + added)
+    node.systemctl("restart")
+    node.host.take_log()
+    assert node.install(containerd=by_hand) == 0
+
+
+def test_a_containerd_whose_pulls_pass_casfs_by_is_put_back_and_not_restarted_again(boot):
+    node = boot(NODES["eks-2"])
+    (node.host / "etc/other.toml").write_bytes(with_casfs(b"version = 3", "/run/none.sock", "/none"))
+    (node.host / "unit").write_text("containerd.service /etc/other.toml\n")
+    assert node.install(error="containerd keeps its old configuration") == 2
+    assert node.config.read_text() == NODES["eks-2"]
+    assert node.install(error="less than an hour ago") == 0
+
+
+def test_a_configuration_that_is_written_anew_costs_no_restart(boot):
+    node = boot(NODES["eks-2"])
+    node.install()
+    node.config.write_text(NODES["eks-2"])
+    assert node.install() == 0
+
+    node.systemctl("stop")
+    node.config.write_text(at_boot := NODES["eks-2"] + "privileged_without_host_devices = true\n")
+    node.hook("ExecStartPre")
+    node.systemctl("start")
+    node.hook("ExecStartPost")
+    assert node.install() == 0
+    node.host.casfs_host("uninstall")
+    assert node.config.read_text() == at_boot
+
+
+def tree_of(node, snapshotter, image):
+    containerd = node.cri(snapshotter)
+    containerd.snapshots("view", "look", image.chain_ids[-1])
+    (node.host / "mnt").mkdir(exist_ok=True)
+    node.run(*shlex.split(containerd.snapshots("mounts", "/mnt", "look")))
+    try:
+        return {path: replace(entry, nlink=0) for path, entry in tree_dump(node.host / "mnt").items()}
+    finally:
+        node.run("umount", "/mnt")
+        containerd.snapshots("rm", "look")
+
+
+@pytest.mark.parametrize(("name", "program"), [("gke", "containerd"), ("eks-2", "containerd2")])
+def test_images_without_their_layers_outlive_install_and_uninstall(boot, tmp_path, name, program):
+    node = boot(NODES[name], program)
+    lower = layer(file("gone"), directory("d"), file("d/old"), file("su", "x", mode=0o4755, xattrs={"user.a": b"1"}))
+    with servers.registry(tmp_path / "registry") as registry:
+        old = push_layers(
+            tmp_path, registry, lower, layer(whiteout("gone"), directory("d"), opaque("d"), file("d/new"))
+        )
+        new = push_layers(tmp_path, registry, lower, layer(file("later")))
+        node.cri().pull(old.reference)
+        expected = tree_of(node, "overlayfs", old)
+        assert set(expected) == {".", "d", "d/new", "su"}
+        blobs = node.host / "var/lib/containerd/io.containerd.content.v1.content/blobs"
+        servers.wait_until(lambda: not any((blobs / blob.replace(":", "/")).exists() for blob in old.blobs), "no blobs")
+        node.install()
+        node.cri().pull(new.reference)
+    assert tree_differences(expected, tree_of(node, "casfs", old)) == []
+    copies = (node.host / "var/lib/containerd").glob("io.containerd.snapshotter.*/**/fs/su")
+    assert [os.stat(path).st_nlink for path in copies] == [2, 2]
+
+    node.host.casfs_host("uninstall")
+    servers.wait_until(node.cri().is_ready, "containerd")
+    assert node.cri().images() == [old.reference]
+    assert tree_differences(expected, tree_of(node, "overlayfs", old)) == []

@@ -1,0 +1,146 @@
+"""From nothing to a lazy pod through the real chart and installer, then an upgrade, and the way back."""
+
+import contextlib
+import hashlib
+import json
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from tools import servers
+from tools.bench.commands import CASFS, run
+from tools.cluster import CHART, KUBENODE, PAUSE, Cluster, node_config
+from tools.local_release import build_release
+from tools.namespace import enter_private_mounts
+from tools.sandbox import Sandbox, containerd2_programs, sandbox
+from tools.tour.images import push_image
+
+_TAINT = "casfs/not-ready"
+_PROGRAMS = "/opt/casfs/current/bin"
+_STARTED = time.monotonic()
+
+
+def say(text: str) -> None:
+    click.echo(f"[{time.monotonic() - _STARTED:3.0f} s] {text}")
+
+
+def expect(found: object, wanted: object, what: str) -> None:
+    if found != wanted:
+        raise RuntimeError(f"{what} should be {wanted!r}, but is {found!r}")
+
+
+class Tour:
+    def __init__(self, directory: Path, box: Sandbox, registry: str) -> None:
+        self.directory, self.box, self.registry = directory, box, registry
+        self.cluster = Cluster(directory, box.command())
+        self.app = f"{registry}/app:1"
+        self.data = random.Random(0).randbytes(64 << 20)
+        self.config = directory / "node/etc/containerd/config.toml"
+        self.node_config = f"version = 3\n{node_config(directory)}"
+
+    def build(self) -> None:
+        say("building two releases of casfs, and an application of 64 MiB")
+        release, files = build_release(self.directory), self.directory / "files"
+        files.mkdir()
+        (files / "data").write_bytes(self.data)
+        with self.box.network():
+            for tag in ("1", "2"):
+                (release / "NAME").write_text(f"tour-{tag}")
+                push_image(self.directory, f"{self.registry}/casfs:{tag}", (release, "/usr/local/lib/casfs"))
+            push_image(self.directory, self.app, (files, "/app"))
+            run(*CASFS, "index", "--store", self.directory / "store", f"oci:{self.directory}/images:new", "app")
+
+    def start_cluster(self) -> None:
+        say(f"starting a node: systemd, containerd on overlayfs, and a kubelet with the taint {_TAINT}")
+        self.box.run(KUBENODE, "prepare", self.directory)
+        self.restart_containerd()
+        up = (KUBENODE, "up", self.directory, "/run/containerd/containerd.sock")
+        self.box.run("env", f"KUBENODE_TAINTS={_TAINT}:NoSchedule", *up)
+
+    def restart_containerd(self) -> None:
+        """As some nodes do at each boot: with a configuration that is written anew."""
+        self.config.write_text(self.node_config)
+        self.box.run("systemctl", "restart", "containerd.service")
+
+    def helm(self, verb: str, tag: str) -> None:
+        image = {"repository": f"{self.registry}/casfs", "tag": tag}
+        values = {"image": image, "store": str(self.directory / "store"), "startupTaint": _TAINT}
+        say(f"helm {verb} casfs deploy/chart, with {json.dumps(values)}")
+        self.cluster.helm(verb, "casfs", CHART, values=values)
+        self.cluster.kubectl("rollout", "status", "daemonset/casfs-installer", "--timeout=120s")
+        click.echo(self.cluster.kubectl("logs", "daemonset/casfs-installer").stdout, nl=False)
+        expect(self.box.run("cat", "/opt/casfs/current/NAME"), f"tour-{tag}", "the node's release")
+
+    def install(self) -> None:
+        say("creating the application's pod, which waits for casfs")
+        self.cluster.start_pod("app", self.app, "sleep", "inf")
+        self.helm("install", "1")
+        self.cluster.wait_for("app", "Running")
+        stats = json.loads(self.box.run(f"{_PROGRAMS}/casfs", "stats", "--json"))
+        expect(stats["snapshotter"]["lazy"], 1, "the number of lazy layers")
+        say(f"the pod runs, and the node has fetched {stats['tiers']['store']['bytes'] / 2**20:.1f} MiB for it")
+
+    def upgrade(self) -> None:
+        self.helm("upgrade", "2")
+        found = self.cluster.execute("app", "sha256sum", "/app/data").split()[0]
+        expect(found, hashlib.sha256(self.data).hexdigest(), "the digest of the pod's file")
+        say("the same pod has read all of its file from the new release")
+        self.restart_containerd()
+        self.run_once("after-rewrite", self.app, "ls", "/app/data")
+        say("containerd has restarted with casfs taken out of its configuration, and new pods still run from casfs")
+
+    def run_once(self, name: str, image: str, *command: str) -> None:
+        self.cluster.start_pod(name, image, *command)
+        self.cluster.output(name)
+
+    def uninstall(self) -> None:
+        say("helm uninstall casfs; draining the node; casfs-host uninstall")
+        self.cluster.helm("uninstall", "casfs")
+        self.cluster.kubectl("delete", "pods", "--all")
+        tasks = ("ctr", "--namespace", "k8s.io", "tasks", "list", "--quiet")
+        servers.wait_until(lambda: not self.box.run(*tasks), "the pods to end")
+        self.box.run(f"{_PROGRAMS}/casfs-host", "uninstall", "--root", "/")
+        expect(self.config.read_text(), self.node_config, "containerd's configuration")
+        self.run_once("old-image", PAUSE, "/busybox", "true")
+        self.run_once("pulled-again", self.app, "ls", "/app/data")
+        say("the node is as it was, and runs the application on overlayfs")
+
+    def pause(self) -> None:
+        enter = f"nsenter --target {self.box.pid} --net --mount --pid"
+        click.echo(f"To look around, as root:\n  {enter} {_PROGRAMS}/casfs stats")
+        click.echo(f"  {enter} {shutil.which('kubectl')} --kubeconfig {self.directory}/kubeconfig get pods")
+        click.pause("Press a key to upgrade and uninstall.")
+
+
+@click.command()
+@click.option("--pause", is_flag=True, help="Wait for a key once the lazy pod runs.")
+def main(pause: bool) -> None:
+    """Install, upgrade and uninstall casfs on a one-node Kubernetes, in namespaces of its own."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the node is stopped
+    enter_private_mounts()
+    directory = Path(tempfile.mkdtemp(prefix="casfs-tour-", dir="/var/tmp"))
+    say(f"working in {directory}, which stays if a step fails")
+    boot = (Path(__file__).with_name("boot"), directory, KUBENODE.parents[1], containerd2_programs().parent)
+    with contextlib.ExitStack() as stack:
+        box = stack.enter_context(sandbox(directory / "sandbox", boot))
+        servers.wait_until(Path(f"/proc/{box.pid}/root/run/containerd/containerd.sock").exists, "the node to boot", 20)
+        with box.network():
+            registry = stack.enter_context(servers.registry(directory / "registry"))
+        tour = Tour(directory, box, registry.address)
+        tour.build()
+        tour.start_cluster()
+        tour.install()
+        if pause:
+            tour.pause()
+        tour.upgrade()
+        tour.uninstall()
+    run("rm", "-rf", "--one-file-system", directory)
+
+
+main(prog_name="tools/try-kubernetes")
