@@ -11,15 +11,17 @@ import pytest
 import zstandard
 from blake3 import blake3
 
-from cache_tiers.layout import LOCATIONS
+from cache_tiers.locations import LOCATIONS
 from cache_tiers.stores.directory import DirectoryStore
-from indexer import chains, checkpoints, hooks, layers, marks, names, profiles
-from indexer.documents import EROFS, load_index
-from indexer.gc import collect
-from indexer.index import INDEX
-from indexer.pipeline import index_source
+from indexer.build.image import build_prefix
+from indexer.format import chains, checkpoints, hooks, layers, names, profiles
+from indexer.format.index import INDEX
+from indexer.format.metadata import EROFS, load_index
+from indexer.gc import marks
+from indexer.gc.collect import collect
+from indexer.ingest.pipeline import index_source
 from indexer.sources.opener import SourceOptions, open_source
-from tests.support.care import age, keys, problems
+from tests.support.maintenance import age, keys, problems
 
 GOLDEN = Path(__file__).with_name("golden") / "v1"
 DIGEST = bytes.fromhex("7dd22f7ff02a22862b483b9de00a0d1553fb4b8ead51f68be893409c6278dc52")
@@ -54,7 +56,7 @@ def test_the_image_is_whole_with_its_prefixes_profile_and_checkpoint(store):
     [checkpoint] = checkpoints.checkpoints_of(store, DIGEST)
     assert checkpoints.record_key(DIGEST, checkpoint.id) in keys(store)
     lower = chains.lookup(store, load_index(store, DIGEST).tables.diff_ids[0])
-    prefix = chains.build_prefix(store, lower)
+    prefix = build_prefix(store, lower)
     assert b"deleted" in INDEX.decode(prefix.index_data, "the prefix").text
 
 

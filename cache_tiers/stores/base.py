@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
-from cache_tiers.errors import Error, NotFound, Unavailable
+from cache_tiers.errors import Error, NotFound
 
+PIECE = 256 << 10
 _PART = r"(?!\.\.?(?:/|\Z))[^/\x00-\x1f]+"
 _KEY = re.compile(rf"{_PART}(?:/{_PART})*")
 
@@ -43,6 +44,10 @@ class Store(ABC):
     @abstractmethod
     def stat(self, key: str) -> ObjectInfo: ...
 
+    def describe(self, key: str) -> str:
+        """Name an object in a message."""
+        return f"{key} in the store {self.url}"
+
     def exists(self, key: str) -> bool:
         try:
             self.stat(key)
@@ -59,13 +64,9 @@ class NoStore(NotFound):
     """The bucket or the directory itself is missing. The first `put` makes a directory, but never a bucket."""
 
 
-class Unreachable(Unavailable):
-    """No connection could be made: more often a wrong address than a passing fault."""
-
-
 def piece_size(length: int | None) -> int:
     """A short range is handed on in small pieces, as a reader waits for its first. A long one saves calls."""
-    return 1 << 20 if length and length > 8 << 20 else 256 << 10
+    return 2 << 20 if length and length > 8 << 20 else PIECE
 
 
 def check_key(key: str) -> str:

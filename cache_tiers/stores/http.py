@@ -3,6 +3,7 @@
 import email.utils
 import os
 from collections.abc import Generator, Iterator
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import requests
@@ -12,6 +13,19 @@ from requests.adapters import HTTPAdapter
 from cache_tiers.errors import Error, Unsupported
 from cache_tiers.stores import ranges
 from cache_tiers.stores.base import ObjectInfo, Store, check_key
+from cache_tiers.stores.proxies import Proxies
+
+
+class ProxyAdapter(HTTPAdapter):
+    """Chooses the proxy for each request, since a redirect may lead to a host for which the choice differs."""
+
+    def __init__(self) -> None:
+        super().__init__(pool_maxsize=ranges.CONNECTIONS)
+        self._proxies = Proxies()
+
+    def send(self, request: requests.PreparedRequest, *args: Any, **options: Any) -> requests.Response:
+        options["proxies"] = {"all": proxy} if (proxy := self._proxies.for_url(str(request.url))) else {}
+        return super().send(request, *args, **options)
 
 
 class HttpStore(Store):
@@ -27,17 +41,14 @@ class HttpStore(Store):
         self.url = self._server + parts.path.rstrip("/")
         self._query = parts.query and f"?{parts.query}"
         self._session = session = requests.Session()
-        session.mount(f"{parts.scheme}://", HTTPAdapter(pool_maxsize=ranges.CONNECTIONS))
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, ProxyAdapter())
         session.headers["Accept-Encoding"] = "identity"
         if parts.username:
             session.auth = (unquote(parts.username), unquote(parts.password or ""))
         # Read the environment once: doing so for each request would double its cost.
-        session.proxies = requests.utils.get_environ_proxies(self.url)
         session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
         session.trust_env = False
-
-    def _what(self, key: str) -> str:
-        return f"{key} in the store {self.url}"
 
     def _request(self, method: str, key: str, headers: dict[str, str]) -> requests.Response:
         url = f"{self.url}/{quote(check_key(key))}{self._query}"
@@ -45,18 +56,18 @@ class HttpStore(Store):
         try:
             response = self._session.request(method, url, headers=headers, stream=method == "GET", timeout=timeout)
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise ranges.connection_failure(error, "read", self._what(key), self._server) from None
+            raise ranges.connection_failure(error, "read", self.describe(key), self._server) from None
         if response.status_code not in (200, 206):
             # Reading a short answer to its end keeps the connection, and many starts ask for an absent profile.
             if response.raw.length_remaining and response.raw.length_remaining < 1 << 16:
                 response.raw.drain_conn()
             response.close()
-            raise ranges.status_failure(response.status_code, response.reason, "read", self._what(key))
+            raise ranges.status_failure(response.status_code, response.reason, "read", self.describe(key))
         return response
 
     def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
         response = self._request("GET", key, ranges.range_header(start, length))
-        yield from ranges.read_range(response.raw, start, length, self._what(key))
+        yield from ranges.read_range(response.raw, start, length, self.describe(key))
 
     def stat(self, key: str) -> ObjectInfo:
         headers = self._request("HEAD", key, {}).headers

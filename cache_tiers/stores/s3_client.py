@@ -15,14 +15,17 @@ import botocore.session
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSPreparedRequest, AWSRequest
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.httpsession import ProxyConfiguration
 from urllib3 import BaseHTTPResponse
 
 from cache_tiers.errors import Error
 from cache_tiers.stores import ranges
+from cache_tiers.stores.proxies import Proxies
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
+# A directory bucket's requests are signed for `s3express`, with a session's keys, so they all go through the client.
 _SCOPE = re.compile(rb"AWS4-HMAC-SHA256 Credential=[^ ]+/([^/ ]+)/s3/aws4_request")
 
 _preloaded: list[botocore.session.Session] = []
@@ -35,7 +38,7 @@ def _config() -> botocore.config.Config:
         read_timeout=ranges.READ_TIMEOUT,
         retries={"total_max_attempts": 1, "mode": "standard"},
         tcp_keepalive=True,
-        # A PUT carries a signed Content-MD5, which servers compute anyway. SHA-256 would be a second pass at both ends.
+        # A PUT carries a signed checksum that servers compute anyway. SHA-256 would be a second pass at both ends.
         s3={"payload_signing_enabled": False},
         # Other makers' servers do not know the checksums that boto3 sends by default.
         request_checksum_calculation="when_required",
@@ -53,9 +56,20 @@ def preload() -> None:
 
 
 def _send_small_body_at_once(request: AWSPreparedRequest, **_: object) -> None:
-    """boto3 asks leave to send every body. That round trip is worth it only for a large one."""
+    """boto3 sends `Expect: 100-continue` before every body. That round trip is worth it only for a large one."""
     if int(request.headers.get("Content-Length", 0)) < 1 << 20:
         request.headers.pop("Expect", None)  # type: ignore[attr-defined]  # The stubs name another class.
+
+
+class _Proxies(ProxyConfiguration):
+    """boto3 chooses once, by the endpoint's name without the bucket's, and knows no ranges and no `*.` in NO_PROXY."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._choice = Proxies()
+
+    def proxy_url_for(self, url: str) -> Any:
+        return self._choice.for_url(url)
 
 
 class _Route(NamedTuple):
@@ -77,8 +91,10 @@ class BucketClient:
         self.server = f"{endpoint.scheme}://{endpoint.netloc.rpartition('@')[2]}"
         self.credentials = session.get_credentials()
         self._bucket = bucket
-        # Not a public attribute. Without it, every GET takes the long way.
+        # Not a public attribute. Without it, every GET goes through the client, and boto3 chooses the proxy.
         self._pool = getattr(getattr(self.api, "_endpoint", None), "http_session", None)
+        if self._pool:
+            self._pool._proxy_config = _Proxies()
         self._route: _Route | None = None
         self._sent = threading.local()
         self.api.meta.events.register("before-send.s3.GetObject", self._note_request)

@@ -1,35 +1,32 @@
-"""Brings a checkpoint back to life. The runtime reads it from a mount, so its memory streams in."""
+"""Restores a checkpoint. The runtime reads it from a mount, so its memory streams in."""
 
 import contextlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 from cache_tiers.errors import Error
 from casfs.checkpoints.layer import apply_layer
 from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.ports import Ports
-from casfs.client import Client, ContainerRoot
 from casfs.containers.container import Container
 from casfs.containers.streams import Streams
-from indexer.checkpoints import Checkpoint
+from casfs.control.client import Client, ContainerRoot
+from indexer.format.checkpoints import Checkpoint
 
 MEMORY = "memory"
 LAYER = "layer"
 
 
-@contextlib.contextmanager
 def mounted_files(
     client: Client, store: str, checkpoint: Checkpoint, *, prefetch: bool = True, record: bool = False
-) -> Iterator[ContainerRoot]:
+) -> contextlib.AbstractContextManager[ContainerRoot]:
     image = f"checkpoint/{checkpoint.id}@{checkpoint.files.hex()}"
     label = f"checkpoint {checkpoint.id} of {checkpoint.name}"
-    with client.container_root(store, image, prefetch=prefetch, record=record, writable=False, label=label) as files:
-        yield files
+    return client.container_root(store, image, prefetch=prefetch, record=record, writable=False, label=label)
 
 
 def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[Streams, Ports]:
-    """Return once the container runs, with its streams yet to be connected. After a failure the root is spoilt."""
+    """Return once the container runs, with its streams yet to be connected. After a failure, discard its root."""
     try:
         apply_layer(files / LAYER, container.root.path)
     except OSError as error:

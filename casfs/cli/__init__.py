@@ -2,15 +2,17 @@
 
 import gc
 import importlib
+import itertools
 import os
 import signal
 import sys
+from typing import Any
 
 import click
 
 from cache_tiers.errors import Error
 from casfs import __version__
-from casfs.cli.output import complain
+from casfs.cli.output import JSON_PENDING, complain, print_json_failure
 
 # Subcommand -> the module in this package that defines a function of that name.
 COMMANDS = {
@@ -18,9 +20,9 @@ COMMANDS = {
     "images": "images",
     "inspect": "images",
     "diff": "images",
-    "rm": "care",
-    "gc": "care",
-    "verify": "care",
+    "rm": "maintenance",
+    "gc": "maintenance",
+    "verify": "maintenance",
     "mount": "mount",
     "umount": "mount",
     "mounts": "mount",
@@ -46,6 +48,18 @@ class _Commands(click.Group):
         command: click.Command = getattr(importlib.import_module(f"casfs.cli.{COMMANDS[cmd_name]}"), cmd_name)
         return command
 
+    def invoke(self, ctx: click.Context) -> Any:
+        # After a usage error the --json option may not have been parsed, so look for it in the raw arguments.
+        typed = "--json" in itertools.takewhile("--".__ne__, ctx.args)
+        try:
+            return super().invoke(ctx)
+        except click.exceptions.Exit:
+            raise
+        except Exception as error:
+            if ctx.meta.get(JSON_PENDING, typed and isinstance(error, click.UsageError)):
+                print_json_failure(error)
+            raise
+
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="casfs")
@@ -68,4 +82,4 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     finally:
-        gc.freeze()  # Or the exit would search every imported module for cycles.
+        gc.freeze()  # Skips the garbage collection at exit, which would walk every imported module.

@@ -7,21 +7,23 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import click
+import msgspec
 
 from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import Damaged, NotFound, Unsupported
-from cache_tiers.layout import view_u32
+from cache_tiers.locations import view_u32
 from cache_tiers.stores.base import NoStore, Store
 from cache_tiers.stores.opener import open_store
 from casfs import settings
 from casfs.cli.listing import entry_lines, entry_records, json_text, moment
 from casfs.cli.options import json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, size, warn
-from indexer import names
+from casfs.containers.process import Defaults, read_defaults
 from indexer.diff import changes, new_rows
-from indexer.documents import image_key, load_index, load_locations
-from indexer.index import Index
-from indexer.profiles import Profile, load_profile
+from indexer.format import names
+from indexer.format.index import Index
+from indexer.format.metadata import image_key, load_index, load_locations
+from indexer.format.profiles import Profile, load_profile
 
 platform_option = click.option("--platform", metavar="OS/ARCH", help="Default: this machine's, or the only one.")
 
@@ -36,7 +38,7 @@ def images(name: str | None, store: str, as_json: bool) -> None:
     try:
         refs = names.list_names(opened)
     except NoStore:
-        # Nobody mistyped the default store: it is only unused so far.
+        # A default store that does not exist yet is empty. Any other is probably a typing mistake.
         if store != settings.store_url(None) or "://" in store:
             raise
         refs = []
@@ -52,7 +54,7 @@ def images(name: str | None, store: str, as_json: bool) -> None:
 
 
 def _rows_of(store: Store, ref: names.ImageRef) -> list[dict[str, Any]]:
-    """One broken image must not hide the others."""
+    """Return a row for each platform. A broken image only warns, so that the others are still listed."""
     rows: list[dict[str, Any]] = []
     try:
         head = names.load_name(store, ref)
@@ -105,7 +107,7 @@ def inspect(image: str, files: bool, platform: str | None, store: str, as_json: 
     if as_json:
         print_json(facts | ({"files": list(entry_records(index))} if files else {}))
     else:
-        _print_fields(_summary(facts))
+        _print_fields(_summary(facts, _defaults(index)))
 
 
 def _describe(store: Store, index: Index) -> dict[str, Any]:
@@ -132,15 +134,23 @@ def _describe(store: Store, index: Index) -> dict[str, Any]:
     }
 
 
-def _summary(facts: dict[str, Any]) -> list[tuple[str, str]]:
+def _defaults(index: Index) -> Defaults:
+    try:
+        return read_defaults(index.tables.config)
+    except Damaged as error:
+        warn(str(error))
+        return Defaults()
+
+
+def _summary(facts: dict[str, Any], defaults: Defaults) -> list[tuple[str, str]]:
     fields = [(key.title(), facts[key]) for key in ("image", "digest", "platform")]
     fields.append(("Size", f"{size(facts['size'])} in {facts['entries']:,} entries"))
     fields.append(("Stored", f"{size(facts['stored_bytes'])}; chunks: {facts['chunks']:,}; packs: {facts['packs']}"))
     fields += [("Layer", layer) for layer in facts["layers"]]
-    config = facts["config"].get("config")
+    config = msgspec.to_builtins(defaults)
     for key in ("Entrypoint", "Cmd", "WorkingDir", "User", "Env"):
-        if isinstance(config, dict) and (value := config.get(key)):
-            fields.append((key, shlex.join(map(str, value)) if isinstance(value, list) else str(value)))
+        if value := config[key]:
+            fields.append((key, shlex.join(value) if isinstance(value, list) else value))
     if not (profile := facts["profile"]):
         return [*fields, ("Profile", "none: `casfs profile` records one")]
     fields.append(("Profile", f"{size(profile['stored_bytes'])} stored, from {profile['files']:,} files"))
@@ -195,7 +205,7 @@ def diff(old: str, new: str, times: bool, platform: str | None, store: str, as_j
 
 
 def _to_fetch(store: Store, before: Index, after: Index) -> dict[str, Any]:
-    """In bytes as stored."""
+    """Return what a node that has `before` must download for `after`, in compressed bytes."""
     rows = new_rows(before, after)
     lengths = load_locations(store, after).length
     profile = _profile(store, after.digest)

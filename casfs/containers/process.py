@@ -1,11 +1,14 @@
 """The process that a container starts: the image's config with the user's changes, by Docker's rules."""
 
+import contextlib
 import os
 import posixpath
+import threading
 from typing import NamedTuple
 
 import msgspec
 
+from cache_tiers import go_json
 from cache_tiers.errors import Damaged, Error
 from casfs.containers.request import Request
 from casfs.containers.tree import Tree
@@ -35,7 +38,7 @@ class Identity(NamedTuple):
     groups: list[int]
 
 
-class _Defaults(msgspec.Struct, rename="pascal"):
+class Defaults(msgspec.Struct, rename="pascal"):
     entrypoint: list[str] | None = None
     cmd: list[str] | None = None
     env: list[str] | None = None
@@ -44,14 +47,18 @@ class _Defaults(msgspec.Struct, rename="pascal"):
 
 
 class _ImageConfig(msgspec.Struct):
-    config: _Defaults | None = None
+    config: Defaults | None = None
+
+
+def read_defaults(config: bytes | str) -> Defaults:
+    try:
+        return go_json.decode(config or "{}", _ImageConfig).config or Defaults()
+    except ValueError as error:
+        raise Damaged(f"the image's config is not valid: {error}: rebuild the image") from error
 
 
 def plan_process(config: str, request: Request) -> Process:
-    try:
-        defaults = msgspec.json.decode(config or "{}", type=_ImageConfig).config or _Defaults()
-    except msgspec.DecodeError as error:
-        raise Damaged(f"the image's config is not valid: {error}: rebuild the image") from error
+    defaults = read_defaults(config)
     if request.entrypoint is None:
         entrypoint = [] if defaults.entrypoint == [""] else defaults.entrypoint or []
         args = [*entrypoint, *(request.command or defaults.cmd or [])]
@@ -86,9 +93,28 @@ def check_command(process: Process, tree: Tree) -> None:
 
 def find_identity(user: str, tree: Tree) -> Identity:
     """Resolve `USER[:GROUP]`, names or numbers, in the container's own /etc/passwd and /etc/group."""
-    if not user:
-        # Reads nothing, so on an empty node the runtime starts while the first bytes are still on their way.
-        return Identity(0, 0, [])
+    # On an empty node each file is a round trip to the store, so both are asked for at once.
+    ahead = threading.Thread(target=_read_ahead, args=(tree, "/etc/group"), daemon=True)
+    ahead.start()
+    try:
+        uid, gid, groups = _look_up(user, tree)
+    except Error:
+        if user:
+            raise
+        uid, gid, groups = 0, 0, []  # Root needs neither file.
+    finally:
+        ahead.join()  # An open file would keep the root busy.
+    # The primary group is also a supplementary one, as in Docker and containerd. Otherwise a setgid program could
+    # drop it, and so read files that are closed to that group.
+    return Identity(uid, gid, list(dict.fromkeys([gid, *groups])))
+
+
+def _read_ahead(tree: Tree, path: str) -> None:
+    with contextlib.suppress(Error, OSError):  # A look-up that needs the file will report the failure.
+        tree.lines(path)
+
+
+def _look_up(user: str, tree: Tree) -> Identity:
     name, _, group = user.partition(":")
     uid = _number(name or "0")
     accounts = (row for row in _table(tree, "/etc/passwd") if _number(row[3]) is not None)
@@ -116,7 +142,7 @@ def _find_group(group: str, tree: Tree) -> int:
 
 def _table(tree: Tree, path: str) -> list[list[str]]:
     rows = ([*line.strip().split(":"), ""] for line in tree.lines(path))
-    return [row for row in rows if len(row) > 3 and _number(row[2]) is not None]
+    return [row for row in rows if len(row) > 3 and not row[0].startswith("#") and _number(row[2]) is not None]
 
 
 def _number(text: str) -> int | None:

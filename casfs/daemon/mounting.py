@@ -3,19 +3,21 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import trio
 
 from cache_tiers.errors import Error, NotFound
+from cache_tiers.tasks import blocking
 from casfs.cache_layout import CacheLayout
-from casfs.mounts.layers import WritableLayer, remove_tree
+from casfs.control.operations import Mount, Mounted, Unmounted, Warnings
+from casfs.mounts.layers import WritableLayer
 from casfs.mounts.mounter import check_target
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
-from casfs.node.lookup import Found
 from casfs.node.node import Node
-from casfs.tasks import blocking
+from casfs.node.open_images import Hold
+from casfs.node.resolve import Found
+from casfs.trees import remove_tree
 
 
 class Mounting:
@@ -37,7 +39,7 @@ class Mounting:
         record: bool = False,
         checkpoints: bool = False,
         label: str | None = None,
-    ) -> dict[str, Any]:
+    ) -> Mounted:
         """Mount at `target`, or without one as a container's root. The client chooses `id`, so it can ask again."""
         mounts = self._mounts
         _check_id(id)
@@ -45,16 +47,16 @@ class Mounting:
         path = Path(target) if target else mounts.table.directory(id) / "root"
         async with mounts.locked(id), mounts.locked(str(path)):
             if id in mounts.live:
-                return self._describe(mounts.live[id].record, Found(mounts.image_of(id)))
+                return self._describe(mounts.live[id].record, Found(Hold(mounts.image_of(id), lambda: None)))
             if target:
                 await self._make_way(path)
             await blocking(mounts.mounter.make_room)
             erofs = mounts.privileged and mode != "fuse" and not record
-            found = await self._node.lookup.by_name(store, image, erofs=erofs, checkpoints=checkpoints)
-            with self._node.library.releasing(found.image) as opened:
-                opened.name = label or opened.name
+            found = await self._node.resolver.by_name(store, image, erofs=erofs, checkpoints=checkpoints)
+            with found.hold as opened:
+                opened.metadata.name = label or opened.name
                 if prefetch and not found.checkpoints:
-                    self._node.prefetch(opened)
+                    mounts.prefetcher.prefetch(opened)
                 digest = opened.index.digest
                 entry = MountRecord(
                     id,
@@ -74,7 +76,7 @@ class Mounting:
 
     async def umount(
         self, target: str, force: bool = False, discard: bool = False, leftovers: bool = False
-    ) -> dict[str, Any]:
+    ) -> Unmounted:
         """`discard` deletes the mount's layer. With no mount there, `leftovers` deletes all that earlier ones left."""
         layers = self._mounts.mounter.layers
         async with self._mounts.locked(target):
@@ -82,38 +84,44 @@ class Mounting:
                 await self._mounts.notice_unmounted()
                 record = self._at(target)
             key = record.target if record else os.fsencode(target)
+            await self._mounts.forget_unused()
             if record is None and not (leftovers and layers.at(key)):
                 raise NotFound(f"{target} is not a mount of the cache {self._layout.root}: see `casfs mounts`")
             if record:
                 await self._mounts.remove(record.id, force)
             elif any(other.record.target == key for other in self._mounts.live.values()):
-                raise Error(f"the mount on {target} has been moved, and is in use: see `casfs mounts`")
+                raise Error(f"the mount on {target} has been moved or detached, and is in use: see `casfs mounts`")
+            in_use = bool(record and record.detached)
+            if in_use and discard and record and record.writable:
+                raise Error(
+                    f"{target} is unmounted, but nothing was discarded, as a container or process still uses it"
+                )
             own = [path for path in layers.at(key) if not record or path == layers.path(key, record.digest)]
             for path in own if discard or record is None else []:
                 await blocking(remove_tree, path)
         kept = own and record and record.writable and not discard
-        return {"kept": str(own[0] / "upper") if kept else None}
+        return {"kept": str(own[0] / "upper") if kept else None, "in_use": in_use}
 
-    async def release(self, id: str) -> dict[str, Any]:
+    async def release(self, id: str) -> Warnings:
         _check_id(id)
         mount = self._mounts.live.get(id)
-        warnings = list(mount.image.warnings) if mount and mount.image else []
+        warnings = list(mount.image.timeline.warnings) if mount and mount.image else []
         await self._mounts.end_container(id, abandoned=False)
         return {"warnings": warnings}
 
-    async def mounts(self) -> list[dict[str, Any]]:
+    async def mounts(self) -> list[Mount]:
         await self._mounts.notice_unmounted()
         live = self._mounts.live.values()
         return [_summary(mount.record) | {"target": mount.point} for mount in live if mount.standing]
 
     async def read(self, id: str, row: int, offset: int, length: int) -> bytes | bytearray:
         with trio.move_on_after(self._node.tiers.patience):
-            while (mount := self._mounts.live.get(id)) and mount.image is None:
-                await trio.sleep(0.1)
-        return await self._mounts.image_of(id).read(row, offset, length)
+            if mount := self._mounts.live.get(id):
+                await mount.settled.wait()
+        return await self._mounts.image_of(id).files.read(row, offset, length)
 
     def _at(self, point: str) -> MountRecord | None:
-        records = (mount.record for mount in self._mounts.live.values() if mount.point == point)
+        records = (mount.record for mount in self._mounts.live.values() if mount.point == point and mount.standing)
         return next((record for record in records if record.purpose == "mount"), None)
 
     async def _prepare_layer(self, layer: WritableLayer) -> list[str]:
@@ -126,14 +134,16 @@ class Mounting:
     async def _make_way(self, path: Path) -> None:
         if self._at(str(path)):
             await self._mounts.notice_unmounted()
+        await self._mounts.forget_unused()
         await blocking(check_target, path, self._layout)
 
-    def _describe(self, record: MountRecord, found: Found) -> dict[str, Any]:
-        return _summary(record) | {
+    def _describe(self, record: MountRecord, found: Found) -> Mounted:
+        return {
+            **_summary(record),
             "why": record.why,
             "directory": str(self._mounts.table.directory(record.id)),
-            "config": found.image.index.tables.config.decode(errors="replace"),
-            "checkpoints": found.checkpoints and found.checkpoints.hex(),
+            "config": found.hold.image.index.tables.config.decode(errors="replace"),
+            "checkpoints": found.checkpoints.hex() if found.checkpoints else None,
             "warnings": found.warnings,
         }
 
@@ -143,7 +153,7 @@ def _check_id(mount_id: str) -> None:
         raise Error(f"{mount_id!r} is not the id of a mount")
 
 
-def _summary(record: MountRecord) -> dict[str, Any]:
+def _summary(record: MountRecord) -> Mount:
     return {
         "id": record.id,
         "image": record.name,

@@ -1,4 +1,4 @@
-"""The serving process. It may be killed at any moment: all that its successor needs is on disk or with the holder.
+"""The serving process. It may be killed at any moment: all that the next one needs is on disk or in the holder.
 
 FUSE is served first, since containers are waiting for it. The trio thread never touches a mount, which would deadlock.
 """
@@ -16,26 +16,29 @@ from typing import NoReturn
 import structlog
 import trio
 
-from cache_tiers import disk_care
+from cache_tiers.disk import recovery
 from cache_tiers.errors import Error
 from cache_tiers.stores.opener import preload
+from cache_tiers.tasks import blocking
 from casfs import __version__
 from casfs.cache_layout import CacheLayout
-from casfs.daemon import control, descriptors, holder
+from casfs.control.server import serve_control
+from casfs.daemon import descriptors, holder
 from casfs.daemon.caching import Caching
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
 from casfs.daemon.lazy_images import SnapshotImages
-from casfs.daemon.logs import configure_logs, keep_short
 from casfs.daemon.mounting import Mounting
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.session import Session
-from casfs.fuse.slots import Slots
+from casfs.fuse.slots import Slots, Top
+from casfs.fuse.splicing import SplicingSession
 from casfs.fuse.stride import Stride
+from casfs.logs import configure_logs, keep_short
 from casfs.mounts.mounts import Mounts
-from casfs.node.node import Node
-from casfs.tasks import blocking
+from casfs.node.node import Limits, Node, open_shared
+from casfs.prefetch.prefetcher import Prefetcher
 
 log = structlog.get_logger()
 
@@ -46,10 +49,17 @@ class Server:
         self._held = held
         self._nursery = nursery
         self._layout = layout = CacheLayout(Path(config.cache_dir))
-        self._node = Node(nursery, layout, config)
-        self._slots = None if held.fuse is None else Slots(layout.fuse, layout.slot)
-        self._mounts = Mounts(self._node, layout, self._slots, held.session)
+        self._node = Node(
+            nursery,
+            layout,
+            Limits(config.cache_size, config.memory_size, config.read_timeout),
+            open_shared(config.shared_cache),
+        )
+        large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
+        self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large)
+        self._mounts = Mounts(self._node, Prefetcher(self._node), layout, self._slots, held.session)
         self._session: Session | None = None
+        self._splicing: SplicingSession | None = None
         self._services = contextlib.ExitStack()
         self._ending = False
 
@@ -60,44 +70,41 @@ class Server:
         gc.freeze()
         gc.enable()
         await self._nursery.start(self._obey_signals)
-        await node.take_stock()
+        await node.load_cache()
         await mounts.clear(stale)
         reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None)
-        self._nursery.start_soon(mounts.tend)
+        self._nursery.start_soon(mounts.keep_reconciled)
+        # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
+        self._nursery.start_soon(node.keep_flushed, 0.5 if self._config.snapshotter else 5)
         self._nursery.start_soon(keep_short, self._layout.log)
-        # With mounts waiting, answer at once. A new daemon instead gets ready for its first request before it says so.
+        # Importing the S3 client now speeds up the first mount. Skip it when existing mounts are waiting for us.
         if not mounts.live:
             await blocking(preload)
-        self._nursery.start_soon(control.serve, self._held.control, self._operations(reporting), node.counters.errors)
+        operations = _Operations(self, reporting, node, mounts, self._layout)
+        self._nursery.start_soon(serve_control, self._held.control, operations, node.counters.errors)
         await self._start_services(reporting)
         gc.freeze()
         log.info("ready", version=__version__, pid=os.getpid(), cache=self._config.cache_dir, mounts=len(mounts.live))
         if os.getppid() == self._held.holder:
             os.kill(self._held.holder, holder.READY)
 
-    def _operations(self, reporting: Reporting) -> dict[str, control.Operation]:
-        mounting = Mounting(self._node, self._mounts, self._layout)
-        profiling = Profiling(self._node, self._mounts)
-        caching = Caching(self._node, self._mounts)
-        operations: list[control.Operation] = [
-            *(reporting.ping, reporting.stats, self.shutdown),
-            *(mounting.mount, mounting.umount, mounting.release, mounting.mounts, mounting.read),
-            *(profiling.recorded, profiling.publish_profile, profiling.prefetch),
-            *(caching.warm, caching.unpin, caching.cache_list, caching.cache_prune, caching.cache_verify),
-        ]
-        return {operation.__name__: operation for operation in operations}
-
     async def _serve_fuse(self, task_status: trio.TaskStatus[None]) -> None:
         if self._held.fuse is None or self._slots is None:
             return task_status.started()
-        handlers = Handlers(self._slots.view_of, self._node.counters.errors, self._config.read_timeout)
-        handlers.set_stride = Stride(self._layout.fuse).set
-        self._session = Session(self._held.fuse, handlers)
-        self._nursery.start_soon(handlers.free_the_killed)
+        if large := self._slots.large:
+            self._splicing = SplicingSession(large.descriptor, self._handlers(large), self._node.counters)
+            self._nursery.start_soon(self._splicing.serve)
+        self._session = Session(self._held.fuse, self._handlers(self._slots.main))
         await self._session.serve(task_status)
         if not self._ending:
             log.error("the FUSE connection was aborted or unmounted, so every mount is dead; shutting down")
             await self._end()
+
+    def _handlers(self, top: Top) -> Handlers:
+        handlers = Handlers(top.view_of, self._node.counters.errors, self._config.read_timeout)
+        handlers.set_stride = Stride(top.mountpoint).set
+        self._nursery.start_soon(handlers.free_the_killed)
+        return handlers
 
     async def _start_services(self, reporting: Reporting) -> None:
         token = trio.lowlevel.current_trio_token()
@@ -136,8 +143,11 @@ class Server:
 
     async def shutdown(self, force: bool = False) -> None:
         await self._mounts.notice_unmounted()
+        await self._mounts.forget_unused()
         if (live := list(self._mounts.live.values())) and not force:
-            some = ", ".join(mount.point for mount in live[:3]) + (", ..." if len(live) > 3 else "")
+            some = ", ".join(mount.point + " (detached)" * mount.record.detached for mount in live[:3]) + (
+                ", ..." if len(live) > 3 else ""
+            )
             raise Error(f"mounts are in use ({some}): unmount them first, or add --force")
         self._nursery.start_soon(self._end)
 
@@ -147,12 +157,14 @@ class Server:
         with trio.move_on_after(2):
             await blocking(self._services.close)
         with trio.move_on_after(2):
-            await blocking(disk_care.save_recency, self._node.disk)
+            await blocking(recovery.save_recency, self._node.disk)
 
     async def _hand_over(self) -> None:
         await self._stop_services()
         if self._session:
             await self._session.stop()
+            if self._splicing and not self._session.resend:
+                await self._splicing.stop(30)
         _exit(REPLACE_ME)
 
     async def _end(self) -> None:
@@ -171,8 +183,22 @@ class Server:
         _exit(0)
 
 
+class _Operations:
+    """Gathers the control socket's handlers, so that mypy checks them against `casfs.control.operations`."""
+
+    def __init__(self, server: Server, reporting: Reporting, node: Node, mounts: Mounts, layout: CacheLayout) -> None:
+        mounting, profiling, caching = Mounting(node, mounts, layout), Profiling(node, mounts), Caching(node, mounts)
+        self.ping, self.stats, self.shutdown = reporting.ping, reporting.stats, server.shutdown
+        self.mount, self.umount, self.release = mounting.mount, mounting.umount, mounting.release
+        self.mounts, self.read = mounting.mounts, mounting.read
+        self.recorded, self.publish_profile = profiling.recorded, profiling.publish_profile
+        self.prefetch, self.warm, self.unpin = profiling.prefetch, caching.warm, caching.unpin
+        self.cache_list, self.cache_prune = caching.cache_list, caching.cache_prune
+        self.cache_verify = caching.cache_verify
+
+
 def _exit(status: int) -> NoReturn:
-    """Threads may be blocked on the network, and nothing needs finalising."""
+    """Exit without waiting for threads, which may be blocked on the network."""
     with contextlib.suppress(OSError):
         sys.stderr.flush()
     os._exit(status)
@@ -183,9 +209,7 @@ async def _main(config: Config, held: Held) -> None:
         try:
             await Server(config, held, nursery).run()
         except (Error, OSError) as error:
-            from casfs.cli.output import complain
-
-            complain(f"error: {error}")
+            holder.say(f"error: {error}")
             _exit(FAILED)
 
 

@@ -14,9 +14,8 @@ import structlog
 
 from cache_tiers.digest import Digest
 from cache_tiers.formats import Format
-from casfs import records
-from casfs.mounts import syscalls
-from casfs.mounts.layers import remove_tree
+from casfs import records, syscalls
+from casfs.trees import remove_tree
 
 Purpose = Literal["mount", "container", "snapshot"]
 
@@ -42,6 +41,8 @@ class MountRecord(msgspec.Struct):
     boot: str = ""
     shows: str = ""
     """What the kernel lists for the mount, once it stands. It is found by this when a directory above is renamed."""
+    detached: bool = False
+    """It has been unmounted here, and is served on for a container or a process that still has it."""
 
     @property
     def path(self) -> Path:

@@ -19,14 +19,13 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, filter_repo_objects
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from indexer import limits, platforms
-from indexer.sources.base import Source, SourceImage
+from indexer.format import limits, platforms
+from indexer.sources.base import Source, SourceImage, SourceOptions
 from indexer.sources.blocks import Blocks
 from indexer.sources.download import download
 from indexer.sources.folder import CONFIG
 from indexer.sources.hub_layer import HubFile, HubLayer
-from indexer.sources.options import SourceOptions
-from indexer.sources.transport import Throttled, Transport, host_of, same_origin, with_retries
+from indexer.sources.transport import Transport, host_of, same_origin, with_retries
 
 _SPELLING = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@([^\s\0]{1,250}))?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -40,7 +39,8 @@ def open_hub(text: str, options: SourceOptions) -> Iterator[Source]:
     if not (match := _SPELLING.fullmatch(text)):
         raise Error(f"{text[:200]!r} does not name a model: write hf:ORG/NAME or hf:ORG/NAME@REVISION")
     name, revision = match.groups()
-    with contextlib.closing(_Repository(name, revision, options)) as repository:
+    repository = _Repository(name, revision, options)
+    with contextlib.closing(repository.transport):
         files = _select(repository.files(), options, repository.label)
         layer = HubLayer(repository.label, files, repository.read)
         yield Source(_default_name(name, revision), [SourceImage(platforms.ANY, CONFIG, [layer])])
@@ -87,10 +87,7 @@ class _Repository:
         self._commit = with_retries(self._find_commit)
         self.label = f"hf:{name}@{self._commit[:12]}"
         plain_http = options.plain_http or self._api.endpoint.startswith("http://")
-        self._transport = Transport(self._host, dataclasses.replace(options, plain_http=plain_http))
-
-    def close(self) -> None:
-        self._transport.close()
+        self.transport = Transport(self._host, dataclasses.replace(options, plain_http=plain_http))
 
     def files(self) -> list[HubFile]:
         files = with_retries(self._list)
@@ -103,7 +100,7 @@ class _Repository:
     def read(self, file: HubFile) -> Blocks:
         what = f"{limits.quoted(file.path.encode())} in {self.label}"
         url = huggingface_hub.hf_hub_url(self._name, file.path, revision=self._commit)
-        return download(functools.partial(self._get, url, what), file.size, what)
+        return download(functools.partial(self._get, url, what), file.size, what, in_ranges=True)
 
     def _find_commit(self) -> str:
         with self._asking():
@@ -126,7 +123,7 @@ class _Repository:
     def _get(self, url: str, what: str, headers: dict[str, str]) -> requests.Response:
         with self._asking():
             login = build_hf_headers(library_name="casfs")
-        response = self._transport.send(requests.Request("GET", url, login | headers))
+        response = self.transport.send(requests.Request("GET", url, login | headers))
         if response.status_code in (200, 206):
             return response
         response.close()
@@ -171,7 +168,7 @@ class _Repository:
         if status == 403:
             return Denied(f"{self._host} refuses access to {what}: {_LOGIN}, with a token that may read it")
         if status in (408, 429) or status >= 500:
-            return Throttled(f"{self._host} answers {status} for {what}: try again later", 0)
+            return Unavailable(f"{self._host} answers {status} for {what}: try again later")
         return Error(f"{self._host} answers {status} for {what}: check HF_ENDPOINT")
 
     def _gated(self) -> Denied:

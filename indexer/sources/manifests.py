@@ -1,15 +1,15 @@
 """The JSON documents of an image, in their OCI and Docker forms, with only the fields that indexing needs."""
 
-import codecs
 import contextlib
 import re
 from typing import TypeVar
 
 import msgspec
 
+from cache_tiers import go_json
 from cache_tiers.errors import Damaged, Unsupported
-from indexer import platforms
-from indexer.limits import Limit
+from indexer.format import platforms
+from indexer.format.limits import Limit
 from indexer.sources.blocks import Blocks
 
 T = TypeVar("T")
@@ -25,6 +25,16 @@ CONFIG_TYPES = (
     "application/vnd.docker.container.image.v1+json",
     "application/octet-stream",
 )
+_LAYER_TYPES = ("application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs.")
+
+
+def is_layer(media_type: str | None) -> bool:
+    return not media_type or media_type.startswith(_LAYER_TYPES)
+
+
+def may_be_layer(media_type: str | None) -> bool:
+    """Some tools give a layer a type of their own, or a general one."""
+    return is_layer(media_type) or bool(re.search(r"\b(tar|gzip|zstd|octet-stream)\b", media_type or ""))
 
 
 class Platform(msgspec.Struct):
@@ -67,6 +77,12 @@ class Manifest(msgspec.Struct, rename="camel"):
     layers: list[Descriptor] | None = None
     manifests: list[Descriptor] | None = None
 
+    def is_image(self) -> bool:
+        """Signatures and Wasm modules can have an image's config too, but none of their blobs is a layer."""
+        if not self.config or (self.config.media_type or CONFIG_TYPES[0]) not in CONFIG_TYPES:
+            return False
+        return not self.layers or any(may_be_layer(blob.media_type) for blob in self.layers)
+
 
 class RootFS(msgspec.Struct):
     diff_ids: list[str] | None = None
@@ -78,8 +94,8 @@ class Config(Platform):
 
 def parse(data: bytes, shape: type[T], what: str, advice: str = "build or copy the image again") -> T:
     try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        return go_json.decode(data, shape)
+    except ValueError as error:
         raise Damaged(f"{what} is not valid ({error}): {advice}") from error
 
 

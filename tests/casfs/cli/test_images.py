@@ -2,11 +2,11 @@ import pytest
 
 from cache_tiers.digest import digest_of, format_digest
 from cache_tiers.stores.opener import open_store
-from indexer.documents import image_key
-from indexer.pipeline import store_image
+from indexer.format.metadata import image_key
+from indexer.ingest.pipeline import store_image
 from indexer.sources.base import SourceImage
-from tests.support.care import add_image, add_profile, noise
 from tests.support.layers import device, directory, file, hardlink, layer, oci_image, symlink
+from tests.support.maintenance import add_image, add_profile, noise
 
 OLD = layer(
     directory("d"),
@@ -70,6 +70,16 @@ def test_inspect_takes_a_config_that_is_not_utf_8(node):
     config = b'{"config": {"User": "caf\xe9"}}'
     stored = store_image(open_store(node.store), SourceImage("any", config, []), warn=print)
     assert node.json("inspect", f"app@{format_digest(stored.digest)}")["config"] == {"config": {"User": "caf\ufffd"}}
+
+
+@pytest.mark.parametrize(
+    ("config", "shown"),
+    [(b'{"Config": {"user": "7"}}', "User:       7\n"), (b"null", "Size:"), (b'{"config": {"Cmd": 1}}', "not valid")],
+)
+def test_inspect_shows_the_config_as_run_reads_it(node, config, shown):
+    stored = store_image(open_store(node.store), SourceImage("any", config, []), warn=print)
+    done = node("inspect", f"app@{format_digest(stored.digest)}")
+    assert shown in done.stdout + done.stderr
 
 
 def test_inspect_files_is_one_safe_line_for_each_entry(node, digests):

@@ -7,6 +7,7 @@ import http.server
 import json
 import random
 import shutil
+import socket
 import ssl
 import threading
 import time
@@ -16,7 +17,6 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from indexer.sources import transport
 from tests.indexer.sources.reading import describe, read_source, read_tar, run, skopeo_copy
 from tests.indexer.sources.test_saved import write_list
 from tests.support.layers import file, layer, oci_image, push
@@ -271,6 +271,84 @@ def test_a_redirect_carries_no_login_and_leaks_no_signature(serve, upstream, tmp
     assert set(seen) == {None}
 
 
+@pytest.fixture
+def guarded(serve):
+    """Serve behind a token service that takes `password`. Return the address, and the requests that it has had."""
+
+    def start(respond, challenge, password=BASIC):
+        seen = []
+
+        def guard(request):
+            form = request.rfile.read(int(request.headers.get("Content-Length", 0))).decode()
+            query, header = parse_qs(form or urlsplit(request.path).query), request.headers["Authorization"]
+            seen.append((header, query.get("scope")))
+            if request.path.startswith("/token"):
+                request.reply(200 if form or header == password else 401, json.dumps({"Token": address}).encode())
+            elif header == f"Bearer {address}":
+                respond(request)
+            else:
+                request.reply(401, headers={"WWW-Authenticate": challenge.format(f"http://{address}/token")})
+
+        address = serve(guard)
+        return address, seen
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("challenge", "scopes"),
+    [
+        ('Bearer realm="{}",scope="repository:mirror/app:pull"', ["repository:mirror/app:pull"]),
+        ('Bearer scope="a:b:pull,push c:d:*",realm="{}"', ["a:b:pull,push", "c:d:*"]),
+        ('Bearer realm="{}",scope="repository:sources/app:pull"', []),
+        ('Bearer realm="{}", Basic realm="other"', []),
+        ('Basic realm="a bearer of news", Bearer error="none", bearer realm={}', []),
+    ],
+)
+def test_a_token_request_carries_the_challenges_scopes(guarded, upstream, tmp_path, challenge, scopes):
+    address, seen = guarded(lambda request: request.reply(*upstream(request)), challenge)
+    for fields in {}, {"identitytoken": "identity"}:
+        assert read_source(f"{address}/sources/app:1", auth_file=login(tmp_path, address, **fields)) == EXPECTED
+    scopes = [*scopes, "repository:sources/app:pull"]
+    assert [asked for _, asked in seen if asked] == [scopes, [" ".join(scopes)]]
+
+
+def test_basic_auth_serves_when_the_token_service_refuses(serve, upstream, tmp_path):
+    def respond(request):
+        if request.headers["Authorization"] == BASIC and request.path.startswith("/v2/"):
+            return request.reply(*upstream(request))
+        request.reply(401, headers={"WWW-Authenticate": f'Bearer realm="http://{address}/token", Basic realm="a"'})
+
+    address = serve(respond)
+    assert read_source(f"{address}/sources/app:1", auth_file=login(tmp_path, address)) == EXPECTED
+
+
+@pytest.mark.parametrize("password", [None, "Basic " + base64.b64encode(b"you:other").decode()])
+def test_a_redirect_to_a_registry_with_its_own_challenge(guarded, upstream, tmp_path, password):
+    def second(request):
+        request.path = request.path.replace("/origin/", "/sources/")
+        request.reply(*upstream(request), cut=200_000)
+
+    def first(request):
+        if "/blobs/" not in request.path:
+            return request.reply(*upstream(request))
+        request.reply(307, headers={"Location": f"http://{other}{request.path.replace('/sources/', '/origin/')}"})
+
+    other, seen = guarded(second, 'Bearer realm="{}"', password)
+    address, _ = guarded(first, 'Bearer realm="{}"')
+    reference, auth_file = f"{address}/sources/app:1", login(tmp_path, address)
+    if password:
+        with pytest.raises(Denied, match=f"docker login {other}"):
+            read_source(reference, auth_file=auth_file)
+        logins = json.loads(auth_file.read_text())["auths"] | {other: {"username": "you", "password": "other"}}
+        auth_file.write_text(json.dumps({"auths": logins}))
+        assert {header for header, _ in seen} == {None}
+        seen.clear()
+    assert read_source(reference, auth_file=auth_file) == EXPECTED
+    assert {header for header, _ in seen} == {None, password, f"Bearer {other}"}
+    assert [asked for _, asked in seen if asked] == [["repository:origin/app:pull"]]
+
+
 @pytest.mark.parametrize("stated_length", [True, False])
 def test_a_download_outlasts_more_breaks_than_attempts(serve, upstream, stated_length):
     ranges = []
@@ -299,7 +377,7 @@ def test_a_download_that_never_gets_further_fails(serve, upstream):
 
 def test_throttling_is_waited_out(serve, upstream, monkeypatch):
     pauses = []
-    monkeypatch.setattr(transport.tenacity.nap.time, "sleep", pauses.append)
+    monkeypatch.setattr("tenacity.nap.time.sleep", pauses.append)
     failures = [(429, b"", {"Retry-After": "7"}), (503,)]
     address = serve(lambda request: request.reply(*(failures.pop() if failures else upstream(request))))
     assert read_source(f"{address}/sources/app:1") == EXPECTED
@@ -327,6 +405,15 @@ def test_a_proxy(serve, upstream, monkeypatch):
         describe("registry.invalid/sources/app:1")
     assert "hunter2" not in "".join(traceback.format_exception(refusal.value, limit=0))
     assert seen == {("http://registry.invalid", BASIC), ("registry.invalid:443", BASIC)}
+
+
+def test_a_registry_that_no_proxy_covers_is_reached_directly(serve, registry, pushed, monkeypatch):
+    proxied, resolve = [], socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *args, **options: resolve("127.0.0.1", *args, **options))
+    monkeypatch.setenv("HTTP_PROXY", f"http://{serve(proxied.append)}")
+    monkeypatch.setenv("NO_PROXY", "*.corp.test")
+    assert read_source(f"r.corp.test:{registry.port}/sources/app:1", plain_http=True) == EXPECTED
+    assert not proxied
 
 
 def test_no_login_goes_to_a_token_service_without_tls(serve, monkeypatch):

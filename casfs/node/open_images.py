@@ -1,0 +1,96 @@
+"""The images that are open on this node: each loaded once, and open for as long as anything holds it."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+
+import trio
+
+from cache_tiers.digest import Digest
+from cache_tiers.disk.segments import chunk_list
+from cache_tiers.errors import Damaged
+from cache_tiers.fetch.downloader import DOWNLOAD_FROM
+from cache_tiers.fetch.requests import Origin
+from cache_tiers.stores.base import Store
+from cache_tiers.stores.metered import MeteredStore
+from cache_tiers.stores.opener import open_store
+from cache_tiers.tasks import blocking, together
+from cache_tiers.tiers import Tiers
+from casfs.node.files import FileReader, PrefetchState
+from casfs.node.image import OpenImage
+from casfs.node.metadata import Metadata
+from casfs.node.retention import RetentionPolicy
+from indexer.format.index import Index
+
+
+class Hold:
+    """Keeps an image open, and its files in the cache, until the `with` block ends or `release` is called."""
+
+    def __init__(self, image: OpenImage, release: Callable[[], None]) -> None:
+        self.image = image
+        self.release = release
+
+    def __enter__(self) -> OpenImage:
+        return self.image
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class OpenImages:
+    def __init__(self, tiers: Tiers, retention: RetentionPolicy) -> None:
+        self.images = retention.images
+        self._tiers = tiers
+        self._holds: Counter[OpenImage] = Counter()
+        self._stores: dict[str, Store] = {}
+        self._locks: weakref.WeakValueDictionary[tuple[str, Digest], trio.Lock] = weakref.WeakValueDictionary()
+
+    async def store(self, url: str) -> Store:
+        if url not in self._stores:
+            store = await blocking(open_store, url, retry=False)
+            self._stores.setdefault(url, MeteredStore(store, self._tiers.counters))
+        return self._stores[url]
+
+    def metadata(self, store: Store, digest: Digest, name: str = "") -> Metadata:
+        return Metadata(self._tiers.disk, self._tiers.fetcher.shared, store, digest, name)
+
+    async def open(self, store: Store, digest: Digest, name: str, erofs: bool = False) -> Hold:
+        """With `erofs`, the EROFS image is fetched beside the index."""
+        tiers, key = self._tiers, (store.url, digest)
+        async with self._locks.setdefault(key, trio.Lock()):
+            if key in self.images:
+                return self.hold(self.images[key])
+            metadata, prefetch = self.metadata(store, digest, name), PrefetchState()
+            loads: list[Callable[[], object]] = [metadata.index, metadata.locations, *[metadata.fetch_erofs] * erofs]
+            index, locations, *_ = await together(*(functools.partial(blocking, load) for load in loads))
+            if len(locations) != len(index.chunks):
+                await blocking(tiers.disk.drop, metadata.document("locations"))
+                raise Damaged(f"the locations of {name} belong to another image: run `casfs index --repair`")
+            origin = Origin(store, index.chunks, locations, metadata.fresh_locations)
+            files = FileReader(tiers, index, origin, metadata, prefetch)
+            self.images[key] = OpenImage(tiers, index, origin, metadata, prefetch, files)
+            hold = self.hold(self.images[key])
+            if tiers.disk.file_chunks.keys:
+                with trio.CancelScope(shield=True):
+                    await blocking(self._drop_disputed_files, index)
+            return hold
+
+    def hold(self, image: OpenImage) -> Hold:
+        self._holds[image] += 1
+        return Hold(image, functools.partial(self._release, image))
+
+    def _release(self, image: OpenImage) -> None:
+        self._holds[image] -= 1
+        if not self._holds[image]:
+            del self._holds[image], self.images[image.store_url, image.index.digest]
+            # They were in use until now, and the image's files are of no use without them.
+            self._tiers.disk.touch(*image.metadata.documents)
+            self._tiers.disk.reconsider()
+
+    def _drop_disputed_files(self, index: Index) -> None:
+        """Another image's index must not decide what this image's files hold. Blocks."""
+        disk = self._tiers.disk
+        for digest in list(disk.file_chunks.keys):
+            if (disk.order.size(digest) or 0) >= DOWNLOAD_FROM and (file_id := index.find_content(digest)) is not None:
+                disk.drop_if_disputed(digest, chunk_list(index.chunks, index.content(file_id)))

@@ -1,0 +1,85 @@
+"""Puts the parts of a file that a start will read into the kernel's page cache, before the container faults on them.
+
+A file that is only partly here is read through FUSE, at a round trip to this process for every 128 KiB. In a start that
+maps large libraries, those trips are most of what is left of the cost.
+"""
+
+import itertools
+import mmap
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from cache_tiers.locations import FileContent
+from cache_tiers.tasks import blocking
+from casfs.node.image import OpenImage
+
+Push = Callable[[int, memoryview], None]
+"""Takes an offset and bytes. It waits for pages that are being read, so the trio thread must never call it."""
+
+_BATCH = 16
+
+
+def runs(positions: Sequence[int]) -> list[list[int]]:
+    """Group positions, given most urgent first, into runs of neighbours, most urgent first."""
+    urgency = {position: rank for rank, position in enumerate(positions)}
+    groups = itertools.groupby(enumerate(sorted(urgency)), lambda pair: pair[1] - pair[0])
+    found = [[position for _, position in group] for _, group in groups]
+    return sorted(found, key=lambda run: min(map(urgency.__getitem__, run)))
+
+
+async def push_pages(image: OpenImage, file_id: int, positions: Sequence[int], push: Push) -> None:
+    overtaken = image.prefetch.pushing.setdefault(file_id, set())
+    try:
+        await _push(image, image.index.content(file_id), positions, overtaken, push)
+    finally:
+        image.prefetch.pushing.pop(file_id, None)
+        image.prefetch.push_ended.unpark_all()
+
+
+async def _push(
+    image: OpenImage, content: FileContent, positions: Sequence[int], overtaken: set[int], push: Push
+) -> None:
+    tiers, chunks = image.tiers, image.index.chunks
+    pager = Pager(image, content, push)
+    for batch in _batches([position for run in runs(positions) for position in run]):
+        for position in batch:
+            digest = chunks.digest(content.rows[position])
+            await tiers.fetcher.landed(digest)
+            tiers.counters.prefetch_used += image.origin.unused.pop(digest, 0)
+        # Where a reader keeps up with the link, pushing behind it would only do its work over again.
+        if len(overtaken.intersection(batch)) > len(batch) // 2:
+            batch = [position for position in batch if position not in overtaken]
+        try:
+            await blocking(pager.push, batch)
+        except OSError:  # The kernel has forgotten the file.
+            return
+        image.files.last_read = time.monotonic()
+
+
+def _batches(positions: list[int]) -> Iterator[list[int]]:
+    return (positions[start : start + _BATCH] for start in range(0, len(positions), _BATCH))
+
+
+class Pager:
+    """The kernel takes only whole pages, so the end of each chunk is carried over to its neighbour."""
+
+    def __init__(self, image: OpenImage, content: FileContent, push: Push) -> None:
+        self._image = image
+        self._content = content
+        self._push = push
+        self._carried = content.head
+        self._carried_to = len(content.head)
+
+    def push(self, positions: list[int]) -> None:
+        content, chunks = self._content, self._image.index.chunks
+        for position in positions:
+            row, start, end = content.rows[position], content.start(position), content.ends[position]
+            if (data := self._image.tiers.local.get(chunks.digest(row), chunks.sizes[row])) is None:
+                continue
+            if start == self._carried_to:
+                data, start = self._carried + data, start - len(self._carried)
+            first = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
+            last = end if end == content.size else end // mmap.PAGESIZE * mmap.PAGESIZE
+            if first < last:
+                self._push(first, memoryview(data)[first - start : last - start])
+            self._carried, self._carried_to = data[max(last - start, 0) :], end

@@ -1,0 +1,115 @@
+"""The system calls for mounting, which Python lacks. They block, and may wait on our own FUSE session."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+RDONLY, NOSUID, NODEV, REMOUNT, NOATIME, BIND = 1, 2, 4, 32, 1024, 4096
+SOURCE = "casfs"
+"""What every mount of ours shows as its source."""
+
+_DETACH, _NOFOLLOW = 2, 8
+_LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
+_LOOP_READ_ONLY, _LOOP_AUTOCLEAR = 1, 4
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def mount(source: str | Path, target: str | Path, kind: str, flags: int, options: str = "") -> None:
+    arguments = os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), os.fsencode(options)
+    if _libc.mount(*arguments):
+        raise _failure(target)
+
+
+def unmount(target: str | Path) -> None:
+    if _libc.umount2(os.fsencode(target), _NOFOLLOW):
+        raise _failure(target)
+
+
+def detach(target: str | Path) -> None:
+    """Take a mount out of the tree, if there is one. Whoever still uses it keeps it."""
+    _libc.umount2(os.fsencode(target), _DETACH | _NOFOLLOW)
+
+
+def mount_image(image: str, target: Path, kind: str) -> None:
+    """Mount a file: directly where the kernel can, and otherwise through a loop device that goes with the mount."""
+    try:
+        mount(image, target, kind, RDONLY)
+    except OSError as error:
+        if error.errno != errno.ENOTBLK:
+            raise
+        with _loop_device(image) as device:
+            mount(device, target, kind, RDONLY)
+
+
+class MountPoint(NamedTuple):
+    source: str
+    shows: str
+    """The device, the directory in it and a sum of its options, which stay the same when the mount is moved or copied.
+
+    Device numbers are used again at once, but an overlay's options name its own layers.
+    """
+
+
+def mount_points() -> dict[str, MountPoint]:
+    """Return the topmost mount at each mount point, touching none of them."""
+    return dict(_mounts())
+
+
+def our_mounts() -> dict[str, str]:
+    """Return what the casfs mount at each mount point shows, whether or not another mount covers it."""
+    return {point: mount.shows for point, mount in _mounts() if mount.source == SOURCE}
+
+
+def is_shown_anywhere(shows: str) -> bool:
+    """Whether this mount, or a part of it, is mounted in the namespace of any process that we can see."""
+    device, root, options = shows.split(" ")
+    seen = set()
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if (namespace := os.readlink(f"/proc/{process}/ns/mnt")) not in seen:
+                found = [mount.shows.split(" ") for _, mount in _mounts(process)]
+                if any(
+                    (each[0], each[2]) == (device, options) and Path(each[1]).is_relative_to(root) for each in found
+                ):
+                    return True
+                seen.add(namespace)
+    return False
+
+
+def _mounts(process: str = "self") -> Iterator[tuple[str, MountPoint]]:
+    for line in os.fsdecode(Path(f"/proc/{process}/mountinfo").read_bytes()).split("\n")[:-1]:
+        fields = line.split(" ")
+        point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), fields[4])
+        _, source, *options = fields[fields.index("-", 6) + 1 :]
+        lasting = "".join(options).partition(",")[2]  # The first is ro or rw, which a remount changes.
+        yield point, MountPoint(source, f"{fields[2]} {fields[3]} {zlib.crc32(os.fsencode(lasting)):x}")
+
+
+def _failure(target: str | Path) -> OSError:
+    number = ctypes.get_errno()
+    return OSError(number, os.strerror(number), str(target))
+
+
+@contextlib.contextmanager
+def _loop_device(image: str) -> Iterator[str]:
+    with open(image, "rb") as backing, open("/dev/loop-control", "rb") as control:
+        settings = struct.pack("II52xI240x", backing.fileno(), 0, _LOOP_READ_ONLY | _LOOP_AUTOCLEAR)
+        while True:
+            with open(f"/dev/loop{fcntl.ioctl(control, _LOOP_CTL_GET_FREE)}", "rb") as device:
+                try:
+                    fcntl.ioctl(device, _LOOP_CONFIGURE, settings)
+                except OSError as error:
+                    if error.errno == errno.EBUSY:  # Another process took it first.
+                        continue
+                    raise
+                yield device.name
+                return

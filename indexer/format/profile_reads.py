@@ -1,0 +1,76 @@
+"""A profile's reads, and the chunks that they stand for."""
+
+import stat
+from collections import Counter
+from collections.abc import Iterable, Iterator, Set
+from typing import NamedTuple
+
+from cache_tiers.locations import FileContent
+from indexer.format.index import Index
+from indexer.format.large_files import data_files
+
+
+class Read(NamedTuple):
+    path: bytes
+    offset: int
+    length: int
+
+
+def content_rows(index: Index, paths: Iterable[bytes]) -> dict[bytes, int]:
+    """Return the content of each path that is a file with bytes in it. Each directory is looked up once."""
+    directories: dict[bytes, int | None] = {}
+    found = {}
+    for path in dict.fromkeys(paths):
+        parent, _, name = path.rpartition(b"/")
+        if parent not in directories:
+            directories[parent] = index.find(parent)
+        if (number := directories[parent]) is None or not stat.S_ISDIR((directory := index.inode(number)).mode):
+            continue
+        number = index.lookup(directory, name)
+        if number is not None and (row := index.content_of(index.inode(number))) is not None:
+            found[path] = row
+    return found
+
+
+def contents_by_path(index: Index, paths: Iterable[bytes]) -> dict[bytes, FileContent]:
+    return {path: index.content(row) for path, row in content_rows(index, paths).items()}
+
+
+def _places(index: Index, reads: list[Read]) -> Iterator[tuple[bytes, FileContent, int]]:
+    contents = contents_by_path(index, (read.path for read in reads))
+    seen = set()
+    for path, offset, length in reads:
+        if content := contents.get(path):
+            for place in content.span(offset, length):
+                if (content.digest, place) not in seen:
+                    seen.add((content.digest, place))
+                    yield path, content, place
+
+
+def compact(index: Index, reads: list[Read]) -> list[Read]:
+    """Keep the first use of each chunk of each file, as a read of that whole chunk.
+
+    A large data file that is mostly read becomes one read of all of it, as nodes download such a file whole.
+    """
+    chunks = list(_places(index, reads))
+    read = Counter(content.digest for _, content, _ in chunks)
+    data = {content.digest: content for content in map(index.content, data_files(index))}
+    whole = {digest for digest, content in data.items() if 2 * read[digest] >= len(content.rows)}
+    return list(
+        dict.fromkeys(
+            Read(path, 0, content.size)
+            if content.digest in whole
+            else Read(path, content.start(place), content.ends[place] - content.start(place))
+            for path, content, place in chunks
+        )
+    )
+
+
+def downloaded_whole(index: Index, rows: Set[int]) -> set[int]:
+    """Return the large data files that have at least half of their chunks among `rows`."""
+    chunks = {number: index.content(number).rows for number in data_files(index)}
+    return {number for number, its in chunks.items() if 2 * sum(map(rows.__contains__, its)) >= len(its)}
+
+
+def chunk_rows(index: Index, reads: list[Read]) -> list[int]:
+    return list(dict.fromkeys(content.rows[place] for _, content, place in _places(index, reads)))

@@ -1,0 +1,59 @@
+"""Profiles: what a start reads, with those chunks copied into hot packs in first-use order.
+
+A profile is kept as paths and ranges, so that the next build under the same name can inherit it. It lies outside the
+index digest, and nothing depends on it but speed. Large data files that a start reads whole are not copied: their own
+packs hold them in order already.
+"""
+
+import msgspec
+
+from cache_tiers.digest import Digest, format_digest
+from cache_tiers.errors import NotFound
+from cache_tiers.formats import Format
+from cache_tiers.locations import Locations, LocationTables, view_u32
+from cache_tiers.packs import Location
+from cache_tiers.stores.base import Store
+from indexer.format.metadata import image_key
+from indexer.format.names import quote_name
+from indexer.format.profile_reads import Read
+
+
+class Profile(msgspec.Struct, frozen=True):
+    commands: list[list[str]]
+    reads: list[Read]
+    """In first-use order."""
+    rows: bytes
+    """u32: the chunks of `reads`, as rows of the index."""
+    locations: LocationTables
+    """Parallel to `rows`."""
+    contents: bytes
+    """u32: the files of `reads`, as rows of the index's contents, so that a node need not look paths up."""
+
+    def places(self) -> dict[int, Location]:
+        locations = Locations(self.locations)
+        return {row: locations[place] for place, row in enumerate(view_u32(self.rows))}
+
+
+class Lineage(msgspec.Struct):
+    """Points from a name to the image whose profile its next build inherits."""
+
+    image: Digest
+
+
+PROFILE = Format("profile", 1, Profile)
+LINEAGE = Format("lineage", 1, Lineage)
+
+
+def lineage_key(name: str, platform: str) -> str:
+    return f"lineage/{quote_name(name)}/{quote_name(platform)}"
+
+
+def decode_profile(data: bytes, digest: Digest) -> Profile:
+    return PROFILE.decode(data, f"the profile of {format_digest(digest)}")
+
+
+def load_profile(store: Store, digest: Digest) -> Profile | None:
+    try:
+        return decode_profile(store.get(image_key(digest, "profile")), digest)
+    except NotFound:
+        return None
