@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
+from casfs.trees import disk_usage
 from tests.casfs.snapshotter.pushed import push_layers
 from tests.support.indexing import noise
 from tests.support.layers import busybox_layer, file, layer
@@ -141,6 +142,32 @@ def test_an_image_volumes_profile_is_fetched_before_it_is_read(site):
     assert site.cluster.execute("model", "sha256sum", "/mnt/spare").split()[0] == sha256(WEIGHTS["spare"])
     assert store_reads() > before
     assert site.downloaded("weights") == [False]
+
+
+def test_a_pod_in_a_user_namespace_has_its_owners_and_copies_nothing(site):
+    def written():
+        root = cri.snapshotter_root(site.containerd.directory)
+        return disk_usage(root / "snapshots")[0]
+
+    site.cluster.wait_for("plain", "Succeeded")
+    site.cluster.wait_for("server", "Running")
+    before = written()
+    script = """
+        awk '{print ($2 > 0)}' /proc/self/uid_map
+        echo ' own' >>/secret; cat /secret; touch /new; chown 7:8 /new
+        stat -c '%n %u:%g' / /secret /a /new /mnt/used; sha256sum /mnt/used
+    """
+    volume = {"name": "v", "image": {"reference": site.images["weights"].reference}}
+    mounts = {"volumeMounts": [{"name": "v", "mountPath": "/mnt"}]}
+    app, plain = (site.images[name].reference for name in ("app", "plain"))
+    site.cluster.start_pod("userns", app, "sh", "-ec", script, container=mounts, volumes=[volume], hostUsers=False)
+    site.cluster.start_pod("userns-plain", plain, "stat", "-c", "%u:%g", "/", "/note", hostUsers=False)
+    owners = ["/ 0:0", "/secret 0:0", "/a 0:0", "/new 7:8", "/mnt/used 0:0"]
+    expected = ["1", "root's own", *owners, f"{sha256(WEIGHTS['used'])}  /mnt/used"]
+    assert site.cluster.output("userns").splitlines() == expected
+    assert site.cluster.output("userns-plain").split() == ["0:0", "0:0"]
+    assert written() - before < 5_000_000
+    site.cluster.kubectl("delete", "pod", "userns", "userns-plain", "--wait=false")
 
 
 def test_a_pod_outlives_a_reload_and_a_kill_of_the_daemon(site):
