@@ -43,8 +43,7 @@ def take_away(*features: str) -> None:
 
 
 def without(directory: Path, *features: str) -> dict[str, str]:
-    """Return the environment in which casfs lacks `features`. `casfs run`, which only asks the daemon, is spared."""
+    """Return the environment in which casfs lacks `features`."""
     (site := directory / "old-kernel").mkdir(exist_ok=True)
-    lines = ["import sys", "if 'run' not in sys.orig_argv:", "    from tools.old_kernel import take_away"]
-    (site / "sitecustomize.py").write_text("\n".join([*lines, f"    take_away(*{features!r})\n"]))
+    (site / "sitecustomize.py").write_text(f"from tools.old_kernel import take_away\ntake_away(*{features!r})\n")
     return {"PYTHONPATH": f"{site}:{Path(__file__).parents[1]}"}

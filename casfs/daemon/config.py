@@ -55,6 +55,8 @@ class Held:
     fuse: int | None = None
     large_fuse: int | None = None
     """The second FUSE connection, for large data files."""
+    journal: int | None = None
+    """The requests that the serving process has taken from the two connections, and has yet to answer."""
     http: int | None = None
     listen: str | None = None
     server: int | None = None
@@ -63,9 +65,8 @@ class Held:
     """Whether a serving process has ever been ready. From then on there may be mounts, so it is always restarted."""
 
     def descriptors(self) -> list[int]:
-        return [
-            number for number in (self.lock, self.control, self.fuse, self.large_fuse, self.http) if number is not None
-        ]
+        numbers = self.lock, self.control, self.fuse, self.large_fuse, self.journal, self.http
+        return [number for number in numbers if number is not None]
 
     def environment(self) -> dict[str, str]:
         return {_HELD: json.dumps(dataclasses.asdict(self))}

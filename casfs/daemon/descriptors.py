@@ -16,8 +16,8 @@ from casfs.daemon import systemd
 from casfs.daemon.config import Held
 from casfs.fuse import device
 
-LARGE = "-large"
-"""The suffix of the name under which systemd stores the FUSE connection for large files."""
+LARGE, JOURNAL = "-large", "-journal"
+"""The suffixes of the names under which systemd stores the FUSE connection for large files, and the journal."""
 
 
 def acquire(layout: CacheLayout) -> Held:
@@ -52,6 +52,9 @@ def connect(layout: CacheLayout, held: Held) -> None:
         return
     if held.fuse is None:
         held.fuse = _mount(layout.fuse, held.session, spliced=False)
+    if held.journal is None:
+        held.journal = device.create_journal()
+        systemd.notify(f"FDSTORE=1\nFDNAME={held.session}{JOURNAL}", held.journal)
     if held.large_fuse is None:
         # A failure is not fatal: large files then go through the first connection, more slowly.
         with contextlib.suppress(Error, OSError):
@@ -107,9 +110,11 @@ def _adopt(layout: CacheLayout, held: Held, stored: dict[str, int]) -> None:
         works = name in stored and device.is_connected(stored[name]) and str(point) in syscalls.mount_points()
         return stored.pop(name) if works else None
 
-    for name in [name for name in stored if not name.endswith(LARGE)]:
+    for name in [name for name in stored if not name.endswith((LARGE, JOURNAL))]:
         if (fuse := take(name, layout.fuse)) is not None:
             held.session, held.fuse, held.large_fuse = name, fuse, take(name + LARGE, layout.large_fuse)
+            if held.large_fuse is not None:  # A new connection must not meet the requests of an old one.
+                held.journal = stored.pop(name + JOURNAL, None)
             break
     for name, descriptor in stored.items():
         systemd.notify(f"FDSTOREREMOVE=1\nFDNAME={name}")

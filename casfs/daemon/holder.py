@@ -180,7 +180,7 @@ class _Holder:
             self._layout.reload_error.write_text(message)
 
     def _release(self) -> int:
-        for name in (self._held.session, self._held.session + descriptors.LARGE):
-            systemd.notify(f"FDSTOREREMOVE=1\nFDNAME={name}")
+        for suffix in ("", descriptors.LARGE, descriptors.JOURNAL):
+            systemd.notify(f"FDSTOREREMOVE=1\nFDNAME={self._held.session}{suffix}")
         descriptors.release(self._layout)
         return 0

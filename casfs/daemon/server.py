@@ -30,7 +30,9 @@ from casfs.daemon.lazy_images import SnapshotImages
 from casfs.daemon.mounting import Mounting
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
+from casfs.fuse.device import create_journal
 from casfs.fuse.handlers import Handlers
+from casfs.fuse.journal import Journal
 from casfs.fuse.session import Session
 from casfs.fuse.slots import Slots, Top
 from casfs.fuse.splicing import SplicingSession
@@ -58,8 +60,6 @@ class Server:
         large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
         self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large)
         self._mounts = Mounts(self._node, Prefetcher(self._node), layout, self._slots, held.session)
-        self._session: Session | None = None
-        self._splicing: SplicingSession | None = None
         self._services = contextlib.ExitStack()
         self._ending = False
 
@@ -72,7 +72,7 @@ class Server:
         await self._nursery.start(self._obey_signals)
         await node.load_cache()
         await mounts.clear(stale)
-        reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None)
+        reporting = Reporting(node, mounts, self._held, self._held.journal is not None if self._slots else None)
         self._nursery.start_soon(mounts.keep_reconciled)
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
         self._nursery.start_soon(node.keep_flushed, 0.5 if self._config.snapshotter else 5)
@@ -91,11 +91,12 @@ class Server:
     async def _serve_fuse(self, task_status: trio.TaskStatus[None]) -> None:
         if self._held.fuse is None or self._slots is None:
             return task_status.started()
+        # A holder of an earlier release has no journal, until it is reloaded.
+        memory = create_journal() if self._held.journal is None else self._held.journal
         if large := self._slots.large:
-            self._splicing = SplicingSession(large.descriptor, self._handlers(large), self._node.counters)
-            self._nursery.start_soon(self._splicing.serve)
-        self._session = Session(self._held.fuse, self._handlers(self._slots.main))
-        await self._session.serve(task_status)
+            splicing = SplicingSession(Journal(large.descriptor, memory, 1), self._handlers(large), self._node.counters)
+            self._nursery.start_soon(splicing.serve)
+        await Session(Journal(self._held.fuse, memory), self._handlers(self._slots.main)).serve(task_status)
         if not self._ending:
             log.error("the FUSE connection was aborted or unmounted, so every mount is dead; shutting down")
             await self._end()
@@ -161,10 +162,6 @@ class Server:
 
     async def _hand_over(self) -> None:
         await self._stop_services()
-        if self._session:
-            await self._session.stop()
-            if self._splicing and not self._session.resend:
-                await self._splicing.stop(30)
         _exit(REPLACE_ME)
 
     async def _end(self) -> None:

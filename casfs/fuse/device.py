@@ -25,6 +25,8 @@ _FLAGS = _ASYNC_READ | _READDIRPLUS | _ASYNC_DIO | _PARALLEL_DIROPS | _MAX_PAGES
 
 MAX_BACKGROUND = 4000
 """Reads that may be unanswered at once. At the kernel's default of 12, cached reads would queue behind slow ones."""
+JOURNAL_SIZE = 32 << 20
+"""Only what is used of it takes memory."""
 
 
 def mount_as_root(target: Path, spliced: bool = False) -> int:
@@ -57,6 +59,13 @@ def mount_as_user(target: Path) -> int:
             raise Error(f"cannot mount on {target}: {' '.join(done.stderr.split())}")
         descriptor = socket.recv_fds(ours, 1, 1)[1][0]
     _answer_init(descriptor, _FLAGS)
+    return descriptor
+
+
+def create_journal() -> int:
+    """Return memory for two connections' requests in hand. Never use it for others, whose numbers are alike."""
+    descriptor = os.memfd_create("casfs-journal")
+    os.ftruncate(descriptor, 2 * JOURNAL_SIZE)
     return descriptor
 
 

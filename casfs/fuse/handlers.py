@@ -90,6 +90,10 @@ class Handlers(pyfuse3.Operations):
                         scope.cancel()
 
     @_contained
+    async def view(self, inode: InodeT) -> View:
+        return self._view_of(inode)
+
+    @_contained
     async def lookup(self, parent_inode: InodeT, name: bytes, ctx: RequestContext) -> EntryAttributes:
         if len(name) > 255:
             raise FUSEError(errno.ENAMETOOLONG)

@@ -14,15 +14,14 @@ from collections import deque
 from types import SimpleNamespace
 from typing import Any, cast
 
-import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT
 
 from cache_tiers.counters import Counters
 from cache_tiers.disk.partial import Slice
 from cache_tiers.tasks import blocking
-from casfs.fuse import device
 from casfs.fuse.device import IN_HEADER, OUT_HEADER
 from casfs.fuse.handlers import Handlers
+from casfs.fuse.journal import Journal
 
 _LOOKUP, _GETATTR, _OPEN, _READ, _STATFS, _RELEASE = 1, 3, 14, 15, 17, 18
 _UNANSWERED = {2, 36, 42}  # FORGET, INTERRUPT, BATCH_FORGET
@@ -38,34 +37,17 @@ def _attributes(entry: EntryAttributes) -> bytes:
 
 
 class SplicingSession:
-    def __init__(self, descriptor: int, handlers: Handlers, counters: Counters) -> None:
+    def __init__(self, journal: Journal, handlers: Handlers, counters: Counters) -> None:
         self._counters = counters
-        self._descriptor = descriptor
+        self._journal = journal
+        self._descriptor = journal.connection
         self._handlers = handlers
         self._pipes: list[tuple[int, int]] = []
         self._recent: deque[tuple[int, Slice]] = deque(maxlen=16)
-        self._accepting = trio.CancelScope()
-        self._ended = trio.Event()
 
     async def serve(self) -> None:
-        """Return when the connection ends, or after `stop`."""
-        device.resend(self._descriptor)
-        os.set_blocking(self._descriptor, False)
-        async with trio.open_nursery() as nursery:
-            with self._accepting, contextlib.suppress(OSError):
-                while True:
-                    await trio.lowlevel.wait_readable(self._descriptor)
-                    with contextlib.suppress(BlockingIOError, FileNotFoundError):
-                        while True:
-                            if not self._answer_at_once(request := os.read(self._descriptor, 16 << 10)):
-                                nursery.start_soon(self._answer, request)
-        self._ended.set()
-
-    async def stop(self, seconds: float) -> None:
-        """Take no more requests, and wait this long for those in hand."""
-        self._accepting.cancel()
-        with trio.move_on_after(seconds):
-            await self._ended.wait()
+        """Return when the connection ends."""
+        await self._journal.serve(self._answer, self._answer_at_once)
 
     def _answer_at_once(self, request: bytes) -> bool:
         """Splice a read that lies within the reach of an earlier one, which spares it the way through the tiers."""

@@ -38,12 +38,12 @@ def stop(target: Path, lazily: bool) -> str | None:
 
 
 def _hold(descriptor: int, arguments: list[str]) -> None:
-    failures = 0
+    failures, journal = 0, device.create_journal()
     while device.is_connected(descriptor) and failures < 3:
         if (child := os.fork()) == 0:
             from casfs.fuse.remote import serve
 
-            serve(descriptor, *arguments)
+            serve(descriptor, journal, *arguments)
             os._exit(0)
         began = time.monotonic()
         crashed = os.WIFEXITED(os.waitpid(child, 0)[1]) and time.monotonic() < began + 10

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -24,7 +23,6 @@ from casfs.support import fuse_obstacle
 
 LOW_SPACE = 2 * 10**9
 DAEMON_SECONDS = 10.0
-_RESEND_KERNEL = (6, 9)
 
 
 class Finding(NamedTuple):
@@ -68,14 +66,13 @@ def check_user_namespaces(cache_dir: Path) -> Finding:
     return Finding("userns", "ok", "pods in user namespaces get ID-mapped mounts")
 
 
-def check_resend(reported: bool | None, release: str) -> Finding:
-    """`reported` is what a running daemon found; without that, the kernel's version has to do."""
-    version = tuple(map(int, re.findall(r"\d+", release)[:2]))
-    basis = "says the daemon" if reported is not None else f"going by its version, {release}"
-    if reported or (reported is None and version >= _RESEND_KERNEL):
-        return Finding("resend", "ok", f"the kernel resends reads to a restarted daemon ({basis})")
-    detail = f"the kernel cannot resend the reads that a crashed daemon had taken ({basis})"
-    return Finding("resend", "warning", detail, "upgrade to Linux 6.9 or later")
+def check_resend(reported: bool | None) -> Finding:
+    """`reported` is what a running daemon says. One of an earlier release needed Linux 6.9 for this."""
+    if reported is False:
+        return Finding(
+            "resend", "warning", "reads under way hang if this daemon crashes", "run `casfs daemon --reload`"
+        )
+    return Finding("resend", "ok", "reads under way outlive a crash of the serving process")
 
 
 def check_runtimes() -> Finding:
@@ -174,7 +171,7 @@ def examine(cache_dir: Path, store: str) -> Iterator[Finding]:
     yield check_fuse()
     yield check_kernel(cache_dir)
     yield check_user_namespaces(cache_dir)
-    yield check_resend(resend, os.uname().release)
+    yield check_resend(resend)
     yield check_runtimes()
     yield check_cache(cache_dir)
     yield check_store(store)

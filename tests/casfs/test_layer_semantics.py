@@ -30,7 +30,7 @@ from tests.support.layers import (
 from tests.support.node import Node
 from tests.support.reference import containerd_tree, differences_from_containerd
 from tests.support.trees import NET_RAW, READABLE_BY_1000
-from tools import servers
+from tools import old_kernel, servers
 from tools.tree import tree_dump
 
 OCI = "application/vnd.oci.image"
@@ -161,19 +161,22 @@ def indexed(make_directory, layout):
         yield node, node("index", f"oci:{layout}:latest", "merged").stderr
 
 
-@pytest.fixture(scope="module", params=["kernel", "fuse"])
-def mode(request):
-    return request.param
+@pytest.fixture(scope="module", params=["kernel", "fuse", "fuse without resend"])
+def mount(request, make_directory, indexed):
+    mode, _, missing = request.param.partition(" without ")
+    with contextlib.closing(Node(make_directory(), indexed[0].store)) as node:
+        node.env |= old_kernel.without(node.directory, *missing.split())
+        yield lambda image: node.mount(image, "--mode", mode)
 
 
 @pytest.fixture(scope="module")
-def merged(indexed, mode):
-    return indexed[0].mount("merged", "--mode", mode)
+def merged(mount):
+    return mount("merged")
 
 
 @pytest.fixture(scope="module")
-def packaged(indexed, mode):
-    return indexed[0].mount("packaged", "--mode", mode)
+def packaged(mount):
+    return mount("packaged")
 
 
 def texts(folder):

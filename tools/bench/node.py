@@ -4,13 +4,13 @@ import contextlib
 import json
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
-from tools import servers
+from tools import old_kernel, servers
 from tools.bench.commands import CASFS, Done, peaks_by_pid, run
 from tools.bench.programs import Command
 from tools.bench.results import MB
@@ -83,18 +83,25 @@ class Node:
 
 @contextlib.contextmanager
 def empty_node(
-    rig: Rig, store: str, *daemon_options: str, linked: bool = True, link: servers.Link | None = None
+    rig: Rig,
+    store: str,
+    *daemon_options: str,
+    linked: bool = True,
+    link: servers.Link | None = None,
+    kernel_lacks: Sequence[str] = (),
 ) -> Iterator[Node]:
     """The store is MinIO, behind the reference link if `linked`, or else whatever `link` leads to."""
     s3 = servers.S3(link.port).env if link else rig.store_env(linked=linked)
     with rig.scratch() as scratch:
         cache = scratch / "cache"
-        node = Node(link or rig.store_link, scratch, {**s3, "CASFS_STORE": store, "CASFS_CACHE_DIR": str(cache)})
+        env = {**s3, "CASFS_STORE": store, "CASFS_CACHE_DIR": str(cache)}
+        node = Node(link or rig.store_link, scratch, env)
+        daemon_env = env | (old_kernel.without(scratch, *kernel_lacks) if kernel_lacks else {})
 
         def started() -> bool:
             return (cache / "control.sock").exists() and (cache / "daemon.pid").exists()
 
-        with servers.running([*CASFS, "daemon", *daemon_options], scratch, started, node.env, grace=10):
+        with servers.running([*CASFS, "daemon", *daemon_options], scratch, started, daemon_env, grace=10):
             try:
                 node.traffic()
                 yield node

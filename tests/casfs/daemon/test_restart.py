@@ -15,6 +15,7 @@ import pytest
 import casfs
 from tests.casfs.daemon.nodes import MIB, content, fails_with, is_gone, is_mounted, kill
 from tests.support.node import COMMAND
+from tools import old_kernel
 from tools.servers import accepts, free_port, wait_until
 
 
@@ -38,7 +39,10 @@ def ride_out(node, proxy, mounts, upsets):
         assert [probe.answer() for probe, _ in probes] == ["right"] * len(probes)
 
 
-def test_readers_ride_out_kills_and_a_reload_in_both_modes(node, proxy):
+@pytest.mark.parametrize("missing", [(), ("resend",)], ids=["resend", "journal"])
+def test_readers_ride_out_kills_and_a_reload_in_both_modes(node, proxy, missing):
+    """In kernel mode `big` comes through the second FUSE connection."""
+    node.env |= old_kernel.without(node.directory, *missing)
     mounts = both_modes(node, "--rw")
     listing = os.scandir(mounts[1] / "many")
     names, inode, holder = [next(listing).name], (mounts[1] / "big").stat().st_ino, node.holder
@@ -57,8 +61,10 @@ def test_readers_ride_out_kills_and_a_reload_in_both_modes(node, proxy):
     assert node.holder == holder
 
 
-def test_without_root_readers_ride_out_the_daemon_and_the_worker(new_node, proxy):
+@pytest.mark.parametrize("missing", [(), ("resend",)], ids=["resend", "journal"])
+def test_without_root_readers_ride_out_the_daemon_and_the_worker(new_node, proxy, missing):
     node = new_node(user=True)
+    node.env |= old_kernel.without(node.directory, *missing)
     mount = node.mount("app")
     upsets = [lambda: kill(node.server), lambda: node("daemon", "--reload"), lambda: kill(node.workers()[1])]
     ride_out(node, proxy, [mount], upsets)
@@ -188,7 +194,9 @@ def service(node):
         yield start
 
 
-def test_readers_ride_out_a_restart_of_the_service_and_commands_wait_for_it(node, proxy, service):
+@pytest.mark.parametrize("missing", [(), ("resend",)], ids=["resend", "journal"])
+def test_readers_ride_out_a_restart_of_the_service_and_commands_wait_for_it(node, proxy, service, missing):
+    node.env |= old_kernel.without(node.directory, *missing)
     daemons = [service()]
 
     def restart():

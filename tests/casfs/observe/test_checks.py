@@ -13,12 +13,8 @@ from tests.support.stats import sample_stats
 from tools.servers import free_port
 
 
-@pytest.mark.parametrize(
-    ("reported", "release", "status"),
-    [(None, "6.8.0-31-generic", "warning"), (None, "6.10", "ok"), (True, "5.14.0", "ok"), (False, "7.0", "warning")],
-)
-def test_resend_is_the_daemons_finding_or_else_the_kernels_version(reported, release, status):
-    assert checks.check_resend(reported, release).status == status
+def test_only_a_daemon_that_would_lose_reads_gets_a_warning():
+    assert [checks.check_resend(reported).status for reported in (None, True, False)] == ["ok", "ok", "warning"]
 
 
 def test_a_missing_runtime_is_a_warning(monkeypatch, tmp_path):

@@ -56,6 +56,19 @@ def with_profile(rig: Rig, result: Result) -> None:
     _add_traffic(result, starts, requests=30, megabytes=70)
 
 
+@job("fuse-mode", "`import torch`, with a profile, in FUSE mode as on Linux 6.1")
+def fuse_mode(rig: Rig, result: Result) -> None:
+    starts, warms = [], []
+    for _ in range(rig.runs):
+        warms.append(warm(rig, "torch", TORCH))
+        with empty_node(rig, profiled_store(rig), kernel_lacks=("erofs", "resend")) as node:
+            starts.append(node.start(APP, TORCH))
+            if "mode=fuse" not in (node.directory / "server.log").read_text():
+                raise RuntimeError("the container did not run in FUSE mode")
+    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.7)
+    _add_traffic(result, starts)
+
+
 @job("no-profile", "`import torch`, with no profile")
 def without_profile(rig: Rig, result: Result) -> None:
     starts, warms = _beside_warm(rig, plain_store(rig), APP, TORCH)
