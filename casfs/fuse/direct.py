@@ -13,7 +13,7 @@ from casfs.fuse.device import IN_HEADER, OUT_HEADER
 from casfs.fuse.handlers import Handlers
 
 _LOOKUP, _GETATTR, _READLINK, _OPEN, _READ, _STATFS, _RELEASE = 1, 3, 5, 14, 15, 17, 18
-_GETXATTR, _LISTXATTR, _OPENDIR, _RELEASEDIR, _READDIRPLUS = 22, 23, 27, 29, 44
+_GETXATTR, _LISTXATTR, _READDIRPLUS = 22, 23, 44
 _UNANSWERED = {2, 36, 42}  # FORGET, INTERRUPT, BATCH_FORGET
 _READ_IN = struct.Struct("<QQI")
 _OPEN_OUT = struct.Struct("<QI4x")
@@ -45,6 +45,14 @@ class Direct:
         self._descriptor = descriptor
         self._handlers = handlers
 
+    async def answer_at_once(self, request: bytes) -> bool:
+        """Answer a request that cannot have to wait, which spares it a task."""
+        _, code, _, inode, *_ = IN_HEADER.unpack_from(request)
+        if code == _READ or not self._handlers.has_view(inode):
+            return False
+        await self.answer(request)
+        return True
+
     async def answer(self, request: bytes) -> None:
         _, code, unique, inode, _, _, pid, _ = IN_HEADER.unpack_from(request)
         if code in _UNANSWERED:
@@ -72,7 +80,7 @@ class Direct:
         if code == _OPEN:
             opened = await handlers.open(inode, struct.unpack_from("<I", body)[0], context)
             return _OPEN_OUT.pack(opened.fh, _KEEP_CACHE)
-        if code in (_RELEASE, _RELEASEDIR):
+        if code == _RELEASE:
             return b""
         if code == _GETXATTR:
             return _sized(await handlers.getxattr(inode, body[8:].rstrip(b"\0"), context), body)
@@ -83,12 +91,11 @@ class Direct:
             return struct.pack("<Q8x", int(entry.attr_timeout)) + _attributes(entry)
         if code == _READLINK:
             return await handlers.readlink(inode, context)
-        if code == _OPENDIR:
-            return _OPEN_OUT.pack(inode, 0)
         if code == _READDIRPLUS:
             return await self._list(inode, *_READ_IN.unpack_from(body)[1:])
         if code == _STATFS:
             return struct.pack("<40xIII28x", 4096, 255, 4096)
+        # OPENDIR among them: the kernel then opens directories unasked, and caches their entries.
         raise FUSEError(errno.ENOSYS)
 
     async def _list(self, directory: InodeT, skip: int, room: int) -> bytes:

@@ -89,6 +89,12 @@ class Handlers(pyfuse3.Operations):
                     if opener in dying:
                         scope.cancel()
 
+    def has_view(self, inode: int) -> bool:
+        with contextlib.suppress(Error):
+            self._view_of(inode)
+            return True
+        return False
+
     @_contained
     async def view(self, inode: InodeT) -> View:
         return self._view_of(inode)

@@ -31,7 +31,9 @@ class Journal:
         self._untouched = 0
         self._free: list[memoryview] = []
 
-    async def serve(self, answer: Callable[[bytes], Awaitable[None]], at_once: Callable[[bytes], bool]) -> None:
+    async def serve(
+        self, answer: Callable[[bytes], Awaitable[None]], at_once: Callable[[bytes], Awaitable[bool]]
+    ) -> None:
         """Until the connection ends, give each request to `at_once`, and to a task of `answer` if that declines."""
 
         async def answer_and_free(slot: memoryview) -> None:
@@ -50,7 +52,7 @@ class Journal:
                 while True:
                     await trio.lowlevel.wait_readable(self.connection)
                     for slot in self._read(rest):
-                        if at_once(self._request(slot)):
+                        if await at_once(self._request(slot)):
                             self._release(slot)
                         else:
                             nursery.start_soon(answer_and_free, slot)

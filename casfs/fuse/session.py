@@ -27,7 +27,8 @@ class Session:
         resent = device.resend(self._descriptor)
         task_status.started()
         if not resent:
-            return await self._journal.serve(Direct(self._descriptor, self._handlers).answer, lambda request: False)
+            direct = Direct(self._descriptor, self._handlers)
+            return await self._journal.serve(direct.answer, direct.answer_at_once)
         # A request that is withdrawn between poll and read would block the whole process until the next one comes.
         # Not blocking ends pyfuse3's loop instead, and the requests that it had are resent.
         os.set_blocking(self._descriptor, False)

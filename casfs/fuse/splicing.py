@@ -49,7 +49,7 @@ class SplicingSession:
         """Return when the connection ends."""
         await self._journal.serve(self._answer, self._answer_at_once)
 
-    def _answer_at_once(self, request: bytes) -> bool:
+    async def _answer_at_once(self, request: bytes) -> bool:
         """Splice a read that lies within the reach of an earlier one, which spares it the way through the tiers."""
         _, code, unique, inode, *_ = IN_HEADER.unpack_from(request)
         if code != _READ:
