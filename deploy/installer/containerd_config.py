@@ -1,5 +1,7 @@
 """The text of containerd's configuration, with casfs as the snapshotter of its CRI plugin."""
 
+import platform
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +20,9 @@ _RUNTIMES = ("plugins", "io.containerd.cri.v1.runtime", "containerd")
 # The tables with CRI's image settings, by the version of the file. containerd 2.x carries an older file's settings
 # over only if that has a runtimes table, so such a file gets the newer table too, which containerd 1.x passes over.
 _IMAGE_TABLES = {1: (_CRI_1, _IMAGES), 2: (_CRI_2, _IMAGES), 3: (_IMAGES,), 4: (_IMAGES,)}
+
+# From this kernel on, an overlay takes ID-mapped layers. Before it, containerd has to copy and chown an image instead.
+_ID_MAPPING_SINCE = (5, 19)
 
 
 def _set(document: Any, path: tuple[str, ...], **values: object) -> None:
@@ -70,6 +75,10 @@ def with_casfs(config: bytes | None, socket: str, root: str) -> bytes:
         if runtime["snapshotter"] == OVERLAYFS:
             runtime["snapshotter"] = NAME
     _set(document, ("proxy_plugins", NAME), type="snapshot", address=socket)
+    maps_ids = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= _ID_MAPPING_SINCE
+    if maps_ids or _find(document, ("proxy_plugins", NAME, "capabilities")):
+        # containerd 1.x, which has no pods in user namespaces, passes over the key.
+        _set(document, ("proxy_plugins", NAME), capabilities=["remap-ids"] if maps_ids else [])
     _set(document, ("proxy_plugins", NAME, "exports"), root=root)
     return config if config and document.unwrap() == original else tomlkit.dumps(document).encode()
 

@@ -242,6 +242,15 @@ def test_each_form_of_containerds_configuration_is_edited_once(config, plugin):
     assert with_casfs(edited, "/s.sock", "/root") == edited
 
 
+def test_id_mapping_is_offered_only_on_a_kernel_that_has_it(monkeypatch):
+    config, offered = NODE_CONFIG, []
+    for release in ("5.15.0-1090-azure", "6.1.141-155.222.amzn2023.x86_64", "5.4.0"):
+        monkeypatch.setattr("platform.release", lambda release=release: release)
+        config = with_casfs(config, "/socket", "/root")
+        offered.append(tomllib.loads(config.decode())["proxy_plugins"]["casfs"].get("capabilities"))
+    assert offered == [None, ["remap-ids"], []]
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

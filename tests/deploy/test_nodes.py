@@ -28,6 +28,7 @@ NODES["aks-kata"] = NODES["aks"] + NODES["aks-kata"]
 NODES["no-runtimes"] = f'version = 2\n[{CRI}.containerd]\nsnapshotter = "overlayfs"\n'
 NODES["pinned"] = NODES["eks-2"] + 'snapshotter = "overlayfs"\n'
 OURS = {"snapshotter", "disable_snapshot_annotations", "casfs"}
+RELEASE = "9748d45"
 
 # The unit named in /unit runs containerd. casfs's daemon runs outside, so its unit only has to seem active.
 SYSTEMCTL = """#!/bin/sh
@@ -129,6 +130,8 @@ def check_install_and_uninstall(node):
     assert node.install() == 1
     assert without_ours(node.dump()) == without_ours(settings)
     assert node.cri().images() == []
+    if settings["version"] >= 3:
+        assert "remap-ids" in node.cri().ctr("plugins", "list", "--detailed", "id==casfs")
     assert node.install() == 0
     node.host.casfs_host("uninstall")
     assert (node.config.read_bytes(), node.dump()) == (text, settings)
@@ -212,13 +215,31 @@ def test_a_configuration_that_is_written_anew_costs_no_restart(boot):
     assert node.config.read_text() == at_boot
 
 
+def test_a_node_that_the_first_release_configured_is_upgraded_with_one_restart(boot):
+    show = ["git", "-c", "safe.directory=*", "-C", REPOSITORY, "show", f"{RELEASE}:deploy/installer/containerd.py"]
+    exec(subprocess.run(show, capture_output=True, check=True).stdout, released := {})
+    root = "/var/lib/containerd/io.containerd.snapshotter.v1.casfs"
+    node = boot(released["with_casfs"](NODES["aks"].encode(), SOCKET, root).decode())
+    node.config.with_name("config.toml.before-casfs").write_text(NODES["aks"])
+    assert [node.install(), node.install()] == [1, 0]
+    node.host.casfs_host("uninstall")
+    assert node.config.read_text() == NODES["aks"]
+
+
+@pytest.mark.parametrize(("version", "program"), [(2, "containerd"), (3, "containerd2")])
+def test_the_documented_settings_are_enough_without_the_installer(boot, version, program):
+    manual = (REPOSITORY / "docs/containerd.md").read_text()
+    node = boot(re.search(rf"```toml\n(version = {version}\n.*?)```", manual, re.DOTALL)[1], program)
+    assert node.install(containerd={"configure": False}) == 0
+
+
 def tree_of(node, snapshotter, image):
     containerd = node.cri(snapshotter)
-    containerd.snapshots("view", "look", image.chain_ids[-1])
+    containerd.snapshots("prepare", "look", image.chain_ids[-1])
     (node.host / "mnt").mkdir(exist_ok=True)
     node.run(*shlex.split(containerd.snapshots("mounts", "/mnt", "look")))
     try:
-        return {path: replace(entry, nlink=0) for path, entry in tree_dump(node.host / "mnt").items()}
+        return {path: replace(entry, nlink=0) for path, entry in tree_dump(node.host / "mnt").items() if path != "."}
     finally:
         node.run("umount", "/mnt")
         containerd.snapshots("rm", "look")
@@ -235,7 +256,7 @@ def test_images_without_their_layers_outlive_install_and_uninstall(boot, tmp_pat
         new = push_layers(tmp_path, registry, lower, layer(file("later")))
         node.cri().pull(old.reference)
         expected = tree_of(node, "overlayfs", old)
-        assert set(expected) == {".", "d", "d/new", "su"}
+        assert set(expected) == {"d", "d/new", "su"}
         blobs = node.host / "var/lib/containerd/io.containerd.content.v1.content/blobs"
         servers.wait_until(lambda: not any((blobs / blob.replace(":", "/")).exists() for blob in old.blobs), "no blobs")
         node.install()

@@ -2,9 +2,11 @@
 
 import contextlib
 import time
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from deploy.installer.containerd_api import connect, messages
 from tools import cri, servers
 from tools.bench.commands import run
 from tools.bench.jobs import job
@@ -19,94 +21,126 @@ from tools.sandbox import sandbox, shared
 # The pod shares our clock. kubelet would take up to a second longer to report the end.
 _COMMAND = (*TORCH[:-1], f"{TORCH[-1]}; import time; print(time.time())")
 _REPLICAS = 20
+_WARM_RUNS = 2
 
 
 @dataclass(frozen=True)
 class _Site:
+    rig: Rig
     cluster: Cluster
     containerd: cri.Cri
     reference: str
 
-    def start(self, name: str, **spec: bool) -> None:
-        self.cluster.start_pod(name, self.reference, *_COMMAND, container=None, **spec)
+    def start(self, **spec: bool) -> str:
+        self.cluster.start_pod(name := uuid.uuid4().hex, self.reference, *_COMMAND, container=None, **spec)
+        return name
 
-    def timed(self, name: str, **spec: bool) -> float:
+    def timed(self, what: str, **spec: bool) -> float:
         started = time.time()
-        self.start(name, **spec)
-        seconds = float(self.cluster.output(name, 300)) - started
-        note(f"  {self.containerd.snapshotter}, {name}: {seconds:.2f} s")
+        seconds = float(self.cluster.output(self.start(**spec), 300)) - started
+        note(f"  {self.containerd.snapshotter}, {what}: {seconds:.2f} s")
         return seconds
 
     def snapshotter_bytes(self) -> int:
         root = cri.snapshotter_root(self.containerd.directory)
         return int(run("du", "--summarize", "--one-file-system", "--block-size=1", root).output.split()[0])
 
+    def _remove_pods(self) -> None:
+        """kubelet would leave their containers for up to a minute, and these hold the image's layers."""
+        self.cluster.kubectl("delete", "pods", "--all")
+        with connect(self.containerd.socket) as api:
+            for pod in api.call("Pods.ListPodSandbox", messages.Empty(), messages.Pods).pods:
+                api.call("Pods.RemovePodSandbox", messages.Text(value=pod.id))
+
+    def _has_snapshotter(self) -> bool:
+        with contextlib.suppress(RuntimeError):
+            self.containerd.snapshots("prepare", "trial")
+            self.containerd.snapshots("rm", "trial")
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def empty(self) -> Iterator[None]:
+        """Give the node a new casfs daemon and cache, and afterwards take the image away.
+
+        casfs stays outside the cluster's network, where the store's link is.
+        """
+        with contextlib.ExitStack() as stack:
+            if self.containerd.snapshotter == "casfs":
+                options = cri.daemon_options(self.containerd.directory)
+                stack.enter_context(empty_node(self.rig, profiled_store(self.rig), *options))
+                servers.wait_until(self._has_snapshotter, "containerd to find casfs")
+            # No real node runs a user's pod first: by then it has unpacked its pause image and read its own programs.
+            self.cluster.start_pod("first", PAUSE, "/busybox", "true")
+            self.cluster.output("first")
+            self._remove_pods()
+            run("sync")
+            self.rig.store_link.take_counts()
+            yield
+            self._remove_pods()
+            self.containerd.remove(self.reference)
+
 
 @contextlib.contextmanager
 def _site(rig: Rig, snapshotter: str = "casfs") -> Iterator[_Site]:
-    """An empty node. casfs stays outside the cluster's network, where the store's link is."""
-    name, store = rig.pushed("torch").partition("/")[2], profiled_store(rig)
+    name = rig.pushed("torch").partition("/")[2]
     with contextlib.ExitStack() as stack:
         stack.enter_context(shared(rig.directory / "scratch"))
         scratch = stack.enter_context(rig.scratch())
-        if snapshotter == "casfs":
-            stack.enter_context(empty_node(rig, store, *cri.daemon_options(scratch)))
         box = stack.enter_context(sandbox(scratch / "sandbox"))
         with box.network():
             storage = {"filesystem": {"rootdirectory": str(rig.directory / "registry/data")}}
             registry = stack.enter_context(servers.registry(scratch / "registry", {"storage": storage}))
             link = stack.enter_context(servers.slowlink(scratch / "link", registry.port))
-        cluster, containerd = stack.enter_context(one_node(box, scratch, snapshotter))
-        # No real node runs a user's pod first: by then it has unpacked its pause image and read its own programs.
-        cluster.start_pod("first", PAUSE, "/busybox", "true")
-        cluster.output("first")
-        run("sync")
-        rig.store_link.take_counts()
-        yield _Site(cluster, containerd, f"{link.address}/{name}")
+        with empty_node(rig, profiled_store(rig), *cri.daemon_options(scratch)):
+            cluster, containerd = stack.enter_context(one_node(box, scratch, snapshotter))
+        yield _Site(rig, cluster, containerd, f"{link.address}/{name}")
 
 
 @job("pod", "A pod that runs `import torch`, with a profile")
 def pod(rig: Rig, result: Result) -> None:
     seconds, pulled, warm = [], [], []
-    for number in range(max(rig.runs, rig.baseline_runs)):
-        if number < rig.baseline_runs:
-            with _site(rig, "overlayfs") as site:
+    with _site(rig) as site:
+        for _ in range(rig.runs):
+            with site.empty():
+                seconds.append(site.timed("lazy"))
+    result.figure("time", seconds, "s")
+    if not rig.baseline_runs:
+        return
+    with _site(rig, "overlayfs") as site:
+        for _ in range(rig.baseline_runs):
+            with site.empty():
                 pulled.append(site.timed("pulled"))
                 run("sync")
-                warm += [site.timed(f"warm-{again}") for again in range(3)]
-        with _site(rig) as site:
-            seconds.append(site.timed("lazy"))
-    result.figure("time", seconds, "s")
-    if pulled:
-        result.ratio("times faster than on overlayfs", pulled, seconds, at_least=4)
-        result.ratio("time against the same pod on a warm node", seconds, warm, at_most=1.3)
+                warm += [site.timed("warm") for _ in range(_WARM_RUNS)]
+    result.ratio("times faster than on overlayfs", pulled, seconds, at_least=4)
+    result.ratio("time against the same pod on a warm node", seconds, warm, at_most=1.3)
 
 
 @job("pod-user-namespace", "The same pod in a user namespace")
 def user_namespace(rig: Rig, result: Result) -> None:
     seconds, ordinary, written = [], [], []
-    for _ in range(rig.runs):
-        with _site(rig) as site:
-            ordinary.append(site.timed("lazy"))
-        with _site(rig) as site:
-            before = site.snapshotter_bytes()
-            seconds.append(site.timed("user-namespace", hostUsers=False))
-            written.append((site.snapshotter_bytes() - before) / MB)
+    with _site(rig) as site:
+        for _ in range(rig.runs):
+            with site.empty():
+                ordinary.append(site.timed("lazy"))
+            with site.empty():
+                before = site.snapshotter_bytes()
+                seconds.append(site.timed("in a user namespace", hostUsers=False))
+                written.append((site.snapshotter_bytes() - before) / MB)
     result.ratio("time against an ordinary pod", seconds, ordinary, at_most=1.2)
     result.figure("written to the snapshotter's root", written, "MB", at_most=5)
 
 
-def _fetched_by(rig: Rig, replicas: int) -> float:
-    names = [f"replica-{number}" for number in range(replicas)]
-    with _site(rig) as site:
-        for name in names:
-            site.start(name)
-        for name in names:
+def _fetched_by(site: _Site, replicas: int) -> float:
+    with site.empty():
+        for name in [site.start() for _ in range(replicas)]:
             site.cluster.wait_for(name, "Succeeded", 300)
-        return rig.store_link.take_counts().bytes / MB
+        return site.rig.store_link.take_counts().bytes / MB
 
 
 @job("pod-replicas", f"{_REPLICAS} such pods at once")
 def replicas(rig: Rig, result: Result) -> None:
-    many, one = ([_fetched_by(rig, count) for _ in range(rig.long_runs)] for count in (_REPLICAS, 1))
+    with _site(rig) as site:
+        many, one = ([_fetched_by(site, count)] for count in (_REPLICAS, 1))  # Bytes need no median.
     result.ratio("fetched from the store, against one pod", many, one, "MB", at_most=1.05)
