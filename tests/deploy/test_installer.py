@@ -235,6 +235,7 @@ def test_each_form_of_containerds_configuration_is_edited_once(config, plugin):
     section = document["plugins"][plugin]
     assert section.get("containerd", section)["snapshotter"] == "casfs"
     assert document["proxy_plugins"]["casfs"] == {
+        "capabilities": ["remap-ids"],
         "type": "snapshot",
         "address": "/s.sock",
         "exports": {"root": "/root"},

@@ -135,7 +135,7 @@ def test_an_image_volumes_profile_is_fetched_before_it_is_read(site):
 
     site.cluster.wait_for("model", "Running")
     site.cluster.execute("model", "sha256sum", "/bin/busybox")
-    poll(lambda: not site.node.stats()["prefetching"], "the prefetch")
+    site.node.settle()
     before = store_reads()
     assert site.cluster.execute("model", "sha256sum", "/mnt/used").split()[0] == sha256(WEIGHTS["used"])
     assert store_reads() == before
