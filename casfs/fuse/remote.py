@@ -11,6 +11,7 @@ from cache_tiers.errors import Unavailable
 from casfs.control import protocol
 from casfs.control.frames import receive_frame
 from casfs.control.operations import Operations
+from casfs.fuse.device import create_journal
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.journal import Journal
 from casfs.fuse.session import Session
@@ -56,7 +57,11 @@ class _Daemon:
             raise Unavailable(f"the daemon of {self._cache_dir} is gone: unmount, and mount again") from error
 
 
-def serve(descriptor: int, journal: int, cache_dir: str, mount_id: str, index_path: str, digest: str) -> None:
+def serve(
+    descriptor: int, cache_dir: str, mount_id: str, index_path: str, digest: str, journal: int | None = None
+) -> None:
+    """A holding process of an earlier release has no `journal`."""
+    memory = create_journal() if journal is None else journal
     configure_logs("text")
     index = Index.decode(Path(index_path).read_bytes(), bytes.fromhex(digest))
     view = TreeView(ROOT_INODE, index, _Daemon(Path(cache_dir), mount_id).read)
@@ -65,7 +70,7 @@ def serve(descriptor: int, journal: int, cache_dir: str, mount_id: str, index_pa
     async def main() -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(handlers.free_the_killed)
-            await Session(Journal(descriptor, journal), handlers).serve()
+            await Session(Journal(descriptor, memory), handlers).serve()
             nursery.cancel_scope.cancel()
 
     trio.run(main)

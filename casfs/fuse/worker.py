@@ -43,7 +43,8 @@ def _hold(descriptor: int, arguments: list[str]) -> None:
         if (child := os.fork()) == 0:
             from casfs.fuse.remote import serve
 
-            serve(descriptor, journal, *arguments)
+            cache_dir, mount_id, index_path, digest = arguments
+            serve(descriptor, cache_dir, mount_id, index_path, digest, journal)
             os._exit(0)
         began = time.monotonic()
         crashed = os.WIFEXITED(os.waitpid(child, 0)[1]) and time.monotonic() < began + 10

@@ -14,10 +14,10 @@ from cache_tiers.errors import Error
 from casfs.snapshotter.api import METHODS, SERVICE
 from casfs.snapshotter.snapshots import ID_LABELS, TARGET_LABEL, Snapshots
 from tests.casfs.snapshotter.folders import chain
-from tests.casfs.snapshotter.test_containerd import start_daemon
+from tests.casfs.snapshotter.test_containerd import answers, start_daemon
 from tests.casfs.snapshotter.test_snapshots import option, ordinary_layer
 from tests.support.layers import directory, file, layer, oci_image
-from tools import cri, old_kernel
+from tools import cri, old_kernel, servers
 
 
 def labels(users, groups):
@@ -116,6 +116,7 @@ def test_each_container_of_a_lazy_image_has_its_own_owners(node, missing, mode):
     ):
         assert sorted(mount["mode"] for mount in node.call("mounts")) == [mode, mode, "kernel"]
         node("daemon", "--reload")
+        servers.wait_until(lambda: answers(node.directory), "the snapshotter")
         assert [owner(root / "home/notes") for root in (pod, other, host)] == [
             (500001, 200007),
             (301001, 300007),
