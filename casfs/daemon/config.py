@@ -56,6 +56,8 @@ class Held:
     fuse: int | None = None
     large_fuse: int | None = None
     """The second FUSE connection, for large data files."""
+    journal: int | None = None
+    """The requests that the serving process has taken from the two connections, and has yet to answer."""
     http: int | None = None
     listen: str | None = None
     server: int | None = None
@@ -71,7 +73,7 @@ class Held:
     """Tells whether the socket in the cache is still `control`."""
 
     def descriptors(self) -> list[int]:
-        numbers = (self.lock, self.directory, self.control, self.fuse, self.large_fuse, self.http)
+        numbers = self.lock, self.directory, self.control, self.fuse, self.large_fuse, self.journal, self.http
         return [number for number in numbers if number is not None]
 
     def environment(self) -> dict[str, str]:

@@ -89,6 +89,16 @@ class Handlers(pyfuse3.Operations):
                     if opener in dying:
                         scope.cancel()
 
+    def has_view(self, inode: int) -> bool:
+        with contextlib.suppress(Error):
+            self._view_of(inode)
+            return True
+        return False
+
+    @_contained
+    async def view(self, inode: InodeT) -> View:
+        return self._view_of(inode)
+
     @_contained
     async def lookup(self, parent_inode: InodeT, name: bytes, ctx: RequestContext) -> EntryAttributes:
         if len(name) > 255:
