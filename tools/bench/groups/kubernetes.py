@@ -21,7 +21,7 @@ from tools.sandbox import sandbox, shared
 # The pod shares our clock. kubelet would take up to a second longer to report the end.
 _COMMAND = (*TORCH[:-1], f"{TORCH[-1]}; import time; print(time.time())")
 _REPLICAS = 20
-_WARM_RUNS = 2
+_WARM_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _Site:
         root = cri.snapshotter_root(self.containerd.directory)
         return int(run("du", "--summarize", "--one-file-system", "--block-size=1", root).output.split()[0])
 
-    def _remove_pods(self) -> None:
+    def remove_pods(self) -> None:
         """kubelet would leave their containers for up to a minute, and these hold the image's layers."""
         self.cluster.kubectl("delete", "pods", "--all")
         with connect(self.containerd.socket) as api:
@@ -73,11 +73,11 @@ class _Site:
             # No real node runs a user's pod first: by then it has unpacked its pause image and read its own programs.
             self.cluster.start_pod("first", PAUSE, "/busybox", "true")
             self.cluster.output("first")
-            self._remove_pods()
+            self.remove_pods()
             run("sync")
             self.rig.store_link.take_counts()
             yield
-            self._remove_pods()
+            self.remove_pods()
             self.containerd.remove(self.reference)
 
 
@@ -112,7 +112,9 @@ def pod(rig: Rig, result: Result) -> None:
             with site.empty():
                 pulled.append(site.timed("pulled"))
                 run("sync")
-                warm += [site.timed("warm") for _ in range(_WARM_RUNS)]
+                for _ in range(_WARM_RUNS):
+                    site.remove_pods()  # or the next pod would share the processors with their teardown
+                    warm.append(site.timed("warm"))
     result.ratio("times faster than on overlayfs", pulled, seconds, at_least=4)
     result.ratio("time against the same pod on a warm node", seconds, warm, at_most=1.3)
 
