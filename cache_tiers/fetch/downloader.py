@@ -5,6 +5,7 @@ All state lives on the trio thread; each range blocks in a worker thread.
 """
 
 import contextlib
+import functools
 import heapq
 import itertools
 import time
@@ -188,7 +189,8 @@ class Downloader:
                     break
                 # Ranges shrink as the work runs out, so that every connection is busy to the end.
                 work = sum(each.left for _, _, each in link.queue[:64]) + sum(each.size for each in link.active)
-                for each in job.cut(min(max(work // link.limit.value, _SHORTEST), _LONGEST), self._local.holds):
+                size = min(max(work // link.limit.value, _SHORTEST), _LONGEST)
+                for each in job.cut(size, functools.partial(self._is_here_soon, job.origin)):
                     link.active.add(each)
                     job.download.users += 1
                     self._nursery.start_soon(self._run, link, each)
@@ -197,6 +199,11 @@ class Downloader:
                 job.download.users -= 1
                 job.download.wake()
         link.limit.observe(time.monotonic(), link.received, backlog=bool(link.queue))
+
+    def _is_here_soon(self, origin: Origin, digest: Digest) -> bool:
+        """A file's first reads are fetched chunk by chunk, and may still be under way when its download begins."""
+        request = self._fetcher.requests(origin).get(digest)
+        return self._local.holds(digest) or (request is not None and request.started)
 
     def _has_connection(self, link: _Link, priority: Priority, url: str) -> bool:
         limit = link.limit.value
@@ -210,6 +217,8 @@ class Downloader:
     async def _run(self, link: _Link, each: Range) -> None:
         download, start = each.download, time.monotonic()
         try:
+            for digest in () if each.parts else each.positions:
+                await self._fetcher.landed(each.origin, digest)
             await blocking(self._bring, link, each)
         except Exception as error:
             self._fetcher.report(error, each.priority)
