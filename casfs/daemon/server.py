@@ -30,13 +30,13 @@ from casfs.daemon.lazy_images import SnapshotImages
 from casfs.daemon.mounting import Mounting
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
-from casfs.fuse.device import create_journal
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.journal import Journal
 from casfs.fuse.session import Session
 from casfs.fuse.slots import Slots, Top
 from casfs.fuse.splicing import SplicingSession
 from casfs.fuse.stride import Stride
+from casfs.fuse.wire import create_journal
 from casfs.logs import configure_logs, flush_logs, keep_short
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Limits, Node, open_shared

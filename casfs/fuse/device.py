@@ -13,9 +13,8 @@ from pathlib import Path
 
 from cache_tiers.errors import Error
 from casfs import syscalls
+from casfs.fuse.wire import IN_HEADER, OUT_HEADER
 
-IN_HEADER = struct.Struct("<IIQQIIII")
-OUT_HEADER = struct.Struct("<IiQ")
 _INIT = 26
 _NOTIFY_INVALIDATE_ENTRY, _NOTIFY_RESEND = 3, 7
 _MAJOR, _MINOR = 7, 31
@@ -25,8 +24,6 @@ _FLAGS = _ASYNC_READ | _READDIRPLUS | _ASYNC_DIO | _PARALLEL_DIROPS | _MAX_PAGES
 
 MAX_BACKGROUND = 4000
 """Reads that may be unanswered at once. At the kernel's default of 12, cached reads would queue behind slow ones."""
-JOURNAL_SIZE = 32 << 20
-"""Only what is used of it takes memory."""
 
 
 def mount_as_root(target: Path, spliced: bool = False) -> int:
@@ -59,13 +56,6 @@ def mount_as_user(target: Path) -> int:
             raise Error(f"cannot mount on {target}: {' '.join(done.stderr.split())}")
         descriptor = socket.recv_fds(ours, 1, 1)[1][0]
     _answer_init(descriptor, _FLAGS)
-    return descriptor
-
-
-def create_journal() -> int:
-    """Return memory for two connections' requests in hand. Never use it for others, whose numbers are alike."""
-    descriptor = os.memfd_create("casfs-journal")
-    os.ftruncate(descriptor, 2 * JOURNAL_SIZE)
     return descriptor
 
 

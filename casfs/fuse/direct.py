@@ -9,8 +9,8 @@ from typing import Any
 
 from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT
 
-from casfs.fuse.device import IN_HEADER, OUT_HEADER
 from casfs.fuse.handlers import Handlers
+from casfs.fuse.wire import IN_HEADER, OUT_HEADER
 
 _LOOKUP, _GETATTR, _READLINK, _OPEN, _READ, _STATFS, _RELEASE = 1, 3, 5, 14, 15, 17, 18
 _GETXATTR, _LISTXATTR, _READDIRPLUS = 22, 23, 44

@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Iterator
 import trio
 
 from casfs.fuse import device
-from casfs.fuse.device import IN_HEADER, JOURNAL_SIZE
+from casfs.fuse.wire import IN_HEADER, JOURNAL_SIZE
 
 _SLOT = 512
 """A longer request is cut short. It is either a list of inodes to forget, or has a name that is too long anyway."""

@@ -11,11 +11,11 @@ from cache_tiers.errors import Unavailable
 from casfs.control import protocol
 from casfs.control.frames import receive_frame
 from casfs.control.operations import Operations
-from casfs.fuse.device import create_journal
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.journal import Journal
 from casfs.fuse.session import Session
 from casfs.fuse.views import TreeView
+from casfs.fuse.wire import create_journal
 from casfs.logs import configure_logs
 from indexer.format.index import Index
 

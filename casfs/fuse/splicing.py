@@ -19,9 +19,9 @@ from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT
 from cache_tiers.counters import Counters
 from cache_tiers.disk.partial import Slice
 from cache_tiers.tasks import blocking
-from casfs.fuse.device import IN_HEADER, OUT_HEADER
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.journal import Journal
+from casfs.fuse.wire import IN_HEADER, OUT_HEADER
 
 _LOOKUP, _GETATTR, _OPEN, _READ, _STATFS, _RELEASE = 1, 3, 14, 15, 17, 18
 _UNANSWERED = {2, 36, 42}  # FORGET, INTERRUPT, BATCH_FORGET

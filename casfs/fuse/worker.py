@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from cache_tiers.errors import Error
-from casfs.fuse import device
+from casfs.fuse import device, wire
 
 
 def start(cache_dir: Path, mount_id: str, index_path: str, digest: str, target: Path) -> None:
@@ -38,7 +38,7 @@ def stop(target: Path, lazily: bool) -> str | None:
 
 
 def _hold(descriptor: int, arguments: list[str]) -> None:
-    failures, journal = 0, device.create_journal()
+    failures, journal = 0, wire.create_journal()
     while device.is_connected(descriptor) and failures < 3:
         if (child := os.fork()) == 0:
             from casfs.fuse.remote import serve
