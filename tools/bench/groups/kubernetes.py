@@ -87,6 +87,7 @@ def _site(rig: Rig, snapshotter: str = "casfs") -> Iterator[_Site]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(shared(rig.directory / "scratch"))
         scratch = stack.enter_context(rig.scratch())
+        scratch.chmod(0o755)  # The root of a user namespace must reach its files under this.
         box = stack.enter_context(sandbox(scratch / "sandbox"))
         with box.network():
             storage = {"filesystem": {"rootdirectory": str(rig.directory / "registry/data")}}
