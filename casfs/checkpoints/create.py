@@ -18,11 +18,13 @@ from cache_tiers.packs import pack_key
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
 from casfs.checkpoints.cuda import load_driver
+from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
 from casfs.checkpoints.machine import describe_machine
-from casfs.checkpoints.matching import describe_launch
+from casfs.checkpoints.matching import describe_launch, without_env
 from casfs.checkpoints.ports import Address, Ports
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.save import Recipe, save
+from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.container import CHECKPOINTING, RESTORED, Container
 from casfs.containers.images import Images, mounted_images
 from casfs.containers.readiness import succeeds, wait_until
@@ -89,13 +91,29 @@ class CheckpointCreator:
             root = images.root
             folder = root.directory / "checkpoint"
             folder.mkdir(mode=0o700)
-            with Container(self._runtime, images, self._request, CHECKPOINTING) as container:
+            files = VolumeFiles(str(root.path), self._request.volumes, mounted_digests(self._client))
+            with (
+                VolumeReads(files) as volume_reads,
+                Container(self._runtime, images, self._request, CHECKPOINTING) as container,
+            ):
                 saved = save(container, self._request, self._recipe, folder)
+                inputs = volume_reads.inputs()
             digest = bytes.fromhex(root.digest)
             stored = self._store_files(store, writer, digest, folder)
             launch = describe_launch(self._runtime.name, container.process, self._request, images)
-            size = stored.index.tables.size
-            checkpoint = Checkpoint(digest, image, launch, machine, stored.digest, size, time.time(), *saved)
+            size, ignored = stored.index.tables.size, list(self._request.ignore_env)
+            checkpoint = Checkpoint(
+                digest,
+                image,
+                without_env(launch, ignored),
+                machine,
+                stored.digest,
+                size,
+                time.time(),
+                *saved,
+                inputs,
+                ignored,
+            )
             trial = self._trial_restore(checkpoint, images.pinned)
             reads = trial.image_reads
             if not trial.worked:

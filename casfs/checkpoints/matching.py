@@ -1,7 +1,13 @@
 """Whether a checkpoint can stand in for a boot. The image is already the same: checkpoints are found by its digest."""
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from msgspec.structs import replace
+
 from cache_tiers.digest import Digest, format_digest, parse_digest
 from cache_tiers.errors import NotFound
+from casfs.checkpoints.inputs import VolumeFiles
 from casfs.checkpoints.machine import describe_machine
 from casfs.containers.images import Images
 from casfs.containers.process import Process
@@ -13,19 +19,50 @@ _IMAGE = "image@"
 """Begins the source of a volume that is an image. No host path begins so, so it can never match a -v."""
 
 
-def choose_checkpoint(catalog: list[Checkpoint], launch: Launch, runtime: Runtime) -> Checkpoint:
-    """Return the newest that matches. Otherwise the error describes the one that comes closest."""
+def choose_checkpoint(
+    catalog: list[Checkpoint],
+    launch: Launch,
+    runtime: Runtime,
+    files: VolumeFiles,
+    ignored_env: Sequence[str] = (),
+    trust_unrecorded: bool = False,
+) -> Checkpoint:
+    """Return the newest that matches. Otherwise the error describes the one that comes closest.
+
+    With `trust_unrecorded`, a checkpoint that has no record of its inputs is taken whatever its volumes hold.
+    """
     if not catalog:
         raise NotFound("the image has no checkpoint")
-    compared = [(checkpoint, launch_differences(checkpoint.launch, launch)) for checkpoint in catalog]
+    compared = [
+        (checkpoint, launch_differences(checkpoint.launch, launch, [*checkpoint.ignored_env, *ignored_env]))
+        for checkpoint in catalog
+    ]
     # Asking the runtime for its version takes time, so only a checkpoint that could match is worth it.
     if alike := [checkpoint for checkpoint, differences in compared if not differences]:
         machine = describe_machine(runtime, with_gpus=bool(launch.gpus))
         compared = [(checkpoint, machine_differences(checkpoint.machine, machine)) for checkpoint in alike]
-    closest, differences = min(compared, key=lambda pair: len(pair[1]))
-    if differences:
-        raise NotFound(f"checkpoint {closest.id} {' and '.join(differences)}")
-    return closest
+    # Inputs come last, as they may have to be hashed.
+    stale = []
+    for checkpoint in (checkpoint for checkpoint, differences in compared if not differences):
+        if (trust_unrecorded and checkpoint.inputs is None) or not (changes := input_differences(checkpoint, files)):
+            return checkpoint
+        stale.append((checkpoint, changes))
+    closest, differences = min(stale or compared, key=lambda pair: len(pair[1]))
+    raise NotFound(f"checkpoint {closest.id} {' and '.join(differences)}")
+
+
+def without_env(launch: Launch, patterns: Sequence[str]) -> Launch:
+    """Leave out the variables whose names match one of these shell patterns."""
+    kept = (name for name in launch.env if not any(fnmatchcase(name, pattern) for pattern in patterns))
+    return replace(launch, env={name: launch.env[name] for name in kept})
+
+
+def input_differences(checkpoint: Checkpoint, files: VolumeFiles) -> list[str]:
+    if checkpoint.inputs is not None:
+        path = files.first_changed(checkpoint.inputs)
+        return [f"had read {path}, which has changed"] if path else []
+    path = files.first_newer(checkpoint.created)
+    return [f"has no record of what it read, and {path} may have changed (make it again)"] if path else []
 
 
 def describe_launch(runtime: str, process: Process, request: Request, images: Images) -> Launch:
@@ -44,8 +81,10 @@ def volume_images(launch: Launch) -> dict[str, Digest]:
     }
 
 
-def launch_differences(saved: Launch, now: Launch) -> list[str]:
+def launch_differences(saved: Launch, now: Launch, ignored_env: Sequence[str] = ()) -> list[str]:
     """Each is a clause about the checkpoint. Values of variables may be secret, so only their names appear."""
+    saved, now = without_env(saved, ignored_env), without_env(now, ignored_env)
+    settings = sorted({name for name, _ in saved.settings.items() ^ now.settings.items()})
     variables = sorted({name for name, _ in saved.env.items() ^ now.env.items()})
     changed = {target for _, target, _ in set(saved.volumes) ^ set(now.volumes)}
     old, new = volume_images(saved), volume_images(now)
@@ -63,6 +102,7 @@ def launch_differences(saved: Launch, now: Launch) -> list[str]:
         (saved.cwd != now.cwd, f"has the working directory {saved.cwd}"),
         (saved.user != now.user, f"has the user {saved.user or 'root'}"),
         (saved.gpus != now.gpus, f"was made with --gpus {saved.gpus}" if saved.gpus else "was made without --gpus"),
+        (bool(settings), f"has other settings ({', '.join(settings)})"),
     ]
     return [clause for differs, clause in clauses if differs]
 

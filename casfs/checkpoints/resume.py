@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from cache_tiers.errors import Error
+from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
 from casfs.checkpoints.matching import choose_checkpoint, describe_launch
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.sockets import format_address
@@ -22,11 +23,12 @@ class RestoreFailed(Error):
     """The container never ran, and its root may hold part of the checkpoint's writable layer."""
 
 
-def find_checkpoint(images: Images, request: Request, runtime: Runtime) -> Checkpoint:
+def find_checkpoint(client: Client, images: Images, request: Request, runtime: Runtime, insist: bool) -> Checkpoint:
     root = images.root
     catalog = decode_catalog(root.checkpoints, bytes.fromhex(root.digest)) if root.checkpoints else []
     launch = describe_launch(runtime.name, plan_process(root.config, request), request, images)
-    return choose_checkpoint(catalog, launch, runtime)
+    files = VolumeFiles(str(root.path), request.volumes, mounted_digests(client) if request.volumes else {})
+    return choose_checkpoint(catalog, launch, runtime, files, request.ignore_env, trust_unrecorded=insist)
 
 
 def run_restored(

@@ -176,6 +176,8 @@ def _report(saved: Checkpoint) -> dict[str, Any]:
         "architecture": saved.machine.architecture,
         "command": saved.launch.args,
         "variables": sorted(saved.launch.env),
+        "ignored_variables": saved.ignored_env,
+        "inputs": None if saved.inputs is None else [each.path.decode(errors="replace") for each in saved.inputs],
         "volumes": [f"{source}:{target}{':ro' * read_only}" for source, target, read_only in saved.launch.volumes],
         "mounts": [
             {"target": path, "digest": format_digest(image)} for path, image in volume_images(saved.launch).items()

@@ -63,6 +63,12 @@ _OPTIONS = [
         help="Mount another image of the store, such as a model, read-only.",
     ),
     click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass on your own."),
+    click.option(
+        "--ignore-env",
+        multiple=True,
+        metavar="NAME",
+        help="A variable that may differ between a checkpoint and its restore. * matches any text.",
+    ),
     click.option("--entrypoint", metavar="PROGRAM", help="Replace the image's entrypoint and drop its command."),
     click.option("-u", "--user", metavar="USER[:GROUP]", help="Names from the image, or numbers."),
     click.option("-w", "--workdir", metavar="PATH", help="The working directory."),
@@ -171,7 +177,7 @@ class _Start(NamedTuple):
 
         same_image = pin(image, images.root)
         try:
-            checkpoint = find_checkpoint(images, self.request, self.runtime)
+            checkpoint = find_checkpoint(self.client, images, self.request, self.runtime, must_restore)
         except Error as error:
             give_up(error)
             # The daemon does not prefetch the profile of an image that has checkpoints, so ask for it now.

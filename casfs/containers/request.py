@@ -35,6 +35,8 @@ class Request(NamedTuple):
     gpus: str | None = None
     runtime: str | None = None
     mounts: tuple[ImageVolume, ...] = ()
+    ignore_env: tuple[str, ...] = ()
+    """Patterns for the variables that may differ between a checkpoint and its restore."""
 
 
 def container_path(text: str, what: str) -> str:

@@ -15,10 +15,20 @@ MAX_TEXT = 16 << 20
 class Tree:
     def __init__(self, root: str, volumes: Sequence[Volume] = ()) -> None:
         self._root = root
-        self._volumes = {volume.target: volume.source for volume in volumes}
+        self._volumes = {volume.target: volume for volume in volumes}
 
     def find(self, path: str) -> str | None:
         """Return the host's path for `path`, or None when the container has no such file."""
+        found = self._on_host(resolved.split("/")[1:]) if (resolved := self.resolve(path)) else None
+        return found if found and os.path.lexists(found) else None
+
+    def volume_of(self, resolved: str) -> Volume | None:
+        while resolved and resolved not in self._volumes:
+            resolved = resolved.rpartition("/")[0]
+        return self._volumes.get(resolved)
+
+    def resolve(self, path: str) -> str | None:
+        """Return the container's path with no symlink in it, whether or not it exists. A loop gives None."""
         pending = path.split("/")[::-1]
         walked: list[str] = []
         links = 0
@@ -34,8 +44,7 @@ class Tree:
                     return None
                 walked = [] if target.startswith("/") else walked[:-1]
                 pending += target.split("/")[::-1]
-        found = self._on_host(walked)
-        return found if os.path.lexists(found) else None
+        return "/" + "/".join(walked)
 
     def lines(self, path: str) -> list[str]:
         """A missing file has no lines."""
@@ -50,8 +59,8 @@ class Tree:
 
     def _on_host(self, names: list[str]) -> str:
         for depth in range(len(names), 0, -1):
-            if source := self._volumes.get("/" + "/".join(names[:depth])):
-                return os.path.join(source, *names[depth:])
+            if volume := self._volumes.get("/" + "/".join(names[:depth])):
+                return os.path.join(volume.source, *names[depth:])
         return os.path.join(self._root, *names)
 
 

@@ -24,8 +24,8 @@ PROFILE_SUFFIX = ".profile"
 _RECORD_KEY = re.compile(r"checkpoints/([0-9a-f]{64})/([0-9a-f]{12})")
 
 
-class Launch(msgspec.Struct, frozen=True):
-    """How a container was started."""
+class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a container was started. Defaults are not encoded, so a new field leaves older checkpoints their IDs."""
 
     runtime: str
     args: list[str]
@@ -35,6 +35,19 @@ class Launch(msgspec.Struct, frozen=True):
     volumes: list[tuple[str, str, bool]]
     """Source, target, and whether it is read-only."""
     gpus: str
+    settings: dict[str, str] = {}
+    """Whatever else must be equal, such as a pod's namespace. A mismatch names the key, and never the value."""
+
+
+class Input(msgspec.Struct, frozen=True, array_like=True):
+    """A file, a folder's list of names, a symlink or a whole casfs mount that the container had read from a volume."""
+
+    path: bytes
+    """Inside the container."""
+    content: str
+    """Its kind, a colon and a digest."""
+    stamp: str
+    """A file's inode, size and times. While they are the same, it need not be hashed again. Empty if unreliable."""
 
 
 class Machine(msgspec.Struct, frozen=True):
@@ -61,6 +74,10 @@ class Checkpoint(msgspec.Struct, frozen=True):
     """Addresses on which a sandbox with no network of the host's listens."""
     gpu_processes: list[int] = []
     """Processes whose GPU state lies in their memory, by their IDs inside the container."""
+    inputs: list[Input] | None = None
+    """None if they were not recorded."""
+    ignored_env: list[str] = []
+    """Patterns for the variables that may differ at a restore. `launch` leaves those variables out."""
 
     @property
     def id(self) -> str:

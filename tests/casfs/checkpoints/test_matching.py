@@ -21,6 +21,7 @@ MACHINE = Machine("runc 1, criu 4", "x86_64", ["avx", "sse"], ["H100"], "570.1")
         ({"cwd": "/app"}, "working directory"),
         ({"user": "app"}, "user root"),
         ({"gpus": "all"}, "without --gpus"),
+        ({"settings": {"namespace": "other"}}, "settings (namespace)"),
     ],
 )
 def test_each_difference_in_the_launch_is_named(change, words):

@@ -1,6 +1,7 @@
 """Real checkpoints, under runc with criu and under runsc."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -49,7 +50,11 @@ def creator(make_directory):
 def saved(creator, request):
     """A checkpoint of `app`, and the arguments that match it."""
     arguments = ["--runtime", request.param, "-v", f"{creator.directory}/data:/data", "-e", "TOKEN=hush", "app"]
-    return creator.json("checkpoint", "create", "--ready-file", "/tmp/ready", *arguments), arguments
+    return create(creator, *arguments), arguments
+
+
+def create(node, *arguments):
+    return json.loads(node("checkpoint", "create", "--json", "--ready-file", "/tmp/ready", *arguments).stdout)
 
 
 def run(node, *arguments, **options):
@@ -79,6 +84,44 @@ def test_a_mismatch_is_explained_without_its_secrets(creator, saved):
     assert messages == f"casfs: booting, as checkpoint {checkpoint['id']} has another environment (TOKEN)\n"
     assert "has another command" in creator.refused("run", "--restore", "always", *arguments, "true")
     assert "hush" not in creator("checkpoint", "ls", "--json").stdout
+
+
+def test_an_ignored_variable_may_differ(creator, saved):
+    checkpoint, arguments = saved
+    assert (
+        f"restored checkpoint {checkpoint['id']}" in run(creator, *arguments, "-e", "TOKEN=x", "--ignore-env", "T*")[1]
+    )
+
+
+@pytest.mark.parametrize("runtime", ["runc", "runsc"])
+def test_a_restore_never_answers_from_a_stale_volume(creator, tmp_path, runtime):
+    (tmp_path / "model").write_text("old")
+    (tmp_path / "question").write_text("first")
+    script = f"model=$(cat /w/model); echo up >>/w/log; {PAUSE}; echo $model $(cat /w/question); echo down >>/w/log"
+    arguments = ["--runtime", runtime, "-v", f"{tmp_path}:/w", "app", "sh", "-c", script]
+    made = create(creator, "--ignore-env", "A", "-e", "A=1", *arguments)
+    assert made["inputs"] == ["/w/model"]
+    (tmp_path / "question").write_text("second")
+    (tmp_path / "new").touch()
+    assert creator("run", "--restore", "always", "-e", "A=2", *arguments).stdout == "old second\n"
+    (tmp_path / "model").write_text("new")
+    done = creator("run", *arguments)
+    assert done.stdout == "new second\n"
+    assert done.stderr == f"casfs: booting, as checkpoint {made['id']} had read /w/model, which has changed\n"
+
+
+def test_a_volume_that_is_a_casfs_mount_matches_by_its_digest(creator, tmp_path):
+    for name in ("old", "new"):
+        creator("index", busybox_image(tmp_path / name, layer(file("model", name))), name)
+    point = creator.mount("old")
+    arguments = ["-v", f"{point}:/w", "app", "sh", "-c", f"model=$(cat /w/model); {PAUSE}; echo $model"]
+    assert create(creator, *arguments)["inputs"] == ["/w"]
+    for name, message in [("old", "restored checkpoint"), ("new", "had read /w, which has changed")]:
+        creator("umount", point)
+        creator("mount", name, point)
+        done = creator("run", *arguments)
+        assert (done.stdout, message in done.stderr) == (f"{name}\n", True)
+    creator("umount", point)
 
 
 def test_another_runtime_version_boots(creator, saved, tmp_path):

@@ -1,0 +1,147 @@
+"""Notes which files of its volumes a container reads while it boots.
+
+inotify follows inodes, so it sees reads under any runtime and through any mount. It cannot tell who reads: what the
+host reads meanwhile counts too, which can cost a needless boot but never gives a stale restore.
+"""
+
+import collections
+import contextlib
+import errno
+import os
+import select
+import threading
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from inotify_simple import INotify, flags
+
+from cache_tiers.errors import Error
+from casfs.checkpoints.inputs import VolumeFiles
+from indexer.format.checkpoints import Input
+
+MAX_ENTRIES = 1_000_000
+_WRITTEN = flags.MODIFY | flags.CLOSE_WRITE
+_CHANGED = flags.MODIFY | flags.MOVED_FROM | flags.MOVED_TO | flags.DELETE | flags.CREATE
+
+
+class VolumeReads:
+    """A context manager. Enter it before the container starts, and call `inputs` once the container is saved."""
+
+    def __init__(self, files: VolumeFiles) -> None:
+        self._files = files
+        self._images = {volume.target for volume in files.volumes if files.image_of(volume.source)}
+        self._watched: dict[int, list[str]] = collections.defaultdict(list)
+        self._read: set[str] = set()
+        self._opened: set[str] = set()
+        """Opened, and not written since. Reading through mmap raises no event, so these count as read."""
+        self._changed: set[str] = set()
+        """Changed after they were read."""
+        self._new_folders: set[str] = set()
+        self._overflowed = False
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._follower = threading.Thread(target=self._follow, daemon=True)
+
+    def __enter__(self) -> "VolumeReads":
+        entries = dict(self._walk())
+        self._links = {
+            path: self._files.tree.resolve(path) for path, source in entries.items() if os.path.islink(source)
+        }
+        targets = {volume.target for volume in self._files.volumes}
+        with contextlib.ExitStack() as undo:
+            self._inotify = undo.enter_context(INotify(nonblocking=True))
+            for path, source in entries.items():
+                if path in targets or (path not in self._links and os.path.isdir(source)):
+                    self._watch(path, source)
+            undo.pop_all()
+        self._follower.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closing.set()
+        self._follower.join()
+        self._inotify.close()
+
+    def inputs(self) -> list[Input]:
+        with self._lock:
+            self._drain()
+            read = self._read | self._opened
+            unseen = tuple(f"{folder}/" for folder in self._new_folders)
+        watched = {path for paths in self._watched.values() for path in paths if not f"{path}/".startswith(unseen)}
+        links = {}
+        for path, source in self._walk():
+            if os.path.islink(source):
+                links[path] = self._files.tree.resolve(path)
+            # Nothing was seen of a folder that was made during the boot, or of events that the kernel dropped.
+            elif self._overflowed or (os.path.isfile(source) and watched.isdisjoint([path, os.path.dirname(path)])):
+                read.add(path)
+        inputs = self._files.describe(read | self._images, self._followed(links, read))
+        with self._lock:
+            self._drain()
+            moved = {link for link in self._followed(self._links, read) if links.get(link) != self._links[link]}
+            # On a writable volume, a change is taken to be the container's own.
+            for path in sorted(self._changed & read | moved):
+                if (volume := self._files.tree.volume_of(path)) and volume.read_only:
+                    raise Error(f"{path} changed after the container had read it: try again once it is settled")
+        return inputs
+
+    def _followed(self, links: dict[str, str | None], read: set[str]) -> set[str]:
+        """Following a link raises no event. So take each that leads to what was read, or out of what is watched."""
+        followed: set[str] = set()
+        reached: set[str] = set()
+        found = read | self._images
+        while True:
+            reached |= found | {str(parent) for path in found for parent in PurePosixPath(path).parents}
+            found = {link for link, end in links.items() if end in reached or self._is_unwatched(end)} - followed
+            if not found:
+                return followed
+            followed |= found
+
+    def _is_unwatched(self, path: str | None) -> bool:
+        return path is not None and (not (volume := self._files.tree.volume_of(path)) or volume.target in self._images)
+
+    def _walk(self) -> Iterator[tuple[str, str]]:
+        """Yield every path in the volumes that are no images, with the host's path for it."""
+        pending = [(volume.target, volume.source) for volume in self._files.volumes]
+        targets = {target for target, _ in pending}
+        for count, (path, source) in enumerate(pending):
+            if count == MAX_ENTRIES:
+                raise Error(f"the volumes hold over {MAX_ENTRIES:,} files, too many to watch: mount less of them")
+            if path in self._images:
+                continue
+            yield path, source
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                names = [] if os.path.islink(source) else os.listdir(source)
+                pending += [(f"{path}/{name}", f"{source}/{name}") for name in names if f"{path}/{name}" not in targets]
+
+    def _watch(self, path: str, source: str) -> None:
+        try:
+            watch = self._inotify.add_watch(source, flags.OPEN | flags.ACCESS | _WRITTEN | _CHANGED)
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            why = "mount less, or raise fs.inotify.max_user_watches" if error.errno == errno.ENOSPC else error.strerror
+            raise Error(f"casfs cannot watch what the container reads from {path}: {why}") from error
+        self._watched[watch].append(path)
+
+    def _follow(self) -> None:
+        while not self._closing.wait(0.005):
+            if select.select([self._inotify], [], [], 0.05)[0]:
+                with self._lock:
+                    self._drain()
+
+    def _drain(self) -> None:
+        for event in self._inotify.read(timeout=0):
+            self._overflowed |= bool(event.mask & flags.Q_OVERFLOW)
+            for watched in self._watched.get(event.wd, []):
+                path = f"{watched}/{event.name}" if event.name else watched
+                if event.mask & _CHANGED and (path in self._read or path in self._opened):
+                    self._changed.add(path)
+                if event.mask & flags.ISDIR and event.mask & (flags.CREATE | flags.MOVED_TO):
+                    self._new_folders.add(path)
+                elif event.mask & flags.ACCESS:
+                    self._read.add(path)
+                elif event.mask & flags.OPEN and not event.mask & flags.ISDIR:
+                    self._opened.add(path)
+                elif event.mask & _WRITTEN and (volume := self._files.tree.volume_of(path)) and not volume.read_only:
+                    self._opened.discard(path)

@@ -1,0 +1,141 @@
+"""What counts as read from a volume, and as changed. The test's own process stands in for the container."""
+
+import mmap
+import os
+import shutil
+import time
+
+import pytest
+
+from cache_tiers.errors import Error
+from casfs.checkpoints import volume_reads
+from casfs.checkpoints.inputs import VolumeFiles
+from casfs.checkpoints.volume_reads import VolumeReads
+from casfs.containers.request import Volume
+
+
+def files_of(source, read_only=False):
+    return VolumeFiles(str(source.parent / "root"), [Volume(str(source), "/w", read_only)], {})
+
+
+def inputs_of(source, boot, read_only=False):
+    with VolumeReads(files_of(source, read_only)) as reads:
+        boot()
+        return reads.inputs()
+
+
+def relink(link, target):
+    link.unlink()
+    link.symlink_to(target)
+
+
+def rewrite_keeping_times(path):
+    before = path.stat()
+    time.sleep(0.02)
+    path.write_text(path.read_text().upper())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.fixture
+def volume(tmp_path):
+    """`current/model` leads through two links to `blobs/v1`, as in a Hugging Face cache."""
+    for version in ("v1", "v2"):
+        (tmp_path / "w" / version).mkdir(parents=True)
+        (tmp_path / "w/blobs").mkdir(exist_ok=True)
+        (tmp_path / "w/blobs" / version).write_text(version)
+        (tmp_path / "w" / version / "model").symlink_to(f"../blobs/{version}")
+    (tmp_path / "w/current").symlink_to("v1")
+    (tmp_path / "w/program").symlink_to("/opt/one")
+    return tmp_path / "w"
+
+
+@pytest.mark.parametrize(
+    ("change", "changed"),
+    [
+        (lambda volume: (volume / "blobs/v2").write_text("other"), None),
+        (lambda volume: (volume / "blobs/v3").touch(), None),
+        (lambda volume: (volume / "blobs/v1").write_text("v1"), None),
+        (lambda volume: relink(volume / "v2/model", "elsewhere"), None),
+        (lambda volume: rewrite_keeping_times(volume / "blobs/v1"), "/w/blobs/v1"),
+        (lambda volume: (volume / "blobs/v1").unlink(), "/w/blobs/v1"),
+        (lambda volume: relink(volume / "current", "v2"), "/w/current"),
+        (lambda volume: relink(volume / "v1/model", "../blobs/v2"), "/w/v1/model"),
+        (lambda volume: relink(volume / "program", "/opt/two"), "/w/program"),
+    ],
+)
+def test_only_what_was_read_must_stay_the_same(volume, change, changed):
+    inputs = inputs_of(volume, (volume / "current/model").read_text)
+    change(volume)
+    assert files_of(volume).first_changed(inputs) == changed
+
+
+def test_mapped_files_listings_and_new_folders_count_but_logs_do_not(volume):
+    def boot():
+        with (volume / "blobs/v2").open() as file:
+            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ).close()
+        os.listdir(volume / "blobs")
+        (volume / "log").write_text("up")
+        (volume / "fetched").mkdir()
+        (volume / os.fsdecode(b"fetched/\xff")).write_text("weights")
+
+    inputs = inputs_of(volume, boot)
+    assert [each.path for each in inputs] == [
+        b"/w/blobs",
+        b"/w/blobs/v2",
+        b"/w/fetched/\xff",
+        b"/w/program",
+        b"/w/v2/model",
+    ]
+    (volume / "blobs/v3").touch()
+    assert files_of(volume).first_changed(inputs) == "/w/blobs"
+
+
+def test_a_folder_that_is_replaced_during_the_boot_counts_whole(volume):
+    def boot():
+        (volume / "blobs").rename(volume / "before")
+        shutil.copytree(volume / "before", volume / "blobs")
+
+    assert b"/w/blobs/v2" in [each.path for each in inputs_of(volume, boot)]
+
+
+def test_a_volume_may_be_one_file(volume):
+    inputs = inputs_of(volume / "blobs/v1", (volume / "blobs/v1").read_text)
+    assert files_of(shutil.copy(volume / "blobs/v1", volume / "copy")).first_changed(inputs) is None
+    assert files_of(volume / "blobs/v2").first_changed(inputs) == "/w"
+
+
+def test_a_secret_matches_in_another_pod_until_a_key_that_was_read_changes(tmp_path):
+    def secret(number, **keys):
+        (folder := tmp_path / f"pod{number}/..2026_01_02_03_04_05.{number}").mkdir(parents=True)
+        (folder.parent / "..data").symlink_to(folder.name)
+        for key, value in keys.items():
+            (folder / key).write_text(value)
+            (folder.parent / key).symlink_to(f"..data/{key}")
+        return folder.parent
+
+    first = secret(1, used="a", unused="b")
+    inputs = inputs_of(first, lambda: (os.listdir(first), (first / "used").read_text()), read_only=True)
+    assert files_of(secret(2, used="a", unused="c")).first_changed(inputs) is None
+    assert files_of(secret(3, used="c", unused="b")).first_changed(inputs) == "/w/used"
+
+
+@pytest.mark.parametrize(
+    "change", [lambda volume: (volume / "blobs/v1").write_text("x"), lambda volume: relink(volume / "current", "v2")]
+)
+def test_a_change_between_the_read_and_the_checkpoint_is_refused(volume, change):
+    with pytest.raises(Error, match="changed after the container had read it"):
+        inputs_of(volume, lambda: ((volume / "current/model").read_text(), change(volume)), read_only=True)
+
+
+def test_volumes_with_too_many_files_are_refused(volume, monkeypatch):
+    monkeypatch.setattr(volume_reads, "MAX_ENTRIES", 5)
+    with pytest.raises(Error, match="too many to watch"):
+        inputs_of(volume, lambda: None)
+
+
+def test_without_a_record_any_newer_file_counts(volume):
+    time.sleep(0.02)
+    made = time.time()
+    assert files_of(volume).first_newer(made) is None
+    rewrite_keeping_times(volume / "blobs/v2")
+    assert files_of(volume).first_newer(made) == "/w/blobs/v2"
