@@ -1,5 +1,7 @@
 """Moves processes' GPU state into their own memory and back, through the driver. Experimental: not yet run on a GPU."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from cache_tiers.errors import Error, Unsupported
@@ -21,6 +23,16 @@ def load_driver() -> Any:
     if result != driver.CUresult.CUDA_SUCCESS:
         raise Unsupported(f"the CUDA driver did not start ({result.name}): check the GPU with nvidia-smi")
     return driver
+
+
+def without_criu_plugins(scratch: Path) -> dict[str, str]:
+    """Return the environment for a dump.
+
+    criu's CUDA plugin would restore the GPUs too, on nodes that happen to have it and NVIDIA's `cuda-checkpoint`, and
+    `resume_gpus` would then fail. A plugin that took no part in the dump stays out of the restore.
+    """
+    (empty := scratch / "no-plugins").mkdir(exist_ok=True)
+    return os.environ | {"CRIU_LIBS_DIR": str(empty)}
 
 
 def suspend_gpus(container: Container) -> list[int]:

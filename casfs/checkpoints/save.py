@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cache_tiers.errors import Error
-from casfs.checkpoints.cuda import suspend_gpus
+from casfs.checkpoints.cuda import suspend_gpus, without_criu_plugins
 from casfs.checkpoints.layer import save_layer
 from casfs.checkpoints.obstacles import explain, find_obstacle
 from casfs.checkpoints.ports import Address, Ports
@@ -80,6 +80,7 @@ def _dump(container: Container, folder: Path) -> None:
     work = container.bundle / "work"
     # Compressed by the runtime, memory would neither deduplicate nor stream.
     options = ["--compression=none"] if container.runtime.sandboxed else [f"--work-path={work}", "--file-locks"]
-    done = container.control("checkpoint", f"--image-path={folder}", *options, container.name)
+    env = without_criu_plugins(container.bundle)
+    done = container.control("checkpoint", f"--image-path={folder}", *options, container.name, env=env)
     if done.returncode:
         raise Error(f"{container.runtime.name} could not save the container: {explain(done.stderr, work / 'dump.log')}")

@@ -67,9 +67,9 @@ class Container:
     def command(self, *arguments: str) -> list[str]:
         return [*self._prefix, *arguments]
 
-    def control(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
+    def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
         return subprocess.run(
-            self.command(*arguments), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            self.command(*arguments), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=env
         )
 
     def boot(self, terminal: bool = False, stdin: int | None = 0, stdout: int = 1) -> None:
@@ -102,7 +102,7 @@ class Container:
         if self._request.gpus:
             from casfs.containers.gpus import add_gpus
 
-            add_gpus(spec, self._request.gpus)
+            add_gpus(spec, self._request.gpus, checkpointed=self._notice is not None)
         (self.bundle / "config.json").write_text(json.dumps(spec))
         command = self.command(*action, f"--bundle={self.bundle}", f"--pid-file={self._pid_file}", self.name)
         self.exits.enter_context(self._forwarding_signals())

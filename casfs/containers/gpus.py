@@ -60,7 +60,7 @@ class _Specification(msgspec.Struct, rename="camel"):
     container_edits: _Edits = msgspec.field(default_factory=_Edits)
 
 
-def add_gpus(spec: Spec, wanted: str) -> None:
+def add_gpus(spec: Spec, wanted: str, checkpointed: bool = False) -> None:
     """`wanted` is `all`, or names with commas between: `0`, a UUID, or in full `vendor.com/gpu=0`."""
     directories = os.environ.get("CASFS_CDI_DIRS") or DIRECTORIES
     # A later directory overrides an earlier one.
@@ -84,6 +84,17 @@ def add_gpus(spec: Spec, wanted: str) -> None:
                 applied.append(edits)
                 _apply(edits, spec)
     spec["mounts"].sort(key=lambda mount: mount["destination"].count("/"))
+    if checkpointed:
+        drop_unsavable_hooks(spec)
+
+
+def drop_unsavable_hooks(spec: Spec) -> None:
+    """This hook of NVIDIA's mounts a file of its own over /proc/driver/nvidia/params, which criu cannot save.
+
+    Without it the driver's libraries may make nodes for the other GPUs, which the device rules still keep closed.
+    """
+    for hooks in spec.get("hooks", {}).values():
+        hooks[:] = [hook for hook in hooks if "disable-device-node-modification" not in hook.get("args", [])]
 
 
 def _select(name: str, devices: list[str]) -> list[str]:
