@@ -122,7 +122,7 @@ class CheckpointCreator:
                 reads[digest] += [read for read in recorded(self._client, root) if _LIBRARY.search(read.path)]
                 for mount in images.volumes.values():
                     reads[bytes.fromhex(mount.digest)] += recorded(self._client, mount)
-            checkpoint = msgspec.structs.replace(checkpoint, ports=trial.ports)
+            checkpoint = msgspec.structs.replace(checkpoint, ports=trial.ports or checkpoint.ports)
             publish_file_profile(store, stored, trial.file_reads)
             publish(store, writer, checkpoint, reads)
         return checkpoint, stored.summary.bytes_added
@@ -164,12 +164,14 @@ class CheckpointCreator:
         status = container.wait(0)
         if container.interrupted:
             raise Error("no checkpoint was made, as casfs was interrupted")
+        if status and (failure := container.runtime_failure()):
+            raise Error(f"no checkpoint was made, as in the trial restore {failure}")
         if command and not worked:
             late = f"within {self._recipe.timeout:g} s: check it on the host, or give a longer --timeout"
             why = late if status is None else f"before it exited with status {status}"
             raise Error(f"no checkpoint was made, as --first-work did not succeed on the restored container {why}")
         if status:
-            self._warn(f"the container exited with status {status} when it was restored as a trial")
+            raise Error(f"no checkpoint was made, as the container exited with status {status} in its trial restore")
         return worked or status == 0
 
     def _wait_for_quiet(self, container: Container, deadline: float) -> None:

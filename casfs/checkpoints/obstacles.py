@@ -13,7 +13,8 @@ from casfs.containers.request import Volume
 _LATER = "close it before the checkpoint, and open it again after the restore"
 _KNOWN_FAILURES = {
     "Can't get 1:16 opt": "the container has a TCP or UDP socket open, and this criu can save none on Linux 6.16 or"
-    " later: open it after the restore, use --runtime runsc, or try a newer criu",
+    " later: use criu 4.2 or later",
+    "Can't bind inet socket": "an address that it listens on is in use, or is not this machine's",
     "External socket is used": f"the container has a Unix socket connected to the outside: {_LATER}",
     "half of stream unix connection": f"the container has a Unix socket connected to the outside: {_LATER}",
     "In-flight connection": "a client is waiting on a listening socket: keep clients away until the checkpoint is made",

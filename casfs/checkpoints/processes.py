@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Protocol
 
+from casfs.checkpoints.sockets import sockets_of
 from casfs.containers.runtimes import Runtime
 from casfs.containers.tree import Tree
 
@@ -26,6 +27,13 @@ def container_pids(container: Running) -> list[int]:
     """Return the host's IDs for them."""
     pids: list[int] = json.loads(container.control("ps", "--format=json", container.name).stdout or "null") or []
     return pids
+
+
+def listening_addresses(container: Running) -> list[tuple[str, int]]:
+    pids = container_pids(container)
+    names = {name for pid in pids for name, _ in open_files(pid)}
+    listening = (found for pid in pids[:1] for found in sockets_of(pid) if found.listening)
+    return sorted({found.local for found in listening if f"socket:[{found.inode}]" in names})
 
 
 def inner_pid(pid: int) -> int:

@@ -8,6 +8,7 @@ from cache_tiers.errors import Error
 from casfs.checkpoints.layer import apply_layer
 from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.ports import Ports
+from casfs.checkpoints.sockets import check_free
 from casfs.containers.container import Container
 from casfs.containers.streams import Streams
 from casfs.control.client import Client, ContainerRoot
@@ -31,16 +32,17 @@ def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[
         apply_layer(files / LAYER, container.root.path)
     except OSError as error:
         raise Error(f"its writable layer could not be put back: {error.strerror}") from error
+    for address in [] if container.runtime.sandboxed else checkpoint.ports:
+        check_free(address)
     ports = Ports(container)
     container.exits.callback(ports.close)
     ports.publish(checkpoint.ports)
     work = container.bundle / "work"
-    log = container.bundle / "restore.json"
     options = [] if container.runtime.sandboxed else [f"--work-path={work}", "--file-locks"]
-    action = [f"--log={log}", "--log-format=json", "restore", f"--image-path={files / MEMORY}", *options]
+    action = ["restore", f"--image-path={files / MEMORY}", *options]
     streams = container.launch_piped(action)
-    if not _comes_up(container, log):
-        raise Error(explain(streams.unread_errors(), work / "restore.log"))
+    if not _comes_up(container):
+        raise Error(explain(streams.unread_errors() or container.runtime_failure() or "", work / "restore.log"))
     if checkpoint.gpu_processes:
         from casfs.checkpoints.cuda import resume_gpus
 
@@ -49,7 +51,7 @@ def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[
     return streams, ports
 
 
-def _comes_up(container: Container, log: Path) -> bool:
+def _comes_up(container: Container) -> bool:
     while container.pid is None and container.wait(0.004) is None:
         pass
     if container.pid is None or not container.runtime.sandboxed:
@@ -58,4 +60,4 @@ def _comes_up(container: Container, log: Path) -> bool:
     while container.wait(0.01) is None:
         if json.loads(container.control("state", container.name).stdout or "{}").get("status") == "running":
             return True
-    return not (log.exists() and '"level":"error"' in log.read_text(errors="replace"))
+    return not container.runtime_failure()

@@ -4,13 +4,13 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, NotFound
 from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
 from casfs.checkpoints.matching import choose_checkpoint, describe_launch
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.sockets import format_address
 from casfs.containers.container import Container
-from casfs.containers.images import Images
+from casfs.containers.images import Images, other_build
 from casfs.containers.process import plan_process
 from casfs.containers.request import Request
 from casfs.containers.runtimes import Runtime
@@ -25,6 +25,8 @@ class RestoreFailed(Error):
 
 def find_checkpoint(client: Client, images: Images, request: Request, runtime: Runtime, insist: bool) -> Checkpoint:
     root = images.root
+    if root.checkpointed and not root.checkpoints:
+        raise NotFound(other_build(root))
     catalog = decode_catalog(root.checkpoints, bytes.fromhex(root.digest)) if root.checkpoints else []
     launch = describe_launch(runtime.name, plan_process(root.config, request), request, images)
     files = VolumeFiles(str(root.path), request.volumes, mounted_digests(client) if request.volumes else {})

@@ -10,6 +10,7 @@ from casfs.checkpoints.cuda import suspend_gpus, without_criu_plugins
 from casfs.checkpoints.layer import save_layer
 from casfs.checkpoints.obstacles import explain, find_obstacle
 from casfs.checkpoints.ports import Address, Ports
+from casfs.checkpoints.processes import listening_addresses
 from casfs.checkpoints.restore import LAYER, MEMORY
 from casfs.containers.container import Container
 from casfs.containers.readiness import succeeds, wait_until
@@ -55,18 +56,20 @@ def save(container: Container, request: Request, recipe: Recipe, folder: Path) -
     if not wait_until(container, lambda: not find_obstacle(container, request.volumes), settled):
         obstacle = find_obstacle(container, request.volumes) or _why_not_ready(container, recipe)
         raise Error(f"no checkpoint was made, as {obstacle}")
+    addresses = ports.addresses if container.runtime.sandboxed else listening_addresses(container)
     gpu_processes = suspend_gpus(container) if request.gpus else []
     _dump(container, folder / MEMORY)
     container.destroy()
     save_layer(container.root.upper, folder / LAYER)
-    return ports.addresses, gpu_processes
+    return addresses, gpu_processes
 
 
 def _why_not_ready(container: Container, recipe: Recipe) -> str:
     if container.interrupted:
         return "casfs was interrupted"
     if (status := container.wait(0)) is not None:
-        return f"the container exited with status {status} first: it must keep running once it is ready"
+        exited = f"the container exited with status {status} first: it must keep running once it is ready"
+        return container.runtime_failure() or exited
     sign = (
         "--ready-cmd, which runs on the host, did not succeed"
         if recipe.ready_cmd

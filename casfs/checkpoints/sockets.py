@@ -3,9 +3,12 @@
 import contextlib
 import ipaddress
 import re
+import socket
 import struct
 from pathlib import Path
 from typing import NamedTuple
+
+from cache_tiers.errors import Error
 
 _ROW = re.compile(r"^\s*\d+: (\w+):(\w{4}) (\w+):(\w{4}) (\w\w)(?:\s+\S+){5}\s+(\d+)", re.MULTILINE)
 _LISTENING = 0x0A
@@ -39,6 +42,16 @@ def sockets_of(pid: int) -> list[Socket]:
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return parse_sockets("".join(path.read_text() for path in Path(f"/proc/{pid}/net").glob("tcp*")))
     return []
+
+
+def check_free(address: tuple[str, int]) -> None:
+    """criu binds with SO_REUSEPORT, so a second restore would silently take the first one's clients."""
+    with socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(address)
+        except OSError as error:
+            raise Error(f"cannot listen on {format_address(address)} for the container: {error}") from error
 
 
 def format_address(address: tuple[str, int]) -> str:

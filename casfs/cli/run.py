@@ -15,7 +15,7 @@ import click
 from cache_tiers.errors import Error
 from casfs.cli.options import cache_dir_option, store_option
 from casfs.cli.output import complain, warn
-from casfs.containers.images import Images, mounted_images, pin
+from casfs.containers.images import Images, mounted_images, other_build, pin
 from casfs.containers.request import ImageVolume, Request, container_path, parse_env, parse_mounts, parse_volumes
 from casfs.containers.runtimes import RUNTIMES, Runtime, find_runtime
 from casfs.control.client import Client
@@ -132,6 +132,8 @@ def run(
         if restore == "always" or images.root.checkpoints:
             status = start.restore_or_boot(image, images, must_restore=restore == "always")
         else:
+            if images.root.checkpointed:
+                complain(f"booting, as {other_build(images.root)}")
             status = start.boot(images)
     sys.exit(status)
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -46,6 +47,8 @@ class Container:
         self._notice = notice
         self._state = self.bundle / "state"
         self._pid_file = self.bundle / "pid"
+        self._log = self.bundle / "runtime.json"
+        self._panic_log = self.bundle / "panic.log"
         self._child: subprocess.Popen[bytes] | None = None
         self._status: int | None = None
         self._resize: Callable[[], None] = lambda: None
@@ -104,7 +107,8 @@ class Container:
 
             add_gpus(spec, self._request.gpus, checkpointed=self._notice is not None)
         (self.bundle / "config.json").write_text(json.dumps(spec))
-        command = self.command(*action, f"--bundle={self.bundle}", f"--pid-file={self._pid_file}", self.name)
+        logs = [f"--log={self._log}", "--log-format=json", *[f"--panic-log={self._panic_log}"] * self.runtime.sandboxed]
+        command = self.command(*logs, *action, f"--bundle={self.bundle}", f"--pid-file={self._pid_file}", self.name)
         self.exits.enter_context(self._forwarding_signals())
         # In a session of its own, the runtime gets no second copy of a signal that the terminal sends to us.
         self._child = subprocess.Popen(
@@ -131,9 +135,22 @@ class Container:
     def finish(self) -> int:
         status = self.wait()
         assert status is not None
-        if status and self.pid is None and not self.interrupted:
-            raise Error(f"{self.runtime.name} could not start the container: see its message above")
+        if status and not self.interrupted:
+            if self.pid is None:
+                raise Error(f"{self.runtime.name} could not start the container: see its message above")
+            if self.runtime.sandboxed and (failure := self.runtime_failure()):
+                raise Error(failure)
         return status
+
+    def runtime_failure(self) -> str | None:
+        """Return the runtime's own words if it has failed. Its exit status is then not the program's."""
+        panic, log = (path.read_text(errors="replace") if path.exists() else "" for path in (self._panic_log, self._log))
+        messages = re.findall(r"^(?:panic|fatal error): .*", panic, re.MULTILINE)
+        for line in log.splitlines():
+            with contextlib.suppress(ValueError):
+                if (entry := json.loads(line)).get("level") in ("error", "fatal"):
+                    messages.append(entry["msg"])
+        return f"{self.runtime.name} itself failed: {' '.join(messages[0].split())[:300]}" if messages else None
 
     def destroy(self) -> None:
         if self._child is None:

@@ -31,6 +31,10 @@ def pin(image: str, mount: ContainerRoot) -> str:
     return f"{image.partition('@')[0]}@{mount.digest}"
 
 
+def other_build(root: ContainerRoot) -> str:
+    return f"the checkpoint of this name has another image ({(root.checkpointed or '')[:12]}, not {root.digest[:12]})"
+
+
 @contextlib.contextmanager
 def mounted_images(
     client: Client,

@@ -165,6 +165,8 @@ class ContainerRoot:
         self.warnings = reply["warnings"]
         self.checkpoints = bytes.fromhex(reply["checkpoints"]) if reply["checkpoints"] else None
         """The image's catalog of checkpoints, if asked for. If there is one, the daemon has not begun to prefetch."""
+        self.checkpointed = reply.get("checkpointed")
+        """The digest of another build of the same name that has a checkpoint."""
         self.late_warnings: list[str] = []
         """What went wrong while it was mounted; set once it is released."""
 

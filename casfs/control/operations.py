@@ -45,6 +45,7 @@ class Mounted(Mount, Warnings):
     directory: str
     config: str
     checkpoints: str | None
+    checkpointed: NotRequired[str | None]
 
 
 class Unmounted(TypedDict):

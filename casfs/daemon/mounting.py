@@ -144,6 +144,7 @@ class Mounting:
             "directory": str(self._mounts.table.directory(record.id)),
             "config": found.hold.image.index.tables.config.decode(errors="replace"),
             "checkpoints": found.checkpoints.hex() if found.checkpoints else None,
+            "checkpointed": found.checkpointed.hex() if found.checkpointed else None,
             "warnings": found.warnings,
         }
 

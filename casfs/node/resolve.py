@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 from dataclasses import dataclass, field
 
@@ -17,7 +18,7 @@ from casfs.node.image import OpenImage
 from casfs.node.metadata import HASTY, PATIENT, Metadata, build_prefix, find_chain, persist
 from casfs.node.open_images import Hold, OpenImages
 from indexer.format import chains
-from indexer.format.checkpoints import catalog_key, profile_key
+from indexer.format.checkpoints import catalog_key, checkpointed_build, profile_key
 from indexer.format.metadata import image_key
 from indexer.format.names import ImageRef, parse_image, resolve
 from indexer.format.profiles import Profile, decode_profile
@@ -34,6 +35,8 @@ class Found:
     hold: Hold
     checkpoints: bytes | None = None
     warnings: list[str] = field(default_factory=list)
+    checkpointed: Digest | None = None
+    """Another build of the same name that has a checkpoint."""
 
 
 class Resolver:
@@ -42,6 +45,27 @@ class Resolver:
         self._catalogue = catalogue
 
     async def by_name(self, store_url: str, text: str, *, erofs: bool = False, checkpoints: bool = False) -> Found:
+        async def find() -> Found:
+            found = await self._by_name(store_url, text, erofs, checkpoints)
+            on_failure.enter_context(found.hold)
+            return found
+
+        if not checkpoints:
+            return await self._by_name(store_url, text, erofs, checkpoints)
+        with contextlib.ExitStack() as on_failure:
+            found: Found
+            found, other = await together(find, functools.partial(self.checkpointed_build, store_url, text))
+            on_failure.pop_all()
+        found.checkpointed = other if other != found.hold.image.index.digest else None
+        return found
+
+    async def checkpointed_build(self, store_url: str, name: str) -> Digest | None:
+        """It only explains a boot, so it is asked for once, and not waited for long."""
+        with trio.move_on_after(_BRIEF), contextlib.suppress(Error):
+            return await blocking(checkpointed_build, await self._open_images.store(store_url), name, os.uname().machine)
+        return None
+
+    async def _by_name(self, store_url: str, text: str, erofs: bool, checkpoints: bool) -> Found:
         began = time.monotonic()
         ref = parse_image(text)
         store = await self._open_images.store(store_url)

@@ -15,9 +15,11 @@ from collections.abc import Iterator
 import msgspec
 
 from cache_tiers.digest import Digest, digest_of
-from cache_tiers.errors import Damaged, NotFound
+from cache_tiers.errors import Damaged, Error, NotFound
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import Store
+from indexer.format.names import parse_image
+from indexer.format.profiles import LINEAGE, Lineage, lineage_key
 
 PREFIX = "checkpoints/"
 PROFILE_SUFFIX = ".profile"
@@ -71,7 +73,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     size: int
     created: float
     ports: list[tuple[str, int]] = []
-    """Addresses on which a sandbox with no network of the host's listens."""
+    """Where the container listens: on the host's network, or inside its sandbox."""
     gpu_processes: list[int] = []
     """Processes whose GPU state lies in their memory, by their IDs inside the container."""
     inputs: list[Input] | None = None
@@ -140,10 +142,32 @@ def publish_checkpoint(store: Store, checkpoint: Checkpoint, profile: bytes) -> 
     store.put(profile_key(checkpoint.image, checkpoint.id), profile)
     store.put(record_key(checkpoint.image, checkpoint.id), CHECKPOINT.encode(checkpoint))
     _write_catalog(store, checkpoint.image)
+    # It only explains a later boot, and a pod's image may have a name that casfs cannot spell.
+    with contextlib.suppress(Error):
+        key = _lineage_key(checkpoint.name, checkpoint.machine.architecture)
+        store.put(key, LINEAGE.encode(Lineage(checkpoint.image)))
+
+
+def checkpointed_build(store: Store, name: str, architecture: str) -> Digest | None:
+    """Return the image that was last checkpointed under this name, with any tag."""
+    try:
+        key = _lineage_key(name, architecture)
+        return LINEAGE.decode(store.get(key), key).image
+    except NotFound:
+        return None
+
+
+def _lineage_key(name: str, architecture: str) -> str:
+    return lineage_key(parse_image(name).name, f"checkpoint/{architecture}")
 
 
 def remove_checkpoint(store: Store, image: Digest, checkpoint_id: str) -> None:
     """Its chunks stay until gc finds that nothing reaches them."""
+    with contextlib.suppress(Error):
+        saved = load_checkpoint(store, record_key(image, checkpoint_id))
+        lineage = saved.name, saved.machine.architecture
+        if len(_records(store, image)) == 1 and checkpointed_build(store, *lineage) == image:
+            store.delete(_lineage_key(*lineage))
     store.delete(record_key(image, checkpoint_id))
     _write_catalog(store, image)
     store.delete(profile_key(image, checkpoint_id))

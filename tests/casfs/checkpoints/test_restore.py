@@ -29,8 +29,8 @@ mkfifo /tmp/fifo; exec 4<>/tmp/fifo; (read word <&4; echo child $word) &
 {PAUSE}
 echo after >&3; echo woke >&4; wait
 [ $born = $(cat /written) ] && echo $born
-echo $(find /srv -type f | sort) $(cat /log) $(ls /run/casfs 2>/dev/null) $(cat /data/shared) $(timeout 1 cat)
-exit 7
+echo $(find /srv -type f | sort) $(cat /log) $(ls /run/casfs 2>/dev/null) $(cat /data/shared) ${{input:=$(timeout 1 cat)}}
+exit ${{input:+7}}
 """
 
 
@@ -84,6 +84,20 @@ def test_a_mismatch_is_explained_without_its_secrets(creator, saved):
     assert messages == f"casfs: booting, as checkpoint {checkpoint['id']} has another environment (TOKEN)\n"
     assert "has another command" in creator.refused("run", "--restore", "always", *arguments, "true")
     assert "hush" not in creator("checkpoint", "ls", "--json").stdout
+
+
+def test_a_rebuilt_image_says_why_it_boots(creator, tmp_path):
+    old, new = (
+        creator.json("index", busybox_image(tmp_path / tag, layer(file("build", tag))), f"built:{tag}")["digest"][7:19]
+        for tag in "12"
+    )
+    command = ["sh", "-c", PAUSE]
+    made = create(creator, "built:1", *command)
+    why = f"the checkpoint of this name has another image ({old}, not {new})"
+    assert creator("run", "built:2", *command).stderr == f"casfs: booting, as {why}\n"
+    assert why in creator.refused("run", "--restore", "always", "built:2", *command)
+    creator("checkpoint", "rm", made["id"])
+    assert creator("run", "built:2", *command).stderr == ""
 
 
 def test_an_ignored_variable_may_differ(creator, saved):
@@ -165,21 +179,32 @@ def test_warm_gc_and_rm_know_checkpoints(creator, saved, make_node, tmp_path):
     assert "is no checkpoint" in node.refused("checkpoint", "rm", checkpoint["id"])
 
 
-@pytest.mark.parametrize(("runtime", "before", "after"), [("runsc", "{}", "sleep 100"), ("runc", "true", "{} -f")])
-def test_a_restored_server_answers_on_the_host(creator, runtime, before, after):
+@pytest.mark.parametrize("runtime", ["runc", "runsc"])
+def test_a_server_that_was_listening_answers_on_the_host(creator, runtime):
     port = servers.free_port()
     httpd, url = f"httpd -p 127.0.0.1:{port} -h /tmp", f"http://127.0.0.1:{port}/page"
-    script = f"echo hello >/tmp/page; {before.format(httpd)}; {PAUSE}; exec {after.format(httpd)}"
+    script = f"echo hello >/tmp/page; {httpd} && exec sleep 100"
     arguments = ["--runtime", runtime, "app", "sh", "-c", script]
     ask = f"busybox wget -Y off -O /dev/null {url}"
-    ready = ["--ready-cmd", ask] if runtime == "runsc" else ["--ready-file", "/tmp/ready"]
-    creator("checkpoint", "create", *ready, "--first-work", ask, *arguments)
+    creator("checkpoint", "create", "--ready-cmd", ask, "--first-work", ask, *arguments)
     child = creator.start("run", "--restore", "always", *arguments, stderr=subprocess.DEVNULL)
     servers.wait_until(lambda: servers.accepts(port), "the restored server")
     assert requests.get(url, proxies={"http": ""}, timeout=20).text == "hello\n"
+    taken = creator.refused("run", "--restore", "always", *arguments)
+    assert "did not restore" in taken
+    assert "in use" in taken
     child.terminate()
     assert child.wait(20) == 143
     assert not servers.accepts(port)
+
+
+def test_a_runtime_that_dies_is_quoted_and_the_program_is_not_blamed(creator, tmp_path):
+    (tmp_path / "runsc").write_text(f'#!/bin/sh\nexec {shutil.which("runsc")} --panic-signal=12 "$@"\n')
+    (tmp_path / "runsc").chmod(0o755)
+    panic = "[ -e $CASFS_ROOT/tmp/up ] && kill -12 $(cat $CASFS_ROOT/../casfs-*/pid); false"
+    arguments = ["--runtime", "runsc", "--ready-cmd", panic, "app", "sh", "-c", "touch /tmp/up; sleep 100"]
+    message = creator.refused("checkpoint", "create", *arguments, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert "no checkpoint was made, as runsc itself failed: panic: " in message
 
 
 @pytest.mark.parametrize(
@@ -191,6 +216,7 @@ def test_a_restored_server_answers_on_the_host(creator, runtime, before, after):
         ([], "exit 3", "exited with status 3"),
         (["--timeout", "0.3"], "sleep 100", "/tmp/ready did not appear within 0.3 s"),
         (["--first-work", "false"], "{pause}; exit 3", "--first-work did not succeed on the restored container"),
+        ([], "{pause}; exit 3", "exited with status 3 in its trial restore"),
         (["--runtime", "crun"], "", "no checkpoints with crun"),
         (["--runtime", "runsc", "--gpus", "all"], "", "use --runtime runc"),
     ],
