@@ -6,7 +6,7 @@ The trial proves that the checkpoint restores, and shows what a restore and the 
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from cache_tiers.stores.opener import open_store
 from casfs.checkpoints.cuda import load_driver
 from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
 from casfs.checkpoints.machine import describe_machine
-from casfs.checkpoints.matching import describe_launch, without_env
+from casfs.checkpoints.matching import describe_launch, volume_images, without_env
 from casfs.checkpoints.ports import Address, Ports
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.save import Recipe, save
@@ -40,8 +40,9 @@ from indexer.format.checkpoints import (
     publish_checkpoint,
     record_key,
 )
+from indexer.format.index import Index
 from indexer.format.metadata import image_key, load_index, load_locations
-from indexer.format.profile_reads import Read, chunk_rows, compact
+from indexer.format.profile_reads import Read, chunk_rows, compact, content_rows
 from indexer.format.profiles import PROFILE
 from indexer.gc import marks
 from indexer.ingest.pipeline import Stored, store_image
@@ -99,8 +100,8 @@ class CheckpointCreator:
                 saved = save(container, self._request, self._recipe, folder)
                 inputs = volume_reads.inputs()
             digest = bytes.fromhex(root.digest)
-            stored = store_files(store, writer, digest, folder, self._warn)
             launch = describe_launch(self._runtime.name, container.process, self._request, images)
+            stored = store_files(store, writer, digest, folder, self._warn, volume_images(launch).values())
             size, ignored = stored.index.tables.size, list(self._request.ignore_env)
             checkpoint = Checkpoint(
                 digest,
@@ -121,7 +122,8 @@ class CheckpointCreator:
                 # The trial did not show which of them the first work needs, so take those that the boot read.
                 reads[digest] += [read for read in recorded(self._client, root) if _LIBRARY.search(read.path)]
                 for mount in images.volumes.values():
-                    reads[bytes.fromhex(mount.digest)] += recorded(self._client, mount)
+                    volume = load_index(store, bytes.fromhex(mount.digest))
+                    reads[volume.digest] += _not_in_memory(volume, recorded(self._client, mount), stored.index)
             checkpoint = msgspec.structs.replace(checkpoint, ports=trial.ports or checkpoint.ports)
             publish_file_profile(store, stored, trial.file_reads)
             publish(store, writer, checkpoint, reads)
@@ -183,14 +185,32 @@ class CheckpointCreator:
             before = reads
 
 
-def store_files(store: Store, writer: marks.Writer, image: bytes, folder: Path, warn: Callable[[str], None]) -> Stored:
+def store_files(
+    store: Store,
+    writer: marks.Writer,
+    image: bytes,
+    folder: Path,
+    warn: Callable[[str], None],
+    volumes: Iterable[Digest] = (),
+) -> Stored:
     try:
         earlier = [checkpoint.files for checkpoint in checkpoints_of(store, image)[:2]]
     except Error:
         earlier = []
-    # Memory often holds copies of the image's own files, such as weights.
+    # Memory often holds copies of the files of the image and its volumes, such as weights.
     (source,) = folder_source(folder, warn).images
-    return store_image(store, source, warn=warn, similar=[*earlier, image], writer=writer)
+    return store_image(store, source, warn=warn, similar=[*earlier, image, *volumes], writer=writer)
+
+
+def _not_in_memory(volume: Index, reads: list[Read], saved: Index) -> list[Read]:
+    """Leave out the files of which the checkpoint holds the greater part: those were copied, not mapped."""
+    held = {saved.chunks.digest(row) for row in range(len(saved.chunks))}
+    copied = set()
+    for path, content in content_rows(volume, (read.path for read in reads)).items():
+        rows = volume.content(content).rows
+        if 2 * sum(volume.chunks.digest(row) in held for row in rows) > len(rows):
+            copied.add(path)
+    return [read for read in reads if read.path not in copied]
 
 
 def recorded_by_image(client: Client, images: Images) -> dict[Digest, list[Read]]:

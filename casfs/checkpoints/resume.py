@@ -11,9 +11,10 @@ from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.sockets import format_address
 from casfs.containers.container import Container
 from casfs.containers.images import Images, other_build
-from casfs.containers.process import plan_process
+from casfs.containers.process import plan_process, read_accounts_ahead
 from casfs.containers.request import Request
 from casfs.containers.runtimes import Runtime
+from casfs.containers.tree import Tree
 from casfs.control.client import Client
 from casfs.control.operations import Operations
 from indexer.format.checkpoints import Checkpoint, decode_catalog
@@ -25,6 +26,8 @@ class RestoreFailed(Error):
 
 def find_checkpoint(client: Client, images: Images, request: Request, runtime: Runtime, insist: bool) -> Checkpoint:
     root = images.root
+    # Asked for later, these two would queue behind the checkpoint's memory.
+    read_accounts_ahead(Tree(str(root.path)))
     if root.checkpointed and not root.checkpoints:
         raise NotFound(other_build(root))
     catalog = decode_catalog(root.checkpoints, bytes.fromhex(root.digest)) if root.checkpoints else []

@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -148,13 +148,21 @@ class _Start(NamedTuple):
     prefetch: bool
     terminal: bool
 
-    def mounted(
-        self, image: str, volumes: Sequence[ImageVolume], checkpoints: bool
-    ) -> contextlib.AbstractContextManager[Images]:
-        threading.Thread(target=importlib.import_module, args=["casfs.containers.container"]).start()
-        return mounted_images(
+    @contextlib.contextmanager
+    def mounted(self, image: str, volumes: Sequence[ImageVolume], checkpoints: bool) -> Iterator[Images]:
+        def import_ahead() -> None:
+            importlib.import_module("casfs.containers.container")
+            # Only while the mount waits for the store, as the time is then free.
+            if checkpoints and not done.wait(0.03):
+                importlib.import_module("casfs.checkpoints.resume")
+
+        done = threading.Event()
+        threading.Thread(target=import_ahead).start()
+        with mounted_images(
             self.client, self.store, image, volumes, warn, prefetch=self.prefetch, checkpoints=checkpoints
-        )
+        ) as images:
+            done.set()
+            yield images
 
     def boot(self, images: Images) -> int:
         from casfs.containers.container import Container

@@ -72,7 +72,12 @@ class Container:
 
     def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
         return subprocess.run(
-            self.command(*arguments), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=env
+            self.command(*arguments),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=env,
         )
 
     def boot(self, terminal: bool = False, stdin: int | None = 0, stdout: int = 1) -> None:
@@ -144,7 +149,9 @@ class Container:
 
     def runtime_failure(self) -> str | None:
         """Return the runtime's own words if it has failed. Its exit status is then not the program's."""
-        panic, log = (path.read_text(errors="replace") if path.exists() else "" for path in (self._panic_log, self._log))
+        panic, log = (
+            path.read_text(errors="replace") if path.exists() else "" for path in (self._panic_log, self._log)
+        )
         messages = re.findall(r"^(?:panic|fatal error): .*", panic, re.MULTILINE)
         for line in log.splitlines():
             with contextlib.suppress(ValueError):

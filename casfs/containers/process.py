@@ -109,6 +109,12 @@ def find_identity(user: str, tree: Tree) -> Identity:
     return Identity(uid, gid, list(dict.fromkeys([gid, *groups])))
 
 
+def read_accounts_ahead(tree: Tree) -> None:
+    """Start fetching the files that `find_identity` reads."""
+    for path in ("/etc/passwd", "/etc/group"):
+        threading.Thread(target=_read_ahead, args=(tree, path), daemon=True).start()
+
+
 def _read_ahead(tree: Tree, path: str) -> None:
     with contextlib.suppress(Error, OSError):  # A look-up that needs the file will report the failure.
         tree.lines(path)

@@ -13,13 +13,14 @@ from cache_tiers.errors import Error, NotFound
 from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import view_u32
 from cache_tiers.tasks import Progress, blocking
+from casfs.checkpoints.matching import volume_images
 from casfs.control.operations import CachedImage, CacheListing, NamedImage, Pruned, Verified, Warmed
 from casfs.mounts.mounts import Mounts
 from casfs.node.image import OpenImage
 from casfs.node.node import Node
 from casfs.node.pins import Pin
 from casfs.prefetch import warming
-from casfs.prefetch.profile import large_files, plan_of
+from casfs.prefetch.profile import Plan, large_files, plan_of
 from indexer.format.checkpoints import decode_catalog
 from indexer.format.names import parse_image
 
@@ -36,11 +37,21 @@ class Caching:
             opened = held.enter_context(found.hold)
             plans = [plan_of(opened.metadata.profile)]
             saved = []
+            volumes: list[tuple[OpenImage, Plan]] = []
             for checkpoint in decode_catalog(found.checkpoints, opened.index.digest) if found.checkpoints else []:
                 other = await node.resolver.by_name(store, f"checkpoint@{checkpoint.files.hex()}", erofs=erofs)
                 saved.append(held.enter_context(other.hold))
                 plans.append(plan_of(await node.resolver.checkpoint_profile(opened, checkpoint.id)))
-            images = [opened, *saved]
+                for path, digest in volume_images(checkpoint.launch).items():
+                    try:
+                        other = await node.resolver.by_name(store, f"volume@{digest.hex()}", erofs=erofs)
+                    except NotFound:
+                        found.warnings.append(f"the image that checkpoint {checkpoint.id} has on {path} is gone")
+                        continue
+                    volume = held.enter_context(other.hold)
+                    profile = await node.resolver.checkpoint_profile(volume, checkpoint.id)
+                    volumes.append((volume, plan_of(profile)))
+            images = list(dict.fromkeys([opened, *saved, *(volume for volume, _ in volumes)]))
             before = sum(each.timeline.fetched for each in images)
             if pin:
                 size = await blocking(lambda: sum(_space(each, everything or each is not opened) for each in images))
@@ -50,6 +61,11 @@ class Caching:
             else:
                 for plan in plans:
                     await warming.warm_plan(opened, plan, progress)
+            for volume, plan in volumes:
+                if everything:
+                    found.warnings += await warming.warm_all(volume, Priority.WARM, progress)
+                else:
+                    await warming.warm_plan(volume, plan, progress)
             for other_image in saved:
                 found.warnings += await warming.warm_all(other_image, Priority.WARM, progress)
             if not (everything or opened.metadata.profile or saved):

@@ -24,7 +24,7 @@ class Pin(msgspec.Struct, frozen=True):
     store: str
     name: str
     digests: list[Digest]
-    """The image, then those of its checkpoints."""
+    """The image, then those of its checkpoints and of their volumes."""
     size: int
     """The disk space that it was expected to take."""
     rows: list[int] | None = None

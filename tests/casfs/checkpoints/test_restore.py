@@ -16,6 +16,7 @@ from cache_tiers.digest import parse_digest
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.opener import open_store
 from indexer.format.metadata import load_index, load_locations
+from tests.support.indexing import MIB, noise
 from tests.support.layers import busybox_image, directory, file, layer
 from tests.support.node import Node
 from tools import servers
@@ -136,6 +137,19 @@ def test_a_volume_that_is_a_casfs_mount_matches_by_its_digest(creator, tmp_path)
         done = creator("run", *arguments)
         assert (done.stdout, message in done.stderr) == (f"{name}\n", True)
     creator("umount", point)
+
+
+def test_zeros_and_copies_of_a_volumes_files_are_neither_stored_nor_fetched_twice(creator, make_node, tmp_path):
+    (tmp_path / "weights").write_bytes(noise(16 * MIB))
+    creator("index", f"path:{tmp_path}", "weights")
+    script = "(cat /m/weights; head -c 16m /dev/zero) | dd bs=32M iflag=fullblock 2>/dev/null | (head -c1 >/dev/null; "
+    arguments = ["--mount=type=image,src=weights,dst=/m", "app", "sh", "-c", f"{script}{PAUSE}; echo up; sleep 100)"]
+    made = create(creator, *arguments)
+    assert (made["size"] > 32 * MIB, made["bytes_added"] < 3 * MIB) == (True, True), made
+    node = make_node(store=creator.store)
+    assert node.start("run", "--restore", "always", *arguments, stdout=subprocess.PIPE).stdout.readline() == b"up\n"
+    node.settle()
+    assert 16 * MIB < sum(image["fetched"] for image in node.stats()["images"]) < 22 * MIB
 
 
 def test_another_runtime_version_boots(creator, saved, tmp_path):

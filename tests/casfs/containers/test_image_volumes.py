@@ -174,6 +174,11 @@ def test_a_checkpoint_matches_on_the_volumes_digest(node, runtime, make_node, tm
     wait_for_prefetch(cold, first)
     (tmp_path / "wait").unlink()
 
+    warmed = make_node(store=shutil.copytree(node.store, tmp_path / "lost"))
+    warmed("warm", "box")
+    shutil.rmtree(tmp_path / "lost/packs")
+    assert warmed("run", "--restore", "always", *arguments).stdout == f"{runtime}\n{MIB}\n"
+
     second = index_model(node, name, "next")
     done = node("run", *arguments)
     assert done.stdout == f"next\n{MIB}\n"

@@ -35,7 +35,7 @@ _IMPORTED_TORCH = python(
     "while os.path.exists('/run/casfs/checkpointing'): time.sleep(0.01)\n"
     "print(torch.ones(3).sum(), flush=True)"
 )
-_TARGETS = {"runc": 0.8, "runsc": 0.6}
+_RUNTIMES = ("runc", "runsc")
 _ANSWER_SECONDS = 90
 _READY_SECONDS = 180
 
@@ -121,7 +121,7 @@ def _make_checkpoint(rig: Rig, store: str, runtime: str, *arguments: str) -> Non
 
 def for_each_runtime(result: Result, measure: Callable[[str], None]) -> None:
     """A runtime that fails gets a missed row in place of its own, and costs the other nothing."""
-    for runtime in _TARGETS:
+    for runtime in _RUNTIMES:
         try:
             measure(runtime)
         except Exception:
@@ -151,7 +151,7 @@ def restore(rig: Rig, result: Result) -> None:
         _same(boots + restores)
         restored, booted = ([answer.seconds for answer in answers] for answers in (restores, boots))
         label = f"{runtime}: first answer against a boot on a warm node"
-        result.ratio(label, restored, booted, at_most=_TARGETS[runtime])
+        result.ratio(label, restored, booted, at_most=0.5)
         _add_traffic(result, runtime, traffic)
 
     with empty_node(rig, store, linked=False) as warm_node:
