@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, Unsupported
 from casfs.containers.images import Images
 from casfs.containers.process import check_command, find_identity, plan_process
 from casfs.containers.request import Request, Volume
@@ -54,6 +54,8 @@ class Container:
         self._resize: Callable[[], None] = lambda: None
         self._prefix = [runtime.path, f"--root={self._state}", *runtime.flags(checkpointed=notice is not None)]
         if request.gpus and runtime.sandboxed:
+            if "version 0.0~" in self.control("--version").stdout:
+                raise Unsupported("Debian's runsc cannot do --gpus: use --runtime runc, or a release of gVisor's own")
             self._prefix.append("--nvproxy")
 
     def __enter__(self) -> "Container":

@@ -30,7 +30,8 @@ mkfifo /tmp/fifo; exec 4<>/tmp/fifo; (read word <&4; echo child $word) &
 {PAUSE}
 echo after >&3; echo woke >&4; wait
 [ $born = $(cat /written) ] && echo $born
-echo $(find /srv -type f | sort) $(cat /log) $(ls /run/casfs 2>/dev/null) $(cat /data/shared) ${{input:=$(timeout 1 cat)}}
+input=$(timeout 1 cat)
+echo $(find /srv -type f | sort) $(cat /log) $(ls /run/casfs 2>/dev/null) $(cat /data/shared) $input
 exit ${{input:+7}}
 """
 

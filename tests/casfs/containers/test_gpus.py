@@ -1,6 +1,13 @@
 """CDI, with /dev/zero standing where a GPU's device would."""
 
+import os
+from unittest import mock
+
 import pytest
+
+from casfs.containers.gpus import add_gpus
+from casfs.containers.process import Identity, Process
+from casfs.containers.spec import build_spec
 
 
 @pytest.fixture
@@ -29,7 +36,19 @@ def test_a_specifications_edits_reach_the_container(node, cdi, tmp_path, wanted,
     assert (tmp_path / "hook").read_text() == "ran\n"
 
 
+def test_a_checkpoint_leaves_out_the_hook_whose_mount_criu_cannot_save(cdi, tmp_path):
+    hook = "{hookName: createRuntime, path: /bin/true, args: [hook, disable-device-node-modification]}"
+    text = (tmp_path / "vendor.yaml").read_text().replace("hooks: [{", f"hooks: [{hook}, {{")
+    (tmp_path / "vendor.yaml").write_text(text)
+    for checkpointed, count in [(False, 2), (True, 1)]:
+        spec = build_spec("box", "/", Process(["sh"], {}, "/", ""), Identity(0, 0, []), [], terminal=False)
+        with mock.patch.dict(os.environ, cdi):
+            add_gpus(spec, "all", checkpointed)
+        assert len(spec["hooks"]["createRuntime"]) == count
+
+
 def test_what_is_missing_is_named(node, cdi, tmp_path):
+    assert "Debian's runsc cannot" in node.refused("run", "--runtime", "runsc", "--gpus", "all", "box", env=cdi)
     assert "example.com/gpu=0" in node.refused("run", "--gpus", "7", "box", env=cdi)
     (tmp_path / "vendor.yaml").write_text("devices: [")
     assert "vendor.yaml is not a CDI specification" in node.refused("run", "--gpus", "all", "box", env=cdi)
