@@ -77,9 +77,9 @@ class Caching:
             return {**await self._describe(opened), "image": name, "fetched": fetched, "warnings": found.warnings}
 
     async def unpin(self, store: str, image: str) -> None:
-        name = str(parse_image(image))
-        if not await self._node.pins.remove((await self._node.open_images.store(store)).url, name):
-            raise NotFound(f"{name} from the store {store} is not pinned: see `casfs cache ls`")
+        name, url = str(parse_image(image)), (await self._node.open_images.store(store)).url
+        if not await self._node.pins.remove(url, name):
+            raise NotFound(f"{name} from the store {url} is not pinned: see `casfs cache ls`")
 
     async def cache_list(self) -> CacheListing:
         node, open_images = self._node, self._node.open_images
@@ -98,7 +98,7 @@ class Caching:
         layers = self._mounts.mounter.layers
         return {
             "used": node.disk.used,
-            "limit": node.disk.limit,
+            "limit": node.disk.size,
             "images": images,
             "writable_layers": [
                 {
@@ -145,9 +145,9 @@ class Caching:
 
     def _check_room(self, store: str, name: str, size: int) -> None:
         others = sum(pin.size for key, pin in self._node.pins.pins.items() if key != (store, name))
-        if others + size > self._node.disk.limit * KEPT_SHARE:
+        if others + size > (disk := self._node.disk).limit * KEPT_SHARE:
             needed = (others + size) / KEPT_SHARE / 1e6
-            raise Error(f"pinning {name} needs a cache of {needed:,.0f} MB: raise --cache-size, or unpin another image")
+            raise Error(f"pinning {name} needs a cache of {needed:,.0f} MB: {disk.how_to_grow}, or unpin another image")
 
     async def _describe(self, image: OpenImage) -> CachedImage:
         return {
