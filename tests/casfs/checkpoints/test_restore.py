@@ -150,7 +150,7 @@ def test_zeros_and_copies_of_a_volumes_files_are_neither_stored_nor_fetched_twic
     node = make_node(store=creator.store)
     assert node.start("run", "--restore", "always", *arguments, stdout=subprocess.PIPE).stdout.readline() == b"up\n"
     node.settle()
-    assert 16 * MIB < sum(image["fetched"] for image in node.stats()["images"]) < 22 * MIB
+    assert 16 * MIB < node.stats()["tiers"]["store"]["bytes"] < 22 * MIB
 
 
 def test_another_runtime_version_boots(creator, saved, tmp_path):

@@ -17,7 +17,6 @@ from typing import NamedTuple
 from tools import servers
 from tools.bench.commands import CASFS, run
 from tools.bench.jobs import job
-from tools.bench.memory import backed_memory
 from tools.bench.node import Node, empty_node
 from tools.bench.programs import python
 from tools.bench.results import MB, Result
@@ -155,7 +154,7 @@ def restore(rig: Rig, result: Result) -> None:
         result.ratio(label, restored, booted, at_most=0.5)
         _add_traffic(result, runtime, traffic)
 
-    with backed_memory(), empty_node(rig, store, linked=False) as warm_node:
+    with empty_node(rig, store, linked=False) as warm_node:
         for_each_runtime(result, measure)
 
 
