@@ -53,10 +53,10 @@ class Resolver:
         if not checkpoints:
             return await self._by_name(store_url, text, erofs, checkpoints)
         with contextlib.ExitStack() as on_failure:
-            found: Found
-            found, other = await together(find, functools.partial(self.checkpointed_build, store_url, text))
+            results = await together(find, functools.partial(self.checkpointed_build, store_url, text))
             on_failure.pop_all()
-        found.checkpointed = other if other != found.hold.image.index.digest else None
+        found: Found = results[0]
+        found.checkpointed = results[1] if results[1] != found.hold.image.index.digest else None
         return found
 
     async def checkpointed_build(self, store_url: str, name: str) -> Digest | None:
