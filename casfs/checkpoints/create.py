@@ -6,7 +6,7 @@ The trial proves that the checkpoint restores, and shows what a restore and the 
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +18,13 @@ from cache_tiers.packs import pack_key
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
 from casfs.checkpoints.cuda import load_driver
+from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
 from casfs.checkpoints.machine import describe_machine
-from casfs.checkpoints.matching import describe_launch
+from casfs.checkpoints.matching import describe_launch, volume_images, without_env
 from casfs.checkpoints.ports import Address, Ports
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.save import Recipe, save
+from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.container import CHECKPOINTING, RESTORED, Container
 from casfs.containers.images import Images, mounted_images
 from casfs.containers.readiness import succeeds, wait_until
@@ -38,8 +40,9 @@ from indexer.format.checkpoints import (
     publish_checkpoint,
     record_key,
 )
+from indexer.format.index import Index
 from indexer.format.metadata import image_key, load_index, load_locations
-from indexer.format.profile_reads import Read, chunk_rows, compact
+from indexer.format.profile_reads import Read, chunk_rows, compact, content_rows
 from indexer.format.profiles import PROFILE
 from indexer.gc import marks
 from indexer.ingest.pipeline import Stored, store_image
@@ -89,34 +92,42 @@ class CheckpointCreator:
             root = images.root
             folder = root.directory / "checkpoint"
             folder.mkdir(mode=0o700)
-            with Container(self._runtime, images, self._request, CHECKPOINTING) as container:
+            files = VolumeFiles(str(root.path), self._request.volumes, mounted_digests(self._client))
+            with (
+                VolumeReads(files) as volume_reads,
+                Container(self._runtime, images, self._request, CHECKPOINTING) as container,
+            ):
                 saved = save(container, self._request, self._recipe, folder)
+                inputs = volume_reads.inputs()
             digest = bytes.fromhex(root.digest)
-            stored = self._store_files(store, writer, digest, folder)
             launch = describe_launch(self._runtime.name, container.process, self._request, images)
-            size = stored.index.tables.size
-            checkpoint = Checkpoint(digest, image, launch, machine, stored.digest, size, time.time(), *saved)
+            stored = store_files(store, writer, digest, folder, self._warn, volume_images(launch).values())
+            size, ignored = stored.index.tables.size, list(self._request.ignore_env)
+            checkpoint = Checkpoint(
+                digest,
+                image,
+                without_env(launch, ignored),
+                machine,
+                stored.digest,
+                size,
+                time.time(),
+                *saved,
+                inputs,
+                ignored,
+            )
             trial = self._trial_restore(checkpoint, images.pinned)
             reads = trial.image_reads
             if not trial.worked:
                 # Pages of mapped files, such as libraries and weights, are not in a checkpoint.
                 # The trial did not show which of them the first work needs, so take those that the boot read.
-                reads[digest] += [read for read in self._recorded(root) if _LIBRARY.search(read.path)]
+                reads[digest] += [read for read in recorded(self._client, root) if _LIBRARY.search(read.path)]
                 for mount in images.volumes.values():
-                    reads[bytes.fromhex(mount.digest)] += self._recorded(mount)
-            checkpoint = msgspec.structs.replace(checkpoint, ports=trial.ports)
-            _publish_file_profile(store, stored, trial.file_reads)
-            _publish(store, writer, checkpoint, reads)
+                    volume = load_index(store, bytes.fromhex(mount.digest))
+                    reads[volume.digest] += _not_in_memory(volume, recorded(self._client, mount), stored.index)
+            checkpoint = msgspec.structs.replace(checkpoint, ports=trial.ports or checkpoint.ports)
+            publish_file_profile(store, stored, trial.file_reads)
+            publish(store, writer, checkpoint, reads)
         return checkpoint, stored.summary.bytes_added
-
-    def _store_files(self, store: Store, writer: marks.Writer, image: bytes, folder: Path) -> Stored:
-        try:
-            earlier = [checkpoint.files for checkpoint in checkpoints_of(store, image)[:2]]
-        except Error:
-            earlier = []
-        # Memory often holds copies of the image's own files, such as weights.
-        (source,) = folder_source(folder, self._warn).images
-        return store_image(store, source, warn=self._warn, similar=[*earlier, image], writer=writer)
 
     def _trial_restore(self, checkpoint: Checkpoint, volumes: list[ImageVolume]) -> _Trial:
         image = checkpoint.image_by_digest
@@ -131,7 +142,9 @@ class CheckpointCreator:
                 raise Error(f"no checkpoint was made, as the saved container does not restore: {error}") from error
             streams.connect(stdin=None, stdout=2, stderr=2)
             worked = self._first_work(container, ports)
-            return _Trial(self._recorded(files), self._recorded_by_image(images), ports.addresses, worked)
+            return _Trial(
+                recorded(self._client, files), recorded_by_image(self._client, images), ports.addresses, worked
+            )
 
     def _first_work(self, container: Container, ports: Ports) -> bool:
         """Let the restored container do its first work, and return whether it did any."""
@@ -153,41 +166,73 @@ class CheckpointCreator:
         status = container.wait(0)
         if container.interrupted:
             raise Error("no checkpoint was made, as casfs was interrupted")
+        if status and (failure := container.runtime_failure()):
+            raise Error(f"no checkpoint was made, as in the trial restore {failure}")
         if command and not worked:
             late = f"within {self._recipe.timeout:g} s: check it on the host, or give a longer --timeout"
             why = late if status is None else f"before it exited with status {status}"
             raise Error(f"no checkpoint was made, as --first-work did not succeed on the restored container {why}")
         if status:
-            self._warn(f"the container exited with status {status} when it was restored as a trial")
+            raise Error(f"no checkpoint was made, as the container exited with status {status} in its trial restore")
         return worked or status == 0
 
     def _wait_for_quiet(self, container: Container, deadline: float) -> None:
         """Wait until the container ends, or stops reading anything new."""
         before = None
-        while (reads := self._recorded_by_image(container.images)) != before and time.monotonic() < deadline:
+        while (reads := recorded_by_image(self._client, container.images)) != before and time.monotonic() < deadline:
             if container.interrupted or container.wait(_QUIET_SECONDS) is not None:
                 return
             before = reads
 
-    def _recorded_by_image(self, images: Images) -> dict[Digest, list[Read]]:
-        reads: dict[Digest, list[Read]] = {}
-        for mount in images.mounts:
-            reads.setdefault(bytes.fromhex(mount.digest), []).extend(self._recorded(mount))
-        return reads
 
-    def _recorded(self, root: ContainerRoot) -> list[Read]:
-        reads = self._client.ask(Operations.recorded, id=root.id)
-        return [Read(os.fsencode(path), offset, size) for path, offset, size in reads]
+def store_files(
+    store: Store,
+    writer: marks.Writer,
+    image: bytes,
+    folder: Path,
+    warn: Callable[[str], None],
+    volumes: Iterable[Digest] = (),
+) -> Stored:
+    try:
+        earlier = [checkpoint.files for checkpoint in checkpoints_of(store, image)[:2]]
+    except Error:
+        earlier = []
+    # Memory often holds copies of the files of the image and its volumes, such as weights.
+    (source,) = folder_source(folder, warn).images
+    return store_image(store, source, warn=warn, similar=[*earlier, image, *volumes], writer=writer)
 
 
-def _publish_file_profile(store: Store, files: Stored, reads: list[Read]) -> None:
+def _not_in_memory(volume: Index, reads: list[Read], saved: Index) -> list[Read]:
+    """Leave out the files of which the checkpoint holds the greater part: those were copied, not mapped."""
+    held = {saved.chunks.digest(row) for row in range(len(saved.chunks))}
+    copied = set()
+    for path, content in content_rows(volume, (read.path for read in reads)).items():
+        rows = volume.content(content).rows
+        if 2 * sum(volume.chunks.digest(row) in held for row in rows) > len(rows):
+            copied.add(path)
+    return [read for read in reads if read.path not in copied]
+
+
+def recorded_by_image(client: Client, images: Images) -> dict[Digest, list[Read]]:
+    reads: dict[Digest, list[Read]] = {}
+    for mount in images.mounts:
+        reads.setdefault(bytes.fromhex(mount.digest), []).extend(recorded(client, mount))
+    return reads
+
+
+def recorded(client: Client, root: ContainerRoot) -> list[Read]:
+    reads = client.ask(Operations.recorded, id=root.id)
+    return [Read(os.fsencode(path), offset, size) for path, offset, size in reads]
+
+
+def publish_file_profile(store: Store, files: Stored, reads: list[Read]) -> None:
     """A restore reads its files nearly whole and in order, so their packs serve as they are, with no hot copy."""
     reads = compact(files.index, reads)
     profile = profile_of(files.index, [], reads, {row: files.locations[row] for row in chunk_rows(files.index, reads)})
     store.put(image_key(files.digest, "profile"), PROFILE.encode(profile))
 
 
-def _publish(store: Store, writer: marks.Writer, checkpoint: Checkpoint, reads: dict[Digest, list[Read]]) -> None:
+def publish(store: Store, writer: marks.Writer, checkpoint: Checkpoint, reads: dict[Digest, list[Read]]) -> None:
     """Each image's profile lies under that image, so gc keeps its packs for as long as they can be of use."""
     documents = {image: _claim_profile(store, writer, checkpoint, image, reads[image]) for image in reads}
     writer.confirm()

@@ -4,15 +4,17 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, NotFound
+from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
 from casfs.checkpoints.matching import choose_checkpoint, describe_launch
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.sockets import format_address
 from casfs.containers.container import Container
-from casfs.containers.images import Images
-from casfs.containers.process import plan_process
+from casfs.containers.images import Images, other_build
+from casfs.containers.process import plan_process, read_accounts_ahead
 from casfs.containers.request import Request
 from casfs.containers.runtimes import Runtime
+from casfs.containers.tree import Tree
 from casfs.control.client import Client
 from casfs.control.operations import Operations
 from indexer.format.checkpoints import Checkpoint, decode_catalog
@@ -22,11 +24,16 @@ class RestoreFailed(Error):
     """The container never ran, and its root may hold part of the checkpoint's writable layer."""
 
 
-def find_checkpoint(images: Images, request: Request, runtime: Runtime) -> Checkpoint:
+def find_checkpoint(client: Client, images: Images, request: Request, runtime: Runtime, insist: bool) -> Checkpoint:
     root = images.root
+    # Asked for later, these two would queue behind the checkpoint's memory.
+    read_accounts_ahead(Tree(str(root.path)))
+    if root.checkpointed and not root.checkpoints:
+        raise NotFound(other_build(root))
     catalog = decode_catalog(root.checkpoints, bytes.fromhex(root.digest)) if root.checkpoints else []
     launch = describe_launch(runtime.name, plan_process(root.config, request), request, images)
-    return choose_checkpoint(catalog, launch, runtime)
+    files = VolumeFiles(str(root.path), request.volumes, mounted_digests(client) if request.volumes else {})
+    return choose_checkpoint(catalog, launch, runtime, files, request.ignore_env, trust_unrecorded=insist)
 
 
 def run_restored(
@@ -43,8 +50,7 @@ def run_restored(
             files = mounts.enter_context(mounted_files(client, store, checkpoint, prefetch=prefetch))
             # Prefetch the images after the memory: nothing runs without that, and a model's weights may be far larger.
             images = [checkpoint.image_by_digest, *(volume.image for volume in container.images.pinned)]
-            for image in images if prefetch else []:
-                threading.Thread(target=_prefetch, args=(client, store, image, checkpoint), daemon=True).start()
+            prefetch_images(client, store, checkpoint, images if prefetch else [])
             streams, _ = restore(container, checkpoint, files.path)
         except Error as error:
             if container.interrupted:
@@ -53,6 +59,11 @@ def run_restored(
         say(f"restored checkpoint {checkpoint.id}{network_note(checkpoint)}")
         streams.connect(stdin=0, stdout=1, stderr=2)
     return container.finish()
+
+
+def prefetch_images(client: Client, store: str, checkpoint: Checkpoint, images: list[str]) -> None:
+    for image in images:
+        threading.Thread(target=_prefetch, args=(client, store, image, checkpoint), daemon=True).start()
 
 
 def _prefetch(client: Client, store: str, image: str, checkpoint: Checkpoint) -> None:

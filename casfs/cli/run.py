@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import click
 from cache_tiers.errors import Error
 from casfs.cli.options import cache_dir_option, store_option
 from casfs.cli.output import complain, warn
-from casfs.containers.images import Images, mounted_images, pin
+from casfs.containers.images import Images, mounted_images, other_build, pin
 from casfs.containers.request import ImageVolume, Request, container_path, parse_env, parse_mounts, parse_volumes
 from casfs.containers.runtimes import RUNTIMES, Runtime, find_runtime
 from casfs.control.client import Client
@@ -63,6 +63,12 @@ _OPTIONS = [
         help="Mount another image of the store, such as a model, read-only.",
     ),
     click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass on your own."),
+    click.option(
+        "--ignore-env",
+        multiple=True,
+        metavar="NAME",
+        help="A variable that may differ between a checkpoint and its restore. * matches any text.",
+    ),
     click.option("--entrypoint", metavar="PROGRAM", help="Replace the image's entrypoint and drop its command."),
     click.option("-u", "--user", metavar="USER[:GROUP]", help="Names from the image, or numbers."),
     click.option("-w", "--workdir", metavar="PATH", help="The working directory."),
@@ -126,6 +132,8 @@ def run(
         if restore == "always" or images.root.checkpoints:
             status = start.restore_or_boot(image, images, must_restore=restore == "always")
         else:
+            if images.root.checkpointed:
+                complain(f"booting, as {other_build(images.root)}")
             status = start.boot(images)
     sys.exit(status)
 
@@ -140,13 +148,21 @@ class _Start(NamedTuple):
     prefetch: bool
     terminal: bool
 
-    def mounted(
-        self, image: str, volumes: Sequence[ImageVolume], checkpoints: bool
-    ) -> contextlib.AbstractContextManager[Images]:
-        threading.Thread(target=importlib.import_module, args=["casfs.containers.container"]).start()
-        return mounted_images(
+    @contextlib.contextmanager
+    def mounted(self, image: str, volumes: Sequence[ImageVolume], checkpoints: bool) -> Iterator[Images]:
+        def import_ahead() -> None:
+            importlib.import_module("casfs.containers.container")
+            # Only while the mount waits for the store, as the time is then free.
+            if checkpoints and not done.wait(0.03):
+                importlib.import_module("casfs.checkpoints.resume")
+
+        done = threading.Event()
+        threading.Thread(target=import_ahead).start()
+        with mounted_images(
             self.client, self.store, image, volumes, warn, prefetch=self.prefetch, checkpoints=checkpoints
-        )
+        ) as images:
+            done.set()
+            yield images
 
     def boot(self, images: Images) -> int:
         from casfs.containers.container import Container
@@ -171,7 +187,7 @@ class _Start(NamedTuple):
 
         same_image = pin(image, images.root)
         try:
-            checkpoint = find_checkpoint(images, self.request, self.runtime)
+            checkpoint = find_checkpoint(self.client, images, self.request, self.runtime, must_restore)
         except Error as error:
             give_up(error)
             # The daemon does not prefetch the profile of an image that has checkpoints, so ask for it now.

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, Unsupported
 from casfs.containers.images import Images
 from casfs.containers.process import check_command, find_identity, plan_process
 from casfs.containers.request import Request, Volume
@@ -46,11 +47,15 @@ class Container:
         self._notice = notice
         self._state = self.bundle / "state"
         self._pid_file = self.bundle / "pid"
+        self._log = self.bundle / "runtime.json"
+        self._panic_log = self.bundle / "panic.log"
         self._child: subprocess.Popen[bytes] | None = None
         self._status: int | None = None
         self._resize: Callable[[], None] = lambda: None
         self._prefix = [runtime.path, f"--root={self._state}", *runtime.flags(checkpointed=notice is not None)]
         if request.gpus and runtime.sandboxed:
+            if "version 0.0~" in self.control("--version").stdout:
+                raise Unsupported("Debian's runsc cannot do --gpus: use --runtime runc, or a release of gVisor's own")
             self._prefix.append("--nvproxy")
 
     def __enter__(self) -> "Container":
@@ -67,9 +72,14 @@ class Container:
     def command(self, *arguments: str) -> list[str]:
         return [*self._prefix, *arguments]
 
-    def control(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
+    def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
         return subprocess.run(
-            self.command(*arguments), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            self.command(*arguments),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=env,
         )
 
     def boot(self, terminal: bool = False, stdin: int | None = 0, stdout: int = 1) -> None:
@@ -102,9 +112,10 @@ class Container:
         if self._request.gpus:
             from casfs.containers.gpus import add_gpus
 
-            add_gpus(spec, self._request.gpus)
+            add_gpus(spec, self._request.gpus, checkpointed=self._notice is not None)
         (self.bundle / "config.json").write_text(json.dumps(spec))
-        command = self.command(*action, f"--bundle={self.bundle}", f"--pid-file={self._pid_file}", self.name)
+        logs = [f"--log={self._log}", "--log-format=json", *[f"--panic-log={self._panic_log}"] * self.runtime.sandboxed]
+        command = self.command(*logs, *action, f"--bundle={self.bundle}", f"--pid-file={self._pid_file}", self.name)
         self.exits.enter_context(self._forwarding_signals())
         # In a session of its own, the runtime gets no second copy of a signal that the terminal sends to us.
         self._child = subprocess.Popen(
@@ -137,9 +148,24 @@ class Container:
     def finish(self) -> int:
         status = self.wait()
         assert status is not None
-        if status and self.pid is None and not self.interrupted:
-            raise Error(f"{self.runtime.name} could not start the container: see its message above")
+        if status and not self.interrupted:
+            if self.pid is None:
+                raise Error(f"{self.runtime.name} could not start the container: see its message above")
+            if self.runtime.sandboxed and (failure := self.runtime_failure()):
+                raise Error(failure)
         return status
+
+    def runtime_failure(self) -> str | None:
+        """Return the runtime's own words if it has failed. Its exit status is then not the program's."""
+        panic, log = (
+            path.read_text(errors="replace") if path.exists() else "" for path in (self._panic_log, self._log)
+        )
+        messages = re.findall(r"^(?:panic|fatal error): .*", panic, re.MULTILINE)
+        for line in log.splitlines():
+            with contextlib.suppress(ValueError):
+                if (entry := json.loads(line)).get("level") in ("error", "fatal"):
+                    messages.append(entry["msg"])
+        return f"{self.runtime.name} itself failed: {' '.join(messages[0].split())[:300]}" if messages else None
 
     def destroy(self) -> None:
         if self._child is None:

@@ -1,6 +1,7 @@
 """Real checkpoints, under runc with criu and under runsc."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -15,6 +16,7 @@ from cache_tiers.digest import parse_digest
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.opener import open_store
 from indexer.format.metadata import load_index, load_locations
+from tests.support.indexing import MIB, noise
 from tests.support.layers import busybox_image, directory, file, layer
 from tests.support.node import Node
 from tools import servers
@@ -28,8 +30,9 @@ mkfifo /tmp/fifo; exec 4<>/tmp/fifo; (read word <&4; echo child $word) &
 {PAUSE}
 echo after >&3; echo woke >&4; wait
 [ $born = $(cat /written) ] && echo $born
-echo $(find /srv -type f | sort) $(cat /log) $(ls /run/casfs 2>/dev/null) $(cat /data/shared) $(timeout 1 cat)
-exit 7
+input=$(timeout 1 cat)
+echo $(find /srv -type f | sort) $(cat /log) $(ls /run/casfs 2>/dev/null) $(cat /data/shared) $input
+exit ${{input:+7}}
 """
 
 
@@ -49,7 +52,11 @@ def creator(make_directory):
 def saved(creator, request):
     """A checkpoint of `app`, and the arguments that match it."""
     arguments = ["--runtime", request.param, "-v", f"{creator.directory}/data:/data", "-e", "TOKEN=hush", "app"]
-    return creator.json("checkpoint", "create", "--ready-file", "/tmp/ready", *arguments), arguments
+    return create(creator, *arguments), arguments
+
+
+def create(node, *arguments):
+    return json.loads(node("checkpoint", "create", "--json", "--ready-file", "/tmp/ready", *arguments).stdout)
 
 
 def run(node, *arguments, **options):
@@ -79,6 +86,71 @@ def test_a_mismatch_is_explained_without_its_secrets(creator, saved):
     assert messages == f"casfs: booting, as checkpoint {checkpoint['id']} has another environment (TOKEN)\n"
     assert "has another command" in creator.refused("run", "--restore", "always", *arguments, "true")
     assert "hush" not in creator("checkpoint", "ls", "--json").stdout
+
+
+def test_a_rebuilt_image_says_why_it_boots(creator, tmp_path):
+    old, new = (
+        creator.json("index", busybox_image(tmp_path / tag, layer(file("build", tag))), f"built:{tag}")["digest"][7:19]
+        for tag in "12"
+    )
+    command = ["sh", "-c", PAUSE]
+    made = create(creator, "built:1", *command)
+    why = f"the checkpoint of this name has another image ({old}, not {new})"
+    assert creator("run", "built:2", *command).stderr == f"casfs: booting, as {why}\n"
+    assert why in creator.refused("run", "--restore", "always", "built:2", *command)
+    creator("checkpoint", "rm", made["id"])
+    assert creator("run", "built:2", *command).stderr == ""
+
+
+def test_an_ignored_variable_may_differ(creator, saved):
+    checkpoint, arguments = saved
+    assert (
+        f"restored checkpoint {checkpoint['id']}" in run(creator, *arguments, "-e", "TOKEN=x", "--ignore-env", "T*")[1]
+    )
+
+
+@pytest.mark.parametrize("runtime", ["runc", "runsc"])
+def test_a_restore_never_answers_from_a_stale_volume(creator, tmp_path, runtime):
+    (tmp_path / "model").write_text("old")
+    (tmp_path / "question").write_text("first")
+    script = f"model=$(cat /w/model); echo up >>/w/log; {PAUSE}; echo $model $(cat /w/question); echo down >>/w/log"
+    arguments = ["--runtime", runtime, "-v", f"{tmp_path}:/w", "app", "sh", "-c", script]
+    made = create(creator, "--ignore-env", "A", "-e", "A=1", *arguments)
+    assert made["inputs"] == ["/w/model"]
+    (tmp_path / "question").write_text("second")
+    (tmp_path / "new").touch()
+    assert creator("run", "--restore", "always", "-e", "A=2", *arguments).stdout == "old second\n"
+    (tmp_path / "model").write_text("new")
+    done = creator("run", *arguments)
+    assert done.stdout == "new second\n"
+    assert done.stderr == f"casfs: booting, as checkpoint {made['id']} had read /w/model, which has changed\n"
+
+
+def test_a_volume_that_is_a_casfs_mount_matches_by_its_digest(creator, tmp_path):
+    for name in ("old", "new"):
+        creator("index", busybox_image(tmp_path / name, layer(file("model", name))), name)
+    point = creator.mount("old")
+    arguments = ["-v", f"{point}:/w", "app", "sh", "-c", f"model=$(cat /w/model); {PAUSE}; echo $model"]
+    assert create(creator, *arguments)["inputs"] == ["/w"]
+    for name, message in [("old", "restored checkpoint"), ("new", "had read /w, which has changed")]:
+        creator("umount", point)
+        creator("mount", name, point)
+        done = creator("run", *arguments)
+        assert (done.stdout, message in done.stderr) == (f"{name}\n", True)
+    creator("umount", point)
+
+
+def test_zeros_and_copies_of_a_volumes_files_are_neither_stored_nor_fetched_twice(creator, make_node, tmp_path):
+    (tmp_path / "weights").write_bytes(noise(16 * MIB))
+    creator("index", f"path:{tmp_path}", "weights")
+    script = "(cat /m/weights; head -c 16m /dev/zero) | dd bs=32M iflag=fullblock 2>/dev/null | (head -c1 >/dev/null; "
+    arguments = ["--mount=type=image,src=weights,dst=/m", "app", "sh", "-c", f"{script}{PAUSE}; echo up; sleep 100)"]
+    made = create(creator, *arguments)
+    assert (made["size"] > 32 * MIB, made["bytes_added"] < 3 * MIB) == (True, True), made
+    node = make_node(store=creator.store)
+    assert node.start("run", "--restore", "always", *arguments, stdout=subprocess.PIPE).stdout.readline() == b"up\n"
+    node.settle()
+    assert 16 * MIB < node.stats()["tiers"]["store"]["bytes"] < 22 * MIB
 
 
 def test_another_runtime_version_boots(creator, saved, tmp_path):
@@ -122,21 +194,32 @@ def test_warm_gc_and_rm_know_checkpoints(creator, saved, make_node, tmp_path):
     assert "is no checkpoint" in node.refused("checkpoint", "rm", checkpoint["id"])
 
 
-@pytest.mark.parametrize(("runtime", "before", "after"), [("runsc", "{}", "sleep 100"), ("runc", "true", "{} -f")])
-def test_a_restored_server_answers_on_the_host(creator, runtime, before, after):
+@pytest.mark.parametrize("runtime", ["runc", "runsc"])
+def test_a_server_that_was_listening_answers_on_the_host(creator, runtime):
     port = servers.free_port()
     httpd, url = f"httpd -p 127.0.0.1:{port} -h /tmp", f"http://127.0.0.1:{port}/page"
-    script = f"echo hello >/tmp/page; {before.format(httpd)}; {PAUSE}; exec {after.format(httpd)}"
+    script = f"echo hello >/tmp/page; {httpd} && exec sleep 100"
     arguments = ["--runtime", runtime, "app", "sh", "-c", script]
     ask = f"busybox wget -Y off -O /dev/null {url}"
-    ready = ["--ready-cmd", ask] if runtime == "runsc" else ["--ready-file", "/tmp/ready"]
-    creator("checkpoint", "create", *ready, "--first-work", ask, *arguments)
+    creator("checkpoint", "create", "--ready-cmd", ask, "--first-work", ask, *arguments)
     child = creator.start("run", "--restore", "always", *arguments, stderr=subprocess.DEVNULL)
     servers.wait_until(lambda: servers.accepts(port), "the restored server")
     assert requests.get(url, proxies={"http": ""}, timeout=20).text == "hello\n"
+    taken = creator.refused("run", "--restore", "always", *arguments)
+    assert "did not restore" in taken
+    assert "in use" in taken
     child.terminate()
     assert child.wait(20) == 143
     assert not servers.accepts(port)
+
+
+def test_a_runtime_that_dies_is_quoted_and_the_program_is_not_blamed(creator, tmp_path):
+    (tmp_path / "runsc").write_text(f'#!/bin/sh\nexec {shutil.which("runsc")} --panic-signal=12 "$@"\n')
+    (tmp_path / "runsc").chmod(0o755)
+    panic = "[ -e $CASFS_ROOT/tmp/up ] && kill -12 $(cat $CASFS_ROOT/../casfs-*/pid); false"
+    arguments = ["--runtime", "runsc", "--ready-cmd", panic, "app", "sh", "-c", "touch /tmp/up; sleep 100"]
+    message = creator.refused("checkpoint", "create", *arguments, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert "no checkpoint was made, as runsc itself failed: panic: " in message
 
 
 @pytest.mark.parametrize(
@@ -148,6 +231,7 @@ def test_a_restored_server_answers_on_the_host(creator, runtime, before, after):
         ([], "exit 3", "exited with status 3"),
         (["--timeout", "0.3"], "sleep 100", "/tmp/ready did not appear within 0.3 s"),
         (["--first-work", "false"], "{pause}; exit 3", "--first-work did not succeed on the restored container"),
+        ([], "{pause}; exit 3", "exited with status 3 in its trial restore"),
         (["--runtime", "crun"], "", "no checkpoints with crun"),
         (["--runtime", "runsc", "--gpus", "all"], "", "use --runtime runc"),
     ],
