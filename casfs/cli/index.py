@@ -2,13 +2,8 @@
 
 import dataclasses
 import gc
-import os
-import signal
-import sys
-import threading
 import time
 from pathlib import Path
-from typing import NoReturn
 
 import click
 
@@ -16,6 +11,7 @@ from cache_tiers.digest import format_digest
 from cache_tiers.errors import Error
 from casfs.cli.options import json_option, store_option
 from casfs.cli.output import print_json, printable, size, warn
+from casfs.cli.signals import stop_promptly
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -56,8 +52,7 @@ def index(
     default the source's.
     """
     started = time.monotonic()
-    signal.signal(signal.SIGINT, _stop)
-    signal.signal(signal.SIGTERM, _stop)
+    stop_promptly()
     # Indexing makes several lasting objects for each file and hardly any cycles, so collecting often only costs time.
     gc.set_threshold(100_000, 50, 100)
     from cache_tiers.stores.opener import open_store
@@ -96,14 +91,6 @@ def index(
     )
     if summary.images_mended:
         click.echo(f"other images mended: {summary.images_mended}")
-
-
-def _stop(number: int, frame: object) -> NoReturn:
-    """Exit within a second, without waiting for uploads. Being killed never damages the store."""
-    deadline = threading.Timer(1, os._exit, [128 + number])
-    deadline.daemon = True
-    deadline.start()
-    sys.exit(128 + number)
 
 
 def _main_digest(platforms: dict[str, str]) -> str:

@@ -2,10 +2,10 @@
 
 import stat
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from typing import Any
 
 from cache_tiers.digest import format_digest
+from casfs.api.catalog import moment
 from casfs.cli.output import printable
 from indexer.format.index import Index
 
@@ -22,13 +22,6 @@ _TYPES = {
 def json_text(name: bytes) -> str:
     """Bytes that are not UTF-8 become lone surrogates, which JSON escapes, so that no two names read the same."""
     return name.decode(errors="surrogateescape")
-
-
-def moment(seconds: float) -> str:
-    try:
-        return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    except (OverflowError, OSError, ValueError):
-        return f"@{seconds}"
 
 
 def entry_records(index: Index) -> Iterator[dict[str, Any]]:

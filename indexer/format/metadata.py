@@ -1,5 +1,6 @@
 """The objects that a store keeps for one image, under `images/<index digest>/`."""
 
+import re
 from typing import Literal, NamedTuple
 
 from cache_tiers.digest import Digest, digest_of, format_digest
@@ -27,6 +28,12 @@ class ImageDocuments(NamedTuple):
 
 def image_key(digest: Digest, part: Part) -> str:
     return f"images/{digest.hex()}/{part}"
+
+
+def stored_images(store: Store) -> dict[Digest, float]:
+    """Return every image that has an index, and when that was written."""
+    matches = ((re.fullmatch("images/([0-9a-f]{64})/index", info.key), info) for info in store.list("images/"))
+    return {bytes.fromhex(match[1]): info.modified for match, info in matches if match}
 
 
 def decode_erofs(data: bytes, index: Index) -> bytes:

@@ -9,13 +9,14 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 import msgspec
 
 from cache_tiers.digest import Digest, format_digest, parse_digest
-from cache_tiers.errors import Damaged, Error, NotFound
+from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import NoStore, Store
 from indexer.format.platforms import ANY, choose, normalise, this_platform
@@ -122,14 +123,16 @@ def check_nameable(ref: ImageRef) -> None:
         raise Error(f"cannot name an image {ref}: the digest follows from its content, so give NAME[:TAG]")
 
 
-def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest]) -> None:
-    """Point these platforms of a name at these images. Its other platforms stay, as matrix builds need.
+def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest], *, only: bool = False) -> None:
+    """Point these platforms of a name at these images. Unless `only`, its others stay, as matrix builds need.
 
     An image for any platform replaces all others, and is replaced by any other.
     """
     check_nameable(ref)
     wanted = {normalise(platform): digest for platform, digest in platforms.items()}
-    _record(store, ref, wanted, current_images(store, ref))
+    previous = current_images(store, ref)
+    others = ANY not in previous | wanted and previous.keys() - wanted.keys()
+    _record(store, ref, [{_REMOVED: None}, wanted] if only and others else [wanted], previous)
 
 
 def check_removable(store: Store, ref: ImageRef) -> None:
@@ -143,7 +146,7 @@ def remove_name(store: Store, ref: ImageRef) -> dict[str, Digest]:
     """Return what the name pointed to. The images stay until gc finds that their grace has passed."""
     check_removable(store, ref)
     previous = current_images(store, ref)
-    _record(store, ref, {_REMOVED: None}, previous)
+    _record(store, ref, [{_REMOVED: None}], previous)
     return previous
 
 
@@ -161,6 +164,19 @@ def events_in_force(keys: Iterable[str]) -> dict[str, str]:
 
 def load_event(store: Store, key: str) -> Event:
     return EVENT.decode(store.get(key), store.describe(key))
+
+
+def load_events(store: Store, pool: Executor, prefix: str, warn: Callable[[str], None]) -> list[tuple[ImageRef, Event]]:
+    """Return the events under a prefix of `history/`, each tag's oldest first. One that cannot be read only warns."""
+
+    def load(key: str) -> tuple[ImageRef, Event] | None:
+        try:
+            return ref_of_key(key), load_event(store, key)
+        except (NotFound, Damaged, Unsupported) as error:
+            warn(str(error))
+            return None
+
+    return list(filter(None, pool.map(load, sorted(info.key for info in store.list(prefix)))))
 
 
 def _parse_event_key(key: str) -> tuple[int, str]:
@@ -183,13 +199,15 @@ def _history(store: Store, ref: ImageRef) -> list[str]:
         return []
 
 
-def _record(store: Store, ref: ImageRef, changes: Mapping[str, Digest | None], previous: dict[str, Digest]) -> None:
+def _record(store: Store, ref: ImageRef, steps: list[Mapping[str, Digest | None]], previous: dict[str, Digest]) -> None:
     # A counter orders events, because writers' clocks differ.
     number = max((_parse_event_key(key)[0] for key in _history(store, ref)), default=0) + 1
-    stem = f"{history_prefix(ref)}{number:012}-{os.urandom(8).hex()}-"
-    for platform, digest in changes.items():
-        event = Event(platform, digest, list(previous.values()), time.time())
-        store.put(stem + quote_name(platform), EVENT.encode(event))
+    now = time.time()
+    # The last step is written first, so that a name which is cleared and set again is never without an image.
+    for step, changes in reversed(list(enumerate(steps, number))):
+        stem = f"{history_prefix(ref)}{step:012}-{os.urandom(8).hex()}-"
+        for platform, digest in changes.items():
+            store.put(stem + quote_name(platform), EVENT.encode(Event(platform, digest, list(previous.values()), now)))
     written = None
     while (deciding := events_in_force(_history(store, ref))) != written:
         try:

@@ -8,17 +8,17 @@ import heapq
 import itertools
 import threading
 from collections import Counter, deque
+from collections.abc import Mapping, Sized
 from concurrent.futures import Executor, Future
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from cache_tiers.digest import Buffer, Digest
+from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound, Unsupported
 from cache_tiers.locations import Locations
 from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
 from indexer.format.hooks import HOOK, hook_key
 from indexer.format.metadata import load_index, load_locations
-from indexer.ingest.packing import PackWriter
 from indexer.repair.pack_check import PackChecker
 
 BATCH_BYTES = 16 << 20
@@ -34,6 +34,18 @@ _MAX_CHUNKS = 1_000_000
 _MAX_CANDIDATES = 12
 
 _UNUSABLE = (NotFound, Damaged, Unsupported)
+
+Data = TypeVar("Data", bound=Sized)
+"""A chunk's bytes, or something of the same length that stands for them."""
+Given = TypeVar("Given", bound=Sized, contravariant=True)
+
+
+class Packer(Protocol[Given]):
+    """Takes the chunks that the store lacks."""
+
+    def add(self, digest: Digest, data: Given) -> None: ...
+    def start_job(self) -> None: ...
+    def flush(self) -> None: ...
 
 
 class ChunkFinder:
@@ -96,20 +108,22 @@ class ChunkFinder:
             self._candidates = kept
 
 
-class _Batch(NamedTuple):
-    chunks: dict[Digest, Buffer]
+class _Batch(NamedTuple, Generic[Data]):
+    chunks: dict[Digest, Data]
     lookups: list[Future[None]]
 
 
-class Deduplicator:
-    def __init__(self, pool: Executor, finder: ChunkFinder, writer: PackWriter, places: dict[Digest, Location]) -> None:
+class Deduplicator(Generic[Data]):
+    def __init__(
+        self, pool: Executor, finder: ChunkFinder, writer: Packer[Data], places: dict[Digest, Location]
+    ) -> None:
         self._pool = pool
         self._finder = finder
         self._writer = writer
         self._places = places
         self._taken: set[Digest] = set()
-        self._waiting: deque[_Batch] = deque()
-        self._open = _Batch({}, [])
+        self._waiting: deque[_Batch[Data]] = deque()
+        self._open: _Batch[Data] = _Batch({}, [])
         self._open_bytes = 0
         self._hook_count = _FIRST_HOOKS
         self.hooks: list[Digest] = []
@@ -119,7 +133,7 @@ class Deduplicator:
         """Look in this image too, from the next chunk on."""
         self._open.lookups.append(self._pool.submit(self._finder.load, image))
 
-    def add(self, digest: Digest, data: Buffer) -> None:
+    def add(self, digest: Digest, data: Data) -> None:
         if digest not in self._taken and digest not in self._places:
             self._taken.add(digest)
             self._open.chunks[digest] = data
@@ -166,7 +180,7 @@ class Deduplicator:
         self._writer.start_job()
 
 
-def _choose_hooks(chunks: dict[Digest, Buffer], count: int) -> list[Digest]:
+def _choose_hooks(chunks: Mapping[Digest, Sized], count: int) -> list[Digest]:
     """Sample by digest, weighted by size, so that two batches which share most bytes mostly pick the same chunks."""
     return heapq.nsmallest(
         count, chunks, key=lambda chunk: int.from_bytes(chunk[:6]) / (len(chunks[chunk]) + _BASE_WEIGHT)

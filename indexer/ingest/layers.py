@@ -85,6 +85,10 @@ class ImageIngest:
             locate=self.places.__getitem__,
             warn=warn,
         )
+        self._summary.bytes_new = self._dedup.bytes_new
+        return self._finish(documents, self._dedup.hooks)
+
+    def _finish(self, documents: ImageDocuments, hooks: list[Digest]) -> Built:
         index = Index.decode(documents.index_data, documents.digest)
         locations = decode_locations(documents.locations_data, index)
         if windows := repack.windows_to_copy(locations):
@@ -92,17 +96,17 @@ class ImageIngest:
             locations = self._locate(index.chunks)
             documents = documents._replace(locations_data=LOCATIONS.encode(locations.tables))
         self._writer.wait()
-        self._summary.bytes_new = self._dedup.bytes_new
         self._summary.bytes_added = self._writer.bytes_written
         new = [record for diff_id, record in self._records.items() if diff_id in self._unwritten]
         old = [record for diff_id, record in self._records.items() if diff_id not in self._unwritten]
-        return Built(documents, index, locations, new, old, self._hooks(index.digest), self._witnesses, self._summary)
+        hook_documents = self._hooks(index.digest, hooks)
+        return Built(documents, index, locations, new, old, hook_documents, self._witnesses, self._summary)
 
-    def _hooks(self, image: Digest) -> dict[str, bytes]:
+    def _hooks(self, image: Digest, hooks: list[Digest]) -> dict[str, bytes]:
         # A hook also lists the images that shared most with this one, in case this one is removed first.
         others = [other for other, _ in self._finder.found.most_common(HOOK_IMAGES) if other != image]
         data = HOOK.encode(Hook([image, *others][:HOOK_IMAGES]))
-        return {hook_key(chunk): data for chunk in self._dedup.hooks}
+        return {hook_key(chunk): data for chunk in hooks}
 
     def _read_layers(self, layers: list[Layer], reused: list[LayerRecord | None]) -> list[list[Entry]]:
         stack, count = [], 0

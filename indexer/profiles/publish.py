@@ -74,6 +74,35 @@ def inherit_profile(store: Store, name: str, index: Index, locations: Locations,
         return 0
 
 
+def inherited_hot_chunks(store: Store, name: str, platform: str) -> dict[Digest, Location]:
+    """Return the hot copies that the last build of a name has, if any."""
+    key = lineage_key(name, platform)
+    with contextlib.suppress(NotFound, Damaged, Unsupported):
+        parent = LINEAGE.decode(store.get(key), key).image
+        if profile := load_profile(store, parent):
+            return _hot_chunks(load_index(store, parent), profile)
+    return {}
+
+
+def copy_profile(
+    store: Store,
+    index: Index,
+    locations: Locations,
+    theirs: Profile,
+    their_locations: Locations,
+    ours: Profile | None,
+    hot: Mapping[Digest, Location],
+) -> tuple[Profile, int]:
+    """Make this store's form of another store's profile, added to `ours`. Returns what `build_profile` does."""
+    places = theirs.places()
+    if not ours and all(location == their_locations[row] for row, location in places.items()):
+        return profile_of(index, theirs.commands, theirs.reads, {row: locations[row] for row in places}), 0
+    both = [ours, theirs] if ours else [theirs]
+    commands = [list(each) for each in dict.fromkeys(tuple(each) for one in both for each in one.commands)]
+    reads = compact(index, [read for one in both for read in one.reads]) if ours else theirs.reads
+    return build_profile(store, index, locations, commands, reads, _hot_chunks(index, ours) if ours else hot)
+
+
 def repair_profile(store: Store, index: Index, locations: Locations) -> int:
     """Copy the profile's chunks afresh if a hot pack is damaged, and drop an unreadable profile."""
     try:

@@ -1,0 +1,1 @@
+"""What the commands and the Python API share. Only the names that `casfs` itself exports are public."""

@@ -1,0 +1,215 @@
+"""What a store holds, as the records that `casfs images`, `history` and `inspect` print with --json."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from typing import Any, TypedDict
+
+from cache_tiers.digest import Digest, format_digest
+from cache_tiers.errors import Damaged, NotFound, Unsupported
+from cache_tiers.locations import view_u32
+from cache_tiers.stores.base import NoStore, Store
+from casfs import settings
+from indexer.format import checkpoints, names
+from indexer.format.index import Index
+from indexer.format.metadata import image_key, load_index, load_locations, stored_images
+from indexer.format.profiles import Profile, load_profile
+
+Warn = Callable[[str], None]
+
+
+class Listed(TypedDict):
+    image: str
+    name: str
+    tag: str | None
+    """None for an image that has lost its name."""
+    platform: str
+    size: int | None
+    digest: str
+    profile: bool
+    updated: str
+
+
+class Change(TypedDict):
+    image: str
+    time: str | None
+    """None when gc has removed the event, and only a later one tells of the image."""
+    platform: str | None
+    digest: str | None
+    state: str
+    """current, stored, gone, or removed for the removal of the name."""
+
+
+class ProfileFacts(TypedDict):
+    commands: list[list[str]]
+    files: int
+    chunks: int
+    stored_bytes: int
+    packs: int
+
+
+class Described(TypedDict):
+    image: str
+    digest: str
+    platform: str
+    size: int
+    entries: int
+    stored_bytes: int
+    chunks: int
+    packs: int
+    layers: list[str]
+    config: dict[str, Any]
+    profile: ProfileFacts | None
+
+
+def moment(seconds: float) -> str:
+    try:
+        return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    except (OverflowError, OSError, ValueError):
+        return f"@{seconds}"
+
+
+def list_images(store: Store, name: str | None, warn: Warn, *, unnamed: bool = False) -> list[Listed]:
+    try:
+        refs = names.list_names(store)
+    except NoStore:
+        # A default store that does not exist yet is empty. Any other is probably a typing mistake.
+        if store.url != settings.store_url(None) or "://" in store.url:
+            raise
+        return []
+    with ThreadPoolExecutor(8) as pool:
+        wanted = [ref for ref in refs if name in (None, ref.name, str(ref))]
+        rows = [row for found in pool.map(lambda ref: _rows_of(store, ref, warn), wanted) for row in found]
+        return rows + _unnamed(store, pool, refs, name, warn) if unnamed else rows
+
+
+def _rows_of(store: Store, ref: names.ImageRef, warn: Warn) -> list[Listed]:
+    """Return a row for each platform. A broken image only warns, so that the others are still listed."""
+    try:
+        head = names.load_name(store, ref)
+    except (NotFound, Damaged, Unsupported) as error:
+        warn(f"{ref}: {error}")
+        return []
+    return [
+        _row(store, ref, digest, head.updated, warn) | {"platform": platform}
+        for platform, digest in sorted(head.platforms.items())
+    ]
+
+
+def _row(store: Store, ref: names.ImageRef, digest: Digest, updated: float, warn: Warn) -> Listed:
+    row = Listed(
+        image=str(ref),
+        name=ref.name,
+        tag=None if ref.digest else ref.tag,
+        platform="?",
+        size=None,
+        digest=format_digest(digest),
+        profile=False,
+        updated=moment(updated),
+    )
+    try:
+        tables = load_index(store, digest).tables
+        row["platform"], row["size"] = tables.platform, tables.size
+        row["profile"] = store.exists(image_key(digest, "profile"))
+    except (NotFound, Damaged, Unsupported) as error:
+        warn(f"{ref}: {error}")
+    return row
+
+
+def _unnamed(
+    store: Store, pool: ThreadPoolExecutor, refs: list[names.ImageRef], name: str | None, warn: Warn
+) -> list[Listed]:
+    """Return the images that have lost their name, each as its last name and its digest. The newest comes first."""
+    stored = stored_images(store)
+    for images in pool.map(lambda ref: names.current_images(store, ref), refs):
+        for digest in images.values():
+            stored.pop(digest, None)
+    for image, checkpoint in checkpoints.record_keys(store):
+        with contextlib.suppress(NotFound, Damaged, Unsupported):
+            for digest in checkpoints.images_named_by(store, checkpoints.record_key(image, checkpoint)):
+                stored.pop(digest, None)
+    last = {digest: (names.ImageRef("unnamed"), written) for digest, written in stored.items()}
+    for ref, event in sorted(names.load_events(store, pool, "history/", warn), key=lambda each: each[1].time):
+        last |= {digest: (ref, event.time) for digest in (*event.previous, event.digest) if digest in stored and digest}
+    wanted = [(when, ref, digest) for digest, (ref, when) in last.items() if name in (None, ref.name, str(ref))]
+    wanted.sort(reverse=True)
+    return list(pool.map(lambda each: _row(store, each[1]._replace(digest=each[2]), each[2], each[0], warn), wanted))
+
+
+def history(store: Store, name: str, warn: Warn) -> list[Change]:
+    """Return what NAME:TAG, or each tag of NAME, has meant. The newest comes first."""
+    asked = names.parse_image(name)
+    names.check_nameable(asked)
+    prefix = names.history_prefix(asked)
+    if name.strip() == asked.name:
+        prefix = prefix.removesuffix(f"{asked.tag}/")
+    with ThreadPoolExecutor(8) as pool:
+        events = names.load_events(store, pool, prefix, warn)
+        if not events:
+            raise NotFound(f"the store {store.url} has no history of {name}: `casfs images` lists its names")
+        refs = list(dict.fromkeys(ref for ref, _ in events))
+        heads = dict(zip(refs, pool.map(lambda ref: names.current_images(store, ref), refs), strict=True))
+    stored = stored_images(store)
+    told = {(ref, event.digest) for ref, event in events}
+    changes, earlier = [], []
+
+    def change(ref: names.ImageRef, time: str | None, platform: str | None, digest: Digest | None) -> Change:
+        state = "removed" if digest is None else "stored" if digest in stored else "gone"
+        if platform and digest and heads[ref].get(platform) == digest:
+            state = "current"
+            del heads[ref][platform]
+        text = format_digest(digest) if digest else None
+        return Change(image=str(ref), time=time, platform=platform, digest=text, state=state)
+
+    for ref, event in reversed(events):
+        changes.append(change(ref, moment(event.time), event.platform if event.digest else None, event.digest))
+        earlier += [change(ref, None, None, digest) for digest in event.previous if (ref, digest) not in told]
+        told.update((ref, digest) for digest in event.previous)
+    # One tag's events are in order by their counter, which no writer's clock may upset.
+    return (sorted(changes, key=lambda each: each["time"] or "", reverse=True) if len(refs) > 1 else changes) + earlier
+
+
+def open_image(store: Store, image: str, platform: str | None) -> Index:
+    """Without a platform, take this machine's, or the only one."""
+    ref = names.parse_image(image)
+    if platform is None and ref.digest is None and len(offered := names.load_name(store, ref).platforms) == 1:
+        [platform] = offered
+    return load_index(store, names.resolve(store, ref, platform))
+
+
+def readable_profile(store: Store, digest: Digest, warn: Warn) -> Profile | None:
+    try:
+        return load_profile(store, digest)
+    except (Damaged, Unsupported) as error:
+        warn(str(error))
+        return None
+
+
+def describe(store: Store, image: str, index: Index, warn: Warn) -> Described:
+    locations = load_locations(store, index)
+    profile = readable_profile(store, index.digest, warn)
+    return {
+        "image": str(names.parse_image(image)),
+        "digest": format_digest(index.digest),
+        "platform": index.tables.platform,
+        "size": index.tables.size,
+        "entries": sum(1 for _ in index.walk()),
+        "stored_bytes": sum(locations.length),
+        "chunks": len(index.chunks),
+        "packs": len(locations.packs),
+        "layers": index.tables.diff_ids,
+        "config": json.loads(index.tables.config.decode("utf-8-sig", errors="replace") or "{}"),
+        "profile": _profile_facts(profile) if profile else None,
+    }
+
+
+def _profile_facts(profile: Profile) -> ProfileFacts:
+    return {
+        "commands": profile.commands,
+        "files": len({read.path for read in profile.reads}),
+        "chunks": len(view_u32(profile.rows)),
+        "stored_bytes": sum(view_u32(profile.locations.length)),
+        "packs": len(profile.locations.packs),
+    }

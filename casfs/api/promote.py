@@ -1,0 +1,44 @@
+"""Tagging and copying, from the user's words to the records that `casfs tag` and `casfs copy` print with --json."""
+
+from typing import TypedDict
+
+from cache_tiers.digest import Digest, format_digest
+from cache_tiers.stores.base import Store
+from casfs.api.catalog import Warn
+from indexer.format.names import ImageRef, parse_image
+from indexer.promote.copy import copy_image
+from indexer.promote.tag import tag_image
+
+
+class Tagged(TypedDict):
+    image: str
+    platforms: dict[str, str]
+
+
+class Copied(Tagged):
+    store: str
+    bytes_read: int
+    bytes_added: int
+    checkpoints: int
+
+
+def _tagged(ref: ImageRef, images: dict[str, Digest]) -> Tagged:
+    return {"image": str(ref), "platforms": {platform: format_digest(digest) for platform, digest in images.items()}}
+
+
+def tag(store: Store, image: str, new: str, warn: Warn) -> Tagged:
+    name = parse_image(new)
+    return _tagged(name, tag_image(store, parse_image(image), name, warn))
+
+
+def copy(store: Store, image: str, target: Store, new: str | None, checkpoints: bool, warn: Warn) -> Copied:
+    ref = parse_image(image)
+    name = ref._replace(digest=None) if new is None else parse_image(new)
+    done = copy_image(store, ref, target, name, warn, with_checkpoints=checkpoints)
+    return {
+        **_tagged(name, done.platforms),
+        "store": target.url,
+        "bytes_read": done.bytes_read,
+        "bytes_added": done.bytes_added,
+        "checkpoints": done.checkpoints,
+    }
