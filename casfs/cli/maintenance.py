@@ -16,9 +16,10 @@ from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
 from casfs.cli.listing import json_text
 from casfs.cli.options import Duration, json_option, store_option
-from casfs.cli.output import complain, print_json, printable, size
+from casfs.cli.output import complain, print_json, printable, size, warn
 from indexer.format import names
 from indexer.gc.collect import Tally, collect
+from indexer.gc.retention import Policy
 from indexer.repair.verify import Impact, Problem, Verifier
 
 _PATHS_SHOWN = 20
@@ -63,23 +64,51 @@ class _Grace(Duration):
     type=_Grace(),
     help="Keep an image this long after it lost its last name: longer than any container runs.",
 )
+@click.option("--keep-last", metavar="N", type=click.IntRange(1), help="Remove all but each name's N newest tags.")
+@click.option(
+    "--keep-within", metavar="TIME", type=_Grace(), help="Remove tags this much older than the name's newest."
+)
+@click.option("--keep-tag", multiple=True, metavar="GLOB", help="Neither remove nor count tags like this.")
+@click.option("--match", multiple=True, metavar="GLOB", help="Apply the rules only to this NAME or NAME:TAG.")
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 @store_option
 @json_option
-def gc(grace: float, dry_run: bool, store: str, as_json: bool) -> None:
-    """Mark what no image needs, and delete what an earlier run marked. Safe beside running indexers."""
+def gc(
+    grace: float,
+    keep_last: int | None,
+    keep_within: float | None,
+    keep_tag: tuple[str, ...],
+    match: tuple[str, ...],
+    dry_run: bool,
+    store: str,
+    as_json: bool,
+) -> None:
+    """Mark what no image needs, delete what an earlier run marked, and repack. Safe beside nodes and indexers.
+
+    With --keep-last or --keep-within, first remove the tags that neither keeps.
+    """
+    policy = None
+    if keep_last or keep_within is not None:
+        policy = Policy(keep_last or 1, keep_within or 0, match, keep_tag)
+    elif match or keep_tag:
+        raise click.UsageError("--match and --keep-tag need --keep-last or --keep-within")
     # Exit by an exception, which releases the lease. Otherwise the next gc would wait for it to expire.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    report = collect(open_store(store), grace=grace, dry_run=dry_run)
+    report = collect(open_store(store), grace=grace, dry_run=dry_run, policy=policy, warn=warn)
     if as_json:
         print_json(msgspec.to_builtins(report))
         return
+    for image in report.expired:
+        click.echo(printable(f"{'would remove' if dry_run else 'removed'} {image}"))
     click.echo(f"{'would keep' if dry_run else 'kept'} {_amount(report.kept)}")
     if report.unnamed_images:
         click.echo(
             f"  {report.unnamed_images} with no name: within the grace, a base of another image, or a checkpoint"
         )
     click.echo(f"{'would delete' if dry_run else 'deleted'} {_amount(report.deleted)}")
+    if report.repacked.packs:
+        change = f"{size(report.repacked.bytes)} in {pluralize(report.repacked.packs, 'pack')}"
+        click.echo(f"{'would repack' if dry_run else 'repacked'} {change} into {size(report.written.bytes)}")
     click.echo(f"{'would mark' if dry_run else 'marked'} {_amount(report.marked)}")
     if report.marked.objects and not dry_run:
         wait = f", once {pluralize(report.writers, 'running indexer')} finished" if report.writers else ""

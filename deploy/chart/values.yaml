@@ -58,6 +58,24 @@ installer:
   resources:
     requests: {cpu: 10m, memory: 64Mi}
 
+# A CronJob that runs `casfs gc`, with the options of these names. It needs an s3:// store.
+gc:
+  # Such as "17 3 * * *". Without one there is no CronJob.
+  schedule: ""
+  grace: 30d
+  keepLast: 0
+  keepWithin: ""
+  keepTags: []
+  match: []
+  # gc may delete, which nodes should not. So it has a role of its own, or a Secret with the AWS_* variables.
+  serviceAccountName: ""
+  credentialsSecret: ""
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+
 # Placeholder pods that keep spare nodes running, and give way at once to any ordinary pod.
 buffer:
   replicas: 0

@@ -1,10 +1,13 @@
-"""One pass of gc: delete what an earlier pass marked and nothing reaches, and mark what has become unreachable.
+"""One pass of gc: expire tags, delete what an earlier pass marked and nothing reaches, mark what has become
+unreachable, and repack what is mostly unused.
 
 The order of the steps is what makes it safe beside writers: see `indexer.gc.marks`.
 """
 
 import collections
 import contextlib
+import functools
+import itertools
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,14 +15,21 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 import msgspec
 
-from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
+from cache_tiers.digest import Digest
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unsupported
+from cache_tiers.packs import PACK_HEADER, pack_key
 from cache_tiers.stores.base import ObjectInfo, Store
+from indexer.format.names import ImageRef
 from indexer.gc import marks
+from indexer.gc.compact import Compaction
 from indexer.gc.leases import EXPIRY, Lease, in_force
 from indexer.gc.reachability import Reachable, image_of_key, named_images, read_history
+from indexer.gc.retention import Policy, expire, expired_tags
+from indexer.gc.usage import Remains, Usage
 
 DAY = 24 * 3600
 GRACE = 30 * DAY
+_COPYING = 2  # Each holds an old pack and a new one in memory.
 
 _HEX = "[0-9a-f]{64}"
 # In the order of deletion: whatever points to an object goes before it. Keys of other shapes are not ours.
@@ -57,14 +67,27 @@ class Report(msgspec.Struct):
     unnamed_images: int
     """Kept for the grace period, or for a chain or a checkpoint."""
     writers: int
+    expired: list[str]
+    """The tags that the policy removed."""
+    repacked: Tally
+    """The part of `marked` that was partly in use, and has been copied."""
+    written: Tally
+    """The part of `kept` that holds those copies."""
 
 
-def collect(store: Store, *, grace: float = GRACE, dry_run: bool = False) -> Report:
+def collect(
+    store: Store,
+    *,
+    grace: float = GRACE,
+    dry_run: bool = False,
+    policy: Policy | None = None,
+    warn: Callable[[str], None] = lambda message: None,
+) -> Report:
     # Fail here if the store is missing: taking the lease would create a directory whose name was mistyped.
     list(store.list(marks.COLLECTORS))
     # The lease must outlast the pool: a pass that fails still has deletions under way, which writers must wait for.
     with contextlib.nullcontext() if dry_run else _only_collector(store) as lease, ThreadPoolExecutor(8) as pool:
-        return _Pass(store, pool, grace, lease).run()
+        return _Pass(store, pool, grace, lease, warn).run(policy)
 
 
 @contextlib.contextmanager
@@ -80,7 +103,10 @@ def _only_collector(store: Store) -> Iterator[Lease]:
 
 
 class _Pass:
-    def __init__(self, store: Store, pool: Executor, grace: float, lease: Lease | None) -> None:
+    def __init__(
+        self, store: Store, pool: Executor, grace: float, lease: Lease | None, warn: Callable[[str], None]
+    ) -> None:
+        self._warn = warn
         self._store = store
         self._pool = pool
         self._grace = grace
@@ -91,19 +117,24 @@ class _Pass:
         # With an age of 0 every object is old enough, even if the store has rounded its time stamp up.
         return self._now - age if age else float("inf")
 
-    def run(self) -> Report:
+    def run(self, policy: Policy | None) -> Report:
         store = self._store
         try:
             old = marks.load_marks(store)
+            expired = self._expire(policy) if policy else []
+            # A dry run has removed no tag, so it must look past those that it would have.
+            foretold = set() if self._lease else set(expired)
             # Read writers before names: a writer that has ended by now has already published its name.
             writers = self._writers()
-            named = named_images(store, self._pool)
-            recent, expired_events = read_history(store, self._pool, self._cutoff(self._grace))
+            named = named_images(store, self._pool, foretold)
+            recent, expired_events = read_history(
+                store, self._pool, self._cutoff(self._grace), () if self._grace else foretold
+            )
             objects = {info.key: info for kind, shape in _KINDS.items() for info in self._list(kind, shape)}
             young = [key for key, info in objects.items() if info.modified >= self._cutoff(self._grace)]
             reachable = Reachable(store, self._pool, objects, named)
             reachable.add([*named, *recent], [])
-            reachable.add(map(image_of_key, _starting(young, "images/")), _starting(young, "layers/"))
+            reachable.add(*_young_roots(young))
             for writer in writers:
                 reachable.add(writer.images, writer.keys)
             garbage = self._garbage(objects, reachable)
@@ -117,16 +148,61 @@ class _Pass:
         waiting = {key: old.keys.get(key, old.passes + 1) for key in garbage.keys() - due.keys()}
         if self._lease:
             self._sweep(due, expired_events)
-            self._act(store.put, marks.MARKS_KEY, marks.MARKS.encode(marks.Marks(old.passes + 1, waiting)))
+            self._mark(old.passes + 1, waiting)
+        plan = self._plan(reachable.usage, objects, writers)
+        repacked, written = self._compact(plan, reachable.usage, marks.Marks(old.passes + 1, waiting))
+        garbage |= {key: objects[key] for key in repacked}
         stored = set(map(image_of_key, _starting(objects, "images/")))
         return Report(
             dry_run=self._lease is None,
-            kept=Tally.of([info for key, info in objects.items() if key not in garbage]),
-            marked=Tally.of([garbage[key] for key in waiting]),
+            kept=Tally.of([info for key, info in objects.items() if key not in garbage] + written),
+            marked=Tally.of([garbage[key] for key in [*waiting, *repacked]]),
             deleted=Tally.of(list(due.values())),
             unnamed_images=len(stored & reachable.images - set(named)),
             writers=len(writers),
+            expired=sorted(map(str, expired)),
+            repacked=Tally.of([objects[key] for key in repacked]),
+            written=Tally.of(written),
         )
+
+    def _expire(self, policy: Policy) -> list[ImageRef]:
+        judged = expired_tags(self._store, self._pool, policy)
+        gone = self._pool.map(lambda ref: not self._lease or expire(self._store, ref, judged[ref]), judged)
+        return list(itertools.compress(judged, gone))
+
+    def _plan(self, usage: Usage, objects: dict[str, ObjectInfo], writers: list[marks.Claims]) -> list[list[Remains]]:
+        busy = _claimed(usage, writers)
+        infos = {pack: objects.get(pack_key(pack)) for pack in usage.documents.keys() - busy}
+        return usage.plan({pack: info.size for pack, info in infos.items() if info and self._settled(info)})
+
+    def _compact(self, plan: list[list[Remains]], usage: Usage, now: marks.Marks) -> tuple[list[str], list[ObjectInfo]]:
+        """Return the keys of the old packs, which are now marked, and the new packs."""
+        if not (plan and self._lease):
+            sizes = (len(PACK_HEADER) + sum(each.size for each in group) for group in plan)
+            old = [pack_key(each.pack) for group in plan for each in group]
+            return old, [ObjectInfo("packs/", size, 0) for size in sizes]
+        compaction = Compaction(self._store, functools.partial(self._act, self._store.put), self._warn)
+        old, written = [], []
+        try:
+            with ThreadPoolExecutor(_COPYING) as copying:
+                written = list(filter(None, copying.map(compaction.copy, plan)))
+            # A writer that claims one of these documents from now on sees its mark, and waits for this pass to end.
+            # One that has claimed it already is seen here. So neither side overwrites what the other has just written.
+            documents = {key for pack in compaction.packs for key in usage.documents[pack]}
+            self._mark(now.passes, now.keys | dict.fromkeys(documents, now.passes + 1))
+            compaction.leave(compaction.packs & _claimed(usage, self._writers()))
+            documents = {key for pack in compaction.packs for key in usage.documents[pack]}
+            for done in [self._pool.submit(compaction.repoint, key) for key in documents]:
+                done.result()
+            old = list(map(pack_key, compaction.packs))
+        except Denied as error:
+            self._warn(f"nothing was repacked, as gc must be allowed to write packs and what points to them: {error}")
+        # This counts as another pass, since a writer that has begun meanwhile may be sharing the old packs.
+        self._mark(now.passes + 1, now.keys | dict.fromkeys(old, now.passes + 1))
+        return old, written
+
+    def _mark(self, passes: int, keys: dict[str, int]) -> None:
+        self._act(self._store.put, marks.MARKS_KEY, marks.MARKS.encode(marks.Marks(passes, keys)))
 
     def _list(self, kind: str, shape: str) -> Iterator[ObjectInfo]:
         return (info for info in self._store.list(f"{kind}/") if re.fullmatch(f"{kind}/{shape}", info.key))
@@ -139,10 +215,12 @@ class _Pass:
                     found.append(marks.WRITER.decode(self._store.get(info.key), info.key))
         return found
 
+    def _settled(self, pack: ObjectInfo) -> bool:
+        """A new pack is most likely a running writer's, and a mark would keep other writers from sharing it."""
+        return pack.modified < self._cutoff(min(self._grace, DAY))
+
     def _garbage(self, objects: dict[str, ObjectInfo], reachable: Reachable) -> dict[str, ObjectInfo]:
-        # A new pack is most likely a running writer's, and a mark would keep other writers from sharing it.
-        cutoff = self._cutoff(min(self._grace, DAY))
-        old = [info for key, info in objects.items() if info.modified < cutoff or not key.startswith("packs/")]
+        old = [info for key, info in objects.items() if self._settled(info) or not key.startswith("packs/")]
         kept = self._pool.map(reachable.keeps, [info.key for info in old])
         return {info.key: info for info, keep in zip(old, kept, strict=True) if not keep}
 
@@ -166,6 +244,18 @@ class _Pass:
         if not (self._lease and self._lease.unbroken()):
             raise Error(f"gc lost touch with the store {self._store.url} for minutes, and stopped: run it again")
         change(*arguments)
+
+
+def _young_roots(young: list[str]) -> tuple[list[Digest], list[str]]:
+    """Return the images and layer records that are new. Only objects that repacking never rewrites can tell."""
+    images = [image_of_key(key) for key in _starting(young, "images/") if key.endswith(("/index", "/erofs"))]
+    return images, [f"layers/{key.split('/')[1]}" for key in _starting(young, "blobs/")]
+
+
+def _claimed(usage: Usage, writers: list[marks.Claims]) -> set[Digest]:
+    """Return the packs that a writer has claimed, or that a document which it has claimed points into."""
+    keys = {key for writer in writers for key in writer.keys}
+    return {pack for pack, documents in usage.documents.items() if pack_key(pack) in keys or documents & keys}
 
 
 def _starting(keys: Iterable[str], prefix: str) -> list[str]:

@@ -3,12 +3,12 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 
 from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import Damaged, NotFound
-from cache_tiers.locations import LOCATIONS
+from cache_tiers.locations import LOCATIONS, LocationTables
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.base import Store
 from indexer.format import chains, checkpoints, names
@@ -16,6 +16,7 @@ from indexer.format.hooks import HOOK
 from indexer.format.layers import LAYER, layer_key
 from indexer.format.metadata import image_key, load_index
 from indexer.format.profiles import LINEAGE, PROFILE, load_profile
+from indexer.gc.usage import Usage
 
 
 def image_of_key(key: str) -> Digest:
@@ -23,7 +24,7 @@ def image_of_key(key: str) -> Digest:
     return bytes.fromhex(key.split("/")[1])
 
 
-def named_images(store: Store, pool: Executor) -> dict[Digest, list[str]]:
+def named_images(store: Store, pool: Executor, without: Container[names.ImageRef] = ()) -> dict[Digest, list[str]]:
     """Return every image that a head points to, with its names."""
 
     def images(ref: names.ImageRef) -> Iterable[Digest]:
@@ -32,7 +33,7 @@ def named_images(store: Store, pool: Executor) -> dict[Digest, list[str]]:
         except NotFound:
             return []
 
-    refs = names.list_names(store)
+    refs = [ref for ref in names.list_names(store) if ref not in without]
     named = collections.defaultdict(list)
     for ref, digests in zip(refs, pool.map(images, refs), strict=True):
         for digest in digests:
@@ -40,11 +41,13 @@ def named_images(store: Store, pool: Executor) -> dict[Digest, list[str]]:
     return dict(named)
 
 
-def read_history(store: Store, pool: Executor, cutoff: float) -> tuple[set[Digest], list[list[str]]]:
+def read_history(
+    store: Store, pool: Executor, cutoff: float, without: Container[names.ImageRef] = ()
+) -> tuple[set[Digest], list[list[str]]]:
     """Return the images that names have had since `cutoff`, and for each name its expired events, oldest first."""
     wanted: list[tuple[str, bool]] = []
     expired = []
-    listing = sorted(store.list("history/"))
+    listing = sorted(info for info in store.list("history/") if names.ref_of_key(info.key) not in without)
     for _, group in itertools.groupby(listing, lambda info: names.ref_of_key(info.key)):
         events = list(group)
         deciding = set(names.events_in_force(event.key for event in events).values())
@@ -66,6 +69,7 @@ class Reachable:
     def __init__(self, store: Store, pool: Executor, objects: Iterable[str], named: Mapping[Digest, list[str]]) -> None:
         self.images: set[Digest] = set()
         self.keys: set[str] = set()
+        self.usage = Usage()
         self._store = store
         self._pool = pool
         self._named = named
@@ -121,22 +125,26 @@ class Reachable:
             yield from map(chains.chain_key, chains.chain_ids(diff_ids))
         with part():
             key = image_key(image, "locations")
-            yield from map(pack_key, LOCATIONS.decode(self._store.get(key), key).packs)
+            yield from self._packs(key, LOCATIONS.decode(self._store.get(key), key))
         if profile := load_profile(self._store, image):
-            yield from map(pack_key, profile.locations.packs)
+            yield from self._packs(image_key(image, "profile"), profile.locations)
         yield from self._checkpoints.get(image, [])
+
+    def _packs(self, key: str, tables: LocationTables) -> list[str]:
+        self.usage.add(key, tables)
+        return list(map(pack_key, tables.packs))
 
     def _from_key(self, key: str) -> list[Digest] | list[str]:
         with contextlib.suppress(NotFound):
             match key.partition("/")[0]:
                 case "layers":
-                    return [pack_key(pack) for pack in LAYER.decode(self._store.get(key), key).locations.packs]
+                    return self._packs(key, LAYER.decode(self._store.get(key), key).locations)
                 case "chains":
                     # Nodes mount this image in place of the chain's layers, whether or not it still has a name.
                     image = chains.CHAIN.decode(self._store.get(key), key).image
                     return [image] if image else []
                 case "checkpoints" if key.endswith(checkpoints.PROFILE_SUFFIX):
-                    return [pack_key(pack) for pack in PROFILE.decode(self._store.get(key), key).locations.packs]
+                    return self._packs(key, PROFILE.decode(self._store.get(key), key).locations)
                 case "checkpoints":
                     return checkpoints.images_named_by(self._store, key)
         return []

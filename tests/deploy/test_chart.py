@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from casfs import __version__
+from casfs.cli.maintenance import gc
 from deploy.installer.__main__ import install
 from deploy.installer.plan import parse_plan
 from tests.deploy.cluster import CHART, REQUIRED, control_plane
@@ -107,6 +108,19 @@ def test_monitoring_objects_carry_the_rules_and_the_dashboard(cluster):
     assert found["PodMonitor"]["spec"]["selector"] == found["DaemonSet"]["spec"]["selector"]
 
 
+def test_gc_understands_what_its_cron_job_gives_it(cluster):
+    rules = {"keepLast": 3, "keepWithin": "14d", "keepTags": ["prod"], "match": ['a"$(b)*', "c"]}
+    values = {**EVERYTHING, "gc": {"schedule": "17 3 * * *", "credentialsSecret": "gc", **rules}}
+    found = {o["kind"]: o for o in yaml.safe_load_all(cluster.helm("template", "x", CHART, values=values).stdout)}
+    cluster.kubectl("create", "--dry-run=server", "--validate=strict", "-f-", stdin=found["CronJob"])
+    (container,) = found["CronJob"]["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
+    name, *arguments = (word.replace("$$", "$") for word in container["args"])
+    given = gc.make_context(name, arguments).params
+    assert (name, given["store"], given["match"]) == (gc.name, EVERYTHING["store"], tuple(rules["match"]))
+    assert (given["keep_last"], given["keep_within"], given["keep_tag"]) == (3, 14 * 86400, ("prod",))
+    assert container["envFrom"] == [{"secretRef": {"name": "gc"}}]
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -114,6 +128,7 @@ def test_monitoring_objects_carry_the_rules_and_the_dashboard(cluster):
         ({"image": {"repository": ""}}, "set image.repository to"),
         ({"monitoring": {"podMonitor": True}}, "needs metrics.expose"),
         ({"buffer": {"priority": 0}}, "priority"),
+        ({"store": "/mnt/store", "gc": {"schedule": "@daily"}}, "needs an s3:// store"),
         ({"bufer": {"replicas": 1}}, "bufer"),
         ({"warm": [{"image": "--all"}]}, "warm"),
     ],

@@ -93,3 +93,7 @@ def test_a_terminated_gc_gives_its_lease_back(make_node, minio, s3_store):
 @pytest.mark.parametrize("grace", ["30", "1m", "-1d", "0never"])
 def test_an_unclear_grace_is_refused(node, grace):
     assert "give a number and a unit" in node.refused("gc", "--grace", grace)
+
+
+def test_a_pattern_without_a_rule_is_refused(node):
+    assert "need --keep-last or --keep-within" in node.refused("gc", "--match", "app")

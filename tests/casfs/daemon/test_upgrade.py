@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import casfs
-from tests.casfs.daemon.nodes import MIB, NOBODY, DaemonNode, content, is_mounted, kill
+from tests.casfs.daemon.nodes import MIB, NOBODY, content, is_mounted, kill
 from tests.support.layers import busybox_image, file, layer
+from tests.support.node import Node
 from tools.servers import wait_until
 
 RELEASE = "9748d45"
@@ -79,7 +80,7 @@ def released_daemon(release, node, make_directory):
 @pytest.fixture(scope="module")
 def store(release, make_directory):
     """Written by the release. `box` is a busybox with the files `big` and `medium`; `other` has only `big`, deeper."""
-    with contextlib.closing(DaemonNode(make_directory(), None, {})) as node:
+    with contextlib.closing(Node(make_directory(), None, {})) as node:
         box = layer(file("big", content("big")), file("medium", content("medium")))
         released(release, node, "index", busybox_image(node.directory / "box", box), "box")
         other = layer(file("data/big", content("big")[::-1]))
@@ -90,13 +91,13 @@ def store(release, make_directory):
 
 @pytest.fixture
 def node(make_directory, store):
-    with contextlib.closing(DaemonNode(make_directory(), store, {})) as node:
+    with contextlib.closing(Node(make_directory(), store, {})) as node:
         yield node
 
 
 @pytest.fixture
 def user_node(make_directory, store, ordinary_user):
-    with contextlib.closing(DaemonNode(make_directory(), store, {}, NOBODY)) as node:
+    with contextlib.closing(Node(make_directory(), store, {}, NOBODY)) as node:
         yield node
 
 

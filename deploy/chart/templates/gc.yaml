@@ -1,0 +1,62 @@
+{{- with .Values.gc }}
+{{- if .schedule }}
+{{- if not (hasPrefix "s3://" $.Values.store) }}
+{{- fail "gc.schedule needs an s3:// store: for a directory, run `casfs gc` on a machine that has it" }}
+{{- end }}
+{{- $args := list "gc" (print "--store=" $.Values.store) (print "--grace=" .grace) }}
+{{- with .keepLast }}{{ $args = append $args (print "--keep-last=" (int .)) }}{{ end }}
+{{- with .keepWithin }}{{ $args = append $args (print "--keep-within=" .) }}{{ end }}
+{{- range .keepTags }}{{ $args = append $args (print "--keep-tag=" .) }}{{ end }}
+{{- range .match }}{{ $args = append $args (print "--match=" .) }}{{ end }}
+{{- if and (or .match .keepTags) (not (or .keepLast .keepWithin)) }}
+{{- fail "gc.match and gc.keepTags need gc.keepLast or gc.keepWithin" }}
+{{- end }}
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: {{ $.Release.Name }}-gc
+  labels: {{- include "casfs.labels" (list $ "gc") | nindent 4 }}
+spec:
+  schedule: {{ quote .schedule }}
+  concurrencyPolicy: Forbid
+  jobTemplate:
+    spec:
+      # The next run finishes what a failed one began.
+      backoffLimit: 0
+      template:
+        metadata:
+          labels: {{- include "casfs.labels" (list $ "gc") | nindent 12 }}
+        spec:
+          {{- include "casfs.pod" (list $ .) | nindent 10 }}
+          restartPolicy: Never
+          {{- with .serviceAccountName }}
+          serviceAccountName: {{ quote . }}
+          {{- end }}
+          containers:
+            - name: gc
+              image: {{ include "casfs.image" $ }}
+              command: [casfs]
+              # Kubernetes reads $$ as $, and would expand $(NAME).
+              args: {{ toJson $args | replace "$" "$$" }}
+              env:
+                {{- with $.Values.s3.region }}
+                - {name: AWS_DEFAULT_REGION, value: {{ quote . }}}
+                {{- end }}
+                {{- with $.Values.s3.endpoint }}
+                - {name: AWS_ENDPOINT_URL, value: {{ quote . }}}
+                {{- end }}
+              {{- with .credentialsSecret }}
+              envFrom:
+                - secretRef: {name: {{ quote . }}}
+              {{- end }}
+              terminationMessagePolicy: FallbackToLogsOnError
+              resources: {{ toJson .resources }}
+              securityContext:
+                runAsNonRoot: true
+                runAsUser: 65534
+                allowPrivilegeEscalation: false
+                readOnlyRootFilesystem: true
+                capabilities: {drop: [ALL]}
+                seccompProfile: {type: RuntimeDefault}
+{{- end }}
+{{- end }}

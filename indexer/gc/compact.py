@@ -1,0 +1,88 @@
+"""Copies what is in use of some packs into new ones, and points documents at the copies.
+
+Nothing here deletes. The old packs become unreachable, and go as any garbage does. A node that then misses one fetches
+the image's locations again.
+"""
+
+import bisect
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from cache_tiers.digest import Digest, digest_of
+from cache_tiers.errors import NotFound
+from cache_tiers.locations import Locations, LocationTables
+from cache_tiers.packs import PACK_HEADER, Location, pack_key
+from cache_tiers.stores.base import ObjectInfo, Store
+from indexer.gc.usage import Remains, format_of
+
+Put = Callable[[str, bytes], None]
+
+
+class Compaction:
+    def __init__(self, store: Store, put: Put, warn: Callable[[str], None]) -> None:
+        self._store = store
+        self._put = put
+        self._warn = warn
+        self._moves: dict[Digest, list[tuple[int, Location]]] = {}
+        """For each old pack, where each of its runs started and where that lies now, by start."""
+
+    @property
+    def packs(self) -> set[Digest]:
+        """The old packs that have been copied."""
+        return set(self._moves)
+
+    def copy(self, group: list[Remains]) -> ObjectInfo | None:
+        """Write one new pack. Any thread may call this."""
+        data = bytearray(PACK_HEADER)
+        starts: dict[Digest, list[tuple[int, int, int]]] = {}
+        for pack, runs in group:
+            if old := self._intact(pack, runs[-1][1]):
+                starts[pack] = []
+                for start, end in runs:
+                    starts[pack].append((start, len(data), end - start))
+                    data += old[start:end]
+        if not starts:
+            return None
+        name = digest_of(data)
+        self._put(pack_key(name), bytes(data))
+        for pack, moved in starts.items():
+            self._moves[pack] = [(start, Location(name, offset, length)) for start, offset, length in moved]
+        return ObjectInfo(pack_key(name), len(data), 0)
+
+    def _intact(self, pack: Digest, extent: int) -> bytes | None:
+        """The whole pack is checked, because damage that was copied would lie in a pack that matches its name."""
+        try:
+            data = self._store.get(pack_key(pack))
+            if digest_of(data) == pack and len(data) >= extent:
+                return data
+        except NotFound:
+            pass
+        self._warn(f"{self._store.describe(pack_key(pack))} is damaged, and was not repacked: run `casfs verify`")
+        return None
+
+    def leave(self, packs: Iterable[Digest]) -> None:
+        """Let documents go on pointing into these packs."""
+        for pack in packs:
+            del self._moves[pack]
+
+    def repoint(self, key: str) -> None:
+        """The document is read afresh, as a writer may have replaced it since the plan was made."""
+        kind = format_of(key)
+        try:
+            document = kind.decode(self._store.get(key), key)
+        except NotFound:
+            return
+        bare = isinstance(document, LocationTables)
+        old = Locations(document if bare else document.locations)
+        tables = Locations.of([self._moved(old[row]) for row in range(len(old))]).tables
+        if tables != old.tables:
+            self._put(key, kind.encode(tables if bare else replace(document, locations=tables)))
+
+    def _moved(self, chunk: Location) -> Location:
+        moves = self._moves.get(chunk.pack, [])
+        if place := bisect.bisect_right(moves, chunk.offset, key=lambda move: move[0]):
+            start, run = moves[place - 1]
+            if chunk.offset + chunk.length <= start + run.length:
+                return Location(run.pack, run.offset + chunk.offset - start, chunk.length)
+        return chunk

@@ -1,0 +1,57 @@
+"""Which tags have expired. Each name is judged alone, and a tag stays if any rule keeps it."""
+
+import collections
+import contextlib
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from cache_tiers.errors import NotFound
+from cache_tiers.stores.base import Store
+from indexer.format import names
+
+
+class Policy(NamedTuple):
+    last: int = 1
+    """A name's newest tag always stays."""
+    within: float = 0
+    """Seconds before the name's newest tag, not before now, so that a pause in builds expires nothing."""
+    match: Sequence[str] = ()
+    """Patterns for NAME or NAME:TAG. If there are any, other tags are neither counted nor expired."""
+    keep_tags: Sequence[str] = ()
+    """Patterns for TAG. These too are neither counted nor expired."""
+
+    def covers(self, ref: names.ImageRef) -> bool:
+        matched = any(fnmatchcase(text, pattern) for pattern in self.match for text in (ref.name, str(ref)))
+        return (matched or not self.match) and not any(fnmatchcase(ref.tag, each) for each in self.keep_tags)
+
+
+def expired_tags(store: Store, pool: Executor, policy: Policy) -> dict[names.ImageRef, names.Head]:
+    refs = list(filter(policy.covers, names.list_names(store)))
+    by_name = collections.defaultdict(list)
+    for ref, head in zip(refs, pool.map(lambda ref: _head(store, ref), refs), strict=True):
+        if head:
+            by_name[ref.name].append((ref, head))
+    expired = {}
+    for tags in by_name.values():
+        tags.sort(key=lambda tag: tag[1].updated, reverse=True)
+        cutoff = tags[0][1].updated - policy.within
+        expired |= {ref: head for ref, head in tags[policy.last :] if not policy.within or head.updated < cutoff}
+    return expired
+
+
+def expire(store: Store, ref: names.ImageRef, judged: names.Head) -> bool:
+    """Remove the tag, unless it has changed since it was judged."""
+    if _head(store, ref) == judged:
+        with contextlib.suppress(NotFound):
+            names.remove_name(store, ref)
+            return True
+    return False
+
+
+def _head(store: Store, ref: names.ImageRef) -> names.Head | None:
+    try:
+        return names.load_name(store, ref)
+    except NotFound:
+        return None
