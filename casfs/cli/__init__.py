@@ -21,6 +21,8 @@ COMMANDS = {
     "inspect": "images",
     "diff": "images",
     "history": "images",
+    "cat": "files",
+    "cp": "files",
     "tag": "promote",
     "copy": "promote",
     "rm": "maintenance",

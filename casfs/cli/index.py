@@ -1,14 +1,11 @@
 """`casfs index`: store an image, and give it a name."""
 
-import dataclasses
 import gc
 import time
 from pathlib import Path
 
 import click
 
-from cache_tiers.digest import format_digest
-from cache_tiers.errors import Error
 from casfs.cli.options import json_option, store_option
 from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.signals import stop_promptly
@@ -56,45 +53,25 @@ def index(
     # Indexing makes several lasting objects for each file and hardly any cycles, so collecting often only costs time.
     gc.set_threshold(100_000, 50, 100)
     from cache_tiers.stores.opener import open_store
+    from casfs.api import indexing
     from casfs.cli.index_progress import choose_progress
-    from indexer.format.names import check_nameable, parse_image
-    from indexer.ingest.pipeline import index_source
-    from indexer.sources.opener import SourceOptions, open_source
+    from indexer.sources.opener import SourceOptions
 
-    ref = None if image is None else parse_image(image)
-    if ref:
-        check_nameable(ref)
     target = open_store(store)
     options = SourceOptions(
         platform, all_platforms, plain_http, ca_file, auth_file, warn, include, exclude, dereference, target.url
     )
-    with open_source(source, options) as opened:
-        try:
-            ref = ref or parse_image(opened.default_name or "")
-        except Error:
-            raise Error("this source suggests no usable name: give one, as in `casfs index SOURCE NAME`") from None
-        digests, summary = index_source(target, opened, ref, warn=warn, progress=choose_progress(), repair=repair)
-
+    done = indexing.index(target, source, image, options, repair, choose_progress())
     gc.freeze()  # Skips the slow garbage collection at exit.
-    platforms = {name: format_digest(digest) for name, digest in digests.items()}
-    seconds = round(time.monotonic() - started, 2)
+    done["seconds"] = round(time.monotonic() - started, 2)
     if as_json:
-        head = {"image": str(ref), "digest": _main_digest(platforms), "platforms": platforms}
-        print_json(head | dataclasses.asdict(summary) | {"seconds": seconds})
-        return
-    for name, digest in platforms.items():
-        click.echo(f"{ref} {name} {digest}")
+        return print_json(done)
+    for name, digest in done["platforms"].items():
+        click.echo(f"{done['image']} {name} {digest}")
     # Name the store: a job that forgot CASFS_STORE would otherwise fill the default store unnoticed.
     click.echo(
-        f"read {size(summary.bytes_read)}; files: {size(summary.bytes_new)} new, {size(summary.bytes_shared)} shared; "
-        f"added {size(summary.bytes_added)} to {printable(target.url)} in {seconds:.1f} s"
+        f"read {size(done['bytes_read'])}; files: {size(done['bytes_new'])} new, {size(done['bytes_shared'])} shared; "
+        f"added {size(done['bytes_added'])} to {printable(target.url)} in {done['seconds']:.1f} s"
     )
-    if summary.images_mended:
-        click.echo(f"other images mended: {summary.images_mended}")
-
-
-def _main_digest(platforms: dict[str, str]) -> str:
-    """This machine's image if there is one, or else the first."""
-    from indexer.format.platforms import choose, this_platform
-
-    return platforms[choose(this_platform(), platforms) or next(iter(platforms))]
+    if done["images_mended"]:
+        click.echo(f"other images mended: {done['images_mended']}")

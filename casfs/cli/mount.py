@@ -8,7 +8,8 @@ import click
 from cache_tiers.errors import Error
 from casfs.cli.options import cache_dir_option, json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, warn
-from casfs.control.client import OTHER_NAMESPACE, Client, NoDaemon
+from casfs.control import mounting
+from casfs.control.client import Client, NoDaemon
 from casfs.control.operations import Mount, MountOptions, Operations
 
 
@@ -51,12 +52,8 @@ def mount(
 ) -> None:
     """Mount IMAGE (NAME[:TAG] or NAME@DIGEST) on DIR, and return once it is usable. Files arrive as they are read."""
     target = _target(directory)
-    client = Client(cache_dir)
     options = MountOptions(target=target, mode=mode, rw=rw, fill=fill, prefetch=not no_prefetch)
-    reply = client.ask(Operations.mount, id=os.urandom(8).hex(), store=store, image=image, **options)
-    if not os.path.ismount(target):
-        client.ask(Operations.umount, target=target)
-        raise Error(OTHER_NAMESPACE)
+    reply = mounting.mount(Client(cache_dir), store, image, **options)
     for warning in reply["warnings"]:
         warn(warning)
     if as_json:

@@ -33,7 +33,7 @@ def expired_tags(store: Store, pool: Executor, policy: Policy) -> dict[names.Ima
     for ref, head in zip(refs, pool.map(lambda ref: _head(store, ref), refs), strict=True):
         if head:
             by_name[ref.name].append((ref, head))
-    expired = {}
+    expired: dict[names.ImageRef, names.Head] = {}
     for tags in by_name.values():
         tags.sort(key=lambda tag: tag[1].updated, reverse=True)
         cutoff = tags[0][1].updated - policy.within

@@ -1,0 +1,136 @@
+"""`casfs.FileSystem`: the images of a store as a read-only fsspec file system, `casfs://IMAGE:/PATH`."""
+
+import contextlib
+import errno
+import os
+import stat
+from typing import Any, NoReturn
+
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+from fsspec.utils import stringify_path
+
+from cache_tiers.digest import format_digest
+from cache_tiers.errors import NotFound
+from cache_tiers.stores.base import NoStore
+from cache_tiers.stores.opener import open_store
+from casfs.api.catalog import open_image
+from casfs.api.reader import ImageReader, failure
+from casfs.api.store import Place, Store, address_of
+from indexer.format.index import Inode
+
+_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
+
+
+class _NoImage(NotFound, FileNotFoundError):
+    """fsspec and its users take only `FileNotFoundError` for an absent path."""
+
+
+def split_path(path: str) -> tuple[str, str]:
+    """Return the image and the path in it. No image's name has `:/`; without that, the name ends at the first slash."""
+    path = path.removeprefix("casfs://")
+    image, separator, inside = f"{path}/".partition(":/")
+    if not separator:
+        image, _, inside = path.partition("/")
+    return image, "/".join(["", *filter(None, inside.split("/"))])
+
+
+class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no types.
+    """A tag is looked up once for each instance, so that all of its reads are of one image."""
+
+    protocol = "casfs"
+    cachable = False  # Or a notebook would never see a tag move.
+
+    def __init__(self, store: Store | Place | None = None, *, platform: str | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        address = address_of(store)
+        # What fsspec pickles. Another process may have other defaults, and a `Store` holds connections.
+        self.storage_args, self.storage_options = (), {**options, "store": address, "platform": platform}
+        self._store = open_store(address)
+        self._platform = platform
+        self._readers: dict[str, ImageReader] = {}
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(each) for each in path]
+        return ":".join(split_path(stringify_path(path)))
+
+    def _locate(self, path: str, *, follow: bool = True) -> tuple[ImageReader, Inode]:
+        image, inside = split_path(stringify_path(path))
+        if image not in self._readers:
+            try:
+                index = open_image(self._store, image, self._platform)
+            except NoStore:
+                raise
+            except NotFound as error:
+                raise _NoImage(str(error)) from error
+            self._readers.setdefault(image, ImageReader(self._store, index))
+        try:
+            return self._readers[image], self._readers[image].find(inside, follow=follow)
+        except OSError as error:
+            raise failure(error.errno or errno.EIO, f"{image}:{inside}") from None
+
+    def _locate_file(self, path: str) -> tuple[ImageReader, Inode]:
+        reader, inode = self._locate(path)
+        if stat.S_ISDIR(inode.mode):
+            raise failure(errno.EISDIR, path)
+        if not stat.S_ISREG(inode.mode):
+            raise OSError(errno.EINVAL, "Not a regular file", path)
+        return reader, inode
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        return self._describe(self._strip_protocol(path), *self._locate(path, follow=False), listed=False)
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        path = self._strip_protocol(path)
+        reader, inode = self._locate(path)
+        if stat.S_ISDIR(inode.mode):
+            children = ((os.fsdecode(name), reader.index.inode(each)) for name, each in reader.index.children(inode))
+            found = [self._describe(f"{path}/{name}", reader, child, listed=True) for name, child in children]
+        else:
+            found = [self.info(path)]
+        return found if detail else [each["name"] for each in found]
+
+    def _describe(self, path: str, reader: ImageReader, inode: Inode, *, listed: bool) -> dict[str, Any]:
+        """A link is described as what it leads to. But a listing shows one to a directory as a link, so walks end."""
+        found: dict[str, Any] = {"name": path, "islink": stat.S_ISLNK(inode.mode)}
+        if found["islink"]:
+            found["destination"] = os.fsdecode(reader.index.target(inode))
+            with contextlib.suppress(OSError):
+                target = self._locate(path)[1]
+                inode = inode if listed and stat.S_ISDIR(target.mode) else target
+        if (content := reader.index.content_of(inode)) is not None:
+            found["digest"] = format_digest(reader.index.content_digest(content))
+        found |= {key: getattr(inode, key) for key in ("size", "mode", "uid", "gid")}
+        return found | {
+            "type": _TYPES.get(stat.S_IFMT(inode.mode), "other"),
+            "mtime": inode.mtime + inode.mtime_nsec / 1e9,
+        }
+
+    def _type(self, path: str) -> str | None:
+        """fsspec's own `exists` and `isfile` would take a store that is down for a file that is absent."""
+        try:
+            return str(self.info(path)["type"])
+        except OSError:
+            return None
+
+    def exists(self, path: str, **_: Any) -> bool:
+        return self._type(path) is not None
+
+    def isfile(self, path: str) -> bool:
+        return self._type(path) == "file"
+
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
+        reader, inode = self._locate_file(path)
+        return reader.read(inode, *slice(start, end).indices(inode.size)[:2])
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> AbstractBufferedFile:
+        if mode != "rb":
+            self._refuse(path)
+        self._locate_file(path)
+        return AbstractBufferedFile(self, path, mode, **options)
+
+    def _refuse(self, path: str, *_: Any, **__: Any) -> NoReturn:
+        raise failure(errno.EROFS, path)
+
+    mkdir = makedirs = rmdir = rm = rm_file = cp_file = mv = put_file = _refuse

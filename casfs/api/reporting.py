@@ -1,0 +1,18 @@
+"""How the Python API reports what the commands would print."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from cache_tiers.errors import Denied, Error
+
+warn = logging.getLogger("casfs").warning
+
+
+@contextlib.contextmanager
+def as_errors() -> Iterator[None]:
+    """Bring the system's own failures into the family of `Error`."""
+    try:
+        yield
+    except OSError as error:
+        raise (Denied if isinstance(error, PermissionError) else Error)(str(error)) from error

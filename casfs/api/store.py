@@ -1,0 +1,78 @@
+"""`casfs.Store`: the commands that need no daemon. Each method returns what its command prints with --json."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from cache_tiers.stores.opener import open_store
+from casfs import settings
+from casfs.api import catalog, indexing, promote
+from casfs.api.reporting import as_errors, warn
+from indexer.sources.base import SourceOptions
+
+Place = str | os.PathLike[str]
+
+
+class Store:
+    """A directory, `s3://BUCKET/PREFIX` or an http(s) URL. By default, the store that the commands would use."""
+
+    def __init__(self, url: Place | None = None) -> None:
+        self._address = settings.store_url(os.fspath(url) if url else os.environ.get("CASFS_STORE"))
+        self._store = open_store(self._address)
+
+    def __repr__(self) -> str:
+        return f"casfs.Store({self.url!r})"
+
+    @property
+    def url(self) -> str:
+        """Without any password."""
+        return self._store.url
+
+    @as_errors()
+    def index(
+        self,
+        source: str,
+        image: str | None = None,
+        *,
+        platform: str | None = None,
+        all_platforms: bool = False,
+        plain_http: bool = False,
+        ca_file: Place | None = None,
+        auth_file: Place | None = None,
+        include: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        dereference: bool = False,
+        repair: bool = False,
+    ) -> indexing.Indexed:
+        """Store `source` under the name `image`, as `casfs index` does."""
+        ca, auth = (Path(each) if each else None for each in (ca_file, auth_file))
+        taken, left = ((each,) if isinstance(each, str) else tuple(each) for each in (include, exclude))
+        options = SourceOptions(platform, all_platforms, plain_http, ca, auth, warn, taken, left, dereference, self.url)
+        return indexing.index(self._store, source, image, options, repair)
+
+    @as_errors()
+    def images(self, name: str | None = None, *, all: bool = False) -> list[catalog.Listed]:
+        """List the images, or those of one NAME[:TAG]. With `all`, also those that have lost their name."""
+        return catalog.list_images(self._store, name, warn, unnamed=all)
+
+    @as_errors()
+    def inspect(self, image: str, *, platform: str | None = None) -> catalog.Described:
+        """Describe an image: its size, layers, config and profile."""
+        return catalog.describe(self._store, image, catalog.open_image(self._store, image, platform), warn)
+
+    @as_errors()
+    def tag(self, image: str, new: str) -> promote.Tagged:
+        """Make the name `new` mean `image`."""
+        return promote.tag(self._store, image, new, warn)
+
+    @as_errors()
+    def copy(
+        self, image: str, store: "Store | Place", new: str | None = None, *, checkpoints: bool = False
+    ) -> promote.Copied:
+        """Copy an image and its profile to another store, moving only what that lacks."""
+        return promote.copy(self._store, image, open_store(address_of(store)), new, checkpoints, warn)
+
+
+def address_of(store: Store | Place | None) -> str:
+    """Return what opens the store again, a password included."""
+    return (store if isinstance(store, Store) else Store(store))._address
