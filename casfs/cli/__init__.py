@@ -27,6 +27,7 @@ COMMANDS = {
     "copy": "promote",
     "rm": "maintenance",
     "gc": "maintenance",
+    "deltas": "maintenance",
     "verify": "maintenance",
     "mount": "mount",
     "umount": "mount",

@@ -18,9 +18,9 @@ from cache_tiers.locations import LOCATIONS, Locations
 from cache_tiers.retry import Patience
 from cache_tiers.stores.base import NoStore, Store
 from indexer.build import image
-from indexer.format import chains
-from indexer.format.index import Index
-from indexer.format.metadata import EROFS, ImageDocuments, Part, decode_erofs, image_key
+from indexer.format import chains, deltas
+from indexer.format.index import INDEX, Index
+from indexer.format.metadata import EROFS, KINDS, ImageDocuments, Part, Tree, decode_erofs, image_key, load_body
 from indexer.format.profiles import Profile, decode_profile
 
 if TYPE_CHECKING:
@@ -165,16 +165,42 @@ class Metadata:
 
     def _get(self, part: Part, decode: Callable[[bytes], T], share: bool = False) -> T:
         """The shared cache is not trusted, so `share` only what a digest vouches for."""
-        key = image_key(self.digest, part)
+
+        def from_any_form(data: bytes) -> T:
+            if (part == "index" or part == "erofs") and (base := deltas.base_of(KINDS[part], data)):
+                data = deltas.whole(KINDS[part], self._apply(data, part, base, share))
+            return decode(data)
+
         try:
-            if share and self._shared:
-                return self._shared.load(self._store, key, decode)
-            return decode(self._store.get(key))
+            return self._fetch(image_key(self.digest, part), from_any_form, share)
         except NoStore:
             raise
         except NotFound:
             what = f"the store {self._store.url} has no image {format_digest(self.digest)}"
             raise NotFound(f"{what}, or has lost its {part}: see `casfs images` and `casfs verify`") from None
+
+    def _fetch(self, key: str, decode: Callable[[bytes], T], share: bool) -> T:
+        return self._shared.load(self._store, key, decode) if share and self._shared else decode(self._store.get(key))
+
+    def _apply(self, delta: bytes, part: Tree, base: Digest, share: bool) -> bytes:
+        """Return a delta's body. Its base is kept as that image's own document, so the next build need not fetch it."""
+        name, what = f"{base.hex()}.{part}", f"the {part} of {format_digest(self.digest)}"
+        self.documents.add(name)
+        if copy := self._disk.read(name):
+            with contextlib.suppress(Damaged):
+                return deltas.apply(delta, INDEX.unseal(copy, what) if part == "index" else copy, what)
+
+        def keep(data: bytes) -> bytes:
+            kind = KINDS[part]
+            if deltas.base_of(kind, data):
+                data = deltas.whole(kind, load_body(self._store, base, part))
+            body = deltas.apply(delta, old := kind.unseal(data, what), what)
+            # Nothing here vouches for the base, so it must not replace a copy that its own image has checked.
+            if not self._disk.has(name):
+                self._disk.write_document(name, data if part == "index" else old)
+            return body
+
+        return self._fetch(image_key(base, part), keep, share)
 
     def _load(self, part: Part, decode: Callable[[bytes], T], fresh: bool = False) -> T:
         if not fresh and (copy := self.copy_of(part)):

@@ -85,8 +85,11 @@ class Index:
     @classmethod
     def decode(cls, data: bytes, digest: Digest) -> "Index":
         """The digest is of the uncompressed body, so that it does not depend on the version of zstd."""
+        return cls.of_body(INDEX.unseal(data, f"index {format_digest(digest)}"), digest)
+
+    @classmethod
+    def of_body(cls, body: bytes, digest: Digest) -> "Index":
         what = f"index {format_digest(digest)}"
-        body = INDEX.unseal(data, what)
         if digest_of(body) != digest:
             raise Damaged(f"{what} does not match its digest: run `casfs index --repair` on its source")
         return cls(INDEX.parse(body, what), digest)

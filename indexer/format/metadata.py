@@ -1,20 +1,26 @@
 """The objects that a store keeps for one image, under `images/<index digest>/`."""
 
+import contextlib
 import re
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cache_tiers.digest import Digest, digest_of, format_digest
-from cache_tiers.errors import Damaged
+from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.formats import Format
 from cache_tiers.locations import LOCATIONS, ChunkTable, Locations
 from cache_tiers.packs import Location, decode_chunk, pack_key
 from cache_tiers.stores.base import Store
-from indexer.format.index import Index
+from indexer.format import deltas
+from indexer.format.index import INDEX, Index
 
 Part = Literal["index", "erofs", "locations", "profile"]
 
 EROFS = Format("erofs", 1, bytes)
 """Sealed as it is, with no MessagePack around it."""
+
+Tree = Literal["index", "erofs"]
+KINDS: dict[Tree, Format[Any]] = {"index": INDEX, "erofs": EROFS}
+"""The two parts that describe the tree. Each is stored whole or as a delta."""
 
 
 class ImageDocuments(NamedTuple):
@@ -31,15 +37,48 @@ def image_key(digest: Digest, part: Part) -> str:
 
 
 def stored_images(store: Store) -> dict[Digest, float]:
-    """Return every image that has an index, and when that was written."""
-    matches = ((re.fullmatch("images/([0-9a-f]{64})/index", info.key), info) for info in store.list("images/"))
-    return {bytes.fromhex(match[1]): info.modified for match, info in matches if match}
+    """Return every image that is stored, and when. Of one that is only a base, gc has taken the locations."""
+    written = {info.key: info.modified for info in store.list("images/")}
+    found = (bytes.fromhex(match[1]) for key in written if (match := re.fullmatch("images/([0-9a-f]{64})/index", key)))
+    return {image: written[image_key(image, "index")] for image in found if image_key(image, "locations") in written}
+
+
+def load_body(store: Store, digest: Digest, part: Tree, deltas_to_follow: int = 2) -> bytes:
+    """A base is whole, unless two writers raced to store it. The caller checks the body against its digest."""
+    what = f"{'index' if part == 'index' else 'the EROFS image of'} {format_digest(digest)}"
+    data = store.get(image_key(digest, part))
+    if not (base := deltas.base_of(KINDS[part], data)):
+        return KINDS[part].unseal(data, what)
+    if not deltas_to_follow:
+        raise Damaged(f"{what} is a delta, and cannot be a base: run `casfs index --repair` on its source")
+    return deltas.apply(data, load_body(store, base, part, deltas_to_follow - 1), what)
+
+
+def bases_of(store: Store, digest: Digest) -> dict[Tree, Digest]:
+    """Return the base of each part that is stored as a delta."""
+    found = {}
+    for part, kind in KINDS.items():
+        with contextlib.suppress(NotFound, Damaged):  # It is too short to be a delta.
+            if base := deltas.base_of(kind, store.get(image_key(digest, part), 0, deltas.START)):
+                found[part] = base
+    return found
+
+
+def base_keys(store: Store, digest: Digest) -> list[str]:
+    return [image_key(base, part) for part, base in bases_of(store, digest).items()]
 
 
 def decode_erofs(data: bytes, index: Index) -> bytes:
-    what = f"the EROFS image of {format_digest(index.digest)}"
-    image = EROFS.unseal(data, what)
+    return _checked_erofs(EROFS.unseal(data, f"the EROFS image of {format_digest(index.digest)}"), index)
+
+
+def load_erofs(store: Store, index: Index) -> bytes:
+    return _checked_erofs(load_body(store, index.digest, "erofs"), index)
+
+
+def _checked_erofs(image: bytes, index: Index) -> bytes:
     if digest_of(image) != index.tables.erofs:
+        what = f"the EROFS image of {format_digest(index.digest)}"
         raise Damaged(f"{what} does not match its digest: run `casfs index --repair` on its source")
     return image
 
@@ -53,7 +92,7 @@ def decode_locations(data: bytes, index: Index) -> Locations:
 
 
 def load_index(store: Store, digest: Digest) -> Index:
-    return Index.decode(store.get(image_key(digest, "index")), digest)
+    return Index.of_body(load_body(store, digest, "index"), digest)
 
 
 def load_locations(store: Store, index: Index) -> Locations:

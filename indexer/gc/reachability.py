@@ -14,7 +14,7 @@ from cache_tiers.stores.base import Store
 from indexer.format import chains, checkpoints, names
 from indexer.format.hooks import HOOK
 from indexer.format.layers import LAYER, layer_key
-from indexer.format.metadata import image_key, load_index
+from indexer.format.metadata import base_keys, image_key, load_index
 from indexer.format.profiles import LINEAGE, PROFILE, load_profile
 from indexer.gc.usage import Usage
 
@@ -129,6 +129,7 @@ class Reachable:
         if profile := load_profile(self._store, image):
             yield from self._packs(image_key(image, "profile"), profile.locations)
         yield from self._checkpoints.get(image, [])
+        yield from base_keys(self._store, image)
 
     def _packs(self, key: str, tables: LocationTables) -> list[str]:
         self.usage.add(key, tables)
@@ -143,6 +144,8 @@ class Reachable:
                     # Nodes mount this image in place of the chain's layers, whether or not it still has a name.
                     image = chains.CHAIN.decode(self._store.get(key), key).image
                     return [image] if image else []
+                case "images" if key.endswith(("/index", "/erofs")):
+                    return base_keys(self._store, image_of_key(key))
                 case "checkpoints" if key.endswith(checkpoints.PROFILE_SUFFIX):
                     return self._packs(key, PROFILE.decode(self._store.get(key), key).locations)
                 case "checkpoints":

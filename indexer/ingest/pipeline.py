@@ -46,7 +46,7 @@ def index_source(
         for image in source.images:
             similar = _previous(store, ref, image.platform)
             stored = store_image(
-                store, image, warn=warn, progress=progress, repair=repair, similar=similar, writer=writer
+                store, image, warn=warn, progress=progress, repair=repair, similar=similar, name=ref.name, writer=writer
             )
             summary += stored.summary
             if repair:
@@ -67,10 +67,12 @@ def store_image(
     progress: Progress | None = None,
     repair: bool = False,
     similar: Iterable[Digest] = (),
+    name: str | None = None,
     writer: marks.Writer | None = None,
 ) -> Stored:
     """Store an image without naming it. The `similar` images are searched for chunks, besides those that hooks name.
 
+    If it is a build of `name`, its documents may be stored as deltas against an earlier one's.
     A caller that goes on to publish something that points to the image passes its `writer`, to keep gc away until then.
     """
     progress = progress or Progress()
@@ -85,7 +87,7 @@ def store_image(
         if None not in records and (found := same.result()):
             index, locations = found
             kept = list(filter(None, records))
-            if checker.holds_all(locations) and publish.claim_reused(writer, index, locations.tables, kept):
+            if checker.holds_all(locations) and publish.claim_reused(store, writer, index, locations.tables, kept):
                 for layer in image.layers:
                     progress.skipped(layer)
                 added = publish.publish_chains(store, pool, index)
@@ -95,7 +97,7 @@ def store_image(
         ingest = ImageIngest(store, pool, checker, progress)
         built = ingest.build(image, records, similar, warn)
         built.summary.bytes_shared = max(0, built.index.tables.size - built.summary.bytes_new)
-        built.summary.bytes_added += publish.publish_built(store, pool, writer, built)
+        built.summary.bytes_added += publish.publish_built(store, pool, writer, built, None if repair else name)
         if repair:
             built.summary.images_mended = relocate_chunks(store, checker, ingest.places, warn)
         return Stored(built.index.digest, built.index, built.locations, built.summary)

@@ -11,42 +11,50 @@ from cache_tiers.stores.base import Store
 from indexer.format.chains import Chain, chain_ids, chain_key, publish_chain
 from indexer.format.index import Index
 from indexer.format.layers import LAYER, LayerRecord, layer_key
-from indexer.format.metadata import image_key
+from indexer.format.metadata import base_keys, image_key
+from indexer.format.settings import settle
 from indexer.gc.marks import Writer
+from indexer.ingest.bases import smaller_form
 from indexer.ingest.layers import Built
 
 
-def publish_built(store: Store, pool: Executor, writer: Writer, built: Built) -> int:
-    """Return the bytes that the store grew by."""
+def publish_built(store: Store, pool: Executor, writer: Writer, built: Built, name: str | None) -> int:
+    """Return the bytes that the store grew by. With a `name`, the image may be stored as a delta on its last build."""
     digest = built.index.digest
+    documents, base = built.documents, list[str]()
+    if settle(store).deltas and name:
+        documents, base = smaller_form(store, pool, documents, name, built.index.tables.platform)
     old = {layer_key(record.diff_id): record for record in built.old_records}
     new = {layer_key(record.diff_id): record for record in built.new_records}
     packs = _pack_keys(built.locations.tables, [*old.values(), *new.values()])
     existed = pool.submit(store.exists, image_key(digest, "index"))
-    missing = writer.claim(digest, [*packs, *old], [*new, *built.witnesses, *_chain_keys(built.index)])
+    missing = writer.claim(digest, [*packs, *old, *base], [*new, *built.witnesses, *_chain_keys(built.index)])
     if lost := packs.intersection(missing):
         raise Unavailable(f"{min(lost)} has just vanished from {store.url}, and no name has changed: index this again")
-    new |= {key: old[key] for key in missing}
+    new |= {key: old[key] for key in missing if key in old}
+    documents = documents if set(missing).isdisjoint(base) else built.documents
 
     first = {
-        image_key(digest, "erofs"): built.documents.erofs_data,
-        image_key(digest, "locations"): built.documents.locations_data,
+        image_key(digest, "erofs"): documents.erofs_data,
+        image_key(digest, "locations"): documents.locations_data,
         **{key: LAYER.encode(record) for key, record in new.items()},
         # A hook is only a hint, so it may go ahead of its image.
         **built.hooks,
     }
-    then = {image_key(digest, "index"): built.documents.index_data, **built.witnesses}
+    then = {image_key(digest, "index"): documents.index_data, **built.witnesses}
     added = 0 if existed.result() else sum(map(len, [*first.values(), *then.values()]))
     for objects in first, then:
         list(pool.map(store.put, objects, objects.values()))
     return added + publish_chains(store, pool, built.index)
 
 
-def claim_reused(writer: Writer, index: Index, locations: LocationTables, records: list[LayerRecord]) -> bool:
+def claim_reused(
+    store: Store, writer: Writer, index: Index, locations: LocationTables, records: list[LayerRecord]
+) -> bool:
     """Keep gc from an image that is already stored, and return whether all of it is still there."""
     needed = [*_pack_keys(locations, records), *(layer_key(record.diff_id) for record in records)]
     needed += [image_key(index.digest, "index"), image_key(index.digest, "erofs"), image_key(index.digest, "locations")]
-    return not writer.claim(index.digest, needed, _chain_keys(index))
+    return not writer.claim(index.digest, [*needed, *base_keys(store, index.digest)], _chain_keys(index))
 
 
 def publish_chains(store: Store, pool: Executor, index: Index) -> int:

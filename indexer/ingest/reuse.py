@@ -8,7 +8,7 @@ from cache_tiers.stores.base import Store
 from indexer.format import chains
 from indexer.format.index import Index
 from indexer.format.layers import LayerRecord, load_layer, witness_key
-from indexer.format.metadata import decode_locations, image_key
+from indexer.format.metadata import decode_locations, image_key, load_index
 from indexer.repair.pack_check import PackChecker
 from indexer.sources.base import Layer, SourceImage
 
@@ -47,12 +47,11 @@ def reusable_image(store: Store, pool: Executor, image: SourceImage) -> tuple[In
         chain = chains.lookup(store, chains.chain_ids(diff_ids)[-1])
         if chain is None or chain.image is None:
             return None
-        keys = [image_key(chain.image, "index"), image_key(chain.image, "locations")]
-        data = pool.map(store.get, keys)
-        index = Index.decode(next(data), chain.image)
+        data = pool.submit(store.get, image_key(chain.image, "locations"))
+        index = load_index(store, chain.image)
         if (index.tables.config, index.tables.platform) != (image.config, image.platform):
             return None
-        locations = decode_locations(next(data), index)
+        locations = decode_locations(data.result(), index)
     except (NotFound, Damaged):
         return None
     return index, locations

@@ -13,9 +13,9 @@ from cache_tiers.fetch.spans import Part, Span, gather
 from cache_tiers.locations import LOCATIONS, Locations
 from cache_tiers.packs import PACK_HEADER, Location, decode_chunk, pack_key
 from cache_tiers.stores.base import Store
-from indexer.format.index import Index
+from indexer.format.index import INDEX, Index
 from indexer.format.layers import LayerRecord, load_layer, placements
-from indexer.format.metadata import ImageDocuments, decode_erofs, decode_locations, image_key
+from indexer.format.metadata import EROFS, ImageDocuments, load_erofs, load_locations
 from indexer.ingest.dedup import Deduplicator
 from indexer.ingest.layers import Built, ImageIngest
 from indexer.ingest.summary import Progress
@@ -53,11 +53,10 @@ class ImageTransfer(ImageIngest):
         self._source = source
         self._checker = checker
 
-    def bring(self, index: Index, index_data: bytes, similar: Iterable[Digest]) -> Built:
+    def bring(self, index: Index, index_body: bytes, similar: Iterable[Digest]) -> Built:
         """Every pack is in the store when this returns."""
-        erofs_data = self._source.get(image_key(index.digest, "erofs"))
-        decode_erofs(erofs_data, index)
-        theirs = decode_locations(self._source.get(image_key(index.digest, "locations")), index)
+        index_data, erofs_data = INDEX.seal(index_body), EROFS.seal(load_erofs(self._source, index))
+        theirs = load_locations(self._source, index)
         wanted = _Wanted()
         dedup = Deduplicator(self._pool, self._finder, wanted, self.places)
         for image in similar:

@@ -1,7 +1,7 @@
 """Writes an image's profile and its hot packs: from a recording, from the last build's profile, or after damage."""
 
 import contextlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +19,8 @@ from indexer.gc.marks import writing
 from indexer.profiles.carry_over import carry_over
 
 HOT_PACK_SIZE = 128 << 20
-_MAX_OLD_PACKS = 3
+_SMALL_PACK = 1 << 20
+_MAX_SMALL_PACKS = 3
 _GAP = 1 << 20
 
 
@@ -192,16 +193,18 @@ def _batches(places: Iterable[tuple[int, Location]]) -> Iterator[dict[int, Locat
 
 
 def _worth_keeping(store: Store, placed: dict[int, Location]) -> dict[int, Location]:
-    """Reuse only a few well-filled old hot packs, so that a start stays a few long reads after many builds."""
-    used = Counter[Digest]()
+    """Reuse old hot copies where a start can still get them in long reads, and of small packs only a few."""
+    parts = defaultdict[Digest, list[Part]](list)
     for location in placed.values():
-        used[location.pack] += location.length
+        parts[location.pack].append(Part(b"", location))
+    used = {pack: sum(part.location.length for part in its) for pack, its in parts.items()}
+    small = sorted((pack for pack in used if used[pack] < _SMALL_PACK), key=used.__getitem__, reverse=True)
     kept = set()
-    for rank, (pack, size) in enumerate(used.most_common()):
-        if rank < _MAX_OLD_PACKS or size > HOT_PACK_SIZE // 2:
-            with contextlib.suppress(NotFound):
-                if size >= 0.7 * store.stat(pack_key(pack)).size:
-                    kept.add(pack)
+    for pack in used.keys() - small[_MAX_SMALL_PACKS:]:
+        spans = gather(parts[pack])
+        dense = used[pack] >= 0.7 * sum(span.size for span in spans) and len(spans) <= 1 + used[pack] // _SMALL_PACK
+        if dense and store.exists(pack_key(pack)):
+            kept.add(pack)
     return {row: location for row, location in placed.items() if location.pack in kept}
 
 

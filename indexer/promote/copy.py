@@ -11,7 +11,7 @@ from cache_tiers.packs import pack_key
 from cache_tiers.stores.base import Store
 from indexer.format import checkpoints, names
 from indexer.format.index import Index
-from indexer.format.metadata import image_key, load_locations
+from indexer.format.metadata import image_key, load_body, load_locations
 from indexer.format.profiles import PROFILE, Profile
 from indexer.gc import marks
 from indexer.ingest import publish
@@ -44,7 +44,7 @@ def copy_image(
         copy = _Copy(source, target, pool, writer, new.name, warn)
         previous = list(names.current_images(target, new).values())
         for digest in images.values():
-            image = copy.image(digest, previous)
+            image = copy.image(digest, previous, new.name)
             copy.bytes_added += inherit_profile(target, new.name, image.tree, image.ours, warn)
             if with_checkpoints:
                 copy.checkpoints_of(image)
@@ -71,16 +71,16 @@ class _Copy:
         self._warn = warn
         self.bytes_read = self.bytes_added = self.checkpoints = 0
 
-    def image(self, digest: Digest, similar: list[Digest]) -> _Image:
+    def image(self, digest: Digest, similar: list[Digest], name: str | None = None) -> _Image:
         """Copy an image and its profile. The target's `similar` images are searched for chunks."""
-        index_data = self._source.get(image_key(digest, "index"))
-        index = Index.decode(index_data, digest)
+        body = load_body(self._source, digest, "index")
+        index = Index.of_body(body, digest)
         checker = PackChecker(self._target, self._pool, self._writer.marked_packs)
         transfer = ImageTransfer(self._source, self._target, self._pool, checker)
-        built = transfer.bring(index, index_data, [*similar, digest])
+        built = transfer.bring(index, body, [*similar, digest])
         self.bytes_read += built.summary.bytes_read
         self.bytes_added += built.summary.bytes_added
-        self.bytes_added += publish.publish_built(self._target, self._pool, self._writer, built)
+        self.bytes_added += publish.publish_built(self._target, self._pool, self._writer, built, name)
         image = _Image(index, load_locations(self._source, index), built.locations)
         self._profile(image, image_key(digest, "profile"))
         return image

@@ -35,7 +35,7 @@ def tag_image(store: Store, ref: names.ImageRef, new: names.ImageRef, warn: Warn
             try:
                 index = load_index(store, digest)
                 records = list(pool.map(lambda diff_id: load_layer(store, diff_id), index.tables.diff_ids))
-                whole = publish.claim_reused(writer, index, load_locations(store, index).tables, records)
+                whole = publish.claim_reused(store, writer, index, load_locations(store, index).tables, records)
             except NotFound:
                 whole = False
             if not whole:

@@ -10,7 +10,7 @@ from cache_tiers.locations import LOCATIONS, ChunkTable, Locations
 from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
 from indexer.format.layers import LAYER, placements
-from indexer.format.metadata import image_key, load_index, load_locations
+from indexer.format.metadata import image_key, load_index, load_locations, stored_images
 from indexer.repair.pack_check import PackChecker
 
 
@@ -26,7 +26,7 @@ def relocate_chunks(
 
     count = 0
     keys = [info.key for info in store.list("layers/")]
-    keys += [info.key for info in store.list("images/") if info.key.endswith("/index")]
+    keys += [image_key(image, "index") for image in stored_images(store)]
     for key in keys:
         try:
             if key.startswith("layers/"):

@@ -17,7 +17,7 @@ from cache_tiers.stores.base import NoStore, Store
 from indexer.format import chains, checkpoints, names
 from indexer.format.index import Index
 from indexer.format.layers import LayerRecord, layer_key, load_layer
-from indexer.format.metadata import decode_erofs, image_key, load_index, load_locations
+from indexer.format.metadata import image_key, load_erofs, load_index, load_locations
 from indexer.format.profiles import PROFILE
 from indexer.repair.pack_check import check_pack
 
@@ -107,8 +107,8 @@ class Verifier:
             index = load_index(store, digest)
         if index is None:
             return
-        with reading(key := image_key(digest, "erofs")):
-            decode_erofs(store.get(key), index)
+        with reading(image_key(digest, "erofs")):
+            load_erofs(store, index)
         with reading(image_key(digest, "locations")):
             yield _Use("files", index, range(len(index.chunks)), load_locations(store, index))
         for key in [image_key(digest, "profile"), *more_profiles]:

@@ -35,12 +35,12 @@ def two_passes(store, **options):
 def test_the_first_pass_marks_and_the_second_leaves_nothing_of_a_removed_image(store, add):
     add_profile(store, add("app", BASE, layer(file("a", noise(1)))), "app", b"/a")
     names.remove_name(store, APP)
-    before = keys(store) - keys(store, "history/")
+    before = keys(store) - keys(store, "history/") - {"settings"}
     first = collect(store, grace=0)
     assert (first.marked.objects, first.marked.images, first.deleted.objects) == (len(before), 1, 0)
     assert keys(store) > before
     assert collect(store, grace=0).deleted == first.marked
-    assert keys(store) == {"gc/marks"}
+    assert keys(store) == {"gc/marks", "settings"}
 
 
 def test_a_dry_run_writes_nothing_and_foretells_the_pass(store, add):

@@ -1,0 +1,64 @@
+"""Chooses whether an image's index and EROFS image are stored whole, or as deltas against an earlier build's."""
+
+import contextlib
+from concurrent.futures import Executor
+
+from cache_tiers.digest import Digest
+from cache_tiers.errors import Damaged, NotFound, Unsupported
+from cache_tiers.stores.base import Store
+from indexer.format import deltas, names, settings
+from indexer.format.metadata import KINDS, ImageDocuments, Tree, bases_of, image_key, load_body, stored_images
+from indexer.gc import marks
+
+LEAST = 1 << 20
+"""Below this, what a delta saves is not worth a cold start's extra round trip."""
+_MOST_SHARE = 1 / 3
+"""A build that has moved this far from its base is stored whole, and is the next one's base."""
+
+
+def smaller_form(
+    store: Store, pool: Executor, documents: ImageDocuments, name: str, platform: str
+) -> tuple[ImageDocuments, list[str]]:
+    """Return the documents to store, and the keys that they need."""
+    whole: dict[Tree, bytes] = {"index": documents.index_data, "erofs": documents.erofs_data}
+    size = sum(map(len, whole.values()))
+    # A base that cannot be used costs only space.
+    with contextlib.suppress(NotFound, Damaged, Unsupported):
+        if size >= LEAST and (base := _base(store, documents.digest, name, platform)):
+
+            def encode(part: Tree) -> bytes:
+                body, old = KINDS[part].unseal(whole[part], part), load_body(store, base, part, deltas_to_follow=0)
+                fits = max(len(body), len(old)) <= deltas.MAX_BODY
+                return deltas.encode(KINDS[part], body, base, old) if fits else whole[part]
+
+            index, erofs = pool.map(encode, whole)
+            if len(index) + len(erofs) <= size * _MOST_SHARE:
+                return documents._replace(index_data=index, erofs_data=erofs), [image_key(base, part) for part in whole]
+    return documents, []
+
+
+def _base(store: Store, image: Digest, name: str, platform: str) -> Digest | None:
+    """An image that is stored keeps its form, since others may have it as their base."""
+    if not store.exists(image_key(image, "index")):
+        heads = list(store.list(f"names/{names.quote_name(name)}/"))
+        if not heads:
+            return None
+        image = names.resolve(store, names.ref_of_key(max(heads, key=lambda head: head.modified).key), platform)
+        return next(iter(bases_of(store, image).values()), image)
+    return next(iter(bases_of(store, image).values()), None)
+
+
+def set_deltas(store: Store, allowed: bool) -> int:
+    """Without deltas, those in the store are written again whole. Return how many images that changed."""
+    images = stored_images(store)
+    settings.save_settings(store, settings.Settings(deltas=allowed))
+    count = 0
+    for image in () if allowed else images:
+        with contextlib.suppress(NotFound):
+            if bases_of(store, image):
+                with marks.writing(store) as writer:
+                    writer.claim(image)
+                    for part, kind in KINDS.items():
+                        store.put(image_key(image, part), kind.seal(load_body(store, image, part)))
+                count += 1
+    return count
