@@ -44,10 +44,10 @@ def cat(image: str, path: str, platform: str | None, store: str) -> None:
 
 @click.command()
 @click.argument("source", metavar="IMAGE:PATH")
-@click.argument("destination", metavar="DEST", type=click.Path(path_type=Path))
+@click.argument("dest", type=click.Path())
 @platform_option
 @store_option
-def cp(source: str, destination: Path, platform: str | None, store: str) -> None:
+def cp(source: str, dest: str, platform: str | None, store: str) -> None:
     """Copy a file or a directory out of an image, to DEST or, if that is a directory, into it.
 
     Modes, times and the symlinks in a directory are kept. Owners, set-ID bits and devices are not.
@@ -59,7 +59,9 @@ def cp(source: str, destination: Path, platform: str | None, store: str) -> None
     top = files.info(f"{parse_image(image)}:/{path}")
     if top["type"] not in ("file", "directory"):
         raise Error(f"{top['name']} is neither a file nor a directory, nor a link to one")
-    name = os.path.basename(path.rstrip("/"))
+    name, destination = os.path.basename(path.rstrip("/")), Path(dest)
+    if not (folder := destination if dest.endswith("/") else destination.parent).is_dir():
+        raise Error(f"there is no directory {folder}: make it first")
     if destination.is_dir():
         destination = destination.resolve() / ("" if name == ".." else name)
     entries = list(_walk(files, top | {"islink": False}, destination))

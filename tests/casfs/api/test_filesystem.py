@@ -153,6 +153,7 @@ def test_cat_and_cp(store, tmp_path):
     assert run("cat", IMAGE, "data/large", text=False).stdout == LARGE
     run("cp", f"{IMAGE}:data/weights", "one")
     assert (tmp_path / "one").read_bytes() == TENSORS
+    assert "no directory new" in run("cp", f"{IMAGE}:/data/empty", "new/", check=False).stderr
     assert "left out" in run("cp", f"{IMAGE}:/data", ".").stderr
     data = tmp_path / "data"
     assert sorted(os.listdir(data)) == ["a.pyc", "empty", "large", "sub", "tool", "up", "weights"]

@@ -40,7 +40,7 @@ def test_files_come_back_and_repeats_are_stored_once(store, image):
     _, summary = index_into(store, image(layer_of(FILES), layer(whiteout("c"), file("d", FILES["b/big"]))))
     assert files_of(store) == {"a": FILES["a"], "b/big": FILES["b/big"], "b/copy": FILES["a"], "d": FILES["b/big"]}
     assert summary.bytes_new == 3 * MIB + 5001
-    stored = sum(info.size for info in store.list("") if not info.key.startswith(("names/", "history/")))
+    stored = sum(info.size for info in store.list("") if not info.key.startswith(("names/", "history/", "settings")))
     assert summary.bytes_added == stored < 3 * MIB + 20_000
 
 

@@ -11,7 +11,7 @@ from tools.bench.node import cold_start, empty_node
 from tools.bench.programs import python
 from tools.bench.results import MB, Result
 from tools.bench.rig import Rig
-from tools.bench.stores import index, kept_store, scratch_store, store_size
+from tools.bench.stores import copy_store, index, kept_store, plain_store, scratch_store, store_size
 from tools.bench.synthetic import add_layer, copy_layout, noise
 
 _REBUILDS = 30
@@ -22,19 +22,19 @@ _DATA_FILES, _DATA_SIZE = 100, 500_000
 
 def _rebuild(rig: Rig, store: str) -> None:
     """Build 0 is profiled, and each later one changes a line. What each added is kept beside the store."""
+    copy_store(rig, plain_store(rig), store)
+    run(*CASFS, "deltas", "on", "--store", store, env=rig.store_env(linked=False))  # as in a new store
     added = []
     with rig.scratch() as layout:
-        rig.image("torch")
         copy_layout(rig.directory / "img", layout)
         for build in range(_REBUILDS + 1):
             before = store_size(rig, store)
-            index(
-                rig, store, add_layer(layout, "torch", "top", [("app/main.py", b"print(%d)" % build)]), f"app:{build}"
-            )
+            source = add_layer(layout, "torch", "top", [("app/main.py", b"print(%d)" % build)])
+            index(rig, store, source, f"service:{build}")
             added.append((store_size(rig, store) - before) / MB)
             if not build:
                 with empty_node(rig, store, linked=False) as node:
-                    node.casfs("profile", "app:0", "--", *_START)
+                    node.casfs("profile", "service:0", "--", *_START)
     (rig.directory / "stores/rebuilds.json").write_text(json.dumps(added[1:]))
 
 
@@ -45,13 +45,13 @@ def rebuilds(rig: Rig, result: Result) -> None:
     result.figure("added to the store", added, "MB")
     result.figure("added to the store, at worst", [max(added)], "MB", at_most=4)
     with empty_node(rig, store) as node:
-        node.start(f"app:{_REBUILDS - 1}", _START)
-        fetched = node.start(f"app:{_REBUILDS}", _START).megabytes
+        node.start(f"service:{_REBUILDS - 1}", _START)
+        fetched = node.start(f"service:{_REBUILDS}", _START).megabytes
     result.figure("fetched by a node that has run the build before", [fetched], "MB", at_most=4)
     first, last = [], []
     for _ in range(rig.runs):
-        first.append(cold_start(rig, store, "app:0", _START).seconds)
-        last.append(cold_start(rig, store, f"app:{_REBUILDS}", _START).seconds)
+        first.append(cold_start(rig, store, "service:0", _START).seconds)
+        last.append(cold_start(rig, store, f"service:{_REBUILDS}", _START).seconds)
     result.ratio("the last build's cold start against the first's", last, first, at_most=1.1)
 
 
@@ -61,7 +61,9 @@ def promotion(rig: Rig, result: Result) -> None:
     with scratch_store(rig) as target:
         for name, build in ("into an empty store", _REBUILDS - 1), ("the next build", _REBUILDS):
             before = store_size(rig, target)
-            done = run(*CASFS, "copy", "--store", store, f"app:{build}", target, "app:prod", env=rig.store_env())
+            done = run(
+                *CASFS, "copy", "--store", store, f"service:{build}", target, "service:prod", env=rig.store_env()
+            )
             result.figure(f"{name}: added", [(store_size(rig, target) - before) / MB], "MB")
             result.figure(f"{name}: time", [done.seconds], "s")
 
