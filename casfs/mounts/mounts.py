@@ -6,11 +6,12 @@ import os
 import weakref
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import structlog
 import trio
 
-from cache_tiers.errors import Error, NotFound
+from cache_tiers.errors import Error, NotFound, Unavailable
 from cache_tiers.tasks import blocking
 from casfs import syscalls
 from casfs.cache_layout import CacheLayout, boot_id
@@ -90,9 +91,12 @@ class Mounts:
 
     async def add(self, record: MountRecord, image: OpenImage, mode: str) -> None:
         """Call with the mount's id locked. It takes its own hold on the image."""
-        # Mounts of an image share its slot, and so its pages. A recording needs pages that nobody has read.
+        if record.ids and (obstacle := await blocking(self.mounter.id_map_obstacle)):
+            log.warning("a container in a user namespace gets FUSE mode, which is slower", reason=obstacle)
+            record.mode, record.why = "fuse", obstacle
+        # Mounts of an image share its slot, and so its pages.
         fresh = await self._slots.next_number() if self._slots else 0
-        shared = (other.slot for other in self.of_image(image) if not other.recording and not record.recording)
+        shared = (other.slot for other in self.of_image(image) if not (other.has_own_slot or record.has_own_slot))
         record.slot, record.boot = next(shared, fresh), boot_id()
         mount = self.live[record.id] = Mount(record)
         self._attach(mount, self._node.open_images.hold(image))
@@ -105,6 +109,19 @@ class Mounts:
         mount.standing = True
         image.timeline.mark("mounted")
         log.info("mounted", image=record.name, target=str(record.path), mode=record.mode, purpose=record.purpose)
+
+    async def put_back(self, mount: Mount) -> None:
+        """Mount again what something else has unmounted. It keeps its slot, through which containers may still read.
+
+        Call with the mount's id locked.
+        """
+        if mount.image is None:
+            await self._reopen(mount)
+        if mount.image is None:
+            raise Unavailable(f"cannot mount {mount.record.name} again, as its index is not to be had: see the log")
+        with trio.CancelScope(shield=True):
+            await self.mounter.mount(mount.record, mount.image, "auto")
+        log.warning("mounted again after something else unmounted it", image=mount.record.name, target=mount.point)
 
     async def remove(self, mount_id: str, force: bool = False) -> None:
         async with self.locked(mount_id):
@@ -129,7 +146,8 @@ class Mounts:
         stale = []
         for record in records:
             point = None if record.detached else self._locate(record, points, records)
-            if record.session == self.session and (point or record.detached):
+            # A container's overlay keeps a snapshot's tree even when that has been unmounted.
+            if record.session == self.session and (point or record.detached or record.purpose == "snapshot"):
                 self.live[record.id] = Mount(record, standing=not record.detached, moved_to=point)
                 if self._slots:
                     self._slots.awaited.setdefault(record.slot, trio.Event())
@@ -155,7 +173,23 @@ class Mounts:
                         if record.shows in (points.pop(point), ""):
                             await blocking(self.mounter.unmount, point, True)
             if record.purpose != "container" or record.session == self.session:
-                await blocking(self.table.remove, record.id)
+                with contextlib.suppress(OSError):  # The cache may have turned read-only.
+                    await blocking(self.table.remove, record.id)
+
+    def record_paths(self) -> list[Path]:
+        """Return the files that the next serving process needs. Any thread may call this."""
+        served = [mount.record for mount in list(self.live.values()) if mount.standing or mount.record.detached]
+        return [self.table.record_path(each.id) for each in served] + ([self._slots.counter] if self._slots else [])
+
+    async def save_records(self) -> None:
+        """Write again those that something else has deleted."""
+        if self._slots:
+            await blocking(self._slots.save_counter)
+        for mount_id, mount in list(self.live.items()):
+            if (mount.standing or mount.record.detached) and not self.table.record_path(mount_id).exists():
+                async with self.locked(mount_id):
+                    if self.live.get(mount_id) is mount:
+                        await blocking(self.table.save, mount.record)
 
     async def keep_reconciled(self) -> None:
         """Mounts and leases can go without a word to us, so look every second."""
@@ -232,7 +266,7 @@ class Mounts:
         metadata.chain = record.chain or metadata.chain
         with trio.CancelScope(shield=True):
             metadata.set_profile(await blocking(metadata.copy_of, "profile"))
-        if self.live.get(record.id) is not mount:
+        if self.live.get(record.id) is not mount or mount.hold:
             return hold.release()
         self._attach(mount, hold)
 
@@ -247,7 +281,8 @@ class Mounts:
             self.prefetcher.fill(image)
 
     def _fill_slot(self, slots: Slots, record: MountRecord, image: OpenImage) -> None:
-        tree = TreeView(root_inode(record.slot, "tree"), image.index, image.files.read)
+        ids = record.ids if record.has_own_slot else None
+        tree = TreeView(root_inode(record.slot, "tree"), image.index, image.files.read, ids)
         files = FilesView(root_inode(record.slot, "files"), image.index, image.files.read)
         large = FilesView(files.root, image.index, image.files.locate, image.files.is_read_at_length)
         if record.recording:

@@ -13,7 +13,7 @@ from cache_tiers.packs import PACK_HEADER, PACK_SIZE
 from indexer.format.layers import LAYER
 from indexer.format.profiles import PROFILE
 
-_MOST_UNUSED = 0.1
+_MOST_UNUSED = 0.05
 """Of the bytes in use. Below this, only packs that are mostly unused are repacked."""
 
 Run = tuple[int, int]

@@ -15,7 +15,9 @@ import pytest
 import casfs
 from tests.casfs.daemon.nodes import MIB, content, fails_with, is_gone, is_mounted, kill
 from tests.support.node import COMMAND
+from tools import old_kernel
 from tools.servers import accepts, free_port, wait_until
+from tools.stress.site import read_only
 
 
 def both_modes(node, *options):
@@ -38,7 +40,10 @@ def ride_out(node, proxy, mounts, upsets):
         assert [probe.answer() for probe, _ in probes] == ["right"] * len(probes)
 
 
-def test_readers_ride_out_kills_and_a_reload_in_both_modes(node, proxy):
+@pytest.mark.parametrize("missing", [(), ("resend",)], ids=["resend", "journal"])
+def test_readers_ride_out_kills_and_a_reload_in_both_modes(node, proxy, missing):
+    """In kernel mode `big` comes through the second FUSE connection."""
+    node.env |= old_kernel.without(node.directory, *missing)
     mounts = both_modes(node, "--rw")
     listing = os.scandir(mounts[1] / "many")
     names, inode, holder = [next(listing).name], (mounts[1] / "big").stat().st_ino, node.holder
@@ -57,8 +62,10 @@ def test_readers_ride_out_kills_and_a_reload_in_both_modes(node, proxy):
     assert node.holder == holder
 
 
-def test_without_root_readers_ride_out_the_daemon_and_the_worker(new_node, proxy):
+@pytest.mark.parametrize("missing", [(), ("resend",)], ids=["resend", "journal"])
+def test_without_root_readers_ride_out_the_daemon_and_the_worker(new_node, proxy, missing):
     node = new_node(user=True)
+    node.env |= old_kernel.without(node.directory, *missing)
     mount = node.mount("app")
     upsets = [lambda: kill(node.server), lambda: node("daemon", "--reload"), lambda: kill(node.workers()[1])]
     ride_out(node, proxy, [mount], upsets)
@@ -167,17 +174,18 @@ def service(node):
     """Starts the daemon as systemd does: it keeps the descriptor that it is sent, and hands that to the next run."""
     address, stored = node.directory / "notify", {}
 
-    def start():
+    def start(*options):
         environment = os.environ | node.env | {"NOTIFY_SOCKET": str(address)}
         environment |= {"LISTEN_FDS": str(len(stored)), "LISTEN_FDNAMES": ":".join(stored)}
         script = (
             "".join(f"exec {place}<&{number}; " for place, number in enumerate(stored.values(), 3))
             + 'LISTEN_PID=$$ exec "$@"'
         )
-        command = ["bash", "-c", script, "bash", *COMMAND, "daemon"]
+        command = ["bash", "-c", script, "bash", *COMMAND, "daemon", *options]
         daemon = psutil.Popen(command, env=environment, pass_fds=list(stored.values()))
         stack.callback(lambda: daemon.poll() is None and kill(*daemon.children(), daemon))
         while (notice := socket.recv_fds(listener, 4096, 1))[0] != b"READY=1":
+            assert not notice[0].startswith(b"FDSTOREREMOVE"), "the daemon gave up a FUSE connection"
             stored.update((notice[0].decode().rpartition("=")[2], number) for number in notice[1])
         return daemon
 
@@ -188,7 +196,9 @@ def service(node):
         yield start
 
 
-def test_readers_ride_out_a_restart_of_the_service_and_commands_wait_for_it(node, proxy, service):
+@pytest.mark.parametrize("missing", [(), ("resend",)], ids=["resend", "journal"])
+def test_readers_ride_out_a_restart_of_the_service_and_commands_wait_for_it(node, proxy, service, missing):
+    node.env |= old_kernel.without(node.directory, *missing)
     daemons = [service()]
 
     def restart():
@@ -207,4 +217,26 @@ def test_readers_ride_out_a_restart_of_the_service_and_commands_wait_for_it(node
     node.call("warm", store=node.store, image="a", everything=True, pin=False)
     ride_out(node, proxy, mounts, [restart, kill_and_restart])
     assert node.holder_pid == daemons[-1].pid
+    node("shutdown", "--force")
+
+
+def test_a_restart_of_the_service_serves_the_mounts_whatever_else_fails(node, service):
+    def restart(*options):
+        daemons[-1].terminate()
+        assert daemons[-1].wait(30) == 0
+        probe.ask("read", 8 * len(daemons) * MIB)
+        daemons.append(service(*options))
+        assert probe.answer() == "right"
+
+    daemons = [service()]
+    probe = node.probe(node.mount("app") / "big")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        restart("--listen", str(port), "--shared-cache", "memcached://:secret@127.0.0.1")
+        warnings = " ".join(node.stats()["daemon"]["warnings"])
+        assert "shared cache" in warnings and f"listen on {port}" in warnings and "secret" not in warnings
+    wait_until(lambda: accepts(port), "the daemon to take the port", 10)
+    with read_only(node.cache):
+        restart("--listen", "no port")
+    assert len(node.json("mounts")) == 1
     node("shutdown", "--force")

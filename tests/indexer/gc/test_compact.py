@@ -66,7 +66,7 @@ def test_a_hot_pack_is_repacked_by_itself_and_keeps_its_order(tmp_path):
     paths = [f"/{name}".encode() for name in reversed(FILES)]
     add_profile(store, add_image(store, source_of(tmp_path / "old", FILES), "app"), "app", *paths)
     digest = add_image(store, source_of(tmp_path / "new", dict(list(FILES.items())[2:])), "app")
-    assert collect(store, grace=0).written.packs == 1  # After one of the two, the waste is under a tenth.
+    assert collect(store, grace=0).written.packs == 2
     digest = add_image(store, source_of(tmp_path / "new", dict(list(FILES.items())[4:])), "app")
     collect(store, grace=0)
     collect(store, grace=0)
