@@ -22,8 +22,8 @@ _FAR = 2 << 20
 def _is_near(download: Download, positions: range) -> bool:
     """Whether none of these chunks lies far down a range, where a request of its own would bring it sooner."""
     behind = download.content.span(max(download.content.start(positions.start) - _FAR, 0), 1).start
-    ranges = {download.ranges.get(position) for position in positions}
-    return bool(download.file.present[behind]) or download.ranges.get(behind, download) not in ranges
+    earlier = download.ranges.get(behind)
+    return bool(download.file.present[behind]) or not earlier or earlier not in map(download.ranges.get, positions)
 
 
 class LargeFiles:

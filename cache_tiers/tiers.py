@@ -66,7 +66,7 @@ class Tiers:
                 if found := await self.large.read(origin, content, offset, length, advice):
                     return found
             # Only when the disk has no room for the download does the memory tier carry the read-ahead.
-            ahead = ahead[: self.memory.limit // 8 * self.downloader.has_no_room(content.digest)]
+            ahead = ahead[: self.memory.limit // 8] if self.downloader.has_no_room(content.digest) else range(0)
         positions, coming = content.span(offset, length), content.span(ahead.start, len(ahead))
         read_ahead = functools.cache(lambda: self._read_ahead(origin, content.rows[coming.start : coming.stop]))
         pieces: list[bytes | memoryview] = [content.head[offset : offset + length]]

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-RDONLY, NOSUID, NODEV, REMOUNT, NOATIME, BIND = 1, 2, 4, 32, 1024, 4096
+RDONLY, NOSUID, NODEV, REMOUNT, BIND = 1, 2, 4, 32, 4096
 SOURCE = "casfs"
 """What every mount of ours shows as its source."""
 

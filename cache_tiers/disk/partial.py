@@ -101,6 +101,8 @@ class PartialFile:
 
     def write(self, chunks: Mapping[int, Buffer]) -> None:
         """The caller has checked them. Raises `OSError`."""
+        if os.fstat(self.descriptor).st_size != self.content.size:
+            self.discard()  # Something else has truncated it, and a write would fill the gap with zeros.
         with self._lock:
             for run in runs(position for position in chunks if not self.present[position]):
                 self._write_run([chunks[position] for position in run], self.content.start(run.start))
@@ -110,7 +112,7 @@ class PartialFile:
     def confirm(self, position: int, evictions: int) -> None:
         """An unchecked chunk was found right, by a read that began when `self.evictions` had this value."""
         with self._lock:
-            if evictions == self.evictions and not self.present[position]:
+            if evictions == self.evictions and not (self.present[position] or self.discarded):
                 self.present[position] = 1
                 self.missing -= 1
 
@@ -120,10 +122,10 @@ class PartialFile:
             for position in self.content.span(offset, length):
                 self.missing += self.present[position]
                 self.present[position] = self.unchecked[position] = 0
-            self.evictions += 1
             self._await_readers()
             with contextlib.suppress(OSError):
                 punch_hole(self.descriptor, offset, length)
+            self.evictions += 1
 
     def discard(self) -> None:
         """The file is no longer the cache's, or cannot be read, so stop serving it."""

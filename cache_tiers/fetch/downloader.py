@@ -89,7 +89,6 @@ class Downloader:
             yield download
         finally:
             download.users -= 1
-            download.idle.deadline = trio.current_time() + _IDLE_SECONDS
 
     def want(self, download: Download, origin: Origin, positions: range, priority: Priority) -> Job:
         job, link = Job(download, origin, priority, positions.start, positions.stop), self._links[origin.store.url]
@@ -143,7 +142,7 @@ class Downloader:
         return is_copy and not self._disk.partials.has_room_for_copy(content)
 
     async def _close_when_idle(self, download: Download) -> None:
-        """An open download is read with no second check, so it must not stay open for as long as rot takes."""
+        """An open download is read with no second check. So close it once nothing arrives, even if it is being read."""
         while True:
             with trio.CancelScope(deadline=trio.current_time() + _IDLE_SECONDS) as download.idle:
                 await trio.sleep_forever()
@@ -209,9 +208,8 @@ class Downloader:
         limit = link.limit.value
         if priority <= Priority.READAHEAD:
             # Background ranges do not count against a reader: none starts until there is room again.
-            return sum(each.priority <= Priority.READAHEAD for each in link.active) < limit + _DEMAND_CONNECTIONS * (
-                not priority
-            )
+            extra = _DEMAND_CONNECTIONS if priority is Priority.DEMAND else 0
+            return sum(each.priority <= Priority.READAHEAD for each in link.active) < limit + extra
         return len(link.active) < (limit // 2 if priority is Priority.FILL or self._fetcher.is_pressed(url) else limit)
 
     async def _run(self, link: _Link, each: Range) -> None:
@@ -255,6 +253,7 @@ class Downloader:
             link.active.remove(each)
             for position in each.each_position():
                 del each.download.ranges[position]
+            each.download.idle.deadline = trio.current_time() + _IDLE_SECONDS
             each.download.wake()
             self._dispatch(link)
 

@@ -23,7 +23,7 @@ _COPY_BATCH = 2 << 20
 
 
 class Download:
-    """The state of a partial file that only the trio thread changes."""
+    """A partial file, and the work on it. The trio thread changes it, but for `no_room`, which ranges set."""
 
     def __init__(self, file: PartialFile, chunk_list: bytes) -> None:
         self.file = file

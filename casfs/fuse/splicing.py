@@ -107,7 +107,10 @@ class SplicingSession:
         try:
             pipe = self._pipes.pop()
         except IndexError:
-            pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            try:
+                pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            except OSError:
+                return False
             with contextlib.suppress(OSError):
                 fcntl.fcntl(pipe[1], fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
         size = OUT_HEADER.size + data.length

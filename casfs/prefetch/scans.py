@@ -42,7 +42,7 @@ class Scan:
     async def before_read(self, inode: int, file_id: int, offset: int, length: int) -> None:
         if offset == 0 and self._continues(content := self._image.index.content(file_id)):
             self._spawn(self._run_ahead)
-            # The reader has caught up. Let loose, it would take the next files through FUSE too, and slow us down.
+            # The reader has caught up. Pause it, or it would open the next files before they are whole.
             if content.size <= _LARGEST:
                 with trio.move_on_after(_LONGEST_PAUSE):
                     await self._advanced.wait()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 
 from cache_tiers.counters import Counters
 from cache_tiers.digest import digest_of
@@ -52,6 +53,26 @@ def whole(rig, content=FILE):
 
 def fetched(rig):
     return sum(length for _, length in rig.store.requests)
+
+
+async def test_a_partial_file_that_something_truncates_is_begun_again(tmp_path, nursery):
+    rig = Rig(tmp_path, nursery)
+    assert await read(rig, 5, 100) == DATA[5:105]
+    await settle(rig)
+    os.truncate(rig.disk.partials.path(FILE.digest), 0)
+    for _ in range(2):
+        await download(rig)
+    assert whole(rig) == DATA
+
+
+async def test_reads_do_not_keep_a_download_from_being_checked_again(tmp_path, nursery, mock_clock):
+    rig = Rig(tmp_path, nursery)
+    await download(rig)
+    for _ in range(5):
+        await read(rig, 5, 100)
+        mock_clock.jump(10)
+        await trio.testing.wait_all_tasks_blocked()
+    assert not rig.tiers.downloader.has_begun(FILE.digest)
 
 
 async def test_a_download_is_fetched_once_and_becomes_the_whole_file_with_no_copy(tmp_path, nursery):

@@ -114,7 +114,7 @@ def test_a_bad_url_is_refused_without_being_repeated(url, cause):
 
 
 def test_a_missing_client_library_is_named():
-    program = "import sys; sys.modules['redis'] = None; import cache_tiers.shared"
+    program = "import sys; sys.modules['redis'] = None; import cache_tiers.shared.valkey"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stderr.splitlines()[-1].endswith(
         "Unsupported: a shared cache needs redis-py: run `pip install 'casfs[shared-cache]'`"

@@ -1,0 +1,76 @@
+"""The serving half of a worker: one image's tree, with file data from the daemon."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import trio
+from pyfuse3 import ROOT_INODE
+
+from cache_tiers.errors import Unavailable
+from casfs.control import protocol
+from casfs.control.frames import receive_frame
+from casfs.control.operations import Operations
+from casfs.fuse.handlers import Handlers
+from casfs.fuse.journal import Journal
+from casfs.fuse.session import Session
+from casfs.fuse.views import TreeView
+from casfs.fuse.wire import create_journal
+from casfs.logs import configure_logs
+from indexer.format.index import Index
+
+_IDLE_CONNECTIONS = 16
+
+
+class _Daemon:
+    def __init__(self, cache_dir: Path, mount_id: str) -> None:
+        self._cache_dir = cache_dir
+        self._mount_id = mount_id
+        self._idle: list[trio.SocketStream] = []
+
+    async def read(self, row: int, offset: int, length: int) -> bytes:
+        request = protocol.request_for(Operations.read, id=self._mount_id, row=row, offset=offset, length=length)
+        while True:
+            stream = self._idle.pop() if self._idle else await self._connect()
+            try:
+                await stream.send_all(request)
+                text, data = await receive_frame(stream)
+            except (trio.BrokenResourceError, EOFError):
+                stream.socket.close()
+                await trio.sleep(0.02)
+                continue
+            except BaseException:
+                stream.socket.close()
+                raise
+            if len(self._idle) < _IDLE_CONNECTIONS:
+                self._idle.append(stream)
+            else:
+                stream.socket.close()
+            protocol.result_of(json.loads(text))
+            return data
+
+    async def _connect(self) -> trio.SocketStream:
+        try:
+            with protocol.socket_address(self._cache_dir) as address:
+                return await trio.open_unix_socket(address)
+        except OSError as error:
+            raise Unavailable(f"the daemon of {self._cache_dir} is gone: unmount, and mount again") from error
+
+
+def serve(
+    descriptor: int, cache_dir: str, mount_id: str, index_path: str, digest: str, journal: int | None = None
+) -> None:
+    """A holding process of an earlier release has no `journal`."""
+    memory = create_journal() if journal is None else journal
+    configure_logs("text")
+    index = Index.decode(Path(index_path).read_bytes(), bytes.fromhex(digest))
+    view = TreeView(ROOT_INODE, index, _Daemon(Path(cache_dir), mount_id).read)
+    handlers = Handlers(lambda inode: view, Counter())
+
+    async def main() -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(handlers.free_the_killed)
+            await Session(Journal(descriptor, memory), handlers).serve()
+            nursery.cancel_scope.cancel()
+
+    trio.run(main)
