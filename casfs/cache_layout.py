@@ -33,6 +33,8 @@ class CacheLayout:
         self.mounts = root / "mounts"
         self.layers = root / "layers"
         """Writable layers: users' own data."""
+        self.savers = root / "savers"
+        """A lock for each checkpoint that a pod has set out to save."""
         self._supervised = root / "supervised"
 
     def is_supervised(self) -> bool:

@@ -39,6 +39,17 @@ def detach(target: str | Path) -> None:
     _libc.umount2(os.fsencode(target), _DETACH | _NOFOLLOW)
 
 
+def unshare(namespaces: int) -> None:
+    """Give this thread new namespaces."""
+    if _libc.unshare(namespaces):
+        raise _failure("new namespaces")
+
+
+def enter_namespace(descriptor: int) -> None:
+    if _libc.setns(descriptor, 0):
+        raise _failure("a namespace")
+
+
 def mount_image(image: str, target: Path, kind: str) -> None:
     """Mount a file: directly where the kernel can, and otherwise through a loop device that goes with the mount."""
     try:
@@ -85,10 +96,23 @@ def is_shown_anywhere(shows: str) -> bool:
     return False
 
 
+def mount_options(point: str) -> list[str]:
+    """Return the options of the topmost file system on `point`, if there is one."""
+    found = [fields[-1] for fields in _mount_table("self") if _unescaped(fields[4]) == point]
+    return [_unescaped(option) for options in found[-1:] for option in options.split(",")]
+
+
+def _mount_table(process: str) -> list[list[str]]:
+    return [line.split(" ") for line in os.fsdecode(Path(f"/proc/{process}/mountinfo").read_bytes()).split("\n")[:-1]]
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
 def _mounts(process: str = "self") -> Iterator[tuple[str, MountPoint]]:
-    for line in os.fsdecode(Path(f"/proc/{process}/mountinfo").read_bytes()).split("\n")[:-1]:
-        fields = line.split(" ")
-        point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), fields[4])
+    for fields in _mount_table(process):
+        point = _unescaped(fields[4])
         _, source, *options = fields[fields.index("-", 6) + 1 :]
         lasting = "".join(options).partition(",")[2]  # The first is ro or rw, which a remount changes.
         yield point, MountPoint(source, f"{fields[2]} {fields[3]} {zlib.crc32(os.fsencode(lasting)):x}")

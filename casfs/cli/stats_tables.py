@@ -41,6 +41,8 @@ def _node(stats: Stats) -> Text:
     }
     if any(stats.snapshotter.values()):
         facts["layers"] = _counts(stats.snapshotter)
+    if any(stats.pods.values()):
+        facts["pods"] = _counts(stats.pods)
     return Text("\n".join(f"{name:10}{printable(fact)}" for name, fact in facts.items()))
 
 

@@ -1,7 +1,7 @@
 """What the daemon can be asked, and what it replies. Names and fields cross between releases, so none is renamed."""
 
 from collections.abc import Callable
-from typing import Any, NotRequired, ParamSpec, Protocol, TypedDict, Unpack
+from typing import Any, Literal, NotRequired, ParamSpec, Protocol, TypedDict, Unpack
 
 P = ParamSpec("P")
 Progress = Callable[[int, int], Any]
@@ -97,6 +97,20 @@ class Verified(TypedDict):
     remount: list[str]
 
 
+PodOutcome = Literal["restored", "booted", "restore_failed", "saved", "save_skipped", "save_failed"]
+
+
+class PodStart(TypedDict):
+    store: str
+    digests: dict[str, str]
+    """Of the container's lazy images, by their paths in it."""
+    checkpoints: str | None
+    given_up: list[str]
+    """The subjects that have failed too often."""
+    saver_env: dict[str, str] | None
+    """With --save-checkpoints, the daemon's environment, which leads to its credentials."""
+
+
 class Operations(Protocol):
     """The daemon implements these. A client names one: `client.ask(Operations.umount, target=path)`."""
 
@@ -122,3 +136,7 @@ class Operations(Protocol):
     async def cache_list(self) -> CacheListing: ...
     async def cache_prune(self, *, keep: int) -> Pruned: ...
     async def cache_verify(self, *, progress: Progress) -> Verified: ...
+    async def pod_start(self, *, container: str, pod: str, trees: dict[str, str]) -> PodStart: ...
+    async def pod_outcome(
+        self, *, container: str, pod: str, outcome: PodOutcome, message: str, subject: str
+    ) -> None: ...

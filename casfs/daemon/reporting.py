@@ -12,6 +12,7 @@ from cache_tiers.counters import LATENCY_BOUNDS, TierCounters
 from cache_tiers.digest import format_digest
 from cache_tiers.tasks import blocking
 from casfs import __version__
+from casfs.control.operations import PodOutcome
 from casfs.daemon.config import Held
 from casfs.mounts.mounts import Mounts
 from casfs.node.image import OpenImage
@@ -29,6 +30,7 @@ def _tier(counters: TierCounters, more_hits: int = 0) -> report.TierStats:
 class Reporting:
     def __init__(self, node: Node, mounts: Mounts, held: Held, resend: bool | None) -> None:
         self.snapshotter: Counter[str] = Counter(dict.fromkeys(get_args(Outcome), 0))
+        self.pods: Counter[str] = Counter(dict.fromkeys(get_args(PodOutcome), 0))
         self.daemon = report.DaemonStats(__version__, os.getpid(), held.holder, time.time(), held.restarts, resend)
         self._node = node
         self._mounts = mounts
@@ -68,6 +70,7 @@ class Reporting:
             snapshotter=dict(self.snapshotter),
             images=images,
             daemon=self.daemon,
+            pods=dict(self.pods),
         )
 
     async def _image(self, image: OpenImage) -> report.ImageStats:

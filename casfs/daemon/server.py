@@ -28,6 +28,7 @@ from casfs.daemon.caching import Caching
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
 from casfs.daemon.lazy_images import SnapshotImages
 from casfs.daemon.mounting import Mounting
+from casfs.daemon.pods import Pods
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
 from casfs.fuse.handlers import Handlers
@@ -81,6 +82,7 @@ class Server:
         if not mounts.live:
             await blocking(preload)
         operations = _Operations(self, reporting, node, mounts, self._layout)
+        operations.serve_pods(Pods(mounts, reporting.pods, self._config.save_checkpoints))
         self._nursery.start_soon(serve_control, self._held.control, operations, node.counters.errors)
         await self._start_services(reporting)
         gc.freeze()
@@ -195,6 +197,9 @@ class _Operations:
         self.prefetch, self.warm, self.unpin = profiling.prefetch, caching.warm, caching.unpin
         self.cache_list, self.cache_prune = caching.cache_list, caching.cache_prune
         self.cache_verify = caching.cache_verify
+
+    def serve_pods(self, pods: Pods) -> None:
+        self.pod_start, self.pod_outcome = pods.pod_start, pods.pod_outcome
 
 
 def _exit(status: int) -> NoReturn:

@@ -60,6 +60,7 @@ def _node(stats: Stats) -> Iterator[Metric]:
         yield _by(Gauge, f"cache_{field}_bytes", f"Size of the tier: {field}.", "tier", values)
     yield _by(Counter, "errors", "Failures.", "kind", stats.errors)
     yield _by(Counter, "snapshotter_layers", "Layers that containerd asked for.", "outcome", stats.snapshotter)
+    yield _by(Counter, "pod_containers", "Restores, boots and saves under casfs-runc.", "outcome", stats.pods)
     yield _by(Gauge, "version_info", "The release that is serving.", "version", {stats.daemon.version: 1})
     if stats.daemon.resend is not None:
         yield Gauge("casfs_resend_supported", "1 if reads under way outlive a crash.", value=stats.daemon.resend)

@@ -129,3 +129,5 @@ class Stats(msgspec.Struct):
     images: list[ImageStats]
     """Those that are mounted."""
     daemon: DaemonStats
+    pods: dict[str, int] = {}
+    """Containers under `casfs-runc`: `restored`, `booted`, `restore_failed`, `saved`, `save_skipped`, `save_failed`."""

@@ -1,0 +1,69 @@
+"""The control operations for `casfs-runc`, and the node's memory of which checkpoints fail."""
+
+import os
+from collections import Counter
+
+import structlog
+import trio
+from cachetools import TTLCache
+
+from cache_tiers.errors import Error, NotFound, Unavailable
+from cache_tiers.tasks import blocking
+from casfs.control.operations import PodOutcome, PodStart
+from casfs.mounts.mounts import Mounts
+from casfs.node.image import OpenImage
+from casfs.node.metadata import HASTY
+from indexer.format.checkpoints import catalog_key
+
+_STORE_SECONDS = 2.5
+_TRIES = 2
+_PROBATION_SECONDS = 120
+"""A restored container that is started again this soon counts as a failed restore."""
+
+log = structlog.get_logger()
+
+
+class Pods:
+    def __init__(self, mounts: Mounts, counts: Counter[str], may_save: bool) -> None:
+        self._mounts = mounts
+        self._counts = counts
+        self._may_save = may_save
+        self._failures: Counter[str] = Counter()
+        self._just_restored: TTLCache[tuple[str, str], str] = TTLCache(4096, _PROBATION_SECONDS)
+
+    async def pod_start(self, container: str, pod: str, trees: dict[str, str]) -> PodStart:
+        """`trees` are our own mounts, by their paths in the container."""
+        if subject := self._just_restored.pop((pod, container), None):
+            self._failures[subject] += 1
+            raise Error("the container ended soon after its last restore")
+        live = {mount.point: mount.image for mount in self._mounts.live.values()}
+        images = {target: image for target, tree in trees.items() if (image := live.get(tree))}
+        if "/" not in images:
+            raise NotFound("this node's casfs daemon does not serve the image")
+        catalog = await _fresh_catalog(images["/"])
+        return {
+            "store": self._mounts.of_image(images["/"])[0].store,
+            "digests": {target: image.index.digest.hex() for target, image in images.items()},
+            "checkpoints": catalog.hex() if catalog else None,
+            "given_up": [subject for subject, count in self._failures.items() if count >= _TRIES],
+            "saver_env": dict(os.environ) if self._may_save else None,
+        }
+
+    async def pod_outcome(self, container: str, pod: str, outcome: PodOutcome, message: str, subject: str) -> None:
+        self._counts[outcome] += 1
+        failed = outcome in ("restore_failed", "save_failed")
+        if outcome == "restored":
+            self._just_restored[pod, container] = subject
+        elif failed and subject:
+            self._failures[subject] += 1
+        (log.warning if failed else log.info)("pod's container", container=container, outcome=outcome, why=message)
+
+
+async def _fresh_catalog(image: OpenImage) -> bytes | None:
+    """Never the node's copy: without the store, a restore would hang on the first chunk that is not here."""
+    with trio.move_on_after(_STORE_SECONDS):
+        try:
+            return await blocking(image.metadata.refresh, "checkpoints", catalog_key(image.index.digest), HASTY)
+        except Error as error:
+            raise Unavailable(f"the store cannot be asked for checkpoints: {error}") from error
+    raise Unavailable(f"the store cannot be asked for checkpoints: it did not answer within {_STORE_SECONDS} s")

@@ -1,0 +1,1 @@
+"""Restores and saves the containers of Kubernetes pods, as the runtime `casfs-runc`."""

@@ -1,0 +1,42 @@
+"""What `casfs-runc` runs for `create`. Unless this has restored the container, that goes on to `runc create`."""
+
+import sys
+
+from cache_tiers.errors import Error
+from casfs import settings
+from casfs.control.client import Client
+from casfs.control.operations import Operations
+from casfs.pods.bundle import Bundle
+from casfs.pods.outcomes import Reporter
+from casfs.pods.overlays import lazy_tree
+
+_DAEMON_SECONDS = 30
+
+
+def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
+    wishes = bundle.wishes()
+    if wishes.never:
+        raise Error("the pod has the annotation casfs/restore: never")
+    trees = {target: tree for target, path in bundle.trees().items() if (tree := lazy_tree(path))}
+    if "/" not in trees:
+        raise Error("the image was not pulled lazily: index it")
+    node = client.ask(Operations.pod_start, container=bundle.title, pod=bundle.pod_uid, trees=trees)
+    if not node["checkpoints"] and not wishes.to_save:
+        raise Error("the image has no checkpoint")
+    from casfs.pods.choice import restore_or_save  # Only here, so that a pod with no checkpoint starts sooner.
+
+    restore_or_save(client, bundle, node, report)
+
+
+def main() -> None:
+    bundle = Bundle(sys.argv[1:])
+    client = Client(settings.cache_dir(None), start=False, timeout=_DAEMON_SECONDS)
+    report = Reporter(client, bundle)
+    try:
+        _start(client, bundle, report)
+    except (Error, OSError) as error:
+        report("booted", f"booting, as {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""A container that containerd is about to create: runc's arguments, the OCI specification, and the pod's annotations."""
+
+import json
+import posixpath
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cache_tiers.errors import Error
+
+_CRI = "io.kubernetes.cri."
+IMAGE_VOLUMES = "/image-volumes/"
+"""containerd mounts an image volume on this, the sandbox's ID, and the digest of the image's manifest."""
+
+
+class Wishes(NamedTuple):
+    """The pod's `casfs/` annotations."""
+
+    never: bool
+    ready_file: str | None
+    ready_port: int | None
+    ignored: list[str]
+
+    @property
+    def to_save(self) -> bool:
+        return bool(self.ready_file or self.ready_port)
+
+
+class Bundle:
+    def __init__(self, arguments: list[str]) -> None:
+        """`arguments` are those of `runc create`, as the shim writes them."""
+
+        def option(name: str) -> str:
+            return arguments[arguments.index(name) + 1]
+
+        self.id = arguments[-1]
+        self.path = Path(option("--bundle"))
+        self.pid_file = Path(option("--pid-file"))
+        self.state = Path(option("--root"))
+        self.flags = [f"--root={self.state}", *["--systemd-cgroup"] * ("--systemd-cgroup" in arguments)]
+        self.spec: dict[str, Any] = json.loads((self.path / "config.json").read_bytes())
+        self.root = self.path / self.spec["root"]["path"]
+        self._annotations: dict[str, str] = self.spec["annotations"]
+        self.namespace, self.pod, self.pod_uid, self.sandbox, self.name, self.image = (
+            self._annotations.get(_CRI + key, "")
+            for key in "sandbox-namespace sandbox-name sandbox-uid sandbox-id container-name image-name".split()  # noqa: SIM905
+        )
+        self.title = f"{self.namespace}/{self.pod}/{self.name}"
+
+    @property
+    def env(self) -> dict[str, str]:
+        return dict(entry.partition("=")[::2] for entry in self.spec["process"].get("env", []))
+
+    @property
+    def binds(self) -> list[dict[str, Any]]:
+        return [mount for mount in self.spec["mounts"] if mount.get("type") == "bind"]
+
+    @property
+    def namespaces(self) -> dict[str, str]:
+        """The path of each that the container joins, and an empty one for each that is its own."""
+        return {each["type"]: each.get("path", "") for each in self.spec["linux"]["namespaces"]}
+
+    def trees(self) -> dict[str, Path]:
+        """Where the image and the image volumes are mounted on the node, by their paths in the container."""
+        volumes = {mount["destination"]: mount["source"] for mount in self.binds if IMAGE_VOLUMES in mount["source"]}
+        return {"/": self.root} | {target: Path(source) for target, source in volumes.items()}
+
+    def wishes(self) -> Wishes:
+        restore, file, port, ignored, container = (
+            self._annotations.get(f"casfs/{key}", "").strip()
+            for key in ("restore", "ready-file", "ready-port", "ignore-env", "container")
+        )
+        if restore not in ("", "auto", "never"):
+            raise Error(f"the annotation casfs/restore is {restore[:40]!r}: write auto or never")
+        if file and port:
+            raise Error("the pod has both casfs/ready-file and casfs/ready-port: leave one out")
+        if file and not file.startswith("/"):
+            raise Error(f"the annotation casfs/ready-file is {file[:80]!r}: write an absolute path")
+        if port and not (len(port) < 6 and port.isdecimal() and 0 < int(port) < 65536):
+            raise Error(f"the annotation casfs/ready-port is {port[:40]!r}: write a port's number")
+        if container not in ("", self.name):
+            file = port = ""
+        path = posixpath.normpath(file) if file else None
+        return Wishes(restore == "never", path, int(port) if port else None, ignored.replace(",", " ").split())

@@ -1,0 +1,53 @@
+"""Chooses between restoring a pod's container, booting it, and booting it to save it."""
+
+from cache_tiers.errors import Error, NotFound
+from casfs.checkpoints.matching import choose_checkpoint
+from casfs.control.client import Client
+from casfs.control.operations import PodOutcome, PodStart
+from casfs.pods.bundle import Bundle
+from casfs.pods.container import PodContainer
+from casfs.pods.launch import NAMESPACE, find_refusal
+from casfs.pods.outcomes import Reporter
+from casfs.pods.restore import restore
+from indexer.format.checkpoints import Checkpoint, decode_catalog
+
+
+def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Reporter) -> None:
+    if refusal := find_refusal(bundle):
+        raise Error(refusal)
+    container = PodContainer(client, bundle, node, report)
+    catalog = decode_catalog(bytes.fromhex(node["checkpoints"]), container.digest) if node["checkpoints"] else []
+    outcome: PodOutcome
+    try:
+        checkpoint = _choose(container, catalog)
+    except NotFound as error:
+        outcome, why, subject = "booted", str(error), ""
+    else:
+        subject = checkpoint.files.hex()
+        try:
+            restore(container, checkpoint)
+        except (Error, OSError) as error:
+            outcome, why = "restore_failed", f"checkpoint {checkpoint.id} did not restore: {error}"
+        else:
+            return report("restored", f"restored checkpoint {checkpoint.id}", subject)
+    if container.wishes.to_save:
+        from casfs.pods.saver import start_saver
+
+        why += f"; {start_saver(container, catalog)}"
+    else:
+        container.release()
+    report(outcome, f"booting, as {why}", subject)
+
+
+def _choose(container: PodContainer, catalog: list[Checkpoint]) -> Checkpoint:
+    # Those of other namespaces go first, so that not even the names of their variables reach this pod's log.
+    namespace = container.bundle.namespace
+    own = [each for each in catalog if each.launch.settings.get(NAMESPACE) == namespace]
+    if catalog and not own:
+        raise NotFound(f"the image has no checkpoint of the namespace {namespace}")
+    checkpoint = choose_checkpoint(
+        own, container.launch, container.runc.runtime, container.files, container.wishes.ignored
+    )
+    if checkpoint.files.hex() in container.node["given_up"]:
+        raise NotFound(f"checkpoint {checkpoint.id} has failed twice on this node")
+    return checkpoint

@@ -1,0 +1,88 @@
+"""What a pod's container must have in common with a checkpoint, and what rules out a checkpoint altogether."""
+
+import json
+import re
+from pathlib import Path
+
+from cache_tiers.digest import digest_of
+from casfs.pods.bundle import Bundle
+from casfs.pods.volumes import PodVolume, tokens
+from indexer.format.checkpoints import Launch
+
+RUNTIME = "casfs-runc"
+NAMESPACE = "namespace"
+"""A key of `Launch.settings`, and the only one whose value is not a digest."""
+
+_SERVICE = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
+
+
+def describe_launch(bundle: Bundle, volumes: list[PodVolume]) -> Launch:
+    process, linux = bundle.spec["process"], bundle.spec["linux"]
+    user, resources = process["user"], linux.get("resources", {})
+    # A restored process keeps the rights that it was saved with, whatever its new specification says.
+    settings = {
+        "container name": bundle.name,
+        "service account": [token.account for token in tokens(volumes)],
+        "groups": sorted(user.get("additionalGids", [])),
+        "capabilities": {kind: sorted(names) for kind, names in process.get("capabilities", {}).items()},
+        "seccomp": linux.get("seccomp"),
+        "AppArmor": process.get("apparmorProfile"),
+        "allowPrivilegeEscalation": process.get("noNewPrivileges"),
+        "readOnlyRootFilesystem": bundle.spec["root"].get("readonly"),
+        "procMount": [linux.get("maskedPaths"), linux.get("readonlyPaths")],
+        "devices": linux.get("devices"),
+        "rlimits": process.get("rlimits"),
+        "Linux namespaces": sorted(bundle.namespaces),
+        "mount options": {mount["destination"]: mount.get("options") for mount in bundle.spec["mounts"]},
+        # Programs size their heaps and thread pools by these when they start.
+        "memory limit": resources.get("memory", {}).get("limit"),
+        "CPU limit": resources.get("cpu", {}).get("quota"),
+    }
+    digests = {key: digest_of(json.dumps(value, sort_keys=True).encode()).hex() for key, value in settings.items()}
+    return Launch(
+        RUNTIME,
+        process["args"],
+        shared_env(bundle.env),
+        process["cwd"],
+        f"{user['uid']}:{user['gid']}",
+        sorted((identity, volume.target, volume.read_only) for volume, _, identity in volumes),
+        "",
+        {NAMESPACE: bundle.namespace, **digests},
+    )
+
+
+def shared_env(env: dict[str, str]) -> dict[str, str]:
+    """Leave out the host name, and the variables that kubelet sets for each Service."""
+    services = [name.removesuffix("_SERVICE_HOST") for name in env if name.endswith("_SERVICE_HOST")]
+    known = "|".join(re.escape(name) for name in services if _SERVICE.fullmatch(env.get(f"{name}_PORT", "")))
+    links = re.compile(rf"({known})_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)?)")
+    return {name: value for name, value in env.items() if name != "HOSTNAME" and not links.fullmatch(name)}
+
+
+def find_refusal(bundle: Bundle) -> str | None:
+    """Return what about the pod keeps it from being saved or restored."""
+    namespaces, spec = bundle.namespaces, bundle.spec
+    refusals = {
+        "uses the host's network": not _is_sandboxs(namespaces, "network"),
+        "has a user namespace": "user" in namespaces,
+        "shares its process namespace": namespaces.get("pid") != "",
+        "uses the host's IPC namespace": not _is_sandboxs(namespaces, "ipc"),
+        "has a terminal": spec["process"].get("terminal"),
+        "has an SELinux label": spec["process"].get("selinuxLabel"),
+        "has GPUs, or other devices that need hooks": any((spec.get("hooks") or {}).values())
+        or any(device["path"].startswith("/dev/nvidia") for device in spec["linux"].get("devices") or []),
+    }
+    return next((f"a pod that {what} can have no checkpoint" for what, holds in refusals.items() if holds), None)
+
+
+def _is_sandboxs(namespaces: dict[str, str], kind: str) -> bool:
+    """containerd names the sandbox's namespace even if that is the host's, which is also ours."""
+    own = Path("/proc/self/ns", kind.removesuffix("work"))
+    return bool(namespaces.get(kind)) and not own.samefile(namespaces[kind])
+
+
+def own_variables(bundle: Bundle, launch: Launch) -> list[str]:
+    """Return those that hold the pod's name, ID or address. With one of them, no other pod could match."""
+    hosts = "".join(Path(each["source"]).read_text() for each in bundle.binds if each["destination"] == "/etc/hosts")
+    own = {bundle.pod, bundle.pod_uid, *re.findall(rf"^(\S+)\s.*\b{re.escape(bundle.pod)}$", hosts, re.MULTILINE)}
+    return sorted(name for name, value in launch.env.items() if value in own)

@@ -1,0 +1,43 @@
+"""Work in other namespaces. It is done in a thread that then ends, so that the process stays in its own."""
+
+import fcntl
+import os
+import socket
+import struct
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from casfs import syscalls
+
+T = TypeVar("T")
+
+_NEW_UTS, _NEW_IPC, _NEW_NET = 0x4000000, 0x8000000, 0x40000000
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+
+
+def _in_thread(work: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
+
+
+def inside(path: str, work: Callable[[], T]) -> T:
+    def entered() -> T:
+        with open(path, "rb") as namespace:
+            syscalls.enter_namespace(namespace.fileno())
+        return work()
+
+    return _in_thread(entered)
+
+
+def in_empty_pod(work: Callable[[dict[str, str]], T]) -> T:
+    """Call `work` with the paths of new namespaces like a sandbox's, by their OCI names. The network is loopback."""
+
+    def entered() -> T:
+        syscalls.unshare(_NEW_UTS | _NEW_IPC | _NEW_NET)
+        with socket.socket() as any_socket:
+            fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+        own = os.path.realpath("/proc/thread-self/ns")
+        return work({"network": f"{own}/net", "ipc": f"{own}/ipc", "uts": f"{own}/uts"})
+
+    return _in_thread(entered)

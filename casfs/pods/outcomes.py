@@ -1,0 +1,36 @@
+"""Tells what became of a container: in its own log, for `kubectl logs`, and to the daemon, which logs and counts it."""
+
+import contextlib
+import os
+
+from cache_tiers.errors import Error
+from casfs.control.client import Client
+from casfs.control.operations import Operations, PodOutcome
+from casfs.pods.bundle import Bundle
+from casfs.text import printable
+
+
+class Reporter:
+    def __init__(self, client: Client, bundle: Bundle) -> None:
+        self._client = client
+        self._bundle = bundle
+        # Our standard error is the container's. Held open for writing, it would keep containerd from seeing its end.
+        self._log = os.open("/proc/self/fd/2", os.O_PATH)
+
+    def __call__(self, outcome: PodOutcome, message: str, subject: str = "") -> None:
+        """`subject` names what was restored or has failed, so that the daemon can give up on it."""
+        with contextlib.suppress(OSError):
+            log = os.open(f"/proc/self/fd/{self._log}", os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(log, f"casfs: {printable(message)}\n".encode())
+            finally:
+                os.close(log)
+        with contextlib.suppress(Error, OSError):
+            self._client.ask(
+                Operations.pod_outcome,
+                container=self._bundle.title,
+                pod=self._bundle.pod_uid,
+                outcome=outcome,
+                message=message,
+                subject=subject,
+            )

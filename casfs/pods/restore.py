@@ -1,0 +1,64 @@
+"""Restores a checkpoint as a pod's container. After a failure, the pod is again as containerd made it."""
+
+import contextlib
+import os
+import socket
+import stat
+from pathlib import Path
+
+from casfs.checkpoints.matching import volume_images
+from casfs.checkpoints.processes import container_pids
+from casfs.checkpoints.restore import mounted_files
+from casfs.checkpoints.resume import prefetch_images
+from casfs.pods.container import PodContainer
+from casfs.pods.namespaces import inside
+from casfs.pods.overlays import discard_changes
+from casfs.trees import remove_tree
+from indexer.format.checkpoints import Checkpoint
+
+# deploy/launchers/casfs-runc looks for these two.
+_RESTORED = "casfs-restored"
+_ROOT_CHANGED = "casfs-root-changed"
+
+
+def restore(container: PodContainer, checkpoint: Checkpoint) -> None:
+    bundle, runc, notices = container.bundle, container.runc, container.notices
+    with mounted_files(container.client, container.store, checkpoint) as files, contextlib.ExitStack() as undo:
+        volumes = [f"volume@{digest.hex()}" for digest in volume_images(checkpoint.launch).values()]
+        prefetch_images(container.client, container.store, checkpoint, [checkpoint.image_by_digest, *volumes])
+        (bundle.path / _ROOT_CHANGED).touch()
+        undo.callback(_undo, container)
+        _hand_over_streams(bundle.spec["process"]["user"]["uid"])
+        # criu writes the saved pod's host name into the sandbox's namespace.
+        uts = bundle.namespaces["uts"]
+        name = inside(uts, socket.gethostname)
+        try:
+            runc.restore(files.path, container.scratch, bundle.pid_file)
+        finally:
+            inside(uts, lambda: socket.sethostname(name))
+        # It follows from the pod's requests and the node's size, so it is no part of the match.
+        if (score := bundle.spec["process"].get("oomScoreAdj")) is not None:
+            for pid in container_pids(runc):
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    Path(f"/proc/{pid}/oom_score_adj").write_text(str(score))
+        (bundle.state / bundle.id / _RESTORED).touch()
+        undo.pop_all()
+        notices.restored()
+
+
+def _hand_over_streams(uid: int) -> None:
+    """As `runc create` does, so that a program which is not root can open /dev/stdout."""
+    for stream in (0, 1, 2):
+        if stat.S_ISFIFO(os.fstat(stream).st_mode):
+            os.fchown(stream, uid, -1)
+
+
+def _undo(container: PodContainer) -> None:
+    bundle = container.bundle
+    container.runc.delete()
+    bundle.pid_file.unlink(missing_ok=True)
+    for volume in container.scratch:
+        for entry in Path(volume.source).iterdir():
+            remove_tree(entry)
+    discard_changes(bundle.root)
+    (bundle.path / _ROOT_CHANGED).unlink()

@@ -1,0 +1,117 @@
+"""Saves a pod's container, which then runs on; stores the checkpoint, restores it as a trial, and only then publishes."""
+
+import contextlib
+import json
+import mmap
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from cache_tiers.digest import Digest
+from cache_tiers.errors import Error
+from cache_tiers.stores.opener import open_store
+from casfs.checkpoints.create import publish, recorded, recorded_by_image, store_files
+from casfs.checkpoints.matching import volume_images
+from casfs.checkpoints.processes import container_pids
+from casfs.checkpoints.restore import mounted_files
+from casfs.checkpoints.volume_reads import VolumeReads
+from casfs.containers.images import Images, mounted_images
+from casfs.containers.request import ImageVolume, Volume
+from casfs.pods.container import PodContainer
+from casfs.pods.election import won_in_store
+from casfs.pods.mapped_pages import touched_pages
+from casfs.pods.namespaces import in_empty_pod
+from casfs.pods.overlays import upper_layer
+from casfs.pods.readiness import paused, wait_until_ready
+from casfs.pods.runc import Runc
+from casfs.pods.volumes import Token, tokens
+from indexer.format.checkpoints import Checkpoint
+from indexer.format.profile_reads import Read
+from indexer.gc import marks
+
+
+def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) -> None:
+    client, url, store = container.client, container.store, open_store(container.store)
+    volumes = [ImageVolume(f"volume@{digest.hex()}", path) for path, digest in volume_images(draft.launch).items()]
+    first_tokens = tokens(container.volumes)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(won_in_store(store, draft.image, draft.id))
+        pid = wait_until_ready(container)
+        # These are the trial's. The root's directory also holds the saved files, and goes if this process dies.
+        images = stack.enter_context(
+            mounted_images(client, url, draft.image_by_digest, volumes, _ignore, prefetch=False, record=True)
+        )
+        (folder := images.root.directory / "checkpoint").mkdir(mode=0o700)
+        with paused(container, pid, since=draft.created):
+            touched = [read for each in container_pids(container.runc) for read in touched_pages(each)]
+            container.runc.save(folder, upper_layer(container.bundle.root), container.scratch)
+            inputs = volume_reads.inputs()
+        container.release()
+        # kubelet itself keeps reading the tokens, so only the saved bytes can tell whether the container has.
+        own_tokens = {*first_tokens, *tokens(container.volumes)}
+        _check_free_of(own_tokens, folder)
+        inputs = [each for each in inputs if each.path not in {token.path.encode() for token in own_tokens}]
+        writer = stack.enter_context(marks.writing(store))
+        stored = store_files(store, writer, draft.image, folder, _ignore)
+        checkpoint = replace(
+            draft, files=stored.digest, size=stored.index.tables.size, created=time.time(), inputs=inputs
+        )
+        with mounted_files(client, url, checkpoint, prefetch=False, record=True) as files:
+            try:
+                in_empty_pod(lambda namespaces: _trial(container, images, files.path, namespaces))
+            except Error as error:
+                raise Error(f"the saved container does not restore: {error}") from error
+            file_reads = recorded(client, files)
+        reads = recorded_by_image(client, images)
+        _add_by_image(reads, touched, container, checkpoint)
+        publish(store, writer, checkpoint, stored, file_reads, reads)
+    container.report("saved", f"saved checkpoint {checkpoint.id}")
+
+
+def _ignore(warning: str) -> None:
+    """These are about profiles and odd files, and of no use in a pod's log."""
+
+
+def _check_free_of(own_tokens: set[Token], folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if own_tokens and not path.is_symlink() and path.is_file() and path.stat().st_size:
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                if token := next((each for each in own_tokens if data.find(each.text) >= 0), None):
+                    raise Error(f"the container holds {token.path}, which ends with its pod: read it after the restore")
+
+
+def _trial(container: PodContainer, images: Images, files: Path, namespaces: dict[str, str]) -> None:
+    """Restore a copy beside the container. It is left stopped, as it has the pod's real volumes."""
+    bundle = images.root.directory / "trial"
+    scratch = [Volume(str(bundle / str(number)), each.target, False) for number, each in enumerate(container.scratch)]
+    for folder in (bundle, *(Path(volume.source) for volume in scratch)):
+        folder.mkdir(parents=True)
+    sources = {volume.target: volume.source for volume in [*scratch, *images.binds]}
+    spec = json.loads(json.dumps(container.notices.spec))
+    spec["root"]["path"] = str(images.root.path)
+    for mount in spec["mounts"]:
+        mount["source"] = sources.get(mount["destination"], mount["source"])
+    name, linux = f"casfs-trial-{images.root.id}", spec["linux"]
+    linux["cgroupsPath"], linux["resources"] = name, {"devices": linux["resources"].get("devices")}
+    for namespace in linux["namespaces"]:
+        namespace["path"] = namespaces.get(namespace["type"], "")
+    (bundle / "config.json").write_text(json.dumps(spec))
+    runc = Runc([f"--root={bundle / 'state'}"], name, bundle, images.root.path, [])
+    for mount in images.mounts:
+        mount.on_abandon(runc.command("delete", "--force", name))
+    try:
+        runc.restore(files, scratch, bundle / "pid", trial=True)
+    finally:
+        runc.delete()
+
+
+def _add_by_image(
+    reads: dict[Digest, list[Read]], touched: list[Read], container: PodContainer, checkpoint: Checkpoint
+) -> None:
+    images = volume_images(checkpoint.launch)
+    for read in touched:
+        if not (volume := container.runc.tree.volume_of(read.path.decode(errors="surrogateescape"))):
+            reads[checkpoint.image].append(read)
+        elif volume.target in images:
+            reads[images[volume.target]].append(read._replace(path=read.path.removeprefix(volume.target.encode())))

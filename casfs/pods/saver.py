@@ -1,0 +1,87 @@
+"""Starts the process that saves a pod's container. It outlives `runc create`, and the container never waits for it."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from cache_tiers.errors import Error
+from casfs.checkpoints.machine import describe_machine
+from casfs.checkpoints.volume_reads import VolumeReads
+from casfs.pods.container import PodContainer
+from casfs.pods.election import Taken, check_due, win_on_node
+from casfs.pods.launch import own_variables
+from casfs.pods.readiness import Ended
+from indexer.format.checkpoints import Checkpoint
+
+
+def start_saver(container: PodContainer, catalog: list[Checkpoint]) -> str:
+    """Return a clause that says whether the container will be saved."""
+    try:
+        draft = _draft(container, catalog)
+        assert container.notices
+        watching, signal = os.pipe()
+        if not os.fork():
+            _exit_after(lambda: _supervise(container, draft, signal))
+        os.close(signal)
+        os.read(watching, 1)
+    except (Error, OSError) as error:
+        container.release()
+        return f"it will not be saved, as {error}"
+    return "it will be saved once it is ready"
+
+
+def _draft(container: PodContainer, catalog: list[Checkpoint]) -> Checkpoint:
+    """Return the checkpoint to be, which has its ID but no files yet."""
+    if container.node["saver_env"] is None:
+        raise Error("this node's daemon does not have --save-checkpoints")
+    if own := own_variables(container.bundle, container.launch):
+        raise Error(f"no other pod could have the same {', '.join(own)}: name that in casfs/ignore-env")
+    machine = describe_machine(container.runc.runtime, with_gpus=False)
+    name, ignored = container.bundle.image, container.wishes.ignored
+    draft = Checkpoint(container.digest, name, container.launch, machine, b"", 0, time.time(), ignored_env=ignored)
+    if draft.id in container.node["given_up"]:
+        raise Error("saving it has failed twice on this node")
+    check_due(catalog, draft.id)
+    win_on_node(container.client.layout.savers, draft.id)
+    return draft
+
+
+def _exit_after(work: Callable[[], None]) -> NoReturn:
+    try:
+        work()
+    finally:
+        os._exit(0)
+
+
+def _supervise(container: PodContainer, draft: Checkpoint, signal: int) -> None:
+    """However the saver ends, even for lack of memory, the container is left neither paused nor waiting."""
+    os.setsid()
+    os.chdir("/")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for stream in (0, 1, 2):
+        os.dup2(nothing, stream)
+    if not (saver := os.fork()):
+        _exit_after(lambda: _save(container, draft, signal))
+    os.close(signal)
+    if os.waitpid(saver, 0)[1]:
+        container.runc.control("resume", container.runc.name)
+        container.report("save_failed", "no checkpoint was made, as the process that saves it was killed", draft.id)
+    container.release()
+
+
+def _save(container: PodContainer, draft: Checkpoint, signal: int) -> None:
+    try:
+        with VolumeReads(container.files) as reads:
+            os.close(signal)  # Only now may the container start.
+            path = os.environ["PATH"]
+            os.environ.clear()
+            os.environ.update(container.node["saver_env"] or {}, PATH=path)
+            from casfs.pods.save import save
+
+            save(container, draft, reads)
+    except (Taken, Ended) as error:
+        container.report("save_skipped", f"no checkpoint was made, as {error}")
+    except Exception as error:
+        why = error if isinstance(error, Error | OSError) else repr(error)
+        container.report("save_failed", f"no checkpoint was made, as {why}", draft.id)
