@@ -99,7 +99,7 @@ class CheckpointCreator:
                 saved = save(container, self._request, self._recipe, folder)
                 inputs = volume_reads.inputs()
             digest = bytes.fromhex(root.digest)
-            stored = self._store_files(store, writer, digest, folder)
+            stored = store_files(store, writer, digest, folder, self._warn)
             launch = describe_launch(self._runtime.name, container.process, self._request, images)
             size, ignored = stored.index.tables.size, list(self._request.ignore_env)
             checkpoint = Checkpoint(
@@ -119,22 +119,13 @@ class CheckpointCreator:
             if not trial.worked:
                 # Pages of mapped files, such as libraries and weights, are not in a checkpoint.
                 # The trial did not show which of them the first work needs, so take those that the boot read.
-                reads[digest] += [read for read in self._recorded(root) if _LIBRARY.search(read.path)]
+                reads[digest] += [read for read in recorded(self._client, root) if _LIBRARY.search(read.path)]
                 for mount in images.volumes.values():
-                    reads[bytes.fromhex(mount.digest)] += self._recorded(mount)
+                    reads[bytes.fromhex(mount.digest)] += recorded(self._client, mount)
             checkpoint = msgspec.structs.replace(checkpoint, ports=trial.ports)
-            _publish_file_profile(store, stored, trial.file_reads)
-            _publish(store, writer, checkpoint, reads)
+            publish_file_profile(store, stored, trial.file_reads)
+            publish(store, writer, checkpoint, reads)
         return checkpoint, stored.summary.bytes_added
-
-    def _store_files(self, store: Store, writer: marks.Writer, image: bytes, folder: Path) -> Stored:
-        try:
-            earlier = [checkpoint.files for checkpoint in checkpoints_of(store, image)[:2]]
-        except Error:
-            earlier = []
-        # Memory often holds copies of the image's own files, such as weights.
-        (source,) = folder_source(folder, self._warn).images
-        return store_image(store, source, warn=self._warn, similar=[*earlier, image], writer=writer)
 
     def _trial_restore(self, checkpoint: Checkpoint, volumes: list[ImageVolume]) -> _Trial:
         image = checkpoint.image_by_digest
@@ -149,7 +140,7 @@ class CheckpointCreator:
                 raise Error(f"no checkpoint was made, as the saved container does not restore: {error}") from error
             streams.connect(stdin=None, stdout=2, stderr=2)
             worked = self._first_work(container, ports)
-            return _Trial(self._recorded(files), self._recorded_by_image(images), ports.addresses, worked)
+            return _Trial(recorded(self._client, files), recorded_by_image(self._client, images), ports.addresses, worked)
 
     def _first_work(self, container: Container, ports: Ports) -> bool:
         """Let the restored container do its first work, and return whether it did any."""
@@ -182,30 +173,42 @@ class CheckpointCreator:
     def _wait_for_quiet(self, container: Container, deadline: float) -> None:
         """Wait until the container ends, or stops reading anything new."""
         before = None
-        while (reads := self._recorded_by_image(container.images)) != before and time.monotonic() < deadline:
+        while (reads := recorded_by_image(self._client, container.images)) != before and time.monotonic() < deadline:
             if container.interrupted or container.wait(_QUIET_SECONDS) is not None:
                 return
             before = reads
 
-    def _recorded_by_image(self, images: Images) -> dict[Digest, list[Read]]:
-        reads: dict[Digest, list[Read]] = {}
-        for mount in images.mounts:
-            reads.setdefault(bytes.fromhex(mount.digest), []).extend(self._recorded(mount))
-        return reads
 
-    def _recorded(self, root: ContainerRoot) -> list[Read]:
-        reads = self._client.ask(Operations.recorded, id=root.id)
-        return [Read(os.fsencode(path), offset, size) for path, offset, size in reads]
+def store_files(store: Store, writer: marks.Writer, image: bytes, folder: Path, warn: Callable[[str], None]) -> Stored:
+    try:
+        earlier = [checkpoint.files for checkpoint in checkpoints_of(store, image)[:2]]
+    except Error:
+        earlier = []
+    # Memory often holds copies of the image's own files, such as weights.
+    (source,) = folder_source(folder, warn).images
+    return store_image(store, source, warn=warn, similar=[*earlier, image], writer=writer)
 
 
-def _publish_file_profile(store: Store, files: Stored, reads: list[Read]) -> None:
+def recorded_by_image(client: Client, images: Images) -> dict[Digest, list[Read]]:
+    reads: dict[Digest, list[Read]] = {}
+    for mount in images.mounts:
+        reads.setdefault(bytes.fromhex(mount.digest), []).extend(recorded(client, mount))
+    return reads
+
+
+def recorded(client: Client, root: ContainerRoot) -> list[Read]:
+    reads = client.ask(Operations.recorded, id=root.id)
+    return [Read(os.fsencode(path), offset, size) for path, offset, size in reads]
+
+
+def publish_file_profile(store: Store, files: Stored, reads: list[Read]) -> None:
     """A restore reads its files nearly whole and in order, so their packs serve as they are, with no hot copy."""
     reads = compact(files.index, reads)
     profile = profile_of(files.index, [], reads, {row: files.locations[row] for row in chunk_rows(files.index, reads)})
     store.put(image_key(files.digest, "profile"), PROFILE.encode(profile))
 
 
-def _publish(store: Store, writer: marks.Writer, checkpoint: Checkpoint, reads: dict[Digest, list[Read]]) -> None:
+def publish(store: Store, writer: marks.Writer, checkpoint: Checkpoint, reads: dict[Digest, list[Read]]) -> None:
     """Each image's profile lies under that image, so gc keeps its packs for as long as they can be of use."""
     documents = {image: _claim_profile(store, writer, checkpoint, image, reads[image]) for image in reads}
     writer.confirm()

@@ -68,8 +68,12 @@ def input_differences(checkpoint: Checkpoint, files: VolumeFiles) -> list[str]:
 def describe_launch(runtime: str, process: Process, request: Request, images: Images) -> Launch:
     volumes = [(volume.source, volume.target, volume.read_only) for volume in request.volumes]
     for volume, mount in images.volumes.items():
-        volumes.append((_IMAGE + format_digest(bytes.fromhex(mount.digest)), volume.target, True))
+        volumes.append((image_source(mount.digest), volume.target, True))
     return Launch(runtime, process.args, process.env, process.cwd, process.user, volumes, request.gpus or "")
+
+
+def image_source(digest: str) -> str:
+    return _IMAGE + format_digest(bytes.fromhex(digest))
 
 
 def volume_images(launch: Launch) -> dict[str, Digest]:

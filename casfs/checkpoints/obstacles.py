@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from casfs.checkpoints.processes import container_pids, open_files
-from casfs.checkpoints.sockets import format_address, parse_sockets
-from casfs.containers.container import Container
+from casfs.checkpoints.processes import Running, container_pids, open_files
+from casfs.checkpoints.sockets import format_address, sockets_of
 from casfs.containers.request import Volume
 
 _LATER = "close it before the checkpoint, and open it again after the restore"
@@ -26,15 +25,14 @@ _KNOWN_FAILURES = {
 }
 
 
-def find_obstacle(container: Container, volumes: Sequence[Volume]) -> str | None:
+def find_obstacle(container: Running, volumes: Sequence[Volume]) -> str | None:
     """A sandbox has none: it has no connection to the outside, and reopens its volumes' files by name."""
     return None if container.runtime.sandboxed else next(_obstacles(container, volumes), None)
 
 
-def _obstacles(container: Container, volumes: Sequence[Volume]) -> Iterator[str]:
-    tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
-    connections = {f"socket:[{found.inode}]": found for found in parse_sockets(tables) if found.connected}
+def _obstacles(container: Running, volumes: Sequence[Volume]) -> Iterator[str]:
     for pid in container_pids(container):
+        connections = {f"socket:[{found.inode}]": found for found in sockets_of(pid) if found.connected}
         for name, writable in open_files(pid):
             if found := connections.get(name):
                 yield f"the container has an established TCP connection to {format_address(found.remote)}: {_LATER}"

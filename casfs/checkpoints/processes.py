@@ -4,12 +4,25 @@ import contextlib
 import json
 import os
 import re
+import subprocess
 from pathlib import Path
+from typing import Protocol
 
-from casfs.containers.container import Container
+from casfs.containers.runtimes import Runtime
+from casfs.containers.tree import Tree
 
 
-def container_pids(container: Container) -> list[int]:
+class Running(Protocol):
+    """A container of `casfs run`, or of a pod."""
+
+    runtime: Runtime
+    name: str
+    tree: Tree
+
+    def control(self, *arguments: str) -> "subprocess.CompletedProcess[str]": ...
+
+
+def container_pids(container: Running) -> list[int]:
     """Return the host's IDs for them."""
     pids: list[int] = json.loads(container.control("ps", "--format=json", container.name).stdout or "null") or []
     return pids

@@ -45,8 +45,7 @@ def run_restored(
             files = mounts.enter_context(mounted_files(client, store, checkpoint, prefetch=prefetch))
             # Prefetch the images after the memory: nothing runs without that, and a model's weights may be far larger.
             images = [checkpoint.image_by_digest, *(volume.image for volume in container.images.pinned)]
-            for image in images if prefetch else []:
-                threading.Thread(target=_prefetch, args=(client, store, image, checkpoint), daemon=True).start()
+            prefetch_images(client, store, checkpoint, images if prefetch else [])
             streams, _ = restore(container, checkpoint, files.path)
         except Error as error:
             if container.interrupted:
@@ -55,6 +54,11 @@ def run_restored(
         say(f"restored checkpoint {checkpoint.id}{network_note(checkpoint)}")
         streams.connect(stdin=0, stdout=1, stderr=2)
     return container.finish()
+
+
+def prefetch_images(client: Client, store: str, checkpoint: Checkpoint, images: list[str]) -> None:
+    for image in images:
+        threading.Thread(target=_prefetch, args=(client, store, image, checkpoint), daemon=True).start()
 
 
 def _prefetch(client: Client, store: str, image: str, checkpoint: Checkpoint) -> None:

@@ -1,8 +1,10 @@
 """Reads the socket tables of /proc/net, from Linux or gVisor."""
 
+import contextlib
 import ipaddress
 import re
 import struct
+from pathlib import Path
 from typing import NamedTuple
 
 _ROW = re.compile(r"^\s*\d+: (\w+):(\w{4}) (\w+):(\w{4}) (\w\w)(?:\s+\S+){5}\s+(\d+)", re.MULTILINE)
@@ -30,6 +32,13 @@ def parse_sockets(table: str) -> list[Socket]:
         Socket((_address(near), int(port, 16)), (_address(far), int(far_port, 16)), int(state, 16), int(inode))
         for near, port, far, far_port, state, inode in _ROW.findall(table)
     ]
+
+
+def sockets_of(pid: int) -> list[Socket]:
+    """Return the TCP sockets on the network of a process, unless that has ended."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return parse_sockets("".join(path.read_text() for path in Path(f"/proc/{pid}/net").glob("tcp*")))
+    return []
 
 
 def format_address(address: tuple[str, int]) -> str:

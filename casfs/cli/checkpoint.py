@@ -22,6 +22,7 @@ from casfs.cli.output import print_json, print_table, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
 from casfs.containers.request import Request, container_path
 from casfs.control.client import Client
+from casfs.pods.launch import NAMESPACE
 from indexer.format import checkpoints, names
 from indexer.format.checkpoints import Checkpoint
 
@@ -114,6 +115,7 @@ def ls(image: str | None, store: str, as_json: bool) -> None:
             (
                 each["id"],
                 each["image"],
+                each["namespace"] or "-",
                 each["runtime_version"],
                 size(each["size"]),
                 each["created"],
@@ -121,7 +123,7 @@ def ls(image: str | None, store: str, as_json: bool) -> None:
             )
             for each in reports
         )
-        print_table(["ID", "IMAGE", "RUNTIME", "SIZE", "CREATED", "COMMAND"], rows)
+        print_table(["ID", "IMAGE", "NAMESPACE", "RUNTIME", "SIZE", "CREATED", "COMMAND"], rows)
 
 
 @checkpoint.command()
@@ -173,6 +175,7 @@ def _report(saved: Checkpoint) -> dict[str, Any]:
         "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(saved.created)),
         "runtime": saved.launch.runtime,
         "runtime_version": saved.machine.runtime_version,
+        "namespace": saved.launch.settings.get(NAMESPACE),
         "architecture": saved.machine.architecture,
         "command": saved.launch.args,
         "variables": sorted(saved.launch.env),

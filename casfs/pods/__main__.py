@@ -1,5 +1,6 @@
 """What `casfs-runc` runs for `create`. Unless this has restored the container, that goes on to `runc create`."""
 
+import os
 import sys
 
 from cache_tiers.errors import Error
@@ -30,7 +31,7 @@ def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
 
 def main() -> None:
     bundle = Bundle(sys.argv[1:])
-    client = Client(settings.cache_dir(None), start=False, timeout=_DAEMON_SECONDS)
+    client = Client(settings.cache_dir(os.environ.get("CASFS_CACHE_DIR")), start=False, timeout=_DAEMON_SECONDS)
     report = Reporter(client, bundle)
     try:
         _start(client, bundle, report)

@@ -6,13 +6,15 @@ import socket
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 from casfs import syscalls
 
 T = TypeVar("T")
 
-_NEW_UTS, _NEW_IPC, _NEW_NET = 0x4000000, 0x8000000, 0x40000000
+_NEW_MOUNTS, _NEW_UTS, _NEW_IPC, _NEW_NET = 0x20000, 0x4000000, 0x8000000, 0x40000000
+_NO_SYMLINKS, _ALL_PRIVATE = 0x100, 0x44000
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
@@ -39,5 +41,18 @@ def in_empty_pod(work: Callable[[dict[str, str]], T]) -> T:
             fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
         own = os.path.realpath("/proc/thread-self/ns")
         return work({"network": f"{own}/net", "ipc": f"{own}/ipc", "uts": f"{own}/uts"})
+
+    return _in_thread(entered)
+
+
+def confined(folder: Path, work: Callable[[], T]) -> T:
+    """No symlink or device in `folder` works meanwhile, so a running container cannot lead `work` out of it."""
+
+    def entered() -> T:
+        syscalls.unshare(_NEW_MOUNTS)
+        syscalls.mount("", "/", "", _ALL_PRIVATE)
+        syscalls.mount(folder, folder, "", syscalls.BIND)
+        syscalls.mount("", folder, "", syscalls.REMOUNT | syscalls.BIND | syscalls.NODEV | _NO_SYMLINKS)
+        return work()
 
     return _in_thread(entered)

@@ -13,6 +13,7 @@ from casfs.checkpoints.resume import prefetch_images
 from casfs.pods.container import PodContainer
 from casfs.pods.namespaces import inside
 from casfs.pods.overlays import discard_changes
+from casfs.pods.runc import scratch_layers
 from casfs.trees import remove_tree
 from indexer.format.checkpoints import Checkpoint
 
@@ -27,7 +28,7 @@ def restore(container: PodContainer, checkpoint: Checkpoint) -> None:
         volumes = [f"volume@{digest.hex()}" for digest in volume_images(checkpoint.launch).values()]
         prefetch_images(container.client, container.store, checkpoint, [checkpoint.image_by_digest, *volumes])
         (bundle.path / _ROOT_CHANGED).touch()
-        undo.callback(_undo, container)
+        undo.callback(_undo, container, files.path)
         _hand_over_streams(bundle.spec["process"]["user"]["uid"])
         # criu writes the saved pod's host name into the sandbox's namespace.
         uts = bundle.namespaces["uts"]
@@ -53,12 +54,12 @@ def _hand_over_streams(uid: int) -> None:
             os.fchown(stream, uid, -1)
 
 
-def _undo(container: PodContainer) -> None:
+def _undo(container: PodContainer, files: Path) -> None:
     bundle = container.bundle
     container.runc.delete()
     bundle.pid_file.unlink(missing_ok=True)
-    for volume in container.scratch:
-        for entry in Path(volume.source).iterdir():
-            remove_tree(entry)
+    for layer, target in scratch_layers(files, container.scratch):
+        for entry in layer.glob("changed/*"):
+            remove_tree(target / entry.name)
     discard_changes(bundle.root)
     (bundle.path / _ROOT_CHANGED).unlink()

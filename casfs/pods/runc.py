@@ -1,6 +1,7 @@
 """One container of runc's, which containerd's shim or a trial owns: saving it, and restoring it in place."""
 
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from casfs.checkpoints.restore import LAYER, MEMORY
 from casfs.containers.request import Volume
 from casfs.containers.runtimes import find_runtime
 from casfs.containers.tree import Tree
+from casfs.pods.namespaces import confined
 
 SCRATCH = "scratch"
 """The folder of a checkpoint with a layer for each scratch volume, numbered in the order of their paths."""
@@ -60,13 +62,15 @@ class Runc:
         save_layer(upper, files / LAYER)
         (files / SCRATCH).mkdir()
         for layer, source in scratch_layers(files, scratch):
-            save_layer(source, layer)
+            confined(source, functools.partial(save_layer, source, layer))
 
     def restore(self, files: Path, scratch: list[Volume], pid_file: Path, *, trial: bool = False) -> None:
         """The container gets our standard streams. In a trial it gets none, and is left stopped."""
         try:
-            for layer, target in [(files / LAYER, self._root), *scratch_layers(files, scratch)]:
-                apply_layer(layer, target)
+            apply_layer(files / LAYER, self._root)
+            for layer, target in scratch_layers(files, scratch):
+                if os.listdir(layer / "changed"):
+                    confined(target, functools.partial(apply_layer, layer, target))
         except OSError as error:
             raise Error(f"its files could not be put back: {error.strerror}") from error
         log = self.bundle / "restore.log"

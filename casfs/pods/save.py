@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Error
 from cache_tiers.stores.opener import open_store
-from casfs.checkpoints.create import publish, recorded, recorded_by_image, store_files
+from casfs.checkpoints.create import publish, publish_file_profile, recorded, recorded_by_image, store_files
 from casfs.checkpoints.matching import volume_images
 from casfs.checkpoints.processes import container_pids
 from casfs.checkpoints.restore import mounted_files
@@ -65,7 +65,8 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
             file_reads = recorded(client, files)
         reads = recorded_by_image(client, images)
         _add_by_image(reads, touched, container, checkpoint)
-        publish(store, writer, checkpoint, stored, file_reads, reads)
+        publish_file_profile(store, stored, file_reads)
+        publish(store, writer, checkpoint, reads)
     container.report("saved", f"saved checkpoint {checkpoint.id}")
 
 
