@@ -1,0 +1,22 @@
+"""This checkout's `casfs-runc`, set up for a one-node cluster in the tests and the benchmark."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from deploy.installer.runtime import runtime_table
+
+_CHECKOUT = Path(__file__).parents[1]
+RUNTIME_CLASS = {"runtimeClassName": "casfs"}
+
+
+def casfs_runtime(directory: Path, cache: Path) -> dict[str, object]:
+    """Return containerd's table for it. The launcher runs the `python3` beside it, which is told of our cache."""
+    (folder := directory / "bin").mkdir()
+    shutil.copy(_CHECKOUT / "deploy/launchers/casfs-runc", folder)
+    settings = [f"PYTHONPATH={_CHECKOUT}", f"CASFS_CACHE_DIR={cache}", "CASFS_CONFIG=/dev/null"]
+    python = shlex.join(["exec", "env", *settings, sys.executable, "-P"])
+    (folder / "python3").write_text(f'#!/bin/sh\nshift # -I would hide the checkout\n{python} "$@"\n')
+    (folder / "python3").chmod(0o755)
+    return runtime_table(str(folder / "casfs-runc"), {})
