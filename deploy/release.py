@@ -21,6 +21,11 @@ UNUSED_IN_STDLIB = shutil.ignore_patterns(
     *("site-packages", "dist-packages", "sitecustomize.py", "test", "config-3*", "*.opt-?.pyc"),
     *("idlelib", "ensurepip", "lib2to3", "turtledemo", "tkinter", "_tkinter*"),
 )
+CRIU_LAUNCHER = """\
+#!/bin/sh
+here=${0%/*}
+exec "$here/lib/loader" --inhibit-cache --library-path "$here/lib" "$here/lib/criu" "$@"
+"""
 
 
 def copy_python(release: Path) -> None:
@@ -46,6 +51,20 @@ def copy_libraries(release: Path) -> None:
     shutil.copy2(re.findall(r"\t(/\S+) \(0x", listing)[0], release / "libexec/casfs")
 
 
+def copy_criu(system: Path, release: Path) -> None:
+    """`system` is the root of a Debian that has criu 4.2 or later. Earlier ones save no socket on recent kernels."""
+    program = system / "usr/sbin/criu"
+    (loader,) = system.glob("usr/lib/*-linux-gnu/ld-linux-*.so.?")
+    listing = subprocess.check_output([loader, "--library-path", loader.parent, "--list", program], text=True)
+    (folder := release / "criu/lib").mkdir(parents=True)
+    for name, path in re.findall(r"\t([^/\s]+) => (/.*) \(0x", listing):
+        shutil.copy2(path, folder / name)
+    shutil.copy2(loader, folder / "loader")
+    shutil.copy2(program, folder)
+    (release / "criu/criu").write_text(CRIU_LAUNCHER)
+    (release / "criu/criu").chmod(0o755)
+
+
 def name_of(release: Path) -> str:
     """The version and a digest of the content, so that two builds of one version never share a folder."""
     digest = hashlib.sha256()
@@ -56,11 +75,13 @@ def name_of(release: Path) -> str:
     return f"{version}-{digest.hexdigest()[:12]}"
 
 
-def build(packages: Path, release: Path) -> None:
+def build(packages: Path, release: Path, criu: Path | None) -> None:
     shutil.copytree(packages, release / "packages")
     shutil.copytree(DEPLOY, release / "packages/deploy", ignore=shutil.ignore_patterns("chart", "launchers"))
     copy_python(release)
     copy_libraries(release)
+    if criu:
+        copy_criu(criu, release)
     (release / "NAME").write_text(name_of(release))
 
 
@@ -68,9 +89,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("packages", type=Path)
     parser.add_argument("release", type=Path)
+    parser.add_argument("--criu", type=Path, metavar="ROOT", help="A Debian system to take criu from, for casfs-runc.")
     arguments = parser.parse_args()
     if not (arguments.packages / "casfs").is_dir():
         parser.error(f"casfs is not installed in {arguments.packages}: use pip install --target")
     if arguments.release.exists():
         parser.error(f"{arguments.release} exists already: name a new folder")
-    build(arguments.packages, arguments.release.absolute())
+    build(arguments.packages, arguments.release.absolute(), arguments.criu)

@@ -103,9 +103,11 @@ def containerd2(box: Sandbox, directory: Path, settings: str, snapshotter: str =
 
 
 @contextlib.contextmanager
-def one_node(box: Sandbox, directory: Path, snapshotter: str = "casfs") -> Iterator[tuple[Cluster, cri.Cri]]:
-    """The cluster ends with the sandbox."""
+def one_node(
+    box: Sandbox, directory: Path, snapshotter: str = "casfs", settings: str = ""
+) -> Iterator[tuple[Cluster, cri.Cri]]:
+    """The cluster ends with the sandbox. `settings` are further tables for containerd."""
     box.run(KUBENODE, "prepare", directory)
-    with containerd2(box, directory, node_config(directory), snapshotter) as containerd:
+    with containerd2(box, directory, node_config(directory) + settings, snapshotter) as containerd:
         box.run(KUBENODE, "up", directory, containerd.socket)
         yield Cluster(directory, ["nsenter", f"--target={box.pid}", "--net"]), containerd

@@ -5,18 +5,24 @@ import shutil
 import sys
 from pathlib import Path
 
+from deploy.installer.containerd_config import with_runtime
 from deploy.installer.runtime import runtime_table
+from tools.cluster import Cluster
 
 _CHECKOUT = Path(__file__).parents[1]
-RUNTIME_CLASS = {"runtimeClassName": "casfs"}
 
 
-def casfs_runtime(directory: Path, cache: Path) -> dict[str, object]:
-    """Return containerd's table for it. The launcher runs the `python3` beside it, which is told of our cache."""
+def casfs_runtime(directory: Path, cache: Path) -> str:
+    """Return containerd's settings for it. The launcher runs the `python3` beside it, which is told of our cache."""
     (folder := directory / "bin").mkdir()
     shutil.copy(_CHECKOUT / "deploy/launchers/casfs-runc", folder)
     settings = [f"PYTHONPATH={_CHECKOUT}", f"CASFS_CACHE_DIR={cache}", "CASFS_CONFIG=/dev/null"]
     python = shlex.join(["exec", "env", *settings, sys.executable, "-P"])
     (folder / "python3").write_text(f'#!/bin/sh\nshift # -I would hide the checkout\n{python} "$@"\n')
     (folder / "python3").chmod(0o755)
-    return runtime_table(str(folder / "casfs-runc"), {})
+    blank = b"version = 3\n"
+    return with_runtime(blank, runtime_table(str(folder / "casfs-runc"), {})).removeprefix(blank).decode()
+
+
+def add_runtime_class(cluster: Cluster) -> None:
+    cluster.create("RuntimeClass", "casfs", "node.k8s.io/v1", handler="casfs")

@@ -140,7 +140,9 @@ class CheckpointCreator:
                 raise Error(f"no checkpoint was made, as the saved container does not restore: {error}") from error
             streams.connect(stdin=None, stdout=2, stderr=2)
             worked = self._first_work(container, ports)
-            return _Trial(recorded(self._client, files), recorded_by_image(self._client, images), ports.addresses, worked)
+            return _Trial(
+                recorded(self._client, files), recorded_by_image(self._client, images), ports.addresses, worked
+            )
 
     def _first_work(self, container: Container, ports: Ports) -> bool:
         """Let the restored container do its first work, and return whether it did any."""

@@ -86,7 +86,9 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
     help="Where snapshots are kept. Default: under containerd's root.",
 )
 @_setting("--lazy/--no-lazy", default=True, help="With --no-lazy, containerd pulls every new layer as usual.")
-@_setting("--save-checkpoints", is_flag=True, help="Save pods that ask for it. The node must be able to write the store.")
+@_setting(
+    "--save-checkpoints", is_flag=True, help="Save pods that ask for it. The node must be able to write the store."
+)
 @_setting("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
 @store_option
 @cache_dir_option

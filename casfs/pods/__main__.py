@@ -10,6 +10,7 @@ from casfs.control.operations import Operations
 from casfs.pods.bundle import Bundle
 from casfs.pods.outcomes import Reporter
 from casfs.pods.overlays import lazy_tree
+from casfs.pods.refusals import find_refusal
 
 _DAEMON_SECONDS = 30
 
@@ -18,6 +19,8 @@ def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
     wishes = bundle.wishes()
     if wishes.never:
         raise Error("the pod has the annotation casfs/restore: never")
+    if refusal := find_refusal(bundle):
+        raise Error(refusal)
     trees = {target: tree for target, path in bundle.trees().items() if (tree := lazy_tree(path))}
     if "/" not in trees:
         raise Error("the image was not pulled lazily: index it")

@@ -1,4 +1,4 @@
-"""A container that containerd is about to create: runc's arguments, the OCI specification, and the pod's annotations."""
+"""A container that containerd is about to create: runc's arguments, its specification, and the pod's annotations."""
 
 import json
 import posixpath

@@ -6,15 +6,13 @@ from casfs.control.client import Client
 from casfs.control.operations import PodOutcome, PodStart
 from casfs.pods.bundle import Bundle
 from casfs.pods.container import PodContainer
-from casfs.pods.launch import NAMESPACE, find_refusal
+from casfs.pods.launch import NAMESPACE
 from casfs.pods.outcomes import Reporter
 from casfs.pods.restore import restore
 from indexer.format.checkpoints import Checkpoint, decode_catalog
 
 
 def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Reporter) -> None:
-    if refusal := find_refusal(bundle):
-        raise Error(refusal)
     container = PodContainer(client, bundle, node, report)
     catalog = decode_catalog(bytes.fromhex(node["checkpoints"]), container.digest) if node["checkpoints"] else []
     outcome: PodOutcome

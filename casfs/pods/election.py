@@ -47,7 +47,9 @@ def won_in_store(store: Store, image: Digest, checkpoint_id: str) -> Iterator[No
 
     def leases() -> list[str]:
         found = store.list(f"{prefix.rpartition('/')[0]}/")
-        return sorted(each.key for each in found if each.key.startswith(prefix) and time.time() - each.modified < EXPIRY)
+        return sorted(
+            each.key for each in found if each.key.startswith(prefix) and time.time() - each.modified < EXPIRY
+        )
 
     if leases():
         raise Taken(_RIVAL)

@@ -1,4 +1,4 @@
-"""What a pod's container must have in common with a checkpoint, and what rules out a checkpoint altogether."""
+"""What a pod's container must have in common with a checkpoint."""
 
 import json
 import re
@@ -57,28 +57,6 @@ def shared_env(env: dict[str, str]) -> dict[str, str]:
     known = "|".join(re.escape(name) for name in services if _SERVICE.fullmatch(env.get(f"{name}_PORT", "")))
     links = re.compile(rf"({known})_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)?)")
     return {name: value for name, value in env.items() if name != "HOSTNAME" and not links.fullmatch(name)}
-
-
-def find_refusal(bundle: Bundle) -> str | None:
-    """Return what about the pod keeps it from being saved or restored."""
-    namespaces, spec = bundle.namespaces, bundle.spec
-    refusals = {
-        "uses the host's network": not _is_sandboxs(namespaces, "network"),
-        "has a user namespace": "user" in namespaces,
-        "shares its process namespace": namespaces.get("pid") != "",
-        "uses the host's IPC namespace": not _is_sandboxs(namespaces, "ipc"),
-        "has a terminal": spec["process"].get("terminal"),
-        "has an SELinux label": spec["process"].get("selinuxLabel"),
-        "has GPUs, or other devices that need hooks": any((spec.get("hooks") or {}).values())
-        or any(device["path"].startswith("/dev/nvidia") for device in spec["linux"].get("devices") or []),
-    }
-    return next((f"a pod that {what} can have no checkpoint" for what, holds in refusals.items() if holds), None)
-
-
-def _is_sandboxs(namespaces: dict[str, str], kind: str) -> bool:
-    """containerd names the sandbox's namespace even if that is the host's, which is also ours."""
-    own = Path("/proc/self/ns", kind.removesuffix("work"))
-    return bool(namespaces.get(kind)) and not own.samefile(namespaces[kind])
 
 
 def own_variables(bundle: Bundle, launch: Launch) -> list[str]:

@@ -1,10 +1,10 @@
 """The folder /run/casfs of a pod's container, which tells the program whether it is being saved or was restored."""
 
-import json
 import os
 
 from casfs.containers.container import CHECKPOINTING, NOTICES, RESTORED
 from casfs.pods.bundle import Bundle
+from casfs.pods.runc import write_spec
 
 
 class Notices:
@@ -17,10 +17,14 @@ class Notices:
         self._write("hostname", f"{bundle.env.get('HOSTNAME', bundle.pod)}\n")
         self._write("environ", "".join(f"{entry}\0" for entry in bundle.spec["process"].get("env", [])), 0o400)
         self._write(CHECKPOINTING, "")
-        mount = {"destination": NOTICES, "type": "bind", "source": str(self.path), "options": ["rbind", "rprivate", "ro"]}
+        mount = {
+            "destination": NOTICES,
+            "type": "bind",
+            "source": str(self.path),
+            "options": ["rbind", "rprivate", "ro"],
+        }
         self.spec = bundle.spec | {"mounts": [*bundle.spec["mounts"], mount]}
-        (staged := bundle.path / "config.json.new").write_text(json.dumps(self.spec))
-        staged.replace(bundle.path / "config.json")
+        write_spec(bundle.path, self.spec)
 
     def restored(self) -> None:
         self._write(RESTORED, f"{os.urandom(16).hex()}\n")

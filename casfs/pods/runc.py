@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.restore import LAYER, MEMORY
 from casfs.containers.request import Volume
 from casfs.containers.runtimes import find_runtime
+from casfs.containers.spec import Spec
 from casfs.containers.tree import Tree
 from casfs.pods.namespaces import confined
 
@@ -23,6 +25,14 @@ _SECONDS = 80
 """kubelet gives up on a container's start after two minutes, and a failed restore must leave time to boot."""
 # The new pod has its own control groups, with its own limits.
 _OPTIONS = ["--manage-cgroups-mode=ignore", "--file-locks"]
+_CRIU_OPTIONS = "criu.conf"
+
+
+def write_spec(bundle: Path, spec: Spec) -> None:
+    """It also names a file for those of criu's options that runc has no flags for."""
+    annotations = spec["annotations"] | {"org.criu.config": str(bundle / _CRIU_OPTIONS)}
+    (staged := bundle / "config.json.new").write_text(json.dumps(spec | {"annotations": annotations}))
+    staged.replace(bundle / "config.json")
 
 
 def scratch_layers(files: Path, volumes: list[Volume]) -> list[tuple[Path, Path]]:
@@ -54,9 +64,8 @@ class Runc:
         (files / MEMORY).mkdir(mode=0o700)
         paths = [f"--image-path={files / MEMORY}", f"--work-path={self._work}"]
         # No connection is saved, so the network needs no lock; and kubelet's probes may be knocking at any time.
-        env = self._criu_env("network-lock skip", "skip-in-flight")
-        command = self.command("checkpoint", "--leave-running", *_OPTIONS, *paths, self.name)
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env=env)
+        self._set_criu_options("network-lock skip", "skip-in-flight")
+        done = self.control("checkpoint", "--leave-running", *_OPTIONS, *paths, self.name)
         if done.returncode:
             raise Error(f"runc could not save the container: {explain(done.stderr, self._work / 'dump.log')}")
         save_layer(upper, files / LAYER)
@@ -77,8 +86,8 @@ class Runc:
         paths = [f"--image-path={files / MEMORY}", f"--work-path={self._work}", f"--pid-file={pid_file}"]
         command = self.command(f"--log={log}", "restore", "--detach", *_OPTIONS, *paths, f"--bundle={self.bundle}")
         pipe = subprocess.PIPE if trial else None
-        env = self._criu_env("network-lock skip", *["leave-stopped"] * trial)
-        with subprocess.Popen([*command, self.name], stdin=pipe, stdout=pipe, stderr=pipe, env=env) as runc:
+        self._set_criu_options("network-lock skip", *["leave-stopped"] * trial)
+        with subprocess.Popen([*command, self.name], stdin=pipe, stdout=pipe, stderr=pipe) as runc:
             try:
                 failed = runc.wait(_SECONDS)
             except subprocess.TimeoutExpired:
@@ -90,15 +99,15 @@ class Runc:
     def delete(self) -> None:
         self.control("delete", "--force", self.name)
 
-    def _criu_env(self, *options: str) -> dict[str, str]:
-        """Return an environment in which criu takes options that runc has no flags for."""
-        (path := self.bundle / "criu.conf").write_text("".join(f"{option}\n" for option in options))
-        return {**os.environ, "CRIU_CONFIG_FILE": str(path)}
+    def _set_criu_options(self, *options: str) -> None:
+        (self.bundle / _CRIU_OPTIONS).write_text("".join(f"{option}\n" for option in options))
 
 
 def _kill_tree(pid: int) -> None:
     with contextlib.suppress(OSError):
-        children = [child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
+        children = [
+            child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
+        ]
         for child in children:
             _kill_tree(int(child))
         os.kill(pid, signal.SIGKILL)

@@ -1,7 +1,7 @@
-"""Saves a pod's container, which then runs on; stores the checkpoint, restores it as a trial, and only then publishes."""
+"""Saves a pod's container, which runs on. The checkpoint is stored, restored as a trial, and only then published."""
 
 import contextlib
-import json
+import copy
 import mmap
 import time
 from pathlib import Path
@@ -24,7 +24,7 @@ from casfs.pods.mapped_pages import touched_pages
 from casfs.pods.namespaces import in_empty_pod
 from casfs.pods.overlays import upper_layer
 from casfs.pods.readiness import paused, wait_until_ready
-from casfs.pods.runc import Runc
+from casfs.pods.runc import Runc, write_spec
 from casfs.pods.volumes import Token, tokens
 from indexer.format.checkpoints import Checkpoint
 from indexer.format.profile_reads import Read
@@ -89,7 +89,7 @@ def _trial(container: PodContainer, images: Images, files: Path, namespaces: dic
     for folder in (bundle, *(Path(volume.source) for volume in scratch)):
         folder.mkdir(parents=True)
     sources = {volume.target: volume.source for volume in [*scratch, *images.binds]}
-    spec = json.loads(json.dumps(container.notices.spec))
+    spec = copy.deepcopy(container.notices.spec)
     spec["root"]["path"] = str(images.root.path)
     for mount in spec["mounts"]:
         mount["source"] = sources.get(mount["destination"], mount["source"])
@@ -97,7 +97,7 @@ def _trial(container: PodContainer, images: Images, files: Path, namespaces: dic
     linux["cgroupsPath"], linux["resources"] = name, {"devices": linux["resources"].get("devices")}
     for namespace in linux["namespaces"]:
         namespace["path"] = namespaces.get(namespace["type"], "")
-    (bundle / "config.json").write_text(json.dumps(spec))
+    write_spec(bundle, spec)
     runc = Runc([f"--root={bundle / 'state'}"], name, bundle, images.root.path, [])
     for mount in images.mounts:
         mount.on_abandon(runc.command("delete", "--force", name))

@@ -33,6 +33,10 @@ prefix: /opt/casfs
 # The installer's pods then get the right to change nodes.
 startupTaint: ""
 
+# Add the RuntimeClass `casfs`, whose pods are restored from checkpoints. Turning it on restarts containerd once.
+# Nodes make checkpoints only with `save-checkpoints: true` under `daemon`.
+podRestore: false
+
 containerd:
   # Edit containerd's configuration and restart it once. Turn this off if the node image has it already.
   configure: true

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from cache_tiers.errors import Error
 from casfs.cli.output import complain
-from deploy.installer import service
+from deploy.installer import runtime, service
 from deploy.installer.containerd import Containerd
 from deploy.installer.distributions import find_distribution
 from deploy.installer.host import Host
@@ -111,6 +111,8 @@ def install(
             containerd.check_supported()
         service.install(host, plan, release, host_files(plan, secrets, node_ip), patience)
         if plan.containerd.configure:
+            if plan.pod_restore:
+                runtime.keep_table(host, plan.prefix, distribution.effective(host).default_table)
             containerd.configure(plan.prefix, patience)
         else:
             containerd.set_hook(None)
@@ -164,7 +166,7 @@ def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
     host.run("systemctl", "disable", "--now", "casfs.service")
     # systemd started the daemon again, and a stop leaves its FUSE mount for a successor.
     host.run(*shutdown, "--force")
-    for name in (UNIT, CONFIG, AWS_CONFIG, f"{prefix}/pinned.txt"):
+    for name in (UNIT, CONFIG, AWS_CONFIG, runtime.TABLE, f"{prefix}/pinned.txt"):
         host.write(name, None)
     host.run("systemctl", "daemon-reload")
     (host.path(prefix) / "current").unlink()

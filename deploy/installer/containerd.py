@@ -15,9 +15,10 @@ import tenacity
 from cache_tiers.errors import Error
 from deploy.installer import node_images
 from deploy.installer.containerd_api import Api, connect
-from deploy.installer.containerd_config import NAME, OVERLAYFS, has_casfs, parse, with_casfs
+from deploy.installer.containerd_config import NAME, OVERLAYFS, has_casfs, parse, with_casfs, with_runtime
 from deploy.installer.distributions import Distribution
 from deploy.installer.host import Host
+from deploy.installer.runtime import kept_table
 from deploy.installer.trial_pull import trial_pull
 
 log = structlog.get_logger()
@@ -50,7 +51,7 @@ class Containerd:
 
     def _edited(self, config: bytes | None) -> bytes:
         blank = b"version = 3\n" if self._distribution.embedded else None
-        return with_casfs(config or blank, self._socket, self._root)
+        return with_runtime(with_casfs(config or blank, self._socket, self._root), kept_table(self._host))
 
     def is_running(self) -> bool:
         return self._host.is_active(self._distribution.service, or_starting=True)

@@ -9,6 +9,7 @@ from cache_tiers.errors import Error
 
 NAME = "casfs"
 OVERLAYFS = "overlayfs"
+RUNC = "io.containerd.runc.v2"
 
 _CRI_1 = ("plugins", "cri", "containerd")
 _CRI_2 = ("plugins", "io.containerd.grpc.v1.cri", "containerd")
@@ -18,6 +19,7 @@ _RUNTIMES = ("plugins", "io.containerd.cri.v1.runtime", "containerd")
 # The tables with CRI's image settings, by the version of the file. containerd 2.x carries an older file's settings
 # over only if that has a runtimes table, so such a file gets the newer table too, which containerd 1.x passes over.
 _IMAGE_TABLES = {1: (_CRI_1, _IMAGES), 2: (_CRI_2, _IMAGES), 3: (_IMAGES,), 4: (_IMAGES,)}
+_RUNTIME_TABLES = {1: _CRI_1, 2: _CRI_2, 3: _RUNTIMES, 4: _RUNTIMES}
 
 
 def _set(document: Any, path: tuple[str, ...], **values: object) -> None:
@@ -74,6 +76,19 @@ def with_casfs(config: bytes | None, socket: str, root: str) -> bytes:
     return config if config and document.unwrap() == original else tomlkit.dumps(document).encode()
 
 
+def with_runtime(config: bytes, table: Mapping[str, object] | None) -> bytes:
+    """Add the table of the runtime `casfs`. The bytes stay the same if it is there already, or is None."""
+    document = parse(config)
+    runtimes = (*_RUNTIME_TABLES[version := document.get("version", 1)], "runtimes")
+    if table is None or _find(document.unwrap(), (*runtimes, NAME)) == table:
+        return config
+    if version < 3 and not _find(document, runtimes):
+        # In containerd 1.x, a file's runtimes replace the built-in one.
+        _set(document, (*runtimes, "runc"), runtime_type=RUNC)
+    _set(document, runtimes, **{NAME: table})
+    return tomlkit.dumps(document).encode()
+
+
 def has_casfs(config: bytes | None) -> bool:
     return bool(_find(parse(config), ("proxy_plugins", NAME)))
 
@@ -90,6 +105,7 @@ class Effective:
         )
         """Whether images may be on the node without the layers that they were unpacked from."""
         self.default_runtime: str = _find(dump, _RUNTIMES if newer else _CRI_2).get("default_runtime_name", "")
+        self.default_table = _find(dump, (*_RUNTIME_TABLES[dump["version"]], "runtimes", self.default_runtime))
         self.pinned: dict[str, str] = {
             name: runtime["snapshotter"] for name, runtime in _runtime_tables(dump) if runtime["snapshotter"] != NAME
         }

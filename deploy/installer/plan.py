@@ -60,6 +60,7 @@ class Plan(_Section, frozen=True):
     containerd: ContainerdPlan = ContainerdPlan()
     warm: tuple[WarmImage, ...] = ()
     prefix: _HostPath = DEFAULT_PREFIX
+    pod_restore: bool = msgspec.field(default=False, name="podRestore")
 
     @property
     def casfs(self) -> str:
