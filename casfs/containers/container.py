@@ -69,7 +69,12 @@ class Container:
 
     def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
         return subprocess.run(
-            self.command(*arguments), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=env
+            self.command(*arguments),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=env,
         )
 
     def boot(self, terminal: bool = False, stdin: int | None = 0, stdout: int = 1) -> None:

@@ -35,6 +35,8 @@ def _draft(container: PodContainer, catalog: list[Checkpoint]) -> Checkpoint:
     """Return the checkpoint to be, which has its ID but no files yet."""
     if container.node["saver_env"] is None:
         raise Error("this node's daemon does not have --save-checkpoints")
+    if (file := container.wishes.ready_file) and container.runc.tree.find(file):
+        raise Error(f"{file} exists before the container has started: name another in casfs/ready-file")
     if own := own_variables(container.bundle, container.launch):
         raise Error(f"no other pod could have the same {', '.join(own)}: name that in casfs/ignore-env")
     machine = describe_machine(container.runc.runtime, with_gpus=False)

@@ -158,7 +158,7 @@ def restore(rig: Rig, result: Result) -> None:
         for_each_runtime(result, measure)
 
 
-def _server_image(rig: Rig) -> str:
+def server_image(rig: Rig) -> str:
     base = rig.image("torch")
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     rig.prepared(f"tags/{_SERVER}", lambda _: run(_EXAMPLE / "build", base, env={"PATH": path}))
@@ -166,7 +166,7 @@ def _server_image(rig: Rig) -> str:
 
 
 def _server_store(rig: Rig) -> str:
-    source = f"oci:{_server_image(rig)}"
+    source = f"oci:{server_image(rig)}"
 
     def fill(store: str) -> None:
         copy_store(rig, plain_store(rig), store)

@@ -1,16 +1,17 @@
 """Pods on a real kubelet and containerd 2.x, from creating the pod to the program's answer."""
 
 import contextlib
+import functools
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from deploy.installer.containerd_api import connect, messages
 from tools import cri, servers
 from tools.bench.commands import run
 from tools.bench.jobs import job
-from tools.bench.node import empty_node
+from tools.bench.node import Node, empty_node
 from tools.bench.programs import TORCH
 from tools.bench.results import MB, Result
 from tools.bench.rig import Rig, note
@@ -23,13 +24,19 @@ _COMMAND = (*TORCH[:-1], f"{TORCH[-1]}; import time; print(time.time())")
 _REPLICAS = 20
 _WARM_RUNS = 2
 
+NewNode = Callable[..., contextlib.AbstractContextManager[Node]]
+"""Takes the daemon's options."""
+
 
 @dataclass(frozen=True)
-class _Site:
+class Site:
     rig: Rig
     cluster: Cluster
     containerd: cri.Cri
     reference: str
+    new_node: NewNode
+    network: int
+    """A process on the cluster's network."""
 
     def start(self, **spec: bool) -> str:
         self.cluster.start_pod(name := uuid.uuid4().hex, self.reference, *_COMMAND, container=None, **spec)
@@ -45,7 +52,7 @@ class _Site:
         root = cri.snapshotter_root(self.containerd.directory)
         return int(run("du", "--summarize", "--one-file-system", "--block-size=1", root).output.split()[0])
 
-    def _remove_pods(self) -> None:
+    def remove_pods(self) -> None:
         """kubelet would leave their containers for up to a minute, and these hold the image's layers."""
         self.cluster.kubectl("delete", "pods", "--all")
         with connect(self.containerd.socket) as api:
@@ -60,7 +67,7 @@ class _Site:
         return False
 
     @contextlib.contextmanager
-    def empty(self) -> Iterator[None]:
+    def empty(self, new_node: NewNode | None = None) -> Iterator[None]:
         """Give the node a new casfs daemon and cache, and afterwards take the image away.
 
         casfs stays outside the cluster's network, where the store's link is.
@@ -68,22 +75,24 @@ class _Site:
         with contextlib.ExitStack() as stack:
             if self.containerd.snapshotter == "casfs":
                 options = cri.daemon_options(self.containerd.directory)
-                stack.enter_context(empty_node(self.rig, profiled_store(self.rig), *options))
+                stack.enter_context((new_node or self.new_node)(*options))
                 servers.wait_until(self._has_snapshotter, "containerd to find casfs")
             # No real node runs a user's pod first: by then it has unpacked its pause image and read its own programs.
             self.cluster.start_pod("first", PAUSE, "/busybox", "true")
             self.cluster.output("first")
-            self._remove_pods()
+            self.remove_pods()
             run("sync")
-            self.rig.store_link.take_counts()
             yield
-            self._remove_pods()
+            self.remove_pods()
             self.containerd.remove(self.reference)
 
 
 @contextlib.contextmanager
-def _site(rig: Rig, snapshotter: str = "casfs") -> Iterator[_Site]:
-    name = rig.pushed("torch").partition("/")[2]
+def pod_site(
+    rig: Rig, snapshotter: str = "casfs", tag: str = "torch", new_node: NewNode | None = None, settings: str = ""
+) -> Iterator[Site]:
+    name = rig.pushed(tag).partition("/")[2]
+    new_node = new_node or functools.partial(empty_node, rig, profiled_store(rig))
     with contextlib.ExitStack() as stack:
         stack.enter_context(shared(rig.directory / "scratch"))
         scratch = stack.enter_context(rig.scratch())
@@ -92,22 +101,22 @@ def _site(rig: Rig, snapshotter: str = "casfs") -> Iterator[_Site]:
             storage = {"filesystem": {"rootdirectory": str(rig.directory / "registry/data")}}
             registry = stack.enter_context(servers.registry(scratch / "registry", {"storage": storage}))
             link = stack.enter_context(servers.slowlink(scratch / "link", registry.port))
-        with empty_node(rig, profiled_store(rig), *cri.daemon_options(scratch)):
-            cluster, containerd = stack.enter_context(one_node(box, scratch, snapshotter))
-        yield _Site(rig, cluster, containerd, f"{link.address}/{name}")
+        with new_node(*cri.daemon_options(scratch)):
+            cluster, containerd = stack.enter_context(one_node(box, scratch, snapshotter, settings))
+        yield Site(rig, cluster, containerd, f"{link.address}/{name}", new_node, box.pid)
 
 
 @job("pod", "A pod that runs `import torch`, with a profile")
 def pod(rig: Rig, result: Result) -> None:
     seconds, pulled, warm = [], [], []
-    with _site(rig) as site:
+    with pod_site(rig) as site:
         for _ in range(rig.runs):
             with site.empty():
                 seconds.append(site.timed("lazy"))
     result.figure("time", seconds, "s")
     if not rig.baseline_runs:
         return
-    with _site(rig, "overlayfs") as site:
+    with pod_site(rig, "overlayfs") as site:
         for _ in range(rig.baseline_runs):
             with site.empty():
                 pulled.append(site.timed("pulled"))
@@ -120,7 +129,7 @@ def pod(rig: Rig, result: Result) -> None:
 @job("pod-user-namespace", "The same pod in a user namespace")
 def user_namespace(rig: Rig, result: Result) -> None:
     seconds, ordinary, written = [], [], []
-    with _site(rig) as site:
+    with pod_site(rig) as site:
         for _ in range(rig.runs):
             with site.empty():
                 ordinary.append(site.timed("lazy"))
@@ -132,8 +141,9 @@ def user_namespace(rig: Rig, result: Result) -> None:
     result.figure("written to the snapshotter's root", written, "MB", at_most=5)
 
 
-def _fetched_by(site: _Site, replicas: int) -> float:
+def _fetched_by(site: Site, replicas: int) -> float:
     with site.empty():
+        site.rig.store_link.take_counts()
         for name in [site.start() for _ in range(replicas)]:
             site.cluster.wait_for(name, "Succeeded", 300)
         return site.rig.store_link.take_counts().bytes / MB
@@ -141,6 +151,6 @@ def _fetched_by(site: _Site, replicas: int) -> float:
 
 @job("pod-replicas", f"{_REPLICAS} such pods at once")
 def replicas(rig: Rig, result: Result) -> None:
-    with _site(rig) as site:
+    with pod_site(rig) as site:
         many, one = ([_fetched_by(site, count)] for count in (_REPLICAS, 1))  # Bytes need no median.
     result.ratio("fetched from the store, against one pod", many, one, "MB", at_most=1.05)
