@@ -207,7 +207,8 @@ def test_a_deployments_replicas_are_the_saved_server_each_in_its_own_pod(site, s
     born = page.split()[0]
     expected = [first, first, f"POD_NAME={first}", born, born, "page", page.strip()]
     assert site.cluster.execute(first, "sh", "-ec", script).splitlines() == expected
-    site.cluster.kubectl("delete", "deployment/replica", "--cascade=foreground", "--timeout=60s")
+    site.cluster.kubectl("delete", "deployment/replica")
+    site.cluster.kubectl("delete", "pods", "-l", "app=replica", "--timeout=60s")
 
 
 def test_a_waiting_program_goes_on_with_its_image_volume_and_the_trial_never_ran(site, saved, later):
@@ -265,6 +266,7 @@ def test_a_damaged_checkpoint_ends_in_a_clean_boot_and_is_given_up(site, saved, 
         pack.write(b"damage")
     site.node.settle()
     site.node("cache", "prune")
+    site.node("daemon", "--reload")  # for an empty memory tier
 
     site.create(site.waiter("damaged-1"), site.waiter("damaged-2"))
     for pod in ("damaged-1", "damaged-2"):

@@ -147,7 +147,7 @@ def _deploy(site: Site) -> list[_Answer]:
     site.cluster.create("Deployment", _SERVER, "apps/v1", spec=spec)
     answers = _answers(site, started, known, _REPLICAS)
     _check_restored(site, _REPLICAS)
-    site.cluster.kubectl("delete", "deployment", _SERVER, "--cascade=foreground")
+    site.cluster.kubectl("delete", "deployment", _SERVER)
     return answers
 
 
