@@ -8,6 +8,8 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from tools.sandbox import containerd2_programs
+
 _CHECKOUT = Path(__file__).parents[1]
 
 
@@ -29,5 +31,6 @@ def build_release(directory: Path) -> Path:
     folders = [*_installed_folders("casfs", ["snapshotter"]), *_installed_folders("tomlkit"), *ours]
     for name, folder in {folder.name: folder for folder in folders}.items():
         (packages / name).symlink_to(folder)
-    subprocess.run([sys.executable, _CHECKOUT / "deploy/release.py", packages, release], check=True)
+    criu = f"--criu={containerd2_programs().with_name('forky')}"  # where tools/get-runtimes puts it
+    subprocess.run([sys.executable, _CHECKOUT / "deploy/release.py", criu, packages, release], check=True)
     return release

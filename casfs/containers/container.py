@@ -155,7 +155,9 @@ class Container:
 
     def runtime_failure(self) -> str | None:
         """Return the runtime's own words if it has failed. Its exit status is then not the program's."""
-        panic, log = (path.read_text(errors="replace") if path.exists() else "" for path in (self._panic_log, self._log))
+        panic, log = (
+            path.read_text(errors="replace") if path.exists() else "" for path in (self._panic_log, self._log)
+        )
         messages = re.findall(r"^(?:panic|fatal error): .*", panic, re.MULTILINE)
         for line in log.splitlines():
             with contextlib.suppress(ValueError):

@@ -8,11 +8,12 @@ import trio
 from cachetools import TTLCache
 
 from cache_tiers.errors import Error, NotFound, Unavailable
-from cache_tiers.tasks import blocking
+from cache_tiers.tasks import blocking, together
 from casfs.control.operations import PodOutcome, PodStart
 from casfs.mounts.mounts import Mounts
 from casfs.node.image import OpenImage
 from casfs.node.metadata import HASTY
+from casfs.node.resolve import Resolver
 from indexer.format.checkpoints import catalog_key
 
 _STORE_SECONDS = 2.5
@@ -24,27 +25,35 @@ log = structlog.get_logger()
 
 
 class Pods:
-    def __init__(self, mounts: Mounts, counts: Counter[str], may_save: bool) -> None:
+    def __init__(self, resolver: Resolver, mounts: Mounts, counts: Counter[str], may_save: bool) -> None:
+        self._resolver = resolver
         self._mounts = mounts
         self._counts = counts
         self._may_save = may_save
         self._failures: Counter[str] = Counter()
         self._just_restored: TTLCache[tuple[str, str], str] = TTLCache(4096, _PROBATION_SECONDS)
 
-    async def pod_start(self, container: str, pod: str, trees: dict[str, str]) -> PodStart:
+    async def pod_start(self, container: str, pod: str, image: str, trees: dict[str, str]) -> PodStart:
         """`trees` are our own mounts, by their paths in the container."""
         if subject := self._just_restored.pop((pod, container), None):
             self._failures[subject] += 1
             raise Error("the container ended soon after its last restore")
         live = {mount.point: mount.image for mount in self._mounts.live.values()}
-        images = {target: image for target, tree in trees.items() if (image := live.get(tree))}
+        images = {target: opened for target, tree in trees.items() if (opened := live.get(tree))}
         if "/" not in images:
             raise NotFound("this node's casfs daemon does not serve the image")
-        catalog = await _fresh_catalog(images["/"])
+        store, digest = self._mounts.of_image(images["/"])[0].store, images["/"].index.digest
+        catalog, other = await together(
+            lambda: _fresh_catalog(images["/"]), lambda: self._resolver.checkpointed_build(store, image)
+        )
+        why_none = "the image has no checkpoint"
+        if other and other != digest:
+            why_none += f", though another of its name has ({other.hex()[:12]}, not {digest.hex()[:12]})"
         return {
-            "store": self._mounts.of_image(images["/"])[0].store,
-            "digests": {target: image.index.digest.hex() for target, image in images.items()},
+            "store": store,
+            "digests": {target: opened.index.digest.hex() for target, opened in images.items()},
             "checkpoints": catalog.hex() if catalog else None,
+            "why_none": why_none,
             "given_up": [subject for subject, count in self._failures.items() if count >= _TRIES],
             "saver_env": dict(os.environ) if self._may_save else None,
         }

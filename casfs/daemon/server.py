@@ -82,7 +82,7 @@ class Server:
         if not mounts.live:
             await blocking(preload)
         operations = _Operations(self, reporting, node, mounts, self._layout)
-        operations.serve_pods(Pods(mounts, reporting.pods, self._config.save_checkpoints))
+        operations.serve_pods(Pods(node.resolver, mounts, reporting.pods, self._config.save_checkpoints))
         self._nursery.start_soon(serve_control, self._held.control, operations, node.counters.errors)
         await self._start_services(reporting)
         gc.freeze()

@@ -62,7 +62,9 @@ class Resolver:
     async def checkpointed_build(self, store_url: str, name: str) -> Digest | None:
         """It only explains a boot, so it is asked for once, and not waited for long."""
         with trio.move_on_after(_BRIEF), contextlib.suppress(Error):
-            return await blocking(checkpointed_build, await self._open_images.store(store_url), name, os.uname().machine)
+            return await blocking(
+                checkpointed_build, await self._open_images.store(store_url), name, os.uname().machine
+            )
         return None
 
     async def _by_name(self, store_url: str, text: str, erofs: bool, checkpoints: bool) -> Found:

@@ -24,9 +24,9 @@ def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
     trees = {target: tree for target, path in bundle.trees().items() if (tree := lazy_tree(path))}
     if "/" not in trees:
         raise Error("the image was not pulled lazily: index it")
-    node = client.ask(Operations.pod_start, container=bundle.title, pod=bundle.pod_uid, trees=trees)
+    node = client.ask(Operations.pod_start, container=bundle.title, pod=bundle.pod_uid, image=bundle.image, trees=trees)
     if not node["checkpoints"] and not wishes.to_save:
-        raise Error("the image has no checkpoint")
+        raise Error(node["why_none"])
     from casfs.pods.choice import restore_or_save  # Only here, so that a pod with no checkpoint starts sooner.
 
     restore_or_save(client, bundle, node, report)

@@ -41,8 +41,10 @@ def _choose(container: PodContainer, catalog: list[Checkpoint]) -> Checkpoint:
     # Those of other namespaces go first, so that not even the names of their variables reach this pod's log.
     namespace = container.bundle.namespace
     own = [each for each in catalog if each.launch.settings.get(NAMESPACE) == namespace]
-    if catalog and not own:
-        raise NotFound(f"the image has no checkpoint of the namespace {namespace}")
+    if not own:
+        raise NotFound(
+            f"the image has no checkpoint of the namespace {namespace}" if catalog else container.node["why_none"]
+        )
     checkpoint = choose_checkpoint(
         own, container.launch, container.runc.runtime, container.files, container.wishes.ignored
     )

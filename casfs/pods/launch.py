@@ -14,6 +14,7 @@ NAMESPACE = "namespace"
 """A key of `Launch.settings`, and the only one whose value is not a digest."""
 
 _SERVICE = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
+_LINK = r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)?)"
 
 
 def describe_launch(bundle: Bundle, volumes: list[PodVolume]) -> Launch:
@@ -54,9 +55,9 @@ def describe_launch(bundle: Bundle, volumes: list[PodVolume]) -> Launch:
 def shared_env(env: dict[str, str]) -> dict[str, str]:
     """Leave out the host name, and the variables that kubelet sets for each Service."""
     services = [name.removesuffix("_SERVICE_HOST") for name in env if name.endswith("_SERVICE_HOST")]
-    known = "|".join(re.escape(name) for name in services if _SERVICE.fullmatch(env.get(f"{name}_PORT", "")))
-    links = re.compile(rf"({known})_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)?)")
-    return {name: value for name, value in env.items() if name != "HOSTNAME" and not links.fullmatch(name)}
+    links = [re.escape(name) + _LINK for name in services if _SERVICE.fullmatch(env.get(f"{name}_PORT", ""))]
+    per_pod = re.compile("|".join(["HOSTNAME", *links]))
+    return {name: value for name, value in env.items() if not per_pod.fullmatch(name)}
 
 
 def own_variables(bundle: Bundle, launch: Launch) -> list[str]:

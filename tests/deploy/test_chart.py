@@ -24,6 +24,7 @@ EVERYTHING = {
     "startupTaint": "casfs/not-ready",
     "s3": {"region": "eu-west-1"},
     "credentialsSecret": "keys",
+    "podRestore": True,
     "daemon": {"lazy": False, "read-timeout": 600},
     "warm": [{"image": "registry.example/model:v3", "all": True}],
     "metrics": {"expose": True},
@@ -84,6 +85,7 @@ def test_the_installer_understands_what_the_pod_gives_it(cluster):
 
     plan = parse_plan(environment["CASFS_HOST_PLAN"].replace("$$", "$"))
     assert plan.store == EVERYTHING["store"]
+    assert (plan.pod_restore, cluster.get("runtimeclass/casfs")["handler"]) == (True, "casfs")
     assert (plan.daemon["lazy"], plan.daemon["read-timeout"], plan.daemon["cache-size"]) == (False, 600, "50G")
     assert [(entry.image, entry.all) for entry in plan.warm] == [("registry.example/model:v3", True)]
     assert container["ports"][0]["containerPort"] == plan.metrics.port

@@ -125,14 +125,19 @@ def without_ours(table):
     return {key: value for key, value in kept.items() if key not in OURS and value != {}}
 
 
-def check_install_and_uninstall(node):
+def check_install_and_uninstall(node, **plan):
     text, settings = node.config.read_bytes(), node.dump()
-    assert node.install() == 1
+    assert node.install(**plan) == 1
+    if plan.get("podRestore"):
+        plugin = "io.containerd.cri.v1.runtime" if settings["version"] >= 3 else "io.containerd.grpc.v1.cri"
+        runtimes = node.dump()["plugins"][plugin]["containerd"]["runtimes"]
+        options = {"BinaryName": "/opt/casfs/current/bin/casfs-runc", "SystemdCgroup": True}
+        assert (runtimes["casfs"]["options"], runtimes["casfs"]["pod_annotations"]) == (options, ["casfs/*"])
     assert without_ours(node.dump()) == without_ours(settings)
     assert node.cri().images() == []
     if settings["version"] >= 3:
         assert "remap-ids" in node.cri().ctr("plugins", "list", "--detailed", "id==casfs")
-    assert node.install() == 0
+    assert node.install(**plan) == 0
     node.host.casfs_host("uninstall")
     assert (node.config.read_bytes(), node.dump()) == (text, settings)
 
@@ -152,6 +157,13 @@ def test_a_pull_goes_through_casfs_and_no_other_setting_changes(boot, name, prog
 def test_kubeadm_which_takes_containerds_defaults_with_systemds_cgroups(boot, program):
     defaults = subprocess.run([program, "config", "default"], capture_output=True, text=True, check=True).stdout
     check_install_and_uninstall(boot(defaults.replace("SystemdCgroup = false", "SystemdCgroup = true"), program))
+
+
+@pytest.mark.parametrize(
+    ("name", "program"), [("eks-1", "containerd"), ("gke", "containerd2"), ("eks-2", "containerd2")]
+)
+def test_the_runtime_for_pod_restore_takes_the_nodes_cgroup_driver(boot, name, program):
+    check_install_and_uninstall(boot(NODES[name], program), podRestore=True)
 
 
 @pytest.mark.parametrize(("name", "unit"), [("k3s", "k3s.service"), ("rke2", "rke2-agent.service")])

@@ -61,6 +61,7 @@ def test_an_open_file_outlives_an_upgrade(live_host, release, tmp_path):
         return json.loads(on_host("stats", "--json"))["daemon"]
 
     first = install()
+    assert "Version: 4." in Host(host.root).run("/opt/casfs/current/criu/criu", "--version")
     (host / "mnt").mkdir()
     on_host("mount", "app", "/mnt")
     with (host / "mnt/data").open("rb", buffering=0) as opened:

@@ -124,7 +124,8 @@ def site(make_directory):
         with box.network():
             registry = stack.enter_context(servers.registry(folder / "registry"))
             app = [busybox_layer(), layer(directory("srv"), file("srv/gone"))]
-            for name, layers in {"app": app, "weights": [layer(file("weights", WEIGHTS))]}.items():
+            others = {"rebuilt": [*app, layer(file("new"))], "weights": [layer(file("weights", WEIGHTS))]}
+            for name, layers in {"app": app, **others}.items():
                 pushed = push_layers(folder / "images", registry, *layers)
                 node("index", pushed.source, name)
                 images[name] = pushed.reference
@@ -169,6 +170,7 @@ def later(site, saved):
         site.pod("crashing", FRAGILE),
         site.server("elsewhere", namespace="other"),
         site.server("changed-secret", PORT, secret="second"),
+        site.server("rebuilt", container={"image": site.images["rebuilt"]}),
         site.server("opted-out", {"casfs/restore": "never"}),
         site.server("more-rights", {"casfs/ready-port": "8000"}, container=privileged),
     )
@@ -224,6 +226,7 @@ def test_a_waiting_program_goes_on_with_its_image_volume_and_the_trial_never_ran
     [
         ("elsewhere", "other", "the image has no checkpoint of the namespace other"),
         ("changed-secret", "default", "had read /secret/key, which has changed; it will not be saved"),
+        ("rebuilt", "default", "the image has no checkpoint, though another of its name has"),
         ("opted-out", "default", "casfs/restore: never"),
         (
             "more-rights",

@@ -1,0 +1,94 @@
+"""What is decided from a container's specification, and who of many nodes saves."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from cache_tiers.errors import Error
+from cache_tiers.stores.directory import DirectoryStore
+from casfs.pods.bundle import Bundle
+from casfs.pods.election import Taken, won_in_store
+from casfs.pods.launch import shared_env
+from casfs.pods.namespaces import confined
+from tests.deploy.conftest import REPOSITORY, write_script
+
+
+def write_bundle(folder, annotations):
+    (folder / "config.json").write_text(json.dumps({"root": {"path": "rootfs"}, "annotations": annotations}))
+    return ["--root", str(folder), "--log", "start", "create", "--bundle", str(folder), "--pid-file", "pid", "id"]
+
+
+@pytest.mark.parametrize(
+    ("annotations", "words"),
+    [
+        ({"casfs/restore": "no"}, "write auto or never"),
+        ({"casfs/ready-file": "ready"}, "write an absolute path"),
+        ({"casfs/ready-port": "http"}, "write a port's number"),
+        ({"casfs/ready-port": "9" * 5000}, "write a port's number"),
+        ({"casfs/ready-port": "80", "casfs/ready-file": "/ready"}, "leave one out"),
+    ],
+)
+def test_a_wrong_annotation_is_named(tmp_path, annotations, words):
+    with pytest.raises(Error, match=re.escape(words)):
+        Bundle(write_bundle(tmp_path, annotations)).wishes()
+
+
+def test_only_kubelets_variables_for_services_are_left_out():
+    own = {"DB_SERVICE_HOST": "db", "DB_PORT": "5432", "WEB_TOKEN": "x", "_PORT": "1", "PORT": "80"}
+    links = {"WEB_SERVICE_HOST": "10.0.0.1", "WEB_SERVICE_PORT_HTTP": "80", "WEB_PORT": "tcp://10.0.0.1:80"}
+    assert shared_env(own | links | {"WEB_PORT_80_TCP_ADDR": "10.0.0.1", "HOSTNAME": "web-1"}) == own
+    assert shared_env(own) == own
+
+
+@pytest.mark.slow
+def test_one_of_twenty_nodes_saves_and_leaves_no_lease(tmp_path):
+    store = DirectoryStore(tmp_path)
+    store.put("format", b"")
+
+    def saves(node):
+        with contextlib.suppress(Taken), won_in_store(store, bytes(32), "0" * 12):
+            time.sleep(1)
+            return True
+        return False
+
+    with ThreadPoolExecutor(20) as pool:
+        assert sum(pool.map(saves, range(20))) == 1
+    assert not list(store.list("checkpoints/"))
+
+
+@pytest.mark.root
+def test_no_symlink_leads_out_of_a_pods_volume(tmp_path):
+    (volume := tmp_path / "volume").mkdir()
+    (volume / "link").symlink_to(tmp_path)
+    with pytest.raises(OSError, match="symbolic links"):
+        confined(volume, (volume / "link/outside").touch)
+    assert confined(volume, (volume / "link").readlink) == tmp_path
+    assert not os.path.ismount(volume)
+
+
+@pytest.mark.parametrize(
+    ("verb", "kind", "python", "calls"),
+    [
+        ("state", "container", "", ["runc"]),
+        ("start", "container", "", ["runc"]),
+        ("create", "sandbox", "", ["runc"]),
+        ("create", "container", "exit 1", ["python3", "runc"]),
+        ("create", "container", "mkdir id; touch id/casfs-restored", ["python3"]),
+    ],
+)
+def test_only_creating_a_container_starts_python_and_its_crash_means_a_boot(tmp_path, verb, kind, python, calls):
+    write_script(tmp_path / "runc", "#!/bin/sh\necho runc")
+    write_script(tmp_path / "python3", f"#!/bin/sh\necho python3; {python}")
+    launcher = Path(shutil.copy(REPOSITORY / "deploy/launchers/casfs-runc", tmp_path))
+    words = write_bundle(tmp_path, {"io.kubernetes.cri.container-type": kind})
+    command = [launcher, *(verb if word == "create" else word for word in words)]
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert subprocess.check_output(command, cwd=tmp_path, env=env, text=True).split() == calls
