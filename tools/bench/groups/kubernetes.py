@@ -67,22 +67,23 @@ class Site:
         return False
 
     @contextlib.contextmanager
-    def empty(self, new_node: NewNode | None = None) -> Iterator[None]:
+    def empty(self, new_node: NewNode | None = None) -> Iterator[Node | None]:
         """Give the node a new casfs daemon and cache, and afterwards take the image away.
 
         casfs stays outside the cluster's network, where the store's link is.
         """
         with contextlib.ExitStack() as stack:
+            node = None
             if self.containerd.snapshotter == "casfs":
                 options = cri.daemon_options(self.containerd.directory)
-                stack.enter_context((new_node or self.new_node)(*options))
+                node = stack.enter_context((new_node or self.new_node)(*options))
                 servers.wait_until(self._has_snapshotter, "containerd to find casfs")
             # No real node runs a user's pod first: by then it has unpacked its pause image and read its own programs.
             self.cluster.start_pod("first", PAUSE, "/busybox", "true")
             self.cluster.output("first")
             self.remove_pods()
             run("sync")
-            yield
+            yield node
             self.remove_pods()
             self.containerd.remove(self.reference)
 

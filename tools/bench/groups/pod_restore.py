@@ -137,8 +137,9 @@ def _save(site: Site, saving_node: NewNode) -> None:
             raise RuntimeError(line)
 
 
-def _fetched(rig: Rig) -> float:
-    return rig.fast_link.take_counts().bytes / MB
+def _fetched(node: Node | None) -> float:
+    assert node
+    return node.traffic().bytes / MB
 
 
 def _deploy(site: Site) -> list[_Answer]:
@@ -171,13 +172,13 @@ def pod_restore(rig: Rig, result: Result) -> None:
     with _casfs_site(rig) as (site, saving_node):
         _save(site, saving_node)
         for _ in range(rig.runs):
-            with site.empty():
+            with site.empty() as node:
                 restored.append(_first_answer(site, "restored"))
                 _check_restored(site, 1)
-                fetched.append(_fetched(rig))
-        with site.empty():
+                fetched.append(_fetched(node))
+        with site.empty() as node:
             replicas = _deploy(site)
-            fetched_by_all = _fetched(rig)
+            fetched_by_all = _fetched(node)
     pulled, warm = _boots(rig, site.new_node) if rig.baseline_runs else ([], [])
     if len(texts := {answer.text for answer in [*restored, *replicas, *pulled, *warm]}) != 1:
         raise RuntimeError(f"a restored pod answered differently from a booted one: {texts}")
