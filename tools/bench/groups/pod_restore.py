@@ -64,7 +64,7 @@ def _template(site: Site) -> dict[str, Any]:
     containers = [{"name": "main", "image": site.reference, "env": env}]
     return {
         "metadata": {"labels": {"app": _SERVER}, "annotations": {"casfs/ready-file": "/tmp/ready"}},
-        "spec": {"containers": containers, "terminationGracePeriodSeconds": 0, **runtime},
+        "spec": {"containers": containers, "terminationGracePeriodSeconds": 1, **runtime},
     }
 
 
