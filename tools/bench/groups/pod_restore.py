@@ -1,6 +1,7 @@
 """Pods under `casfs-runc` on a real kubelet, behind the fast link, from creating the pod to its first answer."""
 
 import contextlib
+import functools
 import http.client
 import json
 import re
@@ -152,10 +153,10 @@ def _deploy(site: Site) -> list[_Answer]:
     return answers
 
 
-def _boots(rig: Rig, new_node: NewNode) -> tuple[list[_Answer], list[_Answer]]:
+def _boots(rig: Rig) -> tuple[list[_Answer], list[_Answer]]:
     """Return the answers of pods on overlayfs: those that had to pull the image, and those on the node once warm."""
     pulled, warm = [], []
-    with pod_site(rig, "overlayfs", _SERVER, new_node) as site:
+    with pod_site(rig, "overlayfs", _SERVER, functools.partial(empty_node, rig, STORE, link=rig.fast_link)) as site:
         for turn in range(rig.baseline_runs):
             with site.empty():
                 pulled.append(_first_answer(site, "pulled"))
@@ -179,7 +180,7 @@ def pod_restore(rig: Rig, result: Result) -> None:
         with site.empty() as node:
             replicas = _deploy(site)
             fetched_by_all = _fetched(node)
-    pulled, warm = _boots(rig, site.new_node) if rig.baseline_runs else ([], [])
+    pulled, warm = _boots(rig) if rig.baseline_runs else ([], [])
     if len(texts := {answer.text for answer in [*restored, *replicas, *pulled, *warm]}) != 1:
         raise RuntimeError(f"a restored pod answered differently from a booted one: {texts}")
     seconds = [answer.seconds for answer in restored]
