@@ -7,8 +7,6 @@ Python recurses or a path may be long.
 import subprocess
 from pathlib import Path
 
-import structlog
-
 from cache_tiers.errors import Error
 
 
@@ -32,4 +30,6 @@ def disk_usage(tree: Path) -> tuple[int, int]:
 def remove_tree(tree: Path) -> None:
     """A failure is only logged: nothing refers to the tree any more, so all that is lost is space."""
     if (done := _run("rm", "-rf", "--one-file-system", "--", tree)).returncode:
+        import structlog  # Here, as it would add a tenth of a second to the start of every pod under casfs-runc.
+
         structlog.get_logger().warning("a removed tree still takes space", path=str(tree), error=done.stderr[:200])
