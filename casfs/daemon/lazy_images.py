@@ -144,6 +144,8 @@ class SnapshotImages:
                     )
                     record.chain, record.owner, record.ids = chain_id, owner, ids
                     await mounts.add(record, image, "auto")
+            elif not await blocking(path.is_mount):
+                await mounts.put_back(mounts.live[mount_id])
         return path
 
     async def _keep(self) -> None:

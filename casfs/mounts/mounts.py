@@ -6,11 +6,12 @@ import os
 import weakref
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import structlog
 import trio
 
-from cache_tiers.errors import Error, NotFound
+from cache_tiers.errors import Error, NotFound, Unavailable
 from cache_tiers.tasks import blocking
 from casfs import syscalls
 from casfs.cache_layout import CacheLayout, boot_id
@@ -109,6 +110,19 @@ class Mounts:
         image.timeline.mark("mounted")
         log.info("mounted", image=record.name, target=str(record.path), mode=record.mode, purpose=record.purpose)
 
+    async def put_back(self, mount: Mount) -> None:
+        """Mount again what something else has unmounted. It keeps its slot, through which containers may still read.
+
+        Call with the mount's id locked.
+        """
+        if mount.image is None:
+            await self._reopen(mount)
+        if mount.image is None:
+            raise Unavailable(f"cannot mount {mount.record.name} again, as its index is not to be had: see the log")
+        with trio.CancelScope(shield=True):
+            await self.mounter.mount(mount.record, mount.image, "auto")
+        log.warning("mounted again after something else unmounted it", image=mount.record.name, target=mount.point)
+
     async def remove(self, mount_id: str, force: bool = False) -> None:
         async with self.locked(mount_id):
             if (mount := self.live.get(mount_id)) and not mount.record.detached:
@@ -132,7 +146,8 @@ class Mounts:
         stale = []
         for record in records:
             point = None if record.detached else self._locate(record, points, records)
-            if record.session == self.session and (point or record.detached):
+            # A container's overlay keeps a snapshot's tree even when that has been unmounted.
+            if record.session == self.session and (point or record.detached or record.purpose == "snapshot"):
                 self.live[record.id] = Mount(record, standing=not record.detached, moved_to=point)
                 if self._slots:
                     self._slots.awaited.setdefault(record.slot, trio.Event())
@@ -158,7 +173,23 @@ class Mounts:
                         if record.shows in (points.pop(point), ""):
                             await blocking(self.mounter.unmount, point, True)
             if record.purpose != "container" or record.session == self.session:
-                await blocking(self.table.remove, record.id)
+                with contextlib.suppress(OSError):  # The cache may have turned read-only.
+                    await blocking(self.table.remove, record.id)
+
+    def record_paths(self) -> list[Path]:
+        """Return the files that the next serving process needs. Any thread may call this."""
+        served = [mount.record for mount in list(self.live.values()) if mount.standing or mount.record.detached]
+        return [self.table.record_path(each.id) for each in served] + ([self._slots.counter] if self._slots else [])
+
+    async def save_records(self) -> None:
+        """Write again those that something else has deleted."""
+        if self._slots:
+            await blocking(self._slots.save_counter)
+        for mount_id, mount in list(self.live.items()):
+            if (mount.standing or mount.record.detached) and not self.table.record_path(mount_id).exists():
+                async with self.locked(mount_id):
+                    if self.live.get(mount_id) is mount:
+                        await blocking(self.table.save, mount.record)
 
     async def keep_reconciled(self) -> None:
         """Mounts and leases can go without a word to us, so look every second."""
@@ -235,7 +266,7 @@ class Mounts:
         metadata.chain = record.chain or metadata.chain
         with trio.CancelScope(shield=True):
             metadata.set_profile(await blocking(metadata.copy_of, "profile"))
-        if self.live.get(record.id) is not mount:
+        if self.live.get(record.id) is not mount or mount.hold:
             return hold.release()
         self._attach(mount, hold)
 

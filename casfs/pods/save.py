@@ -53,7 +53,7 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
         _check_free_of(own_tokens, folder)
         inputs = [each for each in inputs if each.path not in {token.path.encode() for token in own_tokens}]
         writer = stack.enter_context(marks.writing(store))
-        stored = store_files(store, writer, draft.image, folder, _ignore)
+        stored = store_files(store, writer, draft.image, folder, _ignore, volume_images(draft.launch).values())
         checkpoint = replace(
             draft, files=stored.digest, size=stored.index.tables.size, created=time.time(), inputs=inputs
         )

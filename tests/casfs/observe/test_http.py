@@ -32,8 +32,9 @@ def test_stats_is_the_document_and_head_has_no_body():
 
 
 def test_health_follows_the_daemon():
-    with serving(healthy=[False, True].pop) as address:
-        assert [get(address, "/healthz").status_code for _ in range(2)] == [200, 503]
+    with serving(failures=[["no cache"], []].pop) as address:
+        answers = [get(address, "/healthz") for _ in range(2)]
+    assert [(each.status_code, each.text) for each in answers] == [(200, "ok\n"), (503, "unhealthy\nno cache\n")]
 
 
 @pytest.mark.parametrize(
@@ -106,13 +107,18 @@ def test_waiting_clients_share_one_document_and_do_not_hold_up_health():
 
 
 def test_leaving_does_not_wait_for_the_daemon_and_the_next_server_takes_over_the_socket():
+    def stuck():
+        entered.set()
+        release.wait()
+        return []
+
     entered, release = threading.Event(), threading.Event()
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
-        with http.serve(listener, sample_stats, lambda: entered.set() or release.wait()):
+        with http.serve(listener, sample_stats, stuck):
             pool.submit(get, address, "/healthz")
             entered.wait()
         release.set()
         queued = pool.submit(get, address, "/healthz")
-        with http.serve(listener, sample_stats, lambda: True):
+        with http.serve(listener, sample_stats, list):
             assert queued.result().ok

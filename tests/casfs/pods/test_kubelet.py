@@ -274,7 +274,6 @@ def test_a_damaged_checkpoint_ends_in_a_clean_boot_and_is_given_up(site, saved, 
     site.create(site.waiter("damaged-1"), site.waiter("damaged-2"))
     for pod in ("damaged-1", "damaged-2"):
         assert f"booting, as checkpoint {saved['waiter']} did not restore: " in site.choice(pod)
-        print(site.log(pod, r"(?s).*\S+ environ hostname\n")[0])
         assert "dirty" not in site.log(pod, r"(?s).*\S+ environ hostname\n")[0]
     assert site.node.stats()["pods"]["restore_failed"] == 2
     site.create(site.waiter("given-up"))

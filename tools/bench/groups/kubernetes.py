@@ -22,7 +22,7 @@ from tools.sandbox import sandbox, shared
 # The pod shares our clock. kubelet would take up to a second longer to report the end.
 _COMMAND = (*TORCH[:-1], f"{TORCH[-1]}; import time; print(time.time())")
 _REPLICAS = 20
-_WARM_RUNS = 2
+_WARM_RUNS = 3
 
 NewNode = Callable[..., contextlib.AbstractContextManager[Node]]
 """Takes the daemon's options."""
@@ -122,7 +122,9 @@ def pod(rig: Rig, result: Result) -> None:
             with site.empty():
                 pulled.append(site.timed("pulled"))
                 run("sync")
-                warm += [site.timed("warm") for _ in range(_WARM_RUNS)]
+                for _ in range(_WARM_RUNS):
+                    site.remove_pods()  # or the next pod would share the processors with their teardown
+                    warm.append(site.timed("warm"))
     result.ratio("times faster than on overlayfs", pulled, seconds, at_least=4)
     result.ratio("time against the same pod on a warm node", seconds, warm, at_most=1.3)
 
