@@ -3,6 +3,7 @@
 import os
 
 from casfs.containers.container import CHECKPOINTING, NOTICES, RESTORED
+from casfs.containers.spec import Spec
 from casfs.pods.bundle import Bundle
 from casfs.pods.runc import write_spec
 
@@ -23,7 +24,7 @@ class Notices:
             "source": str(self.path),
             "options": ["rbind", "rprivate", "ro"],
         }
-        self.spec = bundle.spec | {"mounts": [*bundle.spec["mounts"], mount]}
+        self.spec: Spec = bundle.spec | {"mounts": [*bundle.spec["mounts"], mount]}
         write_spec(bundle.path, self.spec)
 
     def restored(self) -> None:
