@@ -6,6 +6,7 @@ Most of a pod's start is waiting, so the fixtures start many at once and the tes
 import contextlib
 import hashlib
 import http.client
+import json
 import re
 import time
 from pathlib import Path
@@ -96,9 +97,12 @@ class Site:
     def choice(self, pod, **options):
         return self.log(pod, r"casfs: (restored|booting).*", **options)[0]
 
+    def pods(self, which):
+        return json.loads(self.cluster.kubectl("get", f"--raw=/api/v1/namespaces/default/pods{which}").stdout)
+
     def address(self, pod):
         self.cluster.kubectl("wait", f"pod/{pod}", "--for=condition=Ready", "--timeout=60s")
-        return self.cluster.get(f"pod/{pod}")["status"]["podIP"]
+        return self.pods(f"/{pod}")["status"]["podIP"]
 
     def page(self, pod):
         address = self.address(pod)
@@ -197,7 +201,7 @@ def test_a_pod_that_can_have_no_checkpoint_boots_and_is_told_why(site, saved, po
 
 def test_a_deployments_replicas_are_the_saved_server_each_in_its_own_pod(site, saved, later):
     site.cluster.kubectl("rollout", "status", "deployment/replica", "--timeout=90s")
-    first, second = (pod["metadata"]["name"] for pod in site.cluster.get("pods", "-l", "app=replica")["items"])
+    first, second = (pod["metadata"]["name"] for pod in site.pods("?labelSelector=app=replica")["items"])
     page = site.page("server")
     for pod in (first, second):
         assert site.cluster.kubectl("logs", pod).stdout == f"casfs: restored checkpoint {saved['server']}\n"
