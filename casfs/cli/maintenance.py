@@ -1,4 +1,4 @@
-"""`casfs rm`, `gc` and `verify`: the maintenance of a store."""
+"""`casfs rm`, `gc`, `deltas` and `verify`: the maintenance of a store."""
 
 import re
 import signal
@@ -16,9 +16,11 @@ from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
 from casfs.cli.listing import json_text
 from casfs.cli.options import Duration, json_option, store_option
-from casfs.cli.output import complain, print_json, printable, size
+from casfs.cli.output import complain, print_json, printable, size, warn
 from indexer.format import names
+from indexer.format.settings import current_settings
 from indexer.gc.collect import Tally, collect
+from indexer.gc.retention import Policy
 from indexer.repair.verify import Impact, Problem, Verifier
 
 _PATHS_SHOWN = 20
@@ -63,23 +65,51 @@ class _Grace(Duration):
     type=_Grace(),
     help="Keep an image this long after it lost its last name: longer than any container runs.",
 )
+@click.option("--keep-last", metavar="N", type=click.IntRange(1), help="Remove all but each name's N newest tags.")
+@click.option(
+    "--keep-within", metavar="TIME", type=_Grace(), help="Remove tags this much older than the name's newest."
+)
+@click.option("--keep-tag", multiple=True, metavar="GLOB", help="Neither remove nor count tags like this.")
+@click.option("--match", multiple=True, metavar="GLOB", help="Apply the rules only to this NAME or NAME:TAG.")
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 @store_option
 @json_option
-def gc(grace: float, dry_run: bool, store: str, as_json: bool) -> None:
-    """Mark what no image needs, and delete what an earlier run marked. Safe beside running indexers."""
+def gc(
+    grace: float,
+    keep_last: int | None,
+    keep_within: float | None,
+    keep_tag: tuple[str, ...],
+    match: tuple[str, ...],
+    dry_run: bool,
+    store: str,
+    as_json: bool,
+) -> None:
+    """Mark what no image needs, delete what an earlier run marked, and repack. Safe beside nodes and indexers.
+
+    With --keep-last or --keep-within, first remove the tags that neither keeps.
+    """
+    policy = None
+    if keep_last or keep_within is not None:
+        policy = Policy(keep_last or 1, keep_within or 0, match, keep_tag)
+    elif match or keep_tag:
+        raise click.UsageError("--match and --keep-tag need --keep-last or --keep-within")
     # Exit by an exception, which releases the lease. Otherwise the next gc would wait for it to expire.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    report = collect(open_store(store), grace=grace, dry_run=dry_run)
+    report = collect(open_store(store), grace=grace, dry_run=dry_run, policy=policy, warn=warn)
     if as_json:
         print_json(msgspec.to_builtins(report))
         return
+    for image in report.expired:
+        click.echo(printable(f"{'would remove' if dry_run else 'removed'} {image}"))
     click.echo(f"{'would keep' if dry_run else 'kept'} {_amount(report.kept)}")
     if report.unnamed_images:
         click.echo(
             f"  {report.unnamed_images} with no name: within the grace, a base of another image, or a checkpoint"
         )
     click.echo(f"{'would delete' if dry_run else 'deleted'} {_amount(report.deleted)}")
+    if report.repacked.packs:
+        change = f"{size(report.repacked.bytes)} in {pluralize(report.repacked.packs, 'pack')}"
+        click.echo(f"{'would repack' if dry_run else 'repacked'} {change} into {size(report.written.bytes)}")
     click.echo(f"{'would mark' if dry_run else 'marked'} {_amount(report.marked)}")
     if report.marked.objects and not dry_run:
         wait = f", once {pluralize(report.writers, 'running indexer')} finished" if report.writers else ""
@@ -89,6 +119,22 @@ def gc(grace: float, dry_run: bool, store: str, as_json: bool) -> None:
 def _amount(tally: Tally) -> str:
     counts = [pluralize(tally.images, "image"), pluralize(tally.packs, "pack")]
     return f"{size(tally.bytes)} in {pluralize(tally.objects, 'object')} ({', '.join(counts)})"
+
+
+@click.command()
+@click.argument("state", type=click.Choice(["on", "off"]), required=False)
+@store_option
+def deltas(state: str | None, store: str) -> None:
+    """Show or set whether a rebuild's index is stored as a difference, which earlier releases cannot read.
+
+    It is on in a new store, and off in one that an earlier release began. `off` also writes those there out whole.
+    """
+    from indexer.ingest.bases import set_deltas
+
+    opened = open_store(store)
+    if state and (count := set_deltas(opened, state == "on")):
+        complain(f"wrote {pluralize(count, 'image')} out whole")
+    click.echo("on" if current_settings(opened).deltas else "off")
 
 
 @click.command()
