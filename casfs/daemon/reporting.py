@@ -12,6 +12,7 @@ from cache_tiers.counters import LATENCY_BOUNDS, TierCounters
 from cache_tiers.digest import format_digest
 from cache_tiers.tasks import blocking
 from casfs import __version__
+from casfs.control.operations import PodOutcome
 from casfs.daemon.config import Held
 from casfs.daemon.health import Health
 from casfs.mounts.mounts import Mounts
@@ -30,6 +31,7 @@ def _tier(counters: TierCounters, more_hits: int = 0) -> report.TierStats:
 class Reporting:
     def __init__(self, node: Node, mounts: Mounts, held: Held, resend: bool | None, health: Health) -> None:
         self.snapshotter: Counter[str] = Counter(dict.fromkeys(get_args(Outcome), 0))
+        self.pods: Counter[str] = Counter(dict.fromkeys(get_args(PodOutcome), 0))
         self.daemon = report.DaemonStats(__version__, os.getpid(), held.holder, time.time(), held.restarts, resend)
         self._health = health
         self._node = node
@@ -69,6 +71,7 @@ class Reporting:
             memory=report.Usage(node.tiers.memory.used, node.tiers.memory.limit),
             snapshotter=dict(self.snapshotter),
             images=images,
+            pods=dict(self.pods),
             daemon=msgspec.structs.replace(
                 self.daemon, failures=list(self._health.failures.values()), warnings=self._health.warnings
             ),
