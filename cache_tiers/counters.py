@@ -31,7 +31,17 @@ class Tally:
 
 
 @dataclass
+class Used:
+    """The bytes that containers used, by how they came to be on the node."""
+
+    cached: int = 0
+    prefetched: int = 0
+    waited: int = 0
+
+
+@dataclass
 class Counters:
+    used: Used = field(default_factory=Used)
     memory: TierCounters = field(default_factory=TierCounters)
     disk: TierCounters = field(default_factory=TierCounters)
     shared: TierCounters = field(default_factory=TierCounters)

@@ -21,6 +21,7 @@ class Format(Generic[T]):
     kind: str
     version: int
     type: type[T]
+    max_body: int = MAX_BODY
 
     def encode(self, value: T) -> bytes:
         return self.seal(msgspec.msgpack.encode(value))
@@ -45,8 +46,9 @@ class Format(Generic[T]):
             raise Unsupported(f"{what} has format version {int(header[2])}, not {self.version}: upgrade casfs")
         frame = memoryview(data)[header.end() :]
         try:
-            if not 0 <= zstandard.frame_content_size(frame) <= MAX_BODY:
-                raise Damaged(f"{what} is damaged: its size is not stated, or is over {MAX_BODY >> 30} GiB")
+            if not 0 <= zstandard.frame_content_size(frame) <= self.max_body:
+                limit = f"{self.max_body >> 30} GiB" if self.max_body >> 30 else f"{self.max_body >> 20} MiB"
+                raise Damaged(f"{what} is damaged: its size is not stated, or is over {limit}")
             return zstandard.ZstdDecompressor().decompress(frame)
         except zstandard.ZstdError as error:
             raise Damaged(f"{what} is damaged: {error}") from error

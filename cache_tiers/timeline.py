@@ -2,13 +2,35 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 
-from cache_tiers.counters import Counters
+from cache_tiers.counters import Counters, Used
+from cache_tiers.digest import Digest
 
 _SECONDS = 120
 _INTERVALS = 500
 _WARNINGS = 8
+
+task_waited: ContextVar[float] = ContextVar("task_waited", default=0.0)
+"""The seconds for which the current task has waited for the network, so that a read can tell its own wait."""
+
+
+class Stopwatch:
+    """Adds up intervals, counting the time in which several overlap once. They must come in the order of their ends."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._recent: deque[tuple[float, float]] = deque(maxlen=64)
+
+    def add(self, start: float, end: float) -> None:
+        while self._recent and self._recent[-1][1] >= start:
+            earlier, its_end = self._recent.pop()
+            self.seconds -= its_end - earlier
+            start = min(start, earlier)
+        self._recent.append((start, end))
+        self.seconds += end - start
 
 
 class Timeline:
@@ -20,6 +42,11 @@ class Timeline:
         self.moments: dict[str, float] = {}
         self.intervals: list[tuple[float, float, str, int]] = []
         self.fetched = 0
+        self.fetching = Stopwatch()
+        self.brought: set[Digest] = set()
+        """The chunks and large files that were fetched for its present start."""
+        self.used = Used()
+        self.starts = 0
         self.waited = 0.0
         self.warnings: list[str] = []
 
@@ -31,8 +58,12 @@ class Timeline:
         """Only the first time counts."""
         self.moments.setdefault(what, (when or time.monotonic()) - self.epoch)
 
-    def note(self, start: float, what: str, fetched: int = 0) -> None:
-        self.fetched += fetched
+    def note(self, start: float, what: str, fetched: int = 0, digests: Iterable[Digest] = ()) -> None:
+        if fetched:
+            self.fetched += fetched
+            self.fetching.add(start, time.monotonic())
+        if what != "warm":
+            self.brought.update(digests)
         if len(self.intervals) < _INTERVALS and start - self.epoch < _SECONDS:
             self.intervals.append((start - self.epoch, time.monotonic() - self.epoch, what, fetched))
 
@@ -51,4 +82,5 @@ class Timeline:
             counters.waiting -= 1
             counters.waited_seconds += (waited := time.monotonic() - start)
             self.waited += waited
+            task_waited.set(task_waited.get() + waited)
             self.note(start, "wait")

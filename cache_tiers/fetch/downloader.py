@@ -247,7 +247,7 @@ class Downloader:
         origin, download = each.origin, each.download
         if not each.received:
             return
-        origin.timeline.note(start, each.priority.name.lower(), each.received)
+        origin.timeline.note(start, each.priority.name.lower(), each.received, [download.content.digest])
         if each.priority in SPECULATIVE:
             used = min(download.read_early, each.received)
             download.read_early -= used

@@ -221,7 +221,7 @@ class Fetcher:
 
     def _account(self, request: Request, chunks: dict[Digest, bytes], start: float) -> None:
         size = sum(map(len, chunks.values()))
-        request.origin.timeline.note(start, request.priority.name.lower(), size)
+        request.origin.timeline.note(start, request.priority.name.lower(), size, chunks)
         if request.priority in SPECULATIVE:
             unread = {digest: len(stored) for digest, stored in chunks.items() if digest not in request.waiters}
             request.origin.unused.update(unread)

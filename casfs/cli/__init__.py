@@ -32,6 +32,7 @@ COMMANDS = {
     "warm": "cache",
     "cache": "cache",
     "stats": "stats",
+    "explain": "explain",
     "doctor": "doctor",
     "daemon": "daemon",
     "shutdown": "daemon",

@@ -86,6 +86,9 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
     help="Where snapshots are kept. Default: under containerd's root.",
 )
 @_setting("--lazy/--no-lazy", default=True, help="With --no-lazy, containerd pulls every new layer as usual.")
+@_setting(
+    "--learn/--no-learn", default=False, help="Publish what containers read as they start, for other nodes to prefetch."
+)
 @_setting("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
 @store_option
 @cache_dir_option

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, NotFound
 from casfs.cli.options import Duration, json_option
 from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
@@ -29,6 +29,9 @@ from casfs.control.operations import Operations, Published, Reads
 )
 @click.option("--ready-cmd", metavar="COMMAND", help="Stop once this shell command, run on the host, succeeds.")
 @click.option("--replace", is_flag=True, help="Start a new profile, instead of adding to the one that is there.")
+@click.option(
+    "--learned", is_flag=True, help="Run nothing: merge what nodes with --learn have recorded. Needs no root."
+)
 @json_option
 def profile(
     image: str,
@@ -38,6 +41,7 @@ def profile(
     duration: float | None,
     ready_cmd: str | None,
     replace: bool,
+    learned: bool,
     as_json: bool,
 ) -> None:
     """Run a container, and publish what it reads as IMAGE's profile. Needs root.
@@ -45,6 +49,10 @@ def profile(
     Every later start fetches the profile ahead of the container. The container's output goes to standard error.
     Each image of a --mount gets a profile of its own. A command that fails publishes nothing.
     """
+    if learned:
+        if request._replace(runtime=None) != Request() or duration or ready_cmd:
+            raise click.UsageError("--learned runs no container: leave out the command and its options")
+        return _merge(store, image, replace, as_json)
     runtime = find_runtime(request.runtime)
     client = Client(cache_dir)
     with mounted_images(client, store, image, request.mounts, warn, prefetch=False, record=True) as images:
@@ -65,6 +73,30 @@ def profile(
     names = [image, *(f"{mount.image} on {mount.target}" for mount in request.mounts)]
     for name, each in zip(names, [summary, *others], strict=True):
         click.echo(f"{printable(name)}: the profile holds {each['files']} files, {size(each['bytes'])}")
+
+
+def _merge(url: str, image: str, replace: bool, as_json: bool) -> None:
+    from cache_tiers.stores.opener import open_store
+    from casfs.control.published import summary_of
+    from indexer.format.metadata import load_index, load_locations
+    from indexer.format.names import parse_image, resolve
+    from indexer.profiles.learned import merge_learned
+    from indexer.profiles.publish import set_lineage
+
+    store, ref = open_store(url), parse_image(image)
+    index = load_index(store, resolve(store, ref))
+    merged = merge_learned(store, index, load_locations(store, index), replace=replace)
+    if merged.starts and ref.digest is None:
+        set_lineage(store, ref.name, index)
+    if not merged.profile:
+        raise NotFound(f"nothing has been learned of {image}: start it on a node whose daemon has --learn")
+    summary = summary_of(index, merged.profile, merged.bytes_added)
+    if as_json:
+        return print_json({**summary, "starts_merged": merged.starts, "starts_left_out": merged.left_out})
+    click.echo(
+        f"{printable(image)}: merged {merged.starts} starts and left out {merged.left_out}; "
+        f"the profile holds {summary['files']} files, {size(summary['bytes'])}"
+    )
 
 
 def _publish(

@@ -145,7 +145,14 @@ class _Start(NamedTuple):
     ) -> contextlib.AbstractContextManager[Images]:
         threading.Thread(target=importlib.import_module, args=["casfs.containers.container"]).start()
         return mounted_images(
-            self.client, self.store, image, volumes, warn, prefetch=self.prefetch, checkpoints=checkpoints
+            self.client,
+            self.store,
+            image,
+            volumes,
+            warn,
+            prefetch=self.prefetch,
+            checkpoints=checkpoints,
+            command=self.request.command_hash,
         )
 
     def boot(self, images: Images) -> int:

@@ -58,7 +58,7 @@ def _samples(client: Client, interval: float) -> Iterator[Any]:
 @click.option("--watch", is_flag=True, help="Repeat until interrupted. With --json, print one document a line.")
 @click.option("--interval", type=click.FloatRange(0.1, 86400), default=1, metavar="SECONDS", help="For --watch: 1.")
 def stats(cache_dir: Path, as_json: bool, watch: bool, interval: float) -> None:
-    """Show hit rates, and how much of each mounted image is on this node."""
+    """Show whether the cache helped, and how much of each mounted image is on this node."""
     samples = _samples(Client(cache_dir, start=False), interval)
     if not watch:
         (print_json if as_json else _print_tables)(next(samples))

@@ -7,12 +7,27 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from casfs.cli.output import printable, size
-from casfs.observe.report import Stats
+from casfs.observe.report import Stats, Used
 
 
 def _percent(part: int, whole: int) -> str:
     """Rounded down, so that 100% means all."""
     return f"{part * 1000 // whole / 10:.1f}%" if whole else "-"
+
+
+def shares(used: Used) -> list[str]:
+    """Return the total, and the shares that were already here, prefetched in time and waited for."""
+    parts = (used.cached, used.prefetched, used.waited)
+    return [size(sum(parts)), *(_percent(part, sum(parts)) for part in parts)]
+
+
+def _used(stats: Stats) -> Table:
+    """An image that is no longer mounted shows its last start."""
+    images = {image.digest: (image.name, image.used) for image in stats.images}
+    for start in stats.starts:
+        images.setdefault(start.digest, (f"{start.image} (ended)", start.used))
+    rows = [(name, *shares(used)) for name, used in [("all", stats.used), *images.values()]]
+    return _table("CONTAINERS OF,USED,ALREADY HERE,PREFETCHED IN TIME,WAITED FOR", rows)
 
 
 def _counts(counts: Mapping[str, int]) -> str:
@@ -61,6 +76,8 @@ def render(stats: Stats) -> Group:
         for image in stats.images
     ]
     return Group(
+        _used(stats),
+        "",
         _table("TIER,HITS,MISSES,HIT RATE,BYTES", tiers),
         "",
         _node(stats),

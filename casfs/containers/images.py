@@ -42,12 +42,15 @@ def mounted_images(
     prefetch: bool,
     record: bool = False,
     checkpoints: bool = False,
+    command: int | None = None,
 ) -> Iterator[Images]:
     """Ask for all the mounts at once: each takes round trips to the store, and starts its image's prefetch."""
     requests = [
-        client.container_root(store, image, prefetch=prefetch, record=record, checkpoints=checkpoints),
+        client.container_root(store, image, prefetch=prefetch, record=record, checkpoints=checkpoints, command=command),
         *(
-            client.container_root(store, volume.image, prefetch=prefetch, record=record, writable=False)
+            client.container_root(
+                store, volume.image, prefetch=prefetch, record=record, writable=False, command=command
+            )
             for volume in volumes
         ),
     ]

@@ -3,6 +3,7 @@
 import csv
 import os
 import posixpath
+import zlib
 from typing import NamedTuple
 
 from cache_tiers.errors import Error
@@ -35,6 +36,11 @@ class Request(NamedTuple):
     gpus: str | None = None
     runtime: str | None = None
     mounts: tuple[ImageVolume, ...] = ()
+
+    @property
+    def command_hash(self) -> int:
+        """Enough to tell an image's few commands apart, and too short to give away a secret among the arguments."""
+        return zlib.crc32(ascii([self.entrypoint, *self.command]).encode()) & 0xFFFF
 
 
 def container_path(text: str, what: str) -> str:

@@ -59,7 +59,13 @@ class Client:
 
     @contextlib.contextmanager
     def container_root(
-        self, store: str, image: str, *, writable: bool = True, **options: Unpack[MountOptions]
+        self,
+        store: str,
+        image: str,
+        *,
+        writable: bool = True,
+        command: int | None = None,
+        **options: Unpack[MountOptions],
     ) -> Iterator["ContainerRoot"]:
         """Mount a root for one container. If this process dies, its lease file is unlocked and the daemon cleans up."""
         self.layout.claim()
@@ -68,6 +74,9 @@ class Client:
         options["rw"] = writable
         with (self.layout.mounts / f"{mount_id}.lease").open("w") as lease:
             fcntl.flock(lease, fcntl.LOCK_EX)
+            if command is not None:  # Not in the request, which an older daemon would refuse.
+                with contextlib.suppress(OSError):
+                    os.write(lease.fileno(), b"%d" % command)
             try:
                 reply = self.ask(Operations.mount, id=mount_id, store=store, image=image, **options)
             except Error:

@@ -33,6 +33,7 @@ class Config:
     snapshotter_root: str
     lazy: bool
     log_format: str
+    learn: bool = False
 
     def environment(self) -> dict[str, str]:
         return {_CONFIG: json.dumps(dataclasses.asdict(self))}

@@ -1,6 +1,7 @@
 """The node as the snapshotter sees it. Its threads call in, and the work is done on the trio thread."""
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Set
 from pathlib import Path
@@ -13,6 +14,7 @@ from cache_tiers.digest import digest_of
 from cache_tiers.errors import Error
 from cache_tiers.stores.base import Store
 from cache_tiers.tasks import blocking
+from casfs.daemon.starts import Starts
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
 from casfs.node.node import Node
@@ -37,7 +39,10 @@ def _mount_id(owner: str) -> str:
 
 
 class SnapshotImages:
-    def __init__(self, node: Node, mounts: Mounts, nursery: trio.Nursery, store_url: str, counts: Counter[str]) -> None:
+    def __init__(
+        self, node: Node, mounts: Mounts, starts: Starts, nursery: trio.Nursery, store_url: str, counts: Counter[str]
+    ) -> None:
+        self._starts = starts
         self._node = node
         self._mounts = mounts
         self._nursery = nursery
@@ -126,7 +131,7 @@ class SnapshotImages:
         return hold
 
     async def _mount(self, chain_id: str, owner: str) -> Path:
-        mounts, mount_id = self._mounts, _mount_id(owner)
+        mounts, mount_id, asked = self._mounts, _mount_id(owner), time.monotonic()
         path = mounts.table.directory(mount_id) / "root"
         async with mounts.locked(mount_id):
             if mount_id not in mounts.live:
@@ -143,6 +148,7 @@ class SnapshotImages:
                     )
                     record.chain, record.owner = chain_id, owner
                     await mounts.add(record, image, "auto")
+                    self._starts.mounted(image, asked, None, learnable=True)
         return path
 
     async def _keep(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 import trio
@@ -10,6 +11,7 @@ from cache_tiers.errors import Error, NotFound
 from cache_tiers.tasks import blocking
 from casfs.cache_layout import CacheLayout
 from casfs.control.operations import Mount, Mounted, Unmounted, Warnings
+from casfs.daemon.starts import Starts
 from casfs.mounts.layers import WritableLayer
 from casfs.mounts.mounter import check_target
 from casfs.mounts.mounts import Mounts
@@ -21,7 +23,8 @@ from casfs.trees import remove_tree
 
 
 class Mounting:
-    def __init__(self, node: Node, mounts: Mounts, layout: CacheLayout) -> None:
+    def __init__(self, node: Node, mounts: Mounts, starts: Starts, layout: CacheLayout) -> None:
+        self._starts = starts
         self._node = node
         self._mounts = mounts
         self._layout = layout
@@ -41,7 +44,7 @@ class Mounting:
         label: str | None = None,
     ) -> Mounted:
         """Mount at `target`, or without one as a container's root. The client chooses `id`, so it can ask again."""
-        mounts = self._mounts
+        mounts, asked = self._mounts, time.monotonic()
         _check_id(id)
         mounts.mounter.check_allowed(mode, rw, user_mount=target is not None)
         path = Path(target) if target else mounts.table.directory(id) / "root"
@@ -55,8 +58,9 @@ class Mounting:
             found = await self._node.resolver.by_name(store, image, erofs=erofs, checkpoints=checkpoints)
             with found.hold as opened:
                 opened.metadata.name = label or opened.name
-                if prefetch and not found.checkpoints:
-                    mounts.prefetcher.prefetch(opened)
+                command, boots = mounts.table.command_of(id), prefetch and not found.checkpoints
+                if boots:
+                    mounts.prefetcher.prefetch(opened, command=command)
                 digest = opened.index.digest
                 entry = MountRecord(
                     id,
@@ -72,6 +76,7 @@ class Mounting:
                 if rw and target:
                     found.warnings += await self._prepare_layer(WritableLayer(entry.target, image, digest))
                 await mounts.add(entry, opened, mode)
+                self._starts.mounted(opened, asked, command, learnable=boots and not target)
                 return self._describe(entry, found)
 
     async def umount(

@@ -2,11 +2,11 @@
 
 import os
 
-from cache_tiers.digest import format_digest, parse_digest
-from cache_tiers.locations import view_u32
+from cache_tiers.digest import parse_digest
 from cache_tiers.stores.opener import open_store
 from cache_tiers.tasks import blocking
 from casfs.control.operations import Published, Reads
+from casfs.control.published import summary_of
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Node
 from casfs.prefetch.profile import plan_of, plan_of_reads
@@ -41,14 +41,7 @@ class Profiling:
             profile, added = add_reads(patient, index, locations, _parse(reads), command, replace=replace)
             if name:
                 set_lineage(patient, parse_image(name).name, index)
-            return {
-                "digest": format_digest(index.digest),
-                "commands": profile.commands,
-                "files": len(view_u32(profile.contents)),
-                "chunks": len(view_u32(profile.rows)),
-                "bytes": sum(view_u32(profile.locations.length)),
-                "bytes_added": added,
-            }
+            return summary_of(index, profile, added)
 
         with await open_images.open(await open_images.store(store), parse_digest(digest), digest) as image:
             index = image.index

@@ -13,6 +13,7 @@ from cache_tiers.digest import format_digest
 from cache_tiers.tasks import blocking
 from casfs import __version__
 from casfs.daemon.config import Held
+from casfs.daemon.starts import Starts
 from casfs.mounts.mounts import Mounts
 from casfs.node.image import OpenImage
 from casfs.node.node import Node
@@ -27,11 +28,12 @@ def _tier(counters: TierCounters, more_hits: int = 0) -> report.TierStats:
 
 
 class Reporting:
-    def __init__(self, node: Node, mounts: Mounts, held: Held, resend: bool | None) -> None:
+    def __init__(self, node: Node, mounts: Mounts, starts: Starts, held: Held, resend: bool | None) -> None:
         self.snapshotter: Counter[str] = Counter(dict.fromkeys(get_args(Outcome), 0))
         self.daemon = report.DaemonStats(__version__, os.getpid(), held.holder, time.time(), held.restarts, resend)
         self._node = node
         self._mounts = mounts
+        self._starts = starts
         self._residents: weakref.WeakKeyDictionary[OpenImage, tuple[int, int]] = weakref.WeakKeyDictionary()
 
     async def ping(self) -> Any:
@@ -43,13 +45,15 @@ class Reporting:
     async def collect(self) -> report.Stats:
         node, counters = self._node, self._node.counters
         mounted = dict.fromkeys(mount.image for mount in self._mounts.live.values() if mount.image and mount.standing)
-        busy = self._mounts.prefetcher.busy
+        busy = self._mounts.prefetcher.busy or self._starts.busy
+        starts = await self._starts.accounts()
         images = [await self._image(image) for image in mounted]
         node.opens.drain()
         tiers = {"memory": _tier(counters.memory), "disk": _tier(counters.disk, counters.native_opens)}
         if node.tiers.fetcher.shared:
             tiers["shared"] = _tier(counters.shared)
         return report.Stats(
+            used=report.Used.of(counters.used),
             tiers=tiers | {"store": _tier(counters.store)},
             native_opens=counters.native_opens,
             fuse_reads=counters.fuse_reads,
@@ -67,6 +71,7 @@ class Reporting:
             memory=report.Usage(node.tiers.memory.used, node.tiers.memory.limit),
             snapshotter=dict(self.snapshotter),
             images=images,
+            starts=starts,
             daemon=self.daemon,
         )
 
@@ -78,6 +83,7 @@ class Reporting:
                 self._residents[image] = generation, await blocking(image.resident)
         return report.ImageStats(
             name=image.name,
+            used=report.Used.of(image.timeline.used),
             digest=format_digest(image.index.digest),
             store=image.store_url,
             size=image.index.tables.size,

@@ -30,6 +30,7 @@ from casfs.daemon.lazy_images import SnapshotImages
 from casfs.daemon.mounting import Mounting
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
+from casfs.daemon.starts import Starts
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.session import Session
 from casfs.fuse.slots import Slots, Top
@@ -58,6 +59,7 @@ class Server:
         large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
         self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large)
         self._mounts = Mounts(self._node, Prefetcher(self._node), layout, self._slots, held.session)
+        self.starts = Starts(self._node, config.learn)
         self._session: Session | None = None
         self._splicing: SplicingSession | None = None
         self._services = contextlib.ExitStack()
@@ -72,7 +74,7 @@ class Server:
         await self._nursery.start(self._obey_signals)
         await node.load_cache()
         await mounts.clear(stale)
-        reporting = Reporting(node, mounts, self._held, self._session.resend if self._session else None)
+        reporting = Reporting(node, mounts, self.starts, self._held, self._session.resend if self._session else None)
         self._nursery.start_soon(mounts.keep_reconciled)
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
         self._nursery.start_soon(node.keep_flushed, 0.5 if self._config.snapshotter else 5)
@@ -111,7 +113,9 @@ class Server:
         if self._held.http is not None:
             await blocking(self._start_http, socket.socket(fileno=self._held.http), reporting, token)
         if self._config.snapshotter:
-            images = SnapshotImages(self._node, self._mounts, self._nursery, self._config.store, reporting.snapshotter)
+            images = SnapshotImages(
+                self._node, self._mounts, self.starts, self._nursery, self._config.store, reporting.snapshotter
+            )
             try:
                 await blocking(self._start_snapshotter, Path(self._config.snapshotter), images)
             except (Error, OSError) as error:
@@ -154,6 +158,8 @@ class Server:
     async def _stop_services(self) -> None:
         self._ending = True
         self._node.opens.drain()
+        with trio.move_on_after(1):
+            await self.starts.finished()
         with trio.move_on_after(2):
             await blocking(self._services.close)
         with trio.move_on_after(2):
@@ -187,7 +193,11 @@ class _Operations:
     """Gathers the control socket's handlers, so that mypy checks them against `casfs.control.operations`."""
 
     def __init__(self, server: Server, reporting: Reporting, node: Node, mounts: Mounts, layout: CacheLayout) -> None:
-        mounting, profiling, caching = Mounting(node, mounts, layout), Profiling(node, mounts), Caching(node, mounts)
+        mounting, profiling, caching = (
+            Mounting(node, mounts, server.starts, layout),
+            Profiling(node, mounts),
+            Caching(node, mounts),
+        )
         self.ping, self.stats, self.shutdown = reporting.ping, reporting.stats, server.shutdown
         self.mount, self.umount, self.release = mounting.mount, mounting.umount, mounting.release
         self.mounts, self.read = mounting.mounts, mounting.read

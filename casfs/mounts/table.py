@@ -96,6 +96,13 @@ class MountTable:
             pass
         return False
 
+    def command_of(self, mount_id: str) -> int | None:
+        """Return the hash of the container's command, if the client has written one into its lease."""
+        try:
+            return int(self._lease(mount_id).read_text())
+        except (OSError, ValueError):
+            return None
+
     def end_lease(self, mount_id: str) -> None:
         self._lease(mount_id).unlink(missing_ok=True)
 

@@ -16,7 +16,9 @@ from cache_tiers.fetch.readahead import CODE, DATA, Advice, Readahead
 from cache_tiers.fetch.requests import Origin
 from cache_tiers.locations import FileContent
 from cache_tiers.tiers import Tiers
+from cache_tiers.timeline import task_waited
 from casfs.node.metadata import Metadata
+from casfs.node.start import Start
 from indexer.format.index import Index
 from indexer.format.large_files import LARGE, data_files
 
@@ -33,6 +35,12 @@ class PrefetchState:
 
     profiled: frozenset[int] = frozenset()
     """Files whose chunks a profile is bringing."""
+    planned: set[int] = field(default_factory=set)
+    """The rows of those chunks."""
+    sources: set[str] = field(default_factory=set)
+    """Where the plans came from."""
+    on_stray: Callable[[int], None] | None = None
+    """Called with the row of a chunk that is about to be used for the first time, and is in no plan."""
     downloading: set[int] = field(default_factory=set)
     """Large files that are being fetched whole, for a profile or as shards of a set."""
     to_push: dict[int, list[int]] = field(default_factory=dict)
@@ -53,6 +61,8 @@ class FileReader:
         self._strays = 0
         self._patterns: cachetools.LRUCache[int, Readahead] = cachetools.LRUCache(256)
         self.data_files = data_files(index)
+        self.mounted = False
+        self.start = Start(origin, tiers.counters)
         self.last_read = 0.0
         """When the kernel last got some of the image's bytes from us."""
         self.demanded: set[int] = set()
@@ -88,8 +98,12 @@ class FileReader:
         if not self.demanded and self.on_demanded:
             self.on_demanded()
         self.demanded.add(file_id)
+        positions, waited = content.span(offset, length), task_waited.get()
         if file_id in self._prefetch.pushing:
-            self._prefetch.pushing[file_id].update(content.span(offset, length))
+            self._prefetch.pushing[file_id].update(positions)
+        for position in self.start.unseen(content, positions) if self._prefetch.on_stray else ():
+            if self._prefetch.on_stray and content.rows[position] not in self._prefetch.planned:
+                self._prefetch.on_stray(content.rows[position])
         try:
             found = await self._tiers.read(
                 self._origin, content, offset, length, self._advise(file_id, content, offset, length)
@@ -98,6 +112,7 @@ class FileReader:
             # A container sees only EIO, so the cause is kept for `casfs run` to print.
             self._origin.timeline.warn(f"a read of {self._metadata.name} failed on this node: {error}")
             raise
+        self.start.use(file_id, content, positions, task_waited.get() - waited)
         if offset == 0 and isinstance(found, bytes) and found[:4] == b"\x7fELF":
             self._programs.add(file_id)
         return found

@@ -66,6 +66,8 @@ class Metadata:
         self.chain: str | None = None
         """Set when containerd asked for it. If the store lacks its documents, they are built from the layers."""
         self.profile: Profile | None = None
+        self.learned: bytes | None = None
+        """The records that nodes have learned, as the store last had them."""
         self.documents = set(map(self.document, get_args(Part)))
 
     def document(self, part: str) -> str:

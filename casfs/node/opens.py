@@ -4,7 +4,7 @@ import binascii
 import contextlib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import inotify_simple
 import structlog
@@ -51,9 +51,20 @@ class NativeOpens:
         opened = [digest for digest in map(binascii.unhexlify, _NAME.findall(events)) if digest not in ours]
         counters.native_opens += len(opened)
         counters.disk.bytes += disk.touch(*opened)
+        self._attribute(dict.fromkeys(opened))
         for image in self._images:
             if image.origin.unused:
                 counters.prefetch_used += sum(_use(image, digest) for digest in opened)
+
+    def _attribute(self, digests: Iterable[bytes]) -> None:
+        """The kernel does not say who opened a file. Of the mounted images that have it, take the last one started."""
+        mounted = (image for image in self._images if image.files.mounted)
+        images = sorted(mounted, key=lambda image: -image.files.start.began)
+        for digest in digests:
+            for image in images:
+                if (file_id := image.index.find_content(digest)) is not None:
+                    image.files.start.opened(file_id, image.index.content(file_id))
+                    break
 
 
 def _use(image: OpenImage, digest: bytes) -> int:

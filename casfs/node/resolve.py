@@ -18,6 +18,7 @@ from casfs.node.metadata import HASTY, PATIENT, Metadata, build_prefix, find_cha
 from casfs.node.open_images import Hold, OpenImages
 from indexer.format import chains
 from indexer.format.checkpoints import catalog_key, profile_key
+from indexer.format.learned import fetch_records
 from indexer.format.metadata import image_key
 from indexer.format.names import ImageRef, parse_image, resolve
 from indexer.format.profiles import Profile, decode_profile
@@ -125,10 +126,11 @@ class Resolver:
             return changing or await self._changing(store, digest, checkpoints)
 
         with contextlib.ExitStack() as on_failure:
-            hold, (profile, catalog) = await together(open_image, refresh)
+            hold, (learned, profile, catalog) = await together(open_image, refresh)
             on_failure.pop_all()
         if not name.startswith("sha256:") and "@" not in name:
             hold.image.metadata.name = name
+        hold.image.metadata.learned = learned
         return Found(hold, catalog, hold.image.metadata.set_profile(profile))
 
     async def _resolve(self, store: Store, ref: ImageRef, known: Digest | None, warnings: list[str]) -> Digest:
@@ -149,13 +151,19 @@ class Resolver:
             raise
 
     async def _changing(self, store: Store, digest: Digest | None, checkpoints: bool) -> list[bytes | None]:
-        """Return the image's profile and its catalog of checkpoints, which change while its digest does not."""
+        """Return the image's learned records, profile and catalog of checkpoints, which change under one digest."""
         if digest is None:
-            return [None, None]
+            return [None, None, None]
         metadata = self._open_images.metadata(store, digest)
         wanted = [("profile", image_key(digest, "profile")), *([("checkpoints", catalog_key(digest))] * checkpoints)]
-        results = await together(*(functools.partial(_latest, metadata, *each) for each in wanted))
-        return [*results, None][:2]
+        latest = (functools.partial(_latest, metadata, *each) for each in wanted)
+        return [*await together(functools.partial(_learned, store, digest), *latest), None][:3]
+
+
+async def _learned(store: Store, digest: Digest) -> bytes | None:
+    with trio.move_on_after(_BRIEF), contextlib.suppress(Error):
+        return await blocking(fetch_records, store, digest)
+    return None
 
 
 async def _latest(metadata: Metadata, part: str, key: str) -> bytes | None:

@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import asdict
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from casfs.observe.report import Stats
+from casfs.observe.report import ImageStats, Stats
 
 
 def _by(kind: type[Counter | Gauge], name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
@@ -18,6 +19,21 @@ def _by(kind: type[Counter | Gauge], name: str, text: str, label: str, values: M
     for key, value in values.items():
         family.add_metric([key], value)
     return family
+
+
+def _used(stats: Stats) -> Iterator[Metric]:
+    text = "Bytes that containers used: already on the node, prefetched in time, or waited for."
+    yield _by(Counter, "used_bytes", text, "source", asdict(stats.used))
+    family = Counter("casfs_image_used_bytes", text, labels=["image", "digest", "store", "source"])
+    for image in stats.images:
+        for source, size in asdict(image.used).items():
+            family.add_metric([*_labels(image), source], size)
+    yield family
+
+
+def _labels(image: ImageStats) -> list[str]:
+    """A label must be UTF-8, which a path need not be."""
+    return [text.encode(errors="backslashreplace").decode() for text in (image.name, image.digest, image.store)]
 
 
 def _tiers(stats: Stats) -> Iterator[Metric]:
@@ -76,9 +92,7 @@ def _images(stats: Stats) -> Iterator[Metric]:
     ):
         family = kind(f"casfs_image_{name}", text, labels=["image", "digest", "store"])
         for image in stats.images:
-            # A label must be UTF-8, which a path need not be.
-            labels = [text.encode(errors="backslashreplace").decode() for text in (image.name, image.store)]
-            family.add_metric([labels[0], image.digest, labels[1]], getattr(image, field))
+            family.add_metric(_labels(image), getattr(image, field))
         yield family
 
 
@@ -87,7 +101,7 @@ class StatsCollector(Collector):
     stats: Stats
 
     def collect(self) -> Iterable[Metric]:
-        return itertools.chain(_tiers(self.stats), _node(self.stats), _images(self.stats))
+        return itertools.chain(_used(self.stats), _tiers(self.stats), _node(self.stats), _images(self.stats))
 
 
 def exposition(stats: Stats) -> bytes:

@@ -7,6 +7,22 @@ disk.
 
 import msgspec
 
+from cache_tiers import counters
+
+
+class Used(msgspec.Struct):
+    """What containers used, in bytes. A chunk counts once in each start, and a native open as its whole file."""
+
+    cached: int
+    """The node had them before the start."""
+    prefetched: int
+    """Fetched for the start, and there before they were asked for."""
+    waited: int
+
+    @classmethod
+    def of(cls, used: counters.Used) -> "Used":
+        return cls(used.cached, used.prefetched, used.waited)
+
 
 class Latency(msgspec.Struct):
     """How long the chunk reads that this tier answered took."""
@@ -72,6 +88,7 @@ class Interval(msgspec.Struct):
 class ImageStats(msgspec.Struct):
     name: str
     """As it was last asked for."""
+    used: Used
     digest: str
     store: str
     size: int
@@ -89,6 +106,47 @@ class ImageStats(msgspec.Struct):
     """The first 500 of its first two minutes."""
 
 
+class FileWait(msgspec.Struct):
+    path: str
+    seconds: float
+
+
+class Part(msgspec.Struct):
+    """Some of an image's bytes."""
+
+    bytes: int
+    files: int
+    paths: list[str]
+    """Of the ten files that have most of them."""
+
+
+class StartStats(msgspec.Struct):
+    image: str
+    digest: str
+    started: float
+    """When its first mount was asked for, in seconds since 1970."""
+    ended: bool
+    seconds: float
+    """Until a container last used a chunk for the first time."""
+    mount_seconds: float
+    waited_seconds: float
+    """For how long at least one read waited for the network."""
+    used: Used
+    plans: list[str]
+    """What prefetch went by: `recorded` (the profile), `learned` (records not yet merged into it), both or neither."""
+    waits: list[FileWait]
+    """The ten longest."""
+    files_waited_for: int
+    missed: Part
+    """Needed from the network, and in no plan. Empty when there was no plan."""
+    unused: Part
+    """Fetched for a plan, and not used."""
+    fetched: int
+    link_rate: float
+    """Bytes a second, while any request was under way."""
+    advice: str
+
+
 class DaemonStats(msgspec.Struct):
     version: str
     pid: int
@@ -101,6 +159,7 @@ class DaemonStats(msgspec.Struct):
 
 
 class Stats(msgspec.Struct):
+    used: Used
     tiers: dict[str, TierStats]
     """`memory`, `disk`, `shared` (only with a shared cache) and `store`."""
     native_opens: int
@@ -128,4 +187,6 @@ class Stats(msgspec.Struct):
     """Always `lazy`, `unindexed`, `store_unreachable` and `disabled`."""
     images: list[ImageStats]
     """Those that are mounted."""
+    starts: list[StartStats]
+    """Those under way and the last 20 that have ended, newest first."""
     daemon: DaemonStats

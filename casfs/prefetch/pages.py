@@ -30,22 +30,22 @@ def runs(positions: Sequence[int]) -> list[list[int]]:
 async def push_pages(image: OpenImage, file_id: int, positions: Sequence[int], push: Push) -> None:
     overtaken = image.prefetch.pushing.setdefault(file_id, set())
     try:
-        await _push(image, image.index.content(file_id), positions, overtaken, push)
+        await _push(image, file_id, positions, overtaken, push)
     finally:
         image.prefetch.pushing.pop(file_id, None)
         image.prefetch.push_ended.unpark_all()
 
 
-async def _push(
-    image: OpenImage, content: FileContent, positions: Sequence[int], overtaken: set[int], push: Push
-) -> None:
-    tiers, chunks = image.tiers, image.index.chunks
+async def _push(image: OpenImage, file_id: int, positions: Sequence[int], overtaken: set[int], push: Push) -> None:
+    tiers, chunks, content = image.tiers, image.index.chunks, image.index.content(file_id)
     pager = Pager(image, content, push)
     for batch in _batches([position for run in runs(positions) for position in run]):
         for position in batch:
             digest = chunks.digest(content.rows[position])
             await tiers.fetcher.landed(digest)
             tiers.counters.prefetch_used += image.origin.unused.pop(digest, 0)
+        # Reads of these pages will not be seen, so they count as used now.
+        image.files.start.use(file_id, content, (position for position in batch if position not in overtaken))
         # Where a reader keeps up with the link, pushing behind it would only do its work over again.
         if len(overtaken.intersection(batch)) > len(batch) // 2:
             batch = [position for position in batch if position not in overtaken]

@@ -10,8 +10,10 @@ import trio
 
 from cache_tiers.errors import Error, Unavailable
 from cache_tiers.fetch.requests import Priority
+from cache_tiers.tasks import blocking
 from casfs.node.image import OpenImage
 from casfs.node.node import Node
+from casfs.prefetch.learned import LearnedJobs
 from casfs.prefetch.pages import Push, push_pages
 from casfs.prefetch.profile import Plan, plan_of, prefetch
 from casfs.prefetch.warming import warm_all
@@ -50,7 +52,7 @@ class Prefetcher:
         return bool(self._tasks or self._node.tiers.fetcher.requests) or self._node.tiers.downloader.busy
 
     def mounted(self, image: OpenImage) -> None:
-        image.origin.guessing = True
+        image.origin.guessing = image.files.mounted = True
         image.files.on_demanded = functools.partial(self.spawn, image, "complete", lambda: self._complete(image))
 
     def unmounted(self, image: OpenImage) -> None:
@@ -65,7 +67,9 @@ class Prefetcher:
         tiers.counters.prefetch_wasted += sum(image.origin.unused.values())
         for state in (image.origin.unused, image.prefetch.downloading, image.timeline.warnings):
             state.clear()
-        files.last_read, files.on_demanded = 0, None
+        files.last_read, files.on_demanded, image.prefetch.on_stray = 0, None, None
+        files.mounted = False
+        files.start.ended.set()
         if files.demanded:
             self.spawn(image, "complete", lambda: self._complete(image))
 
@@ -74,11 +78,43 @@ class Prefetcher:
         for task in [task for (image, _), task in self._tasks.items() if which(image)]:
             await task.done.wait()
 
-    def prefetch(self, image: OpenImage, plan: Plan | None = None) -> None:
+    def prefetch(self, image: OpenImage, plan: Plan | None = None, command: int | None = None) -> None:
+        """Fetch a plan, or else the image's profile and what was learned of the command that has this hash."""
         if plan is not None:
-            self.spawn(image, f"prefetch {id(plan)}", lambda: prefetch(image, plan))
-        elif image.metadata.profile:
+            return self.spawn(image, f"prefetch {id(plan)}", lambda: prefetch(image, plan))
+        if image.metadata.profile:
             self.spawn(image, "prefetch", lambda: prefetch(image, plan_of(image.metadata.profile)))
+        if image.metadata.learned:
+            self._follow(image, LearnedJobs(image, image.metadata.learned), command)
+
+    def _follow(self, image: OpenImage, jobs: LearnedJobs, command: int | None) -> None:
+        """Fetch the likeliest job now, and another whenever the start reads something that only that one has."""
+        strays: list[int] = []
+        choosing = trio.Lock()
+
+        async def take(choose: Callable[[], Plan | None]) -> None:
+            async with choosing:
+                if plan := await blocking(choose):
+                    image.prefetch.planned.update(plan.rows)
+                    self.prefetch(image, plan)
+
+        def next_job() -> Plan | None:
+            row = strays.pop(0)
+            return None if row in image.prefetch.planned else jobs.reading(row)
+
+        async def follow_strays() -> None:
+            while strays and jobs.any_left:
+                await take(next_job)
+            if not jobs.any_left:
+                image.prefetch.on_stray = None
+
+        def on_stray(row: int) -> None:
+            if not image.tiers.local.holds(image.index.chunks.digest(row)):
+                strays.append(row)
+                self.spawn(image, "strays", follow_strays)
+
+        image.prefetch.on_stray = on_stray
+        self.spawn(image, f"learned {command}", lambda: take(lambda: jobs.first(command)))
 
     def opened(self, image: OpenImage, file_id: int, push: Push | None) -> bool:
         """A file has been opened through FUSE. Return whether the kernel should read it in long strides."""

@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     contents: Sequence[int]
     hot: Locations | None = None
     """Where `rows` lie in hot packs."""
+    source: str = "recorded"
 
 
 def plan_of(profile: Profile | None) -> Plan:
@@ -67,10 +68,12 @@ def request_plan(image: OpenImage, plan: Plan, priority: Priority, large: Collec
         for position, row in enumerate(plan.rows)
         if row not in covered
     )
-    return tiers.fetcher.fetch(origin, gather(tiers.lacking(parts), _SIZES), priority)
+    return tiers.fetcher.fetch(origin, gather(tiers.lacking(parts), _SIZES if plan.hot else ()), priority)
 
 
 async def prefetch(image: OpenImage, plan: Plan) -> None:
+    image.prefetch.planned.update(plan.rows)
+    image.prefetch.sources.add(plan.source)
     large = large_files(image, plan)
     image.prefetch.downloading.update(large)
     await together(
@@ -121,7 +124,8 @@ class _FileWriter:
                 self._pending.append((turn, content))
             else:
                 wanted = sorted((rank[row], position) for position, row in enumerate(content.rows) if row in rank)
-                image.prefetch.to_push[file_id] = [position for _, position in wanted]
+                earlier = image.prefetch.to_push.get(file_id, [])
+                image.prefetch.to_push[file_id] = list(dict.fromkeys(earlier + [position for _, position in wanted]))
 
     def advance(self) -> bool:
         """Make the files whose chunks have arrived. Return False if some were put off for more urgent work. Blocks."""

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
-from cache_tiers.locations import FileContent
-from indexer.format.index import Index
+from cache_tiers.locations import FileContent, view_u32
+from indexer.format.index import INODE, ROOT, Index
 from indexer.format.large_files import data_files
 
 
@@ -30,6 +30,23 @@ def content_rows(index: Index, paths: Iterable[bytes]) -> dict[bytes, int]:
         if number is not None and (row := index.content_of(index.inode(number))) is not None:
             found[path] = row
     return found
+
+
+def paths_of(index: Index, file_ids: Set[int]) -> dict[int, bytes]:
+    """Return a path for each of these contents, listing only the directories that lead to them."""
+    words, step = view_u32(index.tables.inodes), INODE.size // 4
+    # The words of an inode that hold `first`, which is a file's content.
+    candidates = (number for number, first in enumerate(words[10::step]) if first in file_ids)
+    files = {file_id: number for number in candidates if (file_id := index.content_of(index.inode(number))) is not None}
+    paths = {ROOT: b""}
+    for number in files.values():
+        unnamed = [number]
+        while unnamed[-1] not in paths:
+            unnamed.append(index.inode(unnamed[-1]).parent)
+        for parent in reversed(unnamed[1:]):
+            for name, child in index.children(index.inode(parent)):
+                paths.setdefault(child, paths[parent] + b"/" + name)
+    return {file_id: paths[number] for file_id, number in files.items()}
 
 
 def contents_by_path(index: Index, paths: Iterable[bytes]) -> dict[bytes, FileContent]:

@@ -14,6 +14,7 @@ import msgspec
 
 from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
 from cache_tiers.stores.base import ObjectInfo, Store
+from indexer.format import learned
 from indexer.gc import marks
 from indexer.gc.leases import EXPIRY, Lease, in_force
 from indexer.gc.reachability import Reachable, image_of_key, named_images, read_history
@@ -154,13 +155,17 @@ class _Pass:
         stages = collections.defaultdict(list)
         for key in due:
             stages[key.partition("/")[0]].append([key])
-        for runs in [expired_events, *(stages[kind] for kind in _KINDS), [self._leftovers()]]:
+        for runs in [expired_events, *(stages[kind] for kind in _KINDS), [self._leftovers(), self._old_records()]]:
             list(self._pool.map(delete, runs))
 
     def _leftovers(self) -> list[str]:
         """Return what killed processes left: leases, and files that a directory store was writing."""
         found = [info for kind in ("gc/writers", "gc/collectors", "tmp") for info in self._list(kind, "[0-9a-f]{32}")]
         return [info.key for info in found if not in_force(info, self._now)]
+
+    def _old_records(self) -> list[str]:
+        """Learned records point to nothing and nothing needs them, so they go by age alone."""
+        return [info.key for info in self._list("learned", _HEX) if info.modified < self._now - learned.MAX_AGE]
 
     def _act(self, change: Callable[..., None], *arguments: object) -> None:
         if not (self._lease and self._lease.unbroken()):

@@ -15,6 +15,7 @@ from indexer.gc import marks
 from indexer.ingest import publish, reuse
 from indexer.ingest.layers import ImageIngest
 from indexer.ingest.summary import Progress, Summary
+from indexer.profiles.learned import merge_last_build, merge_named
 from indexer.profiles.publish import inherit_profile, repair_profile
 from indexer.repair.pack_check import PackChecker
 from indexer.repair.relocate import relocate_chunks
@@ -51,7 +52,9 @@ def index_source(
             summary += stored.summary
             if repair:
                 summary.bytes_added += repair_profile(store, stored.index, stored.locations)
+            summary.bytes_added += merge_last_build(store, ref.name, image.platform, warn)
             summary.bytes_added += inherit_profile(store, ref.name, stored.index, stored.locations, warn)
+            summary.bytes_added += merge_named(store, ref.name, stored.index, stored.locations, warn)
             digests[image.platform] = stored.digest
         writer.confirm()
         if repair or not digests.items() <= names.current_images(store, ref).items():

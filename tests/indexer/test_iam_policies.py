@@ -6,7 +6,7 @@ from pathlib import Path
 import boto3
 import pytest
 
-from tests.support.layers import file, layer, oci_image
+from tests.support.layers import busybox_image
 
 pytestmark = pytest.mark.conda
 
@@ -26,20 +26,27 @@ def test_each_policy_allows_its_job(minio, s3_store, node, tmp_path):
             "SESSION_TOKEN": "SessionToken",
         }
         env = {**minio.env, **{f"AWS_{name}": granted["Credentials"][field] for name, field in names.items()}}
-        return lambda *args, **options: node(*args, "--store", s3_store, env=env, **options)
+        return lambda *args, **options: node("--store", s3_store, *args, env=env, **options)
 
     def stored(prefix):
         listing = minio.client().list_objects_v2(Bucket=minio.bucket, Prefix=f"{place.partition('/')[2]}/{prefix}")
         return listing["KeyCount"]
 
-    reader, indexer, collector = map(role, re.findall(r"```json\n(.*?)```", page, re.DOTALL))
-    source = oci_image(tmp_path / "img", layer(file("f", "data")))
+    reading, learning, *others = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
+    learning = reading.replace('"Statement": [', f'"Statement": [{learning},')
+    reader, learner, indexer, collector = map(role, [reading, learning, *others])
+    source = busybox_image(tmp_path / "img")
     assert reader("index", source, "app", check=False).returncode
+    assert learner("index", source, "app", check=False).returncode
     assert stored("") == 0
     indexer("index", source, "app")
     assert stored("gc/writers/") == 0
     reader("verify", "app")
     assert stored("packs/") == 1
+    node.env["CASFS_LEARN"] = "true"
+    learner("run", "app", "true")
+    node.settle()
+    assert stored("learned/") == 1
     collector("rm", "app")
     for _ in range(2):
         collector("gc", "--grace", "0s")

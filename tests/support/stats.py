@@ -7,15 +7,19 @@ from casfs import __version__
 from casfs.observe import http
 from casfs.observe.report import (
     DaemonStats,
+    FileWait,
     ImageStats,
     Interval,
     Latency,
     Moment,
     MountStats,
+    Part,
     PrefetchStats,
+    StartStats,
     Stats,
     TierStats,
     Usage,
+    Used,
 )
 
 AWKWARD_NAME = '<img src=x onerror="document.title=1">[red]\\"\n\x1b[2J'
@@ -28,6 +32,7 @@ def _tier(hits, misses, size):
 def _image(name, digest, size, resident):
     return ImageStats(
         name=name,
+        used=Used(10_000_000, 30_000_000, 60_000_000),
         digest=digest * 64,
         store="s3://images/casfs",
         size=size,
@@ -42,8 +47,31 @@ def _image(name, digest, size, resident):
     )
 
 
+def _start():
+    return StartStats(
+        image="job:1",
+        digest="c" * 64,
+        started=1_700_000_000.0,
+        ended=True,
+        seconds=4.5,
+        mount_seconds=0.25,
+        waited_seconds=2.75,
+        used=Used(0, 1_000_000, 3_000_000),
+        plans=["recorded"],
+        waits=[FileWait("/usr/lib/libbig.so", 1.5), FileWait(AWKWARD_NAME, 0.5)],
+        files_waited_for=31,
+        missed=Part(2_000_000, 30, ["/usr/lib/libbig.so"]),
+        unused=Part(700_000, 1, ["/old/module.pyc"]),
+        fetched=21_000_000,
+        link_rate=88_000_000.0,
+        advice="Record it again.",
+    )
+
+
 def sample_stats():
     return Stats(
+        used=Used(500_000_000, 375_000_000, 125_000_000),
+        starts=[_start()],
         tiers={"memory": _tier(300, 700, 10**6), "disk": _tier(9999, 1, 10**9), "store": _tier(40, 0, 6 * 10**7)},
         native_opens=1484,
         fuse_reads=950,

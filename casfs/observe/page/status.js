@@ -12,6 +12,13 @@ const LANES = new Map([
   ["fill", "Fill"],
 ]);
 
+const SOURCES = [
+  ["cached", "already here"],
+  ["prefetched", "prefetched in time"],
+  ["waited", "waited for"],
+];
+const STARTS_SHOWN = 5;
+
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
   made.append(...children);
@@ -34,6 +41,53 @@ function meter(share) {
   const filled = element("div", "");
   filled.style.width = `${share * 100}%`;
   return element("div", "meter", filled);
+}
+
+const total = (used) => used.cached + used.prefetched + used.waited;
+const share = (used, source) => (total(used) ? percent(used[source], total(used)) : "–");
+const shares = (used) =>
+  `Used ${size(total(used))}: ${SOURCES.map(([source, words]) => `${share(used, source)} ${words}`).join(", ")}.`;
+
+function usedCards(used) {
+  return SOURCES.map(([source, words]) =>
+    element(
+      "section",
+      "card",
+      element("h3", "", words),
+      element("p", "share", share(used, source)),
+      meter(used[source] / (total(used) || 1)),
+      note(`${size(used[source])} of ${size(total(used))}`),
+    ),
+  );
+}
+
+function startCard(start) {
+  const list = (title, lines) =>
+    lines.length ? [element("div", "", element("dt", "", title), ...lines.map((line) => element("dd", "", line)))] : [];
+  const part = (title, { bytes, files, paths }) => list(`${title} ${size(bytes)} of ${count(files)} files`, paths);
+  const waits = start.waits.map((wait) => `${seconds(wait.seconds)} ${wait.path}`);
+  return element(
+    "section",
+    "card",
+    element("h3", "", start.image),
+    note(`${new Date(start.started * 1000).toLocaleString()}, profile: ${start.plans.join(" and ") || "none"}`),
+    element(
+      "p",
+      "",
+      `${seconds(start.seconds)} to its last new read: ${seconds(start.mount_seconds)} to mount, `,
+      `${seconds(start.waited_seconds)} waiting for the network. `,
+      start.fetched ? `Downloaded ${size(start.fetched)} at ${size(start.link_rate)}/s.` : "",
+    ),
+    element("p", "", shares(start.used)),
+    element(
+      "dl",
+      "",
+      ...list(`Waited for ${count(start.files_waited_for)} files`, waits),
+      ...part("The profile missed", start.missed),
+      ...part("The profile fetched in vain", start.unused),
+    ),
+    element("p", "advice", `Next: ${start.advice}`),
+  );
 }
 
 function tierCard([name, tier]) {
@@ -108,6 +162,7 @@ function imageCard(image) {
     element("h3", "", image.name),
     note(`${image.digest} in ${image.store}${image.pinned ? ", pinned" : ""}`),
     note(`Since ${new Date(image.started * 1000).toLocaleString()}, at ${mounts.slice(0, 3).join(", ")}${more}`),
+    element("p", "", shares(image.used)),
     meter(part / whole),
     element(
       "p",
@@ -134,6 +189,8 @@ function draw(stats) {
   const { version, started, restarts } = stats.daemon;
   const since = new Date(started * 1000).toLocaleString();
   show("daemon", [new Text(`${version}, counting since ${since}, ${count(restarts)} restarts`)]);
+  show("used", usedCards(stats.used));
+  show("starts", stats.starts.length ? stats.starts.slice(0, STARTS_SHOWN).map(startCard) : [note("None yet.")]);
   show("tiers", Object.entries(stats.tiers).map(tierCard));
   show("node", nodeFacts(stats));
   const images = [...stats.images].sort((a, b) => b.started - a.started);

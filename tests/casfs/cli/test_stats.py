@@ -15,6 +15,8 @@ def test_the_table_rounds_down_and_prints_names_as_text():
     console.print(render(sample_stats()))
     text = console.export_text()
     rows = [" ".join(line.split()) for line in text.splitlines()]
+    assert rows[1:3] == ["all 1 GB 50.0% 37.5% 12.5%", "torch:latest 100 MB 10.0% 30.0% 60.0%"]
+    assert "job:1 (ended) 4 MB 0.0% 25.0% 75.0%" in rows
     assert "disk 9,999 1 99.9% 1 GB" in rows
     assert "torch:latest 1 1.4 GB 350 MB (25.0%) 60 MB 1.25 s" in rows
     assert '[red]\\"\\n\\x1b[2J' in text

@@ -16,6 +16,8 @@ def test_figures_and_names_arrive_unchanged():
     stats.images[0].store = "/caf\udce9"
     families = text_string_to_metric_families(exposition(stats).decode())
     found = {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+    assert found["casfs_used_bytes_total", "waited"] == 125_000_000
+    assert found["casfs_image_used_bytes_total", "a" * 64, "torch:latest", "cached", "/caf\\udce9"] == 10_000_000
     assert found["casfs_tier_misses_total", "memory"] == 700
     assert [found["casfs_read_duration_seconds_bucket", le, "store"] for le in ("0.001", "0.1", "+Inf")] == [37, 39, 40]
     assert found["casfs_cache_limit_bytes", "disk"] == stats.cache.limit

@@ -35,6 +35,10 @@ def test_the_page_shows_rates_shares_and_a_timeline_with_names_as_text(browser):
         browser.get(f"http://{address}/")
         wait_until(lambda: texts(browser, ".rate"), "the first figures")
         assert texts(browser, ".rate") == ["30%", "99.9%", "100%"]
+        assert texts(browser, ".share") == ["50%", "37.5%", "12.5%"]
+        waits = ["1.5 s /usr/lib/libbig.so", f"0.5 s {AWKWARD_NAME}"]
+        assert texts(browser, "#starts dd") == [*waits, "/usr/lib/libbig.so", "/old/module.pyc"]
+        assert texts(browser, ".advice") == ["Next: Record it again."]
         assert texts(browser, "#images h3") == ["torch:latest", AWKWARD_NAME]
         assert texts(browser, ".resident")[0].startswith("25% on this node: 350 MB of 1.4 GB")
         assert (browser.title, texts(browser, "img")) == ("casfs", [])

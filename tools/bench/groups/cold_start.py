@@ -1,17 +1,30 @@
 """From an empty node to a finished command."""
 
 import functools
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 from tools.bench import programs
 from tools.bench.baselines import containerd_pulls, warm, warm_and_writable
+from tools.bench.commands import CASFS, run
 from tools.bench.jobs import job
 from tools.bench.node import Start, cold_start, empty_node
 from tools.bench.programs import TORCH, Command
 from tools.bench.report import AGAINST_CONTAINERD, AGAINST_WARM
 from tools.bench.results import MB, Result
 from tools.bench.rig import Rig, note
-from tools.bench.stores import APP, REBUILT_APP, plain_store, profiled_store
+from tools.bench.stores import (
+    APP,
+    REBUILT_APP,
+    copy_store,
+    index,
+    kept_store,
+    object_sizes,
+    plain_store,
+    profiled_store,
+    scratch_store,
+)
+from tools.servers import BUCKET
 
 _OTHER_PROGRAMS = {"pandas": programs.PANDAS, "scipy": programs.SCIPY, "standard library": programs.STANDARD_LIBRARY}
 _CONTAINERS = 20
@@ -50,7 +63,7 @@ def with_profile(rig: Rig, result: Result) -> None:
         warms.append(warm(rig, "torch", TORCH))
         starts.append(cold_start(rig, profiled_store(rig), APP, TORCH))
         writable.append(warm_and_writable(rig, "torch", TORCH))
-    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.3)
+    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.2)
     result.ratio("time against warm with a writable layer", _seconds(starts), writable)
     _add_containerd(rig, result, starts, 6)
     _add_traffic(result, starts, requests=30, megabytes=70)
@@ -59,10 +72,65 @@ def with_profile(rig: Rig, result: Result) -> None:
 @job("no-profile", "`import torch`, with no profile")
 def without_profile(rig: Rig, result: Result) -> None:
     starts, warms = _beside_warm(rig, plain_store(rig), APP, TORCH)
-    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=2.7)
+    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=2.4)
     _add_containerd(rig, result, starts, 2.5)
     _add_traffic(result, starts, requests=120)
     result.figure("daemon's memory peak, memory tier included", [start.daemon_peak for start in starts], "MB")
+
+
+def _forget(rig: Rig, store: str) -> None:
+    """Remove what was learned, and the profile that it was merged into."""
+    for key in object_sizes(rig, store):
+        if key.startswith(("learned/", "lineage/")) or key.endswith("/profile"):
+            rig.minio.client().delete_object(Bucket=BUCKET, Key=f"{store.rpartition('/')[2]}/{key}")
+
+
+@job("learning", "`import torch` on nodes with `--learn`, and no profile recorded")
+def learning(rig: Rig, result: Result) -> None:
+    store = kept_store(rig, "learning", lambda store: copy_store(rig, plain_store(rig), store))
+
+    def learn() -> Start:
+        with empty_node(rig, store, "--learn") as node:
+            return node.start(APP, TORCH)
+
+    warms, plain, first, second, merged = [], [], [], [], []
+    for _ in range(rig.runs):
+        _forget(rig, store)
+        plain.append(cold_start(rig, store, APP, TORCH))
+        first.append(learn())
+        warms.append(warm(rig, "torch", TORCH))
+        second.append(learn())
+        run(*CASFS, "profile", APP, "--learned", "--store", store, env=rig.store_env(linked=False))
+        merged.append(learn())
+    result.ratio("the first node, against one that does not learn", _seconds(first), _seconds(plain), at_most=1.03)
+    result.ratio("the second node against warm", _seconds(second), warms, at_most=1.6)
+    result.figure("the second node's requests", [start.requests for start in second])
+    result.figure("fetched by the second node", [start.megabytes for start in second], "MB")
+    result.ratio("after merging, against warm", _seconds(merged), warms, at_most=1.2)
+    result.figure("fetched after merging", [start.megabytes for start in merged], "MB", at_most=70)
+
+
+def _megabytes_read(rig: Rig, store: str, image: str, command: Command) -> float:
+    """Return the size, as stored, of the chunks that a command reads: that of its profile."""
+    with scratch_store(rig) as copy:
+        copy_store(rig, store, copy)
+        with empty_node(rig, copy, linked=False) as node:
+            return float(json.loads(node.casfs("profile", image, "--json", "--", *command).output)["bytes"] / MB)
+
+
+@job("first-start", "The first start of all, with nothing recorded or learned")
+def first_start(rig: Rig, result: Result) -> None:
+    compiler = kept_store(rig, "gcc", lambda store: index(rig, store, f"oci:{rig.image('gcc')}", "app:gcc"))
+    for name, store, image, command in (
+        ("torch", plain_store(rig), APP, TORCH),
+        ("scipy", plain_store(rig), APP, programs.SCIPY),
+        ("g++", compiler, "app:gcc", programs.COMPILE),
+    ):
+        starts, warms = _beside_warm(rig, store, image, command)
+        read = [_megabytes_read(rig, store, image, command)]
+        result.ratio(f"{name}: time against warm", _seconds(starts), warms, at_most=2.4)
+        result.ratio(f"{name}: fetched against read", [start.megabytes for start in starts], read, "MB", at_most=3)
+        result.figure(f"{name}: requests", [start.requests for start in starts])
 
 
 @job("inherited", "`import torch` in `torch2`, on the profile inherited from `torch`")

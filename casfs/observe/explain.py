@@ -1,0 +1,95 @@
+"""Says where a start's time went, and what to do about it."""
+
+import os
+import shlex
+from collections import Counter
+from dataclasses import dataclass
+
+from cache_tiers.digest import format_digest
+from casfs.node.image import OpenImage
+from casfs.node.start import Start
+from casfs.observe.report import FileWait, Part, StartStats, Used
+from indexer.format.profile_reads import paths_of
+
+_FILES = 10
+# A wait is worth acting on from this many seconds, and this share of the start.
+_NOTICEABLE, _NOTICEABLE_SHARE = 0.05, 0.1
+
+
+@dataclass
+class Observed:
+    """A start, and what the daemon knows of it besides."""
+
+    image: OpenImage
+    start: Start
+    command: int | None
+    fetched_before: int
+    link_seconds_before: float
+    learning: str
+    """`off`, `on`, `published`, or why publishing failed."""
+
+
+def explain(observed: Observed) -> StartStats:
+    """Blocks. The start may be under way, so its lists are copied before they are walked."""
+    image, start = observed.image, observed.start
+    index, timeline, planned = image.index, image.timeline, image.prefetch.planned
+    waits = Counter({file_id: watch.seconds for file_id, watch in list(start.waits.items())})
+    missed, unused = Counter[int](), Counter[int]()
+    if planned:
+        for file_id, position in list(start.uses):
+            if (row := index.content(file_id).rows[position]) in start.fetched_rows and row not in planned:
+                missed[file_id] += index.chunks.sizes[row]
+        in_vain = {
+            row for row in list(planned) if not start.has_used(row) and index.chunks.digest(row) in timeline.brought
+        }
+        for file_id in image.prefetch.profiled if in_vain else ():
+            if rows := in_vain.intersection(index.content(file_id).rows):
+                unused[file_id] = sum(index.chunks.sizes[row] for row in rows)
+                in_vain -= rows
+    shown = {file_id for each in (waits, missed, unused) for file_id, _ in each.most_common(_FILES)}
+    paths = {file_id: os.fsdecode(path) for file_id, path in paths_of(index, shown).items()}
+
+    def part(sizes: Counter[int]) -> Part:
+        return Part(sizes.total(), len(sizes), [paths[file_id] for file_id, _ in sizes.most_common(_FILES)])
+
+    fetched = timeline.fetched - observed.fetched_before
+    link_seconds = timeline.fetching.seconds - observed.link_seconds_before
+    stats = StartStats(
+        image=image.name,
+        digest=format_digest(index.digest),
+        started=timeline.started + start.began - timeline.epoch,
+        ended=start.ended.is_set(),
+        seconds=max(start.last_use, start.mounted) - start.began,
+        mount_seconds=start.mounted - start.began,
+        waited_seconds=start.waiting.seconds,
+        used=Used.of(start.used),
+        plans=sorted(image.prefetch.sources),
+        waits=[FileWait(paths[file_id], seconds) for file_id, seconds in waits.most_common(_FILES)],
+        files_waited_for=len(waits),
+        missed=part(missed),
+        unused=part(unused),
+        fetched=fetched,
+        link_rate=fetched / link_seconds if link_seconds > 0 else 0,
+        advice="",
+    )
+    stats.advice = advice(stats, observed.learning, sum(waits[file_id] for file_id in missed) > waits.total() / 2)
+    return stats
+
+
+def advice(start: StartStats, learning: str, mostly_missed: bool) -> str:
+    """`mostly_missed` says that most of the waiting was for files of which the plan lacked a part."""
+    name = shlex.quote(start.image)
+    if learning not in ("off", "on", "published"):
+        return f"Let the daemon write under learned/ in the store. It could not publish this start: {learning}"
+    if start.waited_seconds < max(_NOTICEABLE, _NOTICEABLE_SHARE * start.seconds):
+        if start.mount_seconds > max(1, start.seconds / 2):
+            return f"Run `casfs warm {name}` before the start: most of its time went on getting the image's index."
+        return "Nothing: the start hardly waited for the network."
+    if learning == "published" or ("learned" in start.plans and not mostly_missed):
+        return f"Run `casfs profile {name} --learned`, which puts what nodes have learned into a hot pack."
+    if not start.plans or mostly_missed:
+        why = "the profile lacks what this start waited for" if start.plans else "nothing was known of this start"
+        if learning == "on":
+            return f"Record the command with `casfs profile {name}`, unless it is learned once it settles: {why}."
+        return f"Give the daemon --learn, or record the command with `casfs profile {name}`: {why}."
+    return f"Run `casfs warm {name}` before the start: the profile was right, and the link set the pace."

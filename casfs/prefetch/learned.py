@@ -1,0 +1,62 @@
+"""Chooses among the jobs that nodes have learned for an image, as a start shows which of them it is."""
+
+import functools
+
+import structlog
+
+from cache_tiers.errors import Error
+from casfs.node.image import OpenImage
+from casfs.prefetch.profile import Plan, plan_of_reads
+from indexer.format.learned import Job, checked, decode_records, jobs_of
+
+log = structlog.get_logger()
+
+
+class LearnedJobs:
+    """Each job's plan is handed out once. Everything blocks."""
+
+    def __init__(self, image: OpenImage, data: bytes) -> None:
+        self._image = image
+        self._data = data
+        self.any_left = True
+        self._taken: set[int] = set()
+        self._plans: dict[int, tuple[Plan, frozenset[int]]] = {}
+
+    @functools.cached_property
+    def _jobs(self) -> list[Job]:
+        try:
+            return jobs_of(decode_records(self._data, self._image.index.digest))
+        except Error as error:
+            log.warning("starting without what was learned", image=self._image.name, error=str(error))
+            return []
+
+    def first(self, command: int | None) -> Plan | None:
+        """Return the command's own job. For an unknown one, the image's usual job stands in for a profile."""
+        own = (
+            number
+            for number, job in enumerate(self._jobs)
+            if command is not None and any(record.command == command for record in job.records)
+        )
+        number = next(own, 0 if self._jobs and not self._image.metadata.profile else None)
+        if number is None or number in self._taken:
+            return None
+        self._taken.add(number)
+        return self._plan(number, command)
+
+    def reading(self, row: int) -> Plan | None:
+        """Return the smallest job that reads a chunk which no plan has brought."""
+        left = [number for number in range(len(self._jobs)) if number not in self._taken]
+        self.any_left = bool(left)
+        for number in left:
+            if number not in self._plans:
+                plan = self._plan(number, None)
+                self._plans[number] = plan, frozenset(plan.rows)
+        found = [number for number in left if row in self._plans[number][1]]
+        if not found:
+            return None
+        self._taken.add(number := min(found, key=lambda each: len(self._plans[each][1])))
+        return self._plans[number][0]
+
+    def _plan(self, number: int, command: int | None) -> Plan:
+        reads = checked(self._image.index, self._jobs[number].reads(command))
+        return plan_of_reads(self._image, reads)._replace(source="learned")

@@ -1,0 +1,47 @@
+"""Publishes what a start has read, for the next empty node to prefetch."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from cache_tiers.locations import view_u32
+from casfs.node.image import OpenImage
+from casfs.node.start import Start
+from indexer.format.large_files import LARGE
+from indexer.format.learned import MAX_READS, Record, load_records, save_records, with_record
+from indexer.format.profile_reads import Read, paths_of
+
+# A job that reads over half of an image's files, and over this many, is copying or searching it.
+_SCAN = 1000
+
+
+def has_news(image: OpenImage, start: Start) -> bool:
+    """Whether the start needed chunks that the profile does not have, or is the first that anything is known of."""
+    if profile := image.metadata.profile:
+        return not start.fetched_rows <= set(view_u32(profile.rows))
+    return bool(start.fetched_rows or not image.metadata.learned)
+
+
+def publish(image: OpenImage, start: Start, when: float, command: int | None) -> bool:
+    """Return False if the start is none to learn from. Blocks."""
+    uses = list(start.uses)
+    files = len({file_id for file_id, _ in uses})
+    if files > max(_SCAN, image.index.content_count // 2) or not (reads := _reads(image, start, uses)):
+        return False
+    store, digest = image.origin.store, image.index.digest
+    save_records(store, digest, with_record(load_records(store, digest), Record(when, command, reads[:MAX_READS])))
+    return True
+
+
+def _reads(image: OpenImage, start: Start, uses: Sequence[tuple[int, int]]) -> list[Read]:
+    counts = Counter(file_id for file_id, _ in uses)
+    paths = paths_of(image.index, counts.keys())
+    reads = []
+    for file_id, position in uses:
+        content = image.index.content(file_id)
+        if file_id in image.files.data_files and 2 * counts[file_id] >= len(content.rows):
+            reads.append(Read(paths[file_id], 0, content.size))
+        # A start uses a small part of a large library, and which part was not seen.
+        elif content.size <= LARGE or file_id not in start.opened_whole or content.rows[position] in start.fetched_rows:
+            offset = content.start(position)
+            reads.append(Read(paths[file_id], offset, content.ends[position] - offset))
+    return list(dict.fromkeys(reads))
