@@ -26,7 +26,12 @@ def build_release(directory: Path) -> Path:
     packages, release = directory / "packages", directory / "release"
     packages.mkdir()
     ours = [_CHECKOUT / name for name in ("casfs", "indexer", "cache_tiers")]
-    folders = [*_installed_folders("casfs", ["snapshotter"]), *_installed_folders("tomlkit"), *ours]
+    folders = [
+        *_installed_folders("casfs", ["snapshotter"]),
+        *_installed_folders("tomlkit"),
+        *_installed_folders("lightkube"),
+        *ours,
+    ]
     for name, folder in {folder.name: folder for folder in folders}.items():
         (packages / name).symlink_to(folder)
     subprocess.run([sys.executable, _CHECKOUT / "deploy/release.py", packages, release], check=True)

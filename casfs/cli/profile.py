@@ -79,14 +79,14 @@ def _merge(url: str, image: str, replace: bool, as_json: bool) -> None:
     from cache_tiers.stores.opener import open_store
     from casfs.control.published import summary_of
     from indexer.format.metadata import load_index, load_locations
-    from indexer.format.names import parse_image, resolve
+    from indexer.format.names import current_images, parse_image, resolve
     from indexer.profiles.learned import merge_learned
     from indexer.profiles.publish import set_lineage
 
     store, ref = open_store(url), parse_image(image)
     index = load_index(store, resolve(store, ref))
     merged = merge_learned(store, index, load_locations(store, index), replace=replace)
-    if merged.starts and ref.digest is None:
+    if merged.starts and index.digest in current_images(store, ref._replace(digest=None)).values():
         set_lineage(store, ref.name, index)
     if not merged.profile:
         raise NotFound(f"nothing has been learned of {image}: start it on a node whose daemon has --learn")

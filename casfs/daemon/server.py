@@ -74,7 +74,9 @@ class Server:
         await self._nursery.start(self._obey_signals)
         await node.load_cache()
         await mounts.clear(stale)
-        reporting = Reporting(node, mounts, self.starts, self._held, self._held.journal is not None if self._slots else None)
+        reporting = Reporting(
+            node, mounts, self.starts, self._held, self._held.journal is not None if self._slots else None
+        )
         self._nursery.start_soon(mounts.keep_reconciled)
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
         self._nursery.start_soon(node.keep_flushed, 0.5 if self._config.snapshotter else 5)

@@ -20,6 +20,8 @@ daemon:
   cache-size: 50G
   memory-size: 256M
   lazy: true
+  # Publish what pods read as they start. Nodes must then be allowed to write under learned/ in the store.
+  learn: false
   log-format: json
 
 # Images to keep on every node, such as {image: registry.example/team/model:v3, all: false}.
@@ -64,6 +66,25 @@ installer:
   maxUnavailable: 10%
   resources:
     requests: {cpu: 10m, memory: 64Mi}
+
+# Indexes the images of pods, and merges what nodes learn. Whoever can read the store can then read those images.
+indexer:
+  # Where to watch pods. With none, there is no indexer. It can read every Secret of these namespaces.
+  namespaces: []
+  # It writes to the store: with the AWS_* keys of this Secret, or with a role that these annotations name.
+  credentialsSecret: ""
+  serviceAccountAnnotations: {}
+  # For `casfs index`, such as --all-platforms.
+  options: []
+  # The most Jobs at once, and what each asks for.
+  parallel: 2
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+  # For a registry or store that only the nodes can reach.
+  hostNetwork: false
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
 
 # Placeholder pods that keep spare nodes running, and give way at once to any ordinary pod.
 buffer:

@@ -1,6 +1,7 @@
 """From nothing to a lazy pod through the real chart and installer, then an upgrade, and the way back."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import random
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -23,6 +25,8 @@ from tools.tour.images import push_image
 
 _TAINT = "casfs/not-ready"
 _PROGRAMS = "/opt/casfs/current/bin"
+# The registry listens on the node's loopback, and the node is small.
+_INDEXER = {"namespaces": ["team"], "hostNetwork": True, "resources": {"requests": {"cpu": "10m"}}}
 _STARTED = time.monotonic()
 
 
@@ -70,7 +74,8 @@ class Tour:
 
     def helm(self, verb: str, tag: str) -> None:
         image = {"repository": f"{self.registry}/casfs", "tag": tag}
-        values = {"image": image, "store": str(self.directory / "store"), "startupTaint": _TAINT}
+        values: dict[str, object] = {"image": image, "store": str(self.directory / "store"), "startupTaint": _TAINT}
+        values |= {"daemon": {"learn": True}, "indexer": _INDEXER}
         say(f"helm {verb} casfs deploy/chart, with {json.dumps(values)}")
         self.cluster.helm(verb, "casfs", CHART, values=values)
         self.cluster.kubectl("rollout", "status", "daemonset/casfs-installer", "--timeout=120s")
@@ -80,11 +85,46 @@ class Tour:
     def install(self) -> None:
         say("creating the application's pod, which waits for casfs")
         self.cluster.start_pod("app", self.app, "sleep", "inf")
+        self.cluster.kubectl("create", "namespace", "team")
         self.helm("install", "1")
         self.cluster.wait_for("app", "Running")
-        stats = json.loads(self.box.run(f"{_PROGRAMS}/casfs", "stats", "--json"))
+        stats = self.stats()
         expect(stats["snapshotter"]["lazy"], 1, "the number of lazy layers")
         say(f"the pod runs, and the node has fetched {stats['tiers']['store']['bytes'] / 2**20:.1f} MiB for it")
+
+    def index_by_itself(self) -> None:
+        say("pushing an image that nobody indexes, and running it in a namespace that the chart watches")
+        image, kubectl = f"{self.registry}/new:1", functools.partial(self.cluster.kubectl, "--namespace=team")
+        (self.directory / "files/new").write_text("new")
+        with self.box.network():
+            push_image(self.directory, image, (self.directory / "files", "/new"))
+
+        def lazy_layers_of_a_pod() -> int:
+            before = self.stats()["snapshotter"]["lazy"]
+            kubectl("run", "new", f"--image={image}", "--restart=Never", "--command", "--", "cat", "/new/new")
+            kubectl("wait", "pod/new", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=90s")
+            expect(kubectl("logs", "new").stdout, "new", "the pod's output")
+            return int(self.stats()["snapshotter"]["lazy"] - before)
+
+        def ctr(*words: str) -> str:
+            return self.box.run("ctr", "--namespace", "k8s.io", *words)
+
+        expect(lazy_layers_of_a_pod(), 0, "the number of lazy layers at first")
+        servers.wait_until(lambda: self.cluster.get("jobs")["items"], "the indexer's Job")
+        self.cluster.kubectl("wait", "jobs", "--all", "--for=condition=Complete", "--timeout=90s")
+        kubectl("delete", "pod/new")
+        servers.wait_until(lambda: image not in ctr("containers", "list"), "the pod's container to go")
+        rows = [row.split() for row in ctr("images", "list").splitlines()]
+        digest = next(row[2] for row in rows if row[0] == image)
+        ctr("images", "remove", "--sync", *(row[0] for row in rows if row[2] == digest))
+        expect(lazy_layers_of_a_pod(), 1, "the number of lazy layers after the image was removed from the node")
+        learned = self.directory / "store/learned"
+        servers.wait_until(lambda: len(list(learned.glob("*"))) == 2, "the node to publish both images' starts")
+        kubectl("delete", "pod/new")
+        say("a Job has indexed it, its second pull was lazy, and the node has learned its start")
+
+    def stats(self) -> Any:
+        return json.loads(self.box.run(f"{_PROGRAMS}/casfs", "stats", "--json"))
 
     def upgrade(self) -> None:
         self.helm("upgrade", "2")
@@ -136,6 +176,7 @@ def main(pause: bool) -> None:
         tour.build()
         tour.start_cluster()
         tour.install()
+        tour.index_by_itself()
         if pause:
             tour.pause()
         tour.upgrade()

@@ -1,0 +1,59 @@
+"""What a pod says of its images, and of the secrets that they were pulled with."""
+
+import base64
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from indexer.sources.reference import match_reference
+
+
+class Wanted(NamedTuple):
+    source: str
+    """A registry reference."""
+    name: str
+    """The image's name in the store."""
+    namespace: str
+    secrets: tuple[str, ...]
+
+
+class _Logins(msgspec.Struct):
+    """Only this much of a secret is passed on: its other keys could name programs to run."""
+
+    auths: dict[str, dict[str, Any]] = {}
+
+
+def images_of(pod: Mapping[str, Any]) -> Iterator[Wanted]:
+    """Yield the images that the pod's node has pulled, by the digest that it found for them."""
+    spec, status = pod["spec"], pod.get("status", {})
+    states = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+    digests = {each["name"]: each["imageID"].rpartition("@")[2] for each in states if "@" in each.get("imageID", "")}
+    containers = [*spec.get("initContainers", []), *spec["containers"]]
+    pulled = [(each.get("image", ""), digests[each["name"]]) for each in containers if each["name"] in digests]
+    # The status has no digest for an image volume, so that is indexed as the pod names it.
+    pulled += [
+        (each["image"].get("reference", ""), None) for each in spec.get("volumes", []) if digests and "image" in each
+    ]
+    secrets = tuple(each["name"] for each in spec.get("imagePullSecrets", []) if each.get("name"))
+    for text, digest in pulled:
+        if not (named := match_reference(text)):
+            continue
+        digest = digest or named.digest
+        source = f"{named.host}/{named.repository}" + (f"@{digest}" if digest else f":{named.tag or 'latest'}")
+        if reference := match_reference(source):
+            yield Wanted(source, reference.familiar(), pod["metadata"]["namespace"], secrets)
+
+
+def auth_file(secrets: Iterable[Mapping[str, str]]) -> str:
+    """Join the `data` of pull secrets. For a registry that several name, the first counts."""
+    auths: dict[str, dict[str, Any]] = {}
+    for data in secrets:
+        with contextlib.suppress(KeyError, ValueError, msgspec.DecodeError):  # The kubelet passes over these too.
+            if ".dockercfg" in data:
+                text = b'{"auths":%s}' % base64.b64decode(data[".dockercfg"])
+            else:
+                text = base64.b64decode(data[".dockerconfigjson"])
+            auths = msgspec.json.decode(text, type=_Logins).auths | auths
+    return msgspec.json.encode(_Logins(auths)).decode()

@@ -1,0 +1,105 @@
+"""The chart's indexer against a real API server, with the rights that the chart gives it.
+
+This cluster has no kubelet, so the test runs each pod's command. tools/try-kubernetes runs them as pods.
+"""
+
+import base64
+import json
+import os
+import sys
+import time
+
+import pytest
+
+from deploy.indexing.pods import auth_file, images_of
+from tests.casfs.snapshotter.pushed import push_layers
+from tests.deploy.cluster import REQUIRED, control_plane
+from tests.support.layers import busybox_layer
+from tools import servers
+from tools.bench.commands import run
+from tools.cluster import CHART
+
+DIGEST = "sha256:" + "ab" * 32
+
+
+def encoded(value):
+    return base64.b64encode(json.dumps(value).encode()).decode()
+
+
+def test_a_pods_images_are_wanted_by_digest_once_they_are_pulled():
+    containers = {"a": "python:3", "b": "quay.io/team/app:1", "not pulled": "app", "odd": "--help"}
+    pod = {
+        "metadata": {"namespace": "team"},
+        "spec": {
+            "containers": [{"name": name, "image": image} for name, image in containers.items()],
+            "volumes": [{"name": "v", "image": {"reference": "quay.io/team/model:2"}}, {"name": "w"}],
+        },
+        "status": {
+            "containerStatuses": [{"name": name, "imageID": f"mirror/x@{DIGEST}"} for name in ("a", "b", "odd")]
+        },
+    }
+    assert [image[:2] for image in images_of(pod)] == [
+        (f"docker.io/library/python@{DIGEST}", "python:sha256-abababababab"),
+        (f"quay.io/team/app@{DIGEST}", "quay.io/team/app:sha256-abababababab"),
+        ("quay.io/team/model:2", "quay.io/team/model:2"),
+    ]
+    assert not list(images_of({**pod, "status": {}}))
+
+
+def test_only_the_logins_of_pull_secrets_are_passed_on():
+    secrets = [
+        {".dockerconfigjson": encoded({"auths": {"a": {"auth": "1"}}, "credsStore": "a-program"})},
+        {".dockerconfigjson": "rot"},
+        {"other": ""},
+        {".dockercfg": encoded({"a": {"auth": "2"}, "b": {"auth": "3"}})},
+    ]
+    assert json.loads(auth_file(secrets)) == {"auths": {"a": {"auth": "1"}, "b": {"auth": "3"}}}
+
+
+@pytest.mark.conda
+def test_a_pods_image_is_indexed_once_and_what_is_learned_of_it_is_merged(make_directory, registry, node, tmp_path):
+    image = push_layers(tmp_path / "images", registry, busybox_layer())
+    inspect = ("skopeo", "inspect", "--tls-verify=false", "--format={{.Digest}}", f"docker://{image.reference}")
+    digest = run(*inspect).output.strip()
+    logins = {"auths": {registry.address: {"username": "team", "password": "secret"}}}
+    with control_plane(directory := make_directory()) as cluster:
+        cluster.kubectl("create", "namespace", "team")
+        cluster.helm("install", "casfs", CHART, values=REQUIRED | {"indexer": {"namespaces": ["team"]}})
+        secret = ("secret", "generic", "pull", "--type=kubernetes.io/dockerconfigjson")
+        cluster.kubectl("create", "-nteam", *secret, f"--from-literal=.dockerconfigjson={json.dumps(logins)}")
+        spec = json.dumps({"spec": {"imagePullSecrets": [{"name": "pull"}]}})
+        state = {"name": "one", "image": image.reference, "imageID": f"x@{digest}", "ready": True, "restartCount": 0}
+        cluster.kubectl("run", "-nteam", "one", f"--image={image.reference}", f"--overrides={spec}")
+        status = json.dumps({"status": {"containerStatuses": [state]}})
+        cluster.kubectl("patch", "-nteam", "pod/one", "--subresource=status", "-p", status)
+
+        config = json.loads((directory / "kubeconfig").read_text())
+        config["users"][0]["user"]["token"] = cluster.kubectl("create", "token", "casfs-indexer").stdout.strip()
+        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+        [watcher] = cluster.get("deployment/casfs-indexer")["spec"]["template"]["spec"]["containers"]
+        env = {each["name"]: each["value"] for each in watcher["env"]} | node.env
+        env |= {"KUBECONFIG": str(tmp_path / "kubeconfig"), "KUBERNETES_SERVICE_HOST": ""}
+        env["PYTHONPATH"] = os.pathsep.join(sys.path)
+        command = [sys.executable, *watcher["command"][1:], *watcher["args"], "--every=0.3"]
+
+        def arguments_of_jobs(count):
+            servers.wait_until(lambda: time.sleep(0.2) or len(cluster.get("jobs")["items"]) >= count, f"{count} Jobs")
+            return {
+                job["metadata"]["name"]: job["spec"]["template"]["spec"]["containers"][0]["args"]
+                for job in cluster.get("jobs")["items"]
+            }
+
+        with servers.running(command, tmp_path / "watcher", lambda: True, env):
+            [(job, (verb, _, source, name))] = arguments_of_jobs(1).items()
+            assert (verb, source) == ("index", f"docker://{image.reference.rpartition(':')[0]}@{digest}")
+            cluster.kubectl("wait", "--for=create", f"secret/{job}")
+            copied = cluster.get(f"secret/{job}")
+            assert json.loads(base64.b64decode(copied["data"]["config.json"])) == logins
+            assert copied["metadata"]["ownerReferences"][0]["name"] == job
+            node(verb, source, name)
+            node("run", name, "true", env={"CASFS_LEARN": "true"})
+            [merge] = [arguments for other, arguments in arguments_of_jobs(2).items() if other != job]
+            assert node.json(*merge)["starts_merged"] == 1
+        assert len(cluster.get("jobs")["items"]) == 2
+        elsewhere = ("auth", "can-i", "get", "secrets", "--as=system:serviceaccount:default:casfs-indexer")
+        assert cluster.kubectl(*elsewhere, check=False).stdout.strip() == "no"
