@@ -120,6 +120,10 @@ class Tiers:
         await self._obtain(origin, row, window, min(self.patience, _BACKGROUND_SECONDS))
         await self.fetcher.landed(origin.chunks.digest(row))
 
+    async def peek(self, origin: Origin, row: int) -> bytes:
+        """Return a chunk for background work, which is no container's read."""
+        return (await self._obtain(origin, row, False, min(self.patience, _BACKGROUND_SECONDS)))[0]
+
     def holds_all(self, origin: Origin, content: FileContent) -> bool:
         return all(map(self.local.holds, map(origin.chunks.digest, content.rows)))
 
@@ -190,7 +194,4 @@ class Tiers:
         # The first span is the one with the chunk. Others lie beyond a stretch that is here already.
         [request] = self.fetcher.fetch(origin, gather([wanted, *parts[len(before) :]])[:1], Priority.DEMAND, direct)
         self.fetcher.fetch(origin, gather(before)[-1:], Priority.GUESS, direct)
-        if window and origin.guessing:
-            # Packs are in path order, and a program that reads one file of a directory goes on to those near it.
-            self.fetch(origin, window_rows(origin.locations, row, 1), Priority.GUESS)
         return request

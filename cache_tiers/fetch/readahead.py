@@ -33,6 +33,8 @@ class Advice(NamedTuple):
 
 
 CODE = Pace(640 << 10, 8, MAX_AHEAD)
+PROGRAM = Pace(4 << 20, 1, MAX_AHEAD)
+"""For a file known to be ELF: its tables are read in runs that say little of what follows."""
 DATA = Pace(2 * DATA_READ_AROUND + 1, 32, 1 << 30)
 
 

@@ -45,8 +45,6 @@ class Origin:
         self.locations = locations
         self.hot: Locations | None = None
         """Of the copies in hot packs."""
-        self.guessing = False
-        """Whether a miss also fetches the next window."""
         self.timeline = Timeline()
         self._reload = reload
         self._reloading = trio.Lock()

@@ -38,15 +38,24 @@ class Span(NamedTuple):
         return last.offset + last.length - self.start
 
 
-def window_rows(locations: Locations, row: int, step: int = 0) -> list[int]:
-    """Return, by offset, the rows that start in the aligned window of `row`, or in the one `step` windows on."""
+def window_rows(locations: Locations, row: int) -> list[int]:
+    """Return, by offset, the rows that start in the aligned window of `row`."""
+    return rows_from(locations, locations.pack[row], locations.offset[row] // WINDOW * WINDOW, WINDOW)
+
+
+def rows_within(locations: Locations, span: Span) -> list[int]:
+    """Return, by offset, the rows of a span and those in its gaps."""
+    return rows_from(locations, locations.packs.index(span.pack), span.start, span.size)
+
+
+def rows_from(locations: Locations, pack: int, start: int, size: int) -> list[int]:
+    """Return, by offset, the rows that start in a range of the pack with this number."""
 
     def place(other: int) -> tuple[int, int]:
         return locations.pack[other], locations.offset[other]
 
-    pack, start = locations.pack[row], (locations.offset[row] // WINDOW + step) * WINDOW
     first = bisect.bisect_left(locations.order, (pack, start), key=place)
-    return list(locations.order[first : bisect.bisect_left(locations.order, (pack, start + WINDOW), key=place)])
+    return list(locations.order[first : bisect.bisect_left(locations.order, (pack, start + size), key=place)])
 
 
 def gather(parts: Iterable[Part], sizes: Iterable[int] = (), gap: int = GAP) -> list[Span]:

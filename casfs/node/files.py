@@ -4,7 +4,7 @@ A *file id* is the number of a file's content in the index.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import cachetools
@@ -12,7 +12,7 @@ import trio
 
 from cache_tiers.disk.partial import Slice
 from cache_tiers.errors import Error
-from cache_tiers.fetch.readahead import CODE, DATA, Advice, Readahead
+from cache_tiers.fetch.readahead import CODE, DATA, PROGRAM, Advice, Pace, Readahead
 from cache_tiers.fetch.requests import Origin
 from cache_tiers.locations import FileContent
 from cache_tiers.tiers import Tiers
@@ -41,6 +41,8 @@ class PrefetchState:
     """Where the plans came from."""
     on_stray: Callable[[int], None] | None = None
     """Called with the row of a chunk that is about to be used for the first time, and is in no plan."""
+    on_first_read: Callable[[int], Awaitable[bool]] | None = None
+    """Called for a file that no plan has. Returns whether its misses can do without a window."""
     downloading: set[int] = field(default_factory=set)
     """Large files that are being fetched whole, for a profile or as shards of a set."""
     to_push: dict[int, list[int]] = field(default_factory=dict)
@@ -58,6 +60,7 @@ class FileReader:
         self._metadata = metadata
         self._prefetch = prefetch
         self._programs: set[int] = set()
+        self._predicted: dict[int, bool] = {}
         self._strays = 0
         self._patterns: cachetools.LRUCache[int, Readahead] = cachetools.LRUCache(256)
         self.data_files = data_files(index)
@@ -104,6 +107,9 @@ class FileReader:
         for position in self.start.unseen(content, positions) if self._prefetch.on_stray else ():
             if self._prefetch.on_stray and content.rows[position] not in self._prefetch.planned:
                 self._prefetch.on_stray(content.rows[position])
+        predict = self._prefetch.on_first_read
+        if predict and file_id not in self._predicted and file_id not in self._prefetch.profiled:
+            self._predicted[file_id] = await predict(file_id)
         try:
             found = await self._tiers.read(
                 self._origin, content, offset, length, self._advise(file_id, content, offset, length)
@@ -115,12 +121,17 @@ class FileReader:
         self.start.use(file_id, content, positions, task_waited.get() - waited)
         if offset == 0 and isinstance(found, bytes) and found[:4] == b"\x7fELF":
             self._programs.add(file_id)
+            if file_id in self._predicted and file_id not in self.data_files:
+                self._patterns[file_id] = self._new_pattern(content, PROGRAM)
         return found
+
+    def _new_pattern(self, content: FileContent, pace: Pace) -> Readahead:
+        return Readahead(content.size, max(self._tiers.disk.limit, self._tiers.memory.limit) // 8, pace)
 
     def _advise(self, file_id: int, content: FileContent, offset: int, length: int) -> Advice:
         tiers, is_data, profiled = self._tiers, file_id in self.data_files, file_id in self._prefetch.profiled
         # In a large data file, one miss says little about the next.
-        window = not is_data or file_id in self._programs
+        window = (not is_data or file_id in self._programs) and not self._predicted.get(file_id)
         if profiled and self._strays < _STRAYS:
             parts = (self._origin.part(content.rows[position]) for position in content.span(offset, length))
             self._strays += not tiers.disk.has(content.digest) and bool(tiers.lacking(parts))
@@ -129,8 +140,7 @@ class FileReader:
         if content.size < _READAHEAD_FROM or (profiled and file_id in self._programs):
             return Advice(window)
         if (pattern := self._patterns.get(file_id)) is None:
-            room = max(tiers.disk.limit, tiers.memory.limit) // 8
-            pattern = self._patterns[file_id] = Readahead(content.size, room, DATA if is_data else CODE)
+            pattern = self._patterns[file_id] = self._new_pattern(content, DATA if is_data else CODE)
         wanted = pattern.advise(offset, length)
         ahead = range(0) if tiers.disk.has(content.digest) else wanted
         download = bool(ahead) and content.size >= LARGE and (is_data or pattern.streaming)

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from cache_tiers.locations import view_u32
+from cache_tiers.locations import FileContent, view_u32
+from cache_tiers.stores.base import Store
 from casfs.node.image import OpenImage
 from casfs.node.start import Start
+from casfs.prefetch.predictor import WHOLE_PROGRAM, stored_size
 from indexer.format.large_files import LARGE
 from indexer.format.learned import MAX_READS, Record, load_records, save_records, with_record
-from indexer.format.profile_reads import Read, paths_of
+from indexer.format.profile_reads import Read, contents_by_path, paths_of
 
 # A job that reads over half of an image's files, and over this many, is copying or searching it.
 _SCAN = 1000
@@ -29,7 +31,23 @@ def publish(image: OpenImage, start: Start, when: float, command: int | None) ->
         return False
     store, digest = image.origin.store, image.index.digest
     save_records(store, digest, with_record(load_records(store, digest), Record(when, command, reads[:MAX_READS])))
+    for path, content in contents_by_path(image.index, (read.path for read in reads)).items():
+        if content.size > WHOLE_PROGRAM and _is_large_program(image, content):
+            _publish_file(
+                store, content, Record(when, None, [read._replace(path=b"") for read in reads if read.path == path])
+            )
     return True
+
+
+def _is_large_program(image: OpenImage, content: FileContent) -> bool:
+    is_data = image.index.find_content(content.digest) in image.files.data_files
+    return not is_data and stored_size(image, content) > WHOLE_PROGRAM
+
+
+def _publish_file(store: Store, content: FileContent, record: Record) -> None:
+    """What was read of a large program holds for the same file in any image, so it goes under the file's digest too."""
+    if 2 * len(record.reads) < len(content.rows):
+        save_records(store, content.digest, with_record(load_records(store, content.digest), record))
 
 
 def _reads(image: OpenImage, start: Start, uses: Sequence[tuple[int, int]]) -> list[Read]:

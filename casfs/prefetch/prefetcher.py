@@ -15,6 +15,7 @@ from casfs.node.image import OpenImage
 from casfs.node.node import Node
 from casfs.prefetch.learned import LearnedJobs
 from casfs.prefetch.pages import Push, push_pages
+from casfs.prefetch.predictor import Predictor
 from casfs.prefetch.profile import Plan, plan_of, prefetch
 from casfs.prefetch.warming import warm_all
 from casfs.prefetch.weights import await_whole, fetch_other_shards
@@ -52,7 +53,9 @@ class Prefetcher:
         return bool(self._tasks or self._node.tiers.fetcher.requests) or self._node.tiers.downloader.busy
 
     def mounted(self, image: OpenImage) -> None:
-        image.origin.guessing = image.files.mounted = True
+        image.files.mounted = True
+        predictor = Predictor(image, functools.partial(self.spawn, image))
+        image.prefetch.on_first_read = image.prefetch.on_first_read or predictor.first_read
         image.files.on_demanded = functools.partial(self.spawn, image, "complete", lambda: self._complete(image))
 
     def unmounted(self, image: OpenImage) -> None:
@@ -68,7 +71,7 @@ class Prefetcher:
         for state in (image.origin.unused, image.prefetch.downloading, image.timeline.warnings):
             state.clear()
         files.last_read, files.on_demanded, image.prefetch.on_stray = 0, None, None
-        files.mounted = False
+        files.mounted, image.prefetch.on_first_read = False, None
         files.start.ended.set()
         if files.demanded:
             self.spawn(image, "complete", lambda: self._complete(image))

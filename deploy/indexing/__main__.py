@@ -31,7 +31,7 @@ def _watch(client: Client, namespace: str, seen: "queue.SimpleQueue[Wanted]") ->
     """A new watch begins with the pods that there are, so nothing is lost when one breaks or expires."""
     while True:
         try:
-            for _, pod in client.watch(Pod, namespace=namespace, server_timeout=_WATCH_SECONDS):
+            for _, pod in client.watch(Pod, namespace=namespace, server_timeout=_WATCH_SECONDS, resource_version="0"):
                 for image in images_of(pod.to_dict()):
                     seen.put(image)
         except Exception as error:

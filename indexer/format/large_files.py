@@ -26,12 +26,12 @@ def data_files(index: Index) -> frozenset[int]:
     found = set()
     for parent in {inode.parent for inode in large.values()}:
         for name, number in index.children(index.inode(parent)):
-            if (inode := large.get(number)) and not _is_program(name, inode.mode):
+            if (inode := large.get(number)) and not is_program(name, inode.mode):
                 found.add(inode.first)
     return frozenset(found)
 
 
-def _is_program(name: bytes, mode: int) -> bool:
+def is_program(name: bytes, mode: int) -> bool:
     return bool(_LIBRARY.search(name) or (mode & 0o111 and not _EXTENSION.search(name)))
 
 
@@ -47,11 +47,11 @@ def shard_sets(index: Index) -> list[list[int]]:
     for paths in sets.values():
         numbers = sorted(paths)
         if len(numbers) > 1 and numbers[0] <= 1 and all(b == a + 1 for a, b in itertools.pairwise(numbers)):
-            found.append([row for number in numbers if (row := _content_at(index, paths[number])) is not None])
+            found.append([row for number in numbers if (row := content_at(index, paths[number])) is not None])
     return found
 
 
-def _content_at(index: Index, path: bytes) -> int | None:
+def content_at(index: Index, path: bytes) -> int | None:
     """Follow links, of which a Hugging Face cache is made."""
     for _ in range(_MAX_LINKS):
         if (number := index.find(path)) is None:

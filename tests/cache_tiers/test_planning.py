@@ -42,7 +42,7 @@ def test_spans_take_the_sizes_given_and_then_a_window_each():
 def test_a_window_is_aligned_and_stays_in_its_pack():
     rows = [Location(b"a", place * MIB, MIB) for place in (5, 3, 4, 7, 8)] + [Location(b"b", 4 * MIB, MIB)]
     locations = Locations.of(rows)
-    assert [window_rows(locations, 0, step) for step in (-2, -1, 0, 1, 2)] == [[], [1], [2, 0, 3], [4], []]
+    assert [window_rows(locations, row) for row in (1, 0, 4)] == [[1], [2, 0, 3], [4]]
     assert [locations.extent(pack) for pack in (b"a", b"b", b"c")] == [9 * MIB, 5 * MIB, 0]
 
 

@@ -1,0 +1,154 @@
+"""Guesses what a start will read next, where no profile says: from the kind of file that it has just begun to read.
+
+A module is followed by others of its package, but not by their sources or tests. A program is followed by the libraries
+that it names. Most of a small program is read. Of a large one, the loader reads what its headers point to, and then the
+same parts run as in any other image that has that file.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Awaitable, Callable, Iterable
+
+import trio
+
+from cache_tiers.errors import Error
+from cache_tiers.fetch.requests import Priority
+from cache_tiers.fetch.spans import WINDOW, Span, gather, rows_from, rows_within
+from cache_tiers.locations import FileContent
+from cache_tiers.tasks import blocking
+from casfs.node.image import OpenImage
+from casfs.prefetch import elf
+from casfs.prefetch.related import Related
+from indexer.format.large_files import is_program
+from indexer.format.learned import Job, load_records
+
+# Sizes as stored.
+WHOLE_PROGRAM = 16 << 20
+_WHOLE_EXTENSION = 3 << 20
+_PACKAGE = 32 << 20
+_SEGMENT = 16 << 20
+_PROGRAM_REQUESTS = [512 << 10, 1 << 20, *[2 << 20] * 8]
+_NEAR = 512 << 10
+_PACKAGE_GAP = 256 << 10
+# Beyond these, the container is copying or searching files, or its data is marked as executable.
+_MOST_PROGRAMS, _MOST_SCRIPTS = 400, 16
+
+
+def stored_size(image: OpenImage, content: FileContent) -> int:
+    return sum(map(image.origin.locations.length.__getitem__, content.rows))
+
+
+class Predictor:
+    def __init__(self, image: OpenImage, spawn: Callable[[str, Callable[[], Awaitable[None]]], None]) -> None:
+        self._image = image
+        self._spawn = spawn
+        self._related: Related | None = None
+        self._loading = trio.Lock()
+        self._packages: set[tuple[int, bytes]] = set()
+        self._programs: set[int] = set()
+        self._windows: set[tuple[int, int]] = set()
+        self._scripts = 0
+
+    async def first_read(self, file_id: int) -> bool:
+        """Start fetching what follows from a file. Return True if a miss in it need not bring its neighbours."""
+        image, content = self._image, self._image.index.content(file_id)
+        if file_id in image.files.data_files or (content.head and self._has_come(content)):
+            return False
+        async with self._loading:
+            related = self._related = self._related or await blocking(Related, image.index)
+        name, mode, directory = related.describe(file_id)
+        if is_program(name, mode):
+            if len(self._programs) >= _MOST_PROGRAMS or (b"." not in name and self._scripts >= _MOST_SCRIPTS):
+                return False
+            self._take_programs(related, [file_id], Priority.READAHEAD)
+            return stored_size(image, content) <= WHOLE_PROGRAM
+        # Python reads a source that has bytecode only to quote it.
+        is_module = content.head or (name.endswith(b".py") and not related.has(directory, b"__pycache__"))
+        if self._has_come(content):
+            return False
+        if not is_module or (package := related.package_of(directory)) is None:
+            return self._take_nearest(content)
+        if (key := (package, b".pyc" if content.head else b".py")) in self._packages:
+            return False
+        self._packages.add(key)
+        self._spawn(f"package {key}", functools.partial(self._take_package, related, *key))
+        return True
+
+    def _take_nearest(self, content: FileContent) -> bool:
+        """One small file, such as a setting, is often all that a start reads in its window. A second brings the rest."""
+        origin, row = self._image.origin, content.rows[0]
+        pack, offset = origin.locations.pack[row], origin.locations.offset[row]
+        if len(content.rows) > 1 or (pack, offset // WINDOW) in self._windows:
+            return False
+        self._windows.add((pack, offset // WINDOW))
+        self._image.tiers.fetch(origin, rows_from(origin.locations, pack, offset, _NEAR), Priority.DEMAND)
+        return True
+
+    def _has_come(self, content: FileContent) -> bool:
+        return not self._image.tiers.lacking(map(self._image.origin.part, content.rows[:1]))
+
+    async def _take_package(self, related: Related, package: int, suffix: bytes) -> None:
+        image, origin = self._image, self._image.origin
+
+        def plan() -> list[Span]:
+            rows: list[int] = []
+            room = _PACKAGE
+            for content in map(image.index.content, related.modules(package, suffix)):
+                if (size := stored_size(image, content)) <= _WHOLE_EXTENSION:
+                    if (room := room - size) < 0:
+                        break
+                    rows += content.rows
+            spans = gather(image.tiers.lacking(map(origin.part, rows)), gap=_PACKAGE_GAP)
+            # What a request reads through on its way costs nothing more to keep.
+            return [Span(list(map(origin.part, rows_within(origin.locations, span)))) for span in spans]
+
+        lacking = [image.tiers.lacking(span.parts) for span in await blocking(plan)]
+        image.tiers.fetcher.fetch(origin, (Span(parts) for parts in lacking if parts), Priority.GUESS)
+
+    def _take_programs(self, related: Related, file_ids: Iterable[int], priority: Priority) -> None:
+        image = self._image
+        for file_id in file_ids:
+            content = image.index.content(file_id)
+            if file_id in self._programs or file_id in image.prefetch.profiled or image.tiers.disk.has(content.digest):
+                continue
+            self._programs.add(file_id)
+            whole = stored_size(image, content) <= WHOLE_PROGRAM
+            image.tiers.fetch(image.origin, content.rows if whole else content.rows[:1], priority, _PROGRAM_REQUESTS)
+            self._spawn(f"program {file_id}", functools.partial(self._follow, related, file_id, whole))
+            if not whole:
+                self._spawn(f"borrow {file_id}", functools.partial(self._borrow, content))
+
+    async def _follow(self, related: Related, file_id: int, whole: bool) -> None:
+        image, content = self._image, self._image.index.content(file_id)
+        chunks: dict[int, bytes] = {}
+
+        async def read(offset: int, length: int) -> bytes:
+            positions = content.span(offset, length)
+            for position in positions:
+                if position not in chunks:
+                    row = content.rows[position]
+                    chunks[position] = await image.tiers.peek(image.origin, row)
+            data = b"".join(chunks[position] for position in positions)
+            return data[offset - content.start(positions.start) :][:length] if positions else b""
+
+        with contextlib.suppress(Error):  # The container's own reads report what is wrong.
+            if not (segments := elf.segments(await read(0, elf.HEAD))):
+                self._scripts += 1
+            for segment in [] if whole else elf.read_by_loader(segments):
+                self._fetch_ranges(content, [(segment.offset, min(segment.size, _SEGMENT))])
+            directory = related.describe(file_id)[2]
+            found = (related.library(name, directory) for name in await elf.needed(segments, read))
+            if len(self._programs) < _MOST_PROGRAMS:
+                self._take_programs(related, (each for each in found if each is not None), Priority.READAHEAD)
+
+    async def _borrow(self, content: FileContent) -> None:
+        with contextlib.suppress(Error):
+            if records := await blocking(load_records, self._image.origin.store, content.digest):
+                reads = Job(records).reads()[: len(content.rows)]
+                self._fetch_ranges(content, [(read.offset, 1) for read in reads if read.offset >= 0])
+
+    def _fetch_ranges(self, content: FileContent, ranges: list[tuple[int, int]]) -> None:
+        positions = itertools.chain.from_iterable(itertools.starmap(content.span, ranges))
+        rows = map(content.rows.__getitem__, positions)
+        self._image.tiers.fetch(self._image.origin, rows, Priority.READAHEAD, _PROGRAM_REQUESTS)

@@ -1,0 +1,93 @@
+"""Which files of an image go together, as far as their names tell. No I/O happens here."""
+
+import re
+import stat
+from collections import deque
+from collections.abc import Iterator
+
+from cache_tiers.locations import view_u32
+from indexer.format.index import INODE, ROOT, Index
+from indexer.format.large_files import content_at
+
+_LIBRARY = re.compile(rb".*\.so(\.\w+)*")
+_NOT_IMPORTED = {b"test", b"tests", b"site-packages", b"dist-packages"}
+_SYSTEM_LIBRARIES = (b"/usr/lib/x86_64-linux-gnu", b"/usr/lib/aarch64-linux-gnu", b"/usr/lib64", b"/usr/lib")
+_MORE_LIBRARIES = (b"/lib/x86_64-linux-gnu", b"/lib/aarch64-linux-gnu", b"/lib", b"/usr/local/lib")
+_MOST_FILES = 20_000
+
+
+class Related:
+    """Making one takes a pass over the index. Files are named by their file id, and directories by their inode."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        words, step = view_u32(index.tables.inodes), INODE.size // 4
+        # The words of an inode that hold its mode, and `first`, which is a file's content.
+        inodes = enumerate(zip(words[::step], words[10::step], strict=True))
+        self._inodes = {
+            first: number
+            for number, (mode, first) in inodes
+            if stat.S_ISREG(mode) and (first or index.inode(number).size)
+        }
+        self._names: dict[int, dict[int, bytes]] = {}
+
+    def describe(self, file_id: int) -> tuple[bytes, int, int]:
+        """Return a file's name, mode and directory."""
+        number = self._inodes.get(file_id, ROOT)
+        inode = self._index.inode(number)
+        return self._name(number), inode.mode, inode.parent
+
+    def package_of(self, directory: int) -> int | None:
+        """Return the top of the Python package, or of the standard library, that a directory belongs to."""
+        if self._name(directory) == b"__pycache__":
+            directory = self._index.inode(directory).parent
+        top = None
+        while directory != ROOT and self._name(directory) not in _NOT_IMPORTED:
+            if self.has(directory, b"__init__.py") or self.has(directory, b"os.py"):
+                top = directory
+            directory = self._index.inode(directory).parent
+        return top
+
+    def modules(self, package: int, suffix: bytes) -> Iterator[int]:
+        """Yield a package's files with this suffix and its extension modules, those nearest its top first."""
+        index, pending, count = self._index, deque([package]), 0
+        while pending and count < _MOST_FILES:
+            for name, number in index.children(index.inode(pending.popleft())):
+                count += 1
+                if b"." not in name:
+                    if name not in _NOT_IMPORTED and stat.S_ISDIR(index.inode(number).mode):
+                        (pending.appendleft if name == b"__pycache__" else pending.append)(number)
+                elif name.endswith((suffix, b".so")) and b".opt-" not in name:
+                    file_id = index.content_of(index.inode(number))
+                    if file_id is not None:
+                        yield file_id
+
+    def library(self, name: bytes, directory: int) -> int | None:
+        """Return the library that a file in this directory most likely means by a name."""
+        if not _LIBRARY.fullmatch(name):
+            return None
+        own = self._path(directory)
+        places = [own, own + b"/lib", own.rpartition(b"/")[0] + b"/lib"]
+        if package := self.package_of(directory):
+            places += [self._path(package) + b".libs", self._path(package) + b"/lib"]  # Where wheels keep theirs.
+        found = (
+            content_at(self._index, b"%s/%s" % (place, name))
+            for place in (*places, *_SYSTEM_LIBRARIES, *_MORE_LIBRARIES)
+        )
+        return next((file_id for file_id in found if file_id is not None), None)
+
+    def has(self, directory: int, name: bytes) -> bool:
+        return self._index.lookup(self._index.inode(directory), name) is not None
+
+    def _name(self, number: int) -> bytes:
+        parent = self._index.inode(number).parent
+        if parent not in self._names:
+            self._names[parent] = {child: name for name, child in self._index.children(self._index.inode(parent))}
+        return self._names[parent].get(number, b"")
+
+    def _path(self, number: int) -> bytes:
+        names = []
+        while number != ROOT:
+            names.append(b"/" + self._name(number))
+            number = self._index.inode(number).parent
+        return b"".join(reversed(names))

@@ -1,0 +1,79 @@
+"""What is fetched ahead when nothing is known of a start: packages, libraries, and what other images learned."""
+
+import re
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from casfs.prefetch import elf
+from tests.casfs.test_cold_start import MB, fetched, index, noise, settled
+
+PACKAGE = "usr/lib/python3/dist-packages/pkg"
+
+
+def bytecode(seed, size):
+    return b"\xa7\r\r\n" + bytes(12) + b"\xe3" + noise(seed, size)
+
+
+def waited(node):
+    return {wait["path"] for wait in settled(node)["starts"][0]["waits"]}
+
+
+def test_a_module_brings_its_packages_bytecode_but_not_its_sources_or_tests(node, tmp_path):
+    files = {f"{PACKAGE}/__init__.py": b"#", f"{PACKAGE}/__pycache__/__init__.cpython-311.pyc": bytecode(1, 1000)}
+    files |= {f"{PACKAGE}/a/source.py": noise(2, 5 * MB), f"{PACKAGE}/tests/__pycache__/t.pyc": bytecode(3, 2 * MB)}
+    files |= {f"{PACKAGE}/z/__pycache__/m.pyc": bytecode(4, 300_000), f"{PACKAGE}/z/fast.so": noise(5, 300_000)}
+    index(node, tmp_path / "app", files, "app:1")
+    root = node.mount("app:1")
+    for name in files:
+        if "/z/" in name or name.endswith("311.pyc"):
+            assert (root / name).read_bytes() == files[name]
+            settled(node)
+    assert waited(node) == {f"/{PACKAGE}/__pycache__/__init__.cpython-311.pyc"}
+    assert fetched(node) < MB
+
+
+def test_a_program_brings_the_libraries_that_it_needs(node, tmp_path):
+    program = Path(shutil.which("ls"))
+    found = re.findall(r"(\S+) => (\S+)", subprocess.run(["ldd", program], capture_output=True, text=True).stdout)
+    libraries = {f"usr/lib/{name}": Path(path).read_bytes() for name, path in found}
+    files = {"opt/ls.so": program.read_bytes(), "opt/unused.so": noise(1, 5 * MB), **libraries}
+    index(node, tmp_path / "app", files, "app:1")
+    root = node.mount("app:1")
+    (root / "opt/ls.so").read_bytes()
+    assert fetched(node) < 3 * MB and len(libraries) > 1
+    assert {name: (root / name).read_bytes() for name in libraries} == libraries
+    assert waited(node) == {"/opt/ls.so"}
+
+
+def test_what_was_learned_of_a_large_library_serves_another_image(make_node, tmp_path):
+    library = noise(1, 30 * MB)
+    learner = make_node(env={"CASFS_LEARN": "true"})
+    index(learner, tmp_path / "one", {"lib/big.so": library}, "one")
+    index(learner, tmp_path / "two", {"opt/other.so": library}, "two")
+    learner("run", "one", "--", "dd", "if=/lib/big.so", "bs=4096", "skip=6000", "count=1", "of=/dev/null")
+    settled(learner)
+    node = make_node(learner.store)
+    with (node.mount("two") / "opt/other.so").open("rb", buffering=0) as file:
+        file.read(1)
+        before = settled(node)["tiers"]["store"]["hits"]
+        file.seek(6000 * 4096)
+        assert file.read(1) == library[6000 * 4096 :][:1]
+    assert settled(node)["tiers"]["store"]["hits"] == before
+
+
+@pytest.mark.trio
+@pytest.mark.parametrize("seed", range(20))
+async def test_nonsense_in_an_elf_file_is_only_a_wrong_guess(seed):
+    data = bytearray(Path(shutil.which("ls")).read_bytes())
+    for place in struct.unpack("60H", noise(seed, 120)):
+        data[6 + place % 800] = place >> 8
+
+    async def read(offset, length):
+        assert offset >= 0 and length <= elf.HEAD
+        return bytes(data[offset : offset + length])
+
+    assert len(await elf.needed(elf.segments(bytes(data[: elf.HEAD])), read)) <= 64
