@@ -76,7 +76,7 @@ class Predictor:
         return True
 
     def _take_nearest(self, content: FileContent) -> bool:
-        """One small file, such as a setting, is often all that a start reads in its window. A second brings the rest."""
+        """One small file, like a setting, is often all that a start reads in its window. A second brings it all."""
         origin, row = self._image.origin, content.rows[0]
         pack, offset = origin.locations.pack[row], origin.locations.offset[row]
         if len(content.rows) > 1 or (pack, offset // WINDOW) in self._windows:
