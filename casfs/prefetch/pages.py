@@ -42,7 +42,7 @@ async def _push(image: OpenImage, file_id: int, positions: Sequence[int], overta
     for batch in _batches([position for run in runs(positions) for position in run]):
         for position in batch:
             digest = chunks.digest(content.rows[position])
-            await tiers.fetcher.landed(digest)
+            await tiers.fetcher.landed(image.origin, digest)
             tiers.counters.prefetch_used += image.origin.unused.pop(digest, 0)
         # Reads of these pages will not be seen, so they count as used now.
         image.files.start.use(file_id, content, (position for position in batch if position not in overtaken))

@@ -86,7 +86,7 @@ class Predictor:
         return True
 
     def _has_come(self, content: FileContent) -> bool:
-        return not self._image.tiers.lacking(map(self._image.origin.part, content.rows[:1]))
+        return not self._image.tiers.lacking(self._image.origin, map(self._image.origin.part, content.rows[:1]))
 
     async def _take_package(self, related: Related, package: int, suffix: bytes) -> None:
         image, origin = self._image, self._image.origin
@@ -99,11 +99,12 @@ class Predictor:
                     if (room := room - size) < 0:
                         break
                     rows += content.rows
-            spans = gather(image.tiers.lacking(map(origin.part, rows)), gap=_PACKAGE_GAP)
+            absent = (part for part in map(origin.part, rows) if not image.tiers.local.holds(part.digest))
+            spans = gather(absent, gap=_PACKAGE_GAP)
             # What a request reads through on its way costs nothing more to keep.
             return [Span(list(map(origin.part, rows_within(origin.locations, span)))) for span in spans]
 
-        lacking = [image.tiers.lacking(span.parts) for span in await blocking(plan)]
+        lacking = [image.tiers.lacking(origin, span.parts) for span in await blocking(plan)]
         image.tiers.fetcher.fetch(origin, (Span(parts) for parts in lacking if parts), Priority.GUESS)
 
     def _take_programs(self, related: Related, file_ids: Iterable[int], priority: Priority) -> None:

@@ -68,7 +68,7 @@ def request_plan(image: OpenImage, plan: Plan, priority: Priority, large: Collec
         for position, row in enumerate(plan.rows)
         if row not in covered
     )
-    return tiers.fetcher.fetch(origin, gather(tiers.lacking(parts), _SIZES if plan.hot else ()), priority)
+    return tiers.fetcher.fetch(origin, gather(tiers.lacking(origin, parts), _SIZES if plan.hot else ()), priority)
 
 
 async def prefetch(image: OpenImage, plan: Plan) -> None:
