@@ -57,7 +57,7 @@ def main(
         raise click.ClickException(str(error)) from error
     for namespace in namespaces:
         threading.Thread(target=_watch, args=[client, namespace, seen], daemon=True).start()
-    images = cachetools.TTLCache[Wanted, None](_MOST_IMAGES, _REMEMBERED)
+    images: cachetools.TTLCache[Wanted, None] = cachetools.TTLCache(_MOST_IMAGES, _REMEMBERED)
     due: list[Wanted] = []
     looked = time.monotonic()
     while True:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import structlog
 from lightkube import ApiError, Client
@@ -79,7 +79,7 @@ class Jobs:
         if work.arguments[0] == "index":
             pod["volumes"].append({"name": "registry", "secret": {"secretName": name}})
             container["volumeMounts"].append({"name": "registry", "mountPath": _AUTH.rpartition("/")[0]})
-        created = self._client.create(Job.from_dict(job)).to_dict()
+        created = self._client.create(cast(Job, Job.from_dict(job))).to_dict()
         log.info("started a Job", job=name, image=image.source, work=work.arguments[0])
         return created
 
@@ -97,7 +97,7 @@ class Jobs:
             "stringData": {"config.json": auth_file(found)},
         }
         try:
-            self._client.create(Secret.from_dict(copied))
+            self._client.create(cast(Secret, Secret.from_dict(copied)))
         except ApiError as error:
             if error.status.code != HTTPStatus.CONFLICT:
                 raise
