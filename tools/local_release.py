@@ -28,7 +28,12 @@ def build_release(directory: Path) -> Path:
     packages, release = directory / "packages", directory / "release"
     packages.mkdir()
     ours = [_CHECKOUT / name for name in ("casfs", "indexer", "cache_tiers")]
-    folders = [*_installed_folders("casfs", ["snapshotter"]), *_installed_folders("tomlkit"), *ours]
+    folders = [
+        *_installed_folders("casfs", ["snapshotter"]),
+        *_installed_folders("tomlkit"),
+        *_installed_folders("lightkube"),
+        *ours,
+    ]
     for name, folder in {folder.name: folder for folder in folders}.items():
         (packages / name).symlink_to(folder)
     criu = f"--criu={containerd2_programs().with_name('forky')}"  # where tools/get-runtimes puts it

@@ -38,6 +38,7 @@ COMMANDS = {
     "warm": "cache",
     "cache": "cache",
     "stats": "stats",
+    "explain": "explain",
     "doctor": "doctor",
     "daemon": "daemon",
     "shutdown": "daemon",

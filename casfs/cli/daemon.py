@@ -93,6 +93,9 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
 @_setting(
     "--save-checkpoints", is_flag=True, help="Save pods that ask for it. The node must be able to write the store."
 )
+@_setting(
+    "--learn/--no-learn", default=False, help="Publish what containers read as they start, for other nodes to prefetch."
+)
 @_setting("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
 @store_option
 @cache_dir_option

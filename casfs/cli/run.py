@@ -159,7 +159,14 @@ class _Start(NamedTuple):
         done = threading.Event()
         threading.Thread(target=import_ahead).start()
         with mounted_images(
-            self.client, self.store, image, volumes, warn, prefetch=self.prefetch, checkpoints=checkpoints
+            self.client,
+            self.store,
+            image,
+            volumes,
+            warn,
+            prefetch=self.prefetch,
+            checkpoints=checkpoints,
+            command=self.request.command_hash,
         ) as images:
             done.set()
             yield images

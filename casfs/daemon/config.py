@@ -34,6 +34,7 @@ class Config:
     lazy: bool
     log_format: str
     save_checkpoints: bool = False
+    learn: bool = False
     min_free: int | None = None
 
     def environment(self) -> dict[str, str]:

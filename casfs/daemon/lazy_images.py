@@ -1,6 +1,7 @@
 """The node as the snapshotter sees it. Its threads call in, and the work is done on the trio thread."""
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Set
 from pathlib import Path
@@ -13,6 +14,7 @@ from cache_tiers.digest import digest_of
 from cache_tiers.errors import Error
 from cache_tiers.stores.base import Store
 from cache_tiers.tasks import blocking
+from casfs.daemon.starts import Starts
 from casfs.id_maps import IdMap
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
@@ -38,7 +40,10 @@ def _mount_id(owner: str) -> str:
 
 
 class SnapshotImages:
-    def __init__(self, node: Node, mounts: Mounts, nursery: trio.Nursery, store_url: str, counts: Counter[str]) -> None:
+    def __init__(
+        self, node: Node, mounts: Mounts, starts: Starts, nursery: trio.Nursery, store_url: str, counts: Counter[str]
+    ) -> None:
+        self._starts = starts
         self._node = node
         self._mounts = mounts
         self._nursery = nursery
@@ -127,7 +132,7 @@ class SnapshotImages:
         return hold
 
     async def _mount(self, chain_id: str, owner: str, ids: IdMap | None) -> Path:
-        mounts, mount_id = self._mounts, _mount_id(owner)
+        mounts, mount_id, asked = self._mounts, _mount_id(owner), time.monotonic()
         path = mounts.table.directory(mount_id) / "root"
         async with mounts.locked(mount_id):
             if mount_id not in mounts.live:
@@ -144,6 +149,7 @@ class SnapshotImages:
                     )
                     record.chain, record.owner, record.ids = chain_id, owner, ids
                     await mounts.add(record, image, "auto")
+                    self._starts.mounted(image, asked, None, learnable=True)
             elif not await blocking(path.is_mount):
                 await mounts.put_back(mounts.live[mount_id])
         return path

@@ -32,6 +32,7 @@ from casfs.daemon.mounting import Mounting
 from casfs.daemon.pods import Pods
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
+from casfs.daemon.starts import Starts
 from casfs.daemon.upkeep import Upkeep
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.journal import Journal
@@ -69,6 +70,7 @@ class Server:
         large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
         self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large, held.served)
         self._mounts = Mounts(self._node, Prefetcher(self._node), layout, self._slots, held.session)
+        self.starts = Starts(self._node, config.learn)
         self._services = contextlib.ExitStack()
         self._snapshotter = self._services.enter_context(contextlib.ExitStack())
         self._upkeep = trio.CancelScope()
@@ -84,7 +86,7 @@ class Server:
         await node.load_cache()
         await mounts.clear(stale)
         resend = self._held.journal is not None if self._slots else None
-        reporting = Reporting(node, mounts, self._held, resend, self._health)
+        reporting = Reporting(node, mounts, self.starts, self._held, resend, self._health)
         self._nursery.start_soon(mounts.keep_reconciled)
         self._nursery.start_soon(node.keep_floor)
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
@@ -134,7 +136,9 @@ class Server:
         if self._held.http is not None:
             await blocking(self._start_http, socket.socket(fileno=self._held.http), reporting, token)
         if self._config.snapshotter:
-            images = SnapshotImages(self._node, self._mounts, self._nursery, self._config.store, reporting.snapshotter)
+            images = SnapshotImages(
+                self._node, self._mounts, self.starts, self._nursery, self._config.store, reporting.snapshotter
+            )
             path = Path(self._config.snapshotter)
             if (failure := await self._try_snapshotter(path, images)) and not (self._mounts.live or self._held.served):
                 raise Error(failure)
@@ -195,6 +199,8 @@ class Server:
         self._ending = True
         self._upkeep.cancel()
         self._node.opens.drain()
+        with trio.move_on_after(1):
+            await self.starts.finished()
         with trio.move_on_after(2):
             await blocking(self._services.close)
         with trio.move_on_after(2):
@@ -225,7 +231,11 @@ class _Operations:
     """Gathers the control socket's handlers, so that mypy checks them against `casfs.control.operations`."""
 
     def __init__(self, server: Server, reporting: Reporting, node: Node, mounts: Mounts, layout: CacheLayout) -> None:
-        mounting, profiling, caching = Mounting(node, mounts, layout), Profiling(node, mounts), Caching(node, mounts)
+        mounting, profiling, caching = (
+            Mounting(node, mounts, server.starts, layout),
+            Profiling(node, mounts),
+            Caching(node, mounts),
+        )
         self.ping, self.stats, self.shutdown = reporting.ping, reporting.stats, server.shutdown
         self.mount, self.umount, self.release = mounting.mount, mounting.umount, mounting.release
         self.mounts, self.read = mounting.mounts, mounting.read

@@ -4,7 +4,7 @@ A *file id* is the number of a file's content in the index.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import cachetools
@@ -12,11 +12,13 @@ import trio
 
 from cache_tiers.disk.partial import Slice
 from cache_tiers.errors import Error
-from cache_tiers.fetch.readahead import CODE, DATA, Advice, Readahead
+from cache_tiers.fetch.readahead import CODE, DATA, PROGRAM, Advice, Pace, Readahead
 from cache_tiers.fetch.requests import Origin
 from cache_tiers.locations import FileContent
 from cache_tiers.tiers import Tiers
+from cache_tiers.timeline import task_waited
 from casfs.node.metadata import Metadata
+from casfs.node.start import Start
 from indexer.format.index import Index
 from indexer.format.large_files import LARGE, data_files
 
@@ -33,6 +35,14 @@ class PrefetchState:
 
     profiled: frozenset[int] = frozenset()
     """Files whose chunks a profile is bringing."""
+    planned: set[int] = field(default_factory=set)
+    """The rows of those chunks."""
+    sources: set[str] = field(default_factory=set)
+    """Where the plans came from."""
+    on_stray: Callable[[int], None] | None = None
+    """Called with the row of a chunk that is about to be used for the first time, and is in no plan."""
+    on_first_read: Callable[[int], Awaitable[bool]] | None = None
+    """Called for a file that no plan has. Returns whether its misses can do without a window."""
     downloading: set[int] = field(default_factory=set)
     """Large files that are being fetched whole, for a profile or as shards of a set."""
     to_push: dict[int, list[int]] = field(default_factory=dict)
@@ -50,9 +60,12 @@ class FileReader:
         self._metadata = metadata
         self._prefetch = prefetch
         self._programs: set[int] = set()
+        self._predicted: dict[int, bool] = {}
         self._strays = 0
         self._patterns: cachetools.LRUCache[int, Readahead] = cachetools.LRUCache(256)
         self.data_files = data_files(index)
+        self.mounted = False
+        self.start = Start(origin, tiers.counters)
         self.last_read = 0.0
         """When the kernel last got some of the image's bytes from us."""
         self.demanded: set[int] = set()
@@ -88,8 +101,15 @@ class FileReader:
         if not self.demanded and self.on_demanded:
             self.on_demanded()
         self.demanded.add(file_id)
+        positions, waited = content.span(offset, length), task_waited.get()
         if file_id in self._prefetch.pushing:
-            self._prefetch.pushing[file_id].update(content.span(offset, length))
+            self._prefetch.pushing[file_id].update(positions)
+        for position in self.start.unseen(content, positions) if self._prefetch.on_stray else ():
+            if self._prefetch.on_stray and content.rows[position] not in self._prefetch.planned:
+                self._prefetch.on_stray(content.rows[position])
+        predict = self._prefetch.on_first_read
+        if predict and file_id not in self._predicted and file_id not in self._prefetch.profiled:
+            self._predicted[file_id] = await predict(file_id)
         try:
             found = await self._tiers.read(
                 self._origin, content, offset, length, self._advise(file_id, content, offset, length)
@@ -98,14 +118,20 @@ class FileReader:
             # A container sees only EIO, so the cause is kept for `casfs run` to print.
             self._origin.timeline.warn(f"a read of {self._metadata.name} failed on this node: {error}")
             raise
+        self.start.use(file_id, content, positions, task_waited.get() - waited)
         if offset == 0 and isinstance(found, bytes) and found[:4] == b"\x7fELF":
             self._programs.add(file_id)
+            if file_id in self._predicted and file_id not in self.data_files:
+                self._patterns[file_id] = self._new_pattern(content, PROGRAM)
         return found
+
+    def _new_pattern(self, content: FileContent, pace: Pace) -> Readahead:
+        return Readahead(content.size, max(self._tiers.disk.limit, self._tiers.memory.limit) // 8, pace)
 
     def _advise(self, file_id: int, content: FileContent, offset: int, length: int) -> Advice:
         tiers, is_data, profiled = self._tiers, file_id in self.data_files, file_id in self._prefetch.profiled
         # In a large data file, one miss says little about the next.
-        window = not is_data or file_id in self._programs
+        window = (not is_data or file_id in self._programs) and not self._predicted.get(file_id)
         if profiled and self._strays < _STRAYS:
             parts = (self._origin.part(content.rows[position]) for position in content.span(offset, length))
             self._strays += not tiers.disk.has(content.digest) and bool(tiers.lacking(self._origin, parts))
@@ -114,8 +140,7 @@ class FileReader:
         if content.size < _READAHEAD_FROM or (profiled and file_id in self._programs):
             return Advice(window)
         if (pattern := self._patterns.get(file_id)) is None:
-            room = max(tiers.disk.limit, tiers.memory.limit) // 8
-            pattern = self._patterns[file_id] = Readahead(content.size, room, DATA if is_data else CODE)
+            pattern = self._patterns[file_id] = self._new_pattern(content, DATA if is_data else CODE)
         wanted = pattern.advise(offset, length)
         ahead = range(0) if tiers.disk.has(content.digest) else wanted
         download = bool(ahead) and content.size >= LARGE and (is_data or pattern.streaming)
