@@ -29,7 +29,7 @@ async def ask(tmp_path, nursery):
         SimpleNamespace(mount=echo, umount=echo, prefetch=echo, cache_verify=echo, secret=echo),
         Counter(),
     )
-    nursery.start_soon(serve_control, open_control(CacheLayout(tmp_path)), operations, errors)
+    nursery.start_soon(serve_control, open_control(CacheLayout(tmp_path), SimpleNamespace()), operations, errors)
     client = Client(tmp_path, start=False, timeout=20)
 
     async def ask(op, **args):
