@@ -159,7 +159,7 @@ def test_requests_do_not_grow_with_the_store(store, image, tmp_path):
         each.requests.clear()
         index_into(each, image(layer_of({**FILES, "c": b"2"})))
     assert len(crowded.requests) <= len(store.requests) + 4  # Whether a hook is asked for depends on timing.
-    assert all(prefix.startswith(("history/app/", "gc/")) for prefix in crowded.asked("list"))
+    assert all(prefix.startswith(("history/app/", "names/app/", "gc/")) for prefix in crowded.asked("list"))
 
 
 def test_the_write_order_is_packs_then_index_then_name(store, image):
