@@ -38,7 +38,7 @@ def _set(document: Any, path: tuple[str, ...], **values: object) -> None:
     elif isinstance(document[key], dict):
         _set(document[key], path[1:], **values)
     else:
-        raise Error(f"{key} in containerd's configuration is not a table: mend the file")
+        raise Error(f"{key} in containerd's configuration is not a table: correct the file")
 
 
 def _find(document: Any, path: tuple[str, ...]) -> Any:
@@ -56,7 +56,9 @@ def _runtime_tables(document: Any) -> Iterator[tuple[str, Any]]:
 
 def parse(config: bytes | None) -> tomlkit.TOMLDocument:
     try:
-        return tomlkit.parse((config or b"").decode("utf-8-sig"))
+        text = (config or b"").decode("utf-8-sig")
+        # tomlkit would append a key to a last line that has no end.
+        return tomlkit.parse(text + "\n" if text and not text.endswith("\n") else text)
     except (ValueError, tomlkit.exceptions.TOMLKitError) as error:
         raise Error(f"containerd's configuration is not TOML in UTF-8: {error}") from error
 

@@ -39,7 +39,7 @@ async def test_a_pull_prefetches_only_its_highest_indexed_image(nursery, autojum
 
     open_images = SimpleNamespace(store=store)
     node = SimpleNamespace(open_images=open_images, resolver=SimpleNamespace(find_chain=find_chain))
-    images = Images(node, None, nursery, "store", Counter())
+    images = Images(node, None, None, nursery, "store", Counter())
     for chain_id in pull:
         assert await images._find(chain_id) == (chain_id in CHAINS)
         await trio.sleep(0.01)
