@@ -10,7 +10,7 @@ import msgspec
 from cache_tiers import counters
 
 
-class Used(msgspec.Struct):
+class Used(msgspec.Struct, frozen=True):
     """What containers used, in bytes. A chunk counts once in each start, and a native open as its whole file."""
 
     cached: int
@@ -22,6 +22,10 @@ class Used(msgspec.Struct):
     @classmethod
     def of(cls, used: counters.Used) -> "Used":
         return cls(used.cached, used.prefetched, used.waited)
+
+
+_NOT_COUNTED = Used(0, 0, 0)
+"""What stands in for the figures that an older daemon does not send."""
 
 
 class Latency(msgspec.Struct):
@@ -88,7 +92,6 @@ class Interval(msgspec.Struct):
 class ImageStats(msgspec.Struct):
     name: str
     """As it was last asked for."""
-    used: Used
     digest: str
     store: str
     size: int
@@ -104,6 +107,7 @@ class ImageStats(msgspec.Struct):
     moments: list[Moment]
     intervals: list[Interval]
     """The first 500 of its first two minutes."""
+    used: Used = _NOT_COUNTED
 
 
 class FileWait(msgspec.Struct):
@@ -163,7 +167,6 @@ class DaemonStats(msgspec.Struct):
 
 
 class Stats(msgspec.Struct):
-    used: Used
     tiers: dict[str, TierStats]
     """`memory`, `disk`, `shared` (only with a shared cache) and `store`."""
     native_opens: int
@@ -191,8 +194,9 @@ class Stats(msgspec.Struct):
     """Always `lazy`, `unindexed`, `store_unreachable` and `disabled`."""
     images: list[ImageStats]
     """Those that are mounted."""
-    starts: list[StartStats]
-    """Those under way and the last 20 that have ended, newest first."""
     daemon: DaemonStats
+    used: Used = _NOT_COUNTED
+    starts: list[StartStats] = []
+    """Those under way and the last 20 that have ended, newest first."""
     pods: dict[str, int] = {}
     """Containers under `casfs-runc`: `restored`, `booted`, `restore_failed`, `saved`, `save_skipped`, `save_failed`."""
