@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
 import tempfile
 import uuid
@@ -69,7 +68,8 @@ def make_directory(pytestconfig):
     for mount in reversed(psutil.disk_partitions(all=True)):
         if Path(mount.mountpoint).is_relative_to(root):
             subprocess.run(["umount", "--lazy", "--no-canonicalize", mount.mountpoint], capture_output=True)
-    shutil.rmtree(root, ignore_errors=True)
+    # Some tests bind /dev and /sys into a folder here, so never delete through a mount that is left.
+    subprocess.run(["rm", "-rf", "--one-file-system", root], capture_output=True)
 
 
 @pytest.fixture(scope="session", autouse=True)
