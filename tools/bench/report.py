@@ -14,6 +14,8 @@ from tools.bench.results import Result
 BEGIN, END = "<!-- benchmark: begin -->", "<!-- benchmark: end -->"
 AGAINST_WARM = "time against warm"
 AGAINST_CONTAINERD = "containerd's pull and run against casfs"
+SOCI_NO_PROFILE = "times faster than SOCI, with no profile"
+SOCI_PROFILE = "times faster than SOCI, with a profile"
 _COLUMNS = ("measure", "median", "runs", "target", "verdict")
 
 
@@ -26,6 +28,7 @@ class Selected(NamedTuple):
 
 _S5CMD_THEN_READ = "against s5cmd's download and then the same"
 _S5CMD_THEN_START = "against s5cmd and then a warm start"
+_FIRST_ANSWER = "first answer against a boot on a warm node"
 
 SELECTION = {
     "`import torch` on an empty node": [
@@ -34,10 +37,27 @@ SELECTION = {
         Selected("Fetched with a profile", "profile", "fetched"),
         Selected("With no profile, against warm", "no-profile", AGAINST_WARM),
         Selected("Fetched with no profile", "no-profile", "fetched"),
+        Selected("The second node with `--learn`, against warm", "learning", "the second node against warm"),
+        Selected("The same once the records are merged", "learning", "after merging, against warm"),
         Selected("The rebuild, with an inherited profile, against warm", "inherited", AGAINST_WARM),
-        Selected("Through CRI: overlayfs against casfs", "cri-lazy", "times faster than the overlayfs snapshotter"),
+        Selected("In FUSE mode, with a profile, against warm", "fuse-mode", AGAINST_WARM),
+        Selected("SOCI, against casfs with no profile", "soci", SOCI_NO_PROFILE),
+        Selected("SOCI, against casfs with a profile", "soci", SOCI_PROFILE),
+        Selected("Restored under runc, against a warm boot", "restore", f"runc: {_FIRST_ANSWER}"),
+        Selected("The same under gVisor", "restore", f"runsc: {_FIRST_ANSWER}"),
+    ],
+    "Other first starts, with no profile": [
+        Selected("SciPy, against warm", "first-start", f"scipy: {AGAINST_WARM}"),
+        Selected("Compiling with g++, against warm", "first-start", f"g++: {AGAINST_WARM}"),
+    ],
+    "Pods on an empty node": [
+        Selected("`import torch` on overlayfs, against casfs", "pod", "times faster than on overlayfs"),
+        Selected("casfs, against a warm node", "pod", "time against the same pod on a warm node"),
+        Selected("In a user namespace, against an ordinary pod", "pod-user-namespace", "time against an ordinary pod"),
+        Selected("Fetched for 20 pods, against one", "pod-replicas", "fetched from the store, against one pod"),
+        Selected("The text server on overlayfs, against restored", "pod-restore", "times faster than on overlayfs"),
         Selected(
-            "Restored under runc, against a warm boot", "restore", "runc: first answer against a boot on a warm node"
+            "Restored, against a warm boot", "pod-restore", "first answer against the same pod's boot on a warm node"
         ),
     ],
     "Large files and weights": [
@@ -51,12 +71,14 @@ SELECTION = {
             "shards",
             f"with profiles, {_S5CMD_THEN_START}",
         ),
+        Selected("The same with none for the model", "shards", f"with none for the model, {_S5CMD_THEN_START}"),
         Selected("The same with no profiles", "shards", f"with none for either image, {_S5CMD_THEN_START}"),
         Selected(
             "With profiles, against the Run:ai streamer on a warm node",
             "shards",
             "with profiles, against the Run:ai streamer on a warm node",
         ),
+        Selected("GPT-2 with profiles, against s5cmd and then warm", "gpt2", f"with profiles, {_S5CMD_THEN_START}"),
     ],
     "Nodes": [
         Selected(
@@ -74,10 +96,12 @@ SELECTION = {
         Selected("Longest stall after the serving process is killed", "kills", "longest stall"),
         Selected("A fleet's S3 bytes through Valkey, against one node's", "fleet", "bytes from S3, against one node's"),
     ],
-    "Indexing": [
-        Selected("Time, against containerd's pull", "index", "time against containerd's pull"),
-        Selected("The store's size, against gzip layers", "index", "store against the gzip layers"),
+    "The store": [
+        Selected("Indexing, against containerd's pull", "index", "time against containerd's pull"),
+        Selected("Its size, against gzip layers", "index", "store against the gzip layers"),
         Selected("Added by the rebuild", "index-rebuild", "under the same name: added"),
+        Selected("Added by a one-line change, at worst in 30", "rebuilds", "added to the store, at worst"),
+        Selected("With 3 of 30 builds kept, against a fresh store", "retention", "after two runs of gc"),
     ],
 }
 """The rows of docs/performance.md, by heading: those that a user would choose by."""
