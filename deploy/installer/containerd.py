@@ -13,6 +13,7 @@ import structlog
 import tenacity
 
 from cache_tiers.errors import Error
+from cache_tiers.retry import Patience
 from deploy.installer import node_images
 from deploy.installer.containerd_api import Api, connect
 from deploy.installer.containerd_config import NAME, OVERLAYFS, has_casfs, parse, with_casfs, with_runtime
@@ -111,7 +112,8 @@ class Containerd:
 
     def prove(self, patience: float) -> None:
         with self._api(patience) as api:
-            trial_pull(api)
+            # A containerd that started before the snapshotter pauses for seconds between attempts to reach it.
+            Patience(failing=patience).retrying()(trial_pull, api)
 
     def set_hook(self, prefix: str | None) -> None:
         """Have systemd run the installer in `prefix` around each start of containerd, or no longer for None."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from cache_tiers.errors import Error, NotFound
+from cache_tiers.errors import Error, NotFound, Unavailable
 from casfs.snapshotter.protos import define
 
 _SERVICES = {
@@ -53,13 +53,19 @@ class Exists(Error):
     pass
 
 
+_ERRORS = {
+    grpc.StatusCode.NOT_FOUND: NotFound,
+    grpc.StatusCode.ALREADY_EXISTS: Exists,
+    grpc.StatusCode.UNAVAILABLE: Unavailable,
+}
+
+
 @contextlib.contextmanager
 def _reporting(method: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        kind = {grpc.StatusCode.NOT_FOUND: NotFound, grpc.StatusCode.ALREADY_EXISTS: Exists}.get(error.code(), Error)
-        raise kind(f"containerd failed {method}: {error.details()}") from error
+        raise _ERRORS.get(error.code(), Error)(f"containerd failed {method}: {error.details()}") from error
 
 
 @dataclass(frozen=True)

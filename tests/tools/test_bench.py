@@ -21,7 +21,10 @@ def test_a_target_is_judged_on_the_ratio_of_medians():
 
 def test_one_job_is_replaced_and_the_page_around_the_table_is_kept(tmp_path):
     path, page = tmp_path / "results.json", tmp_path / "page.md"
-    results.merge(path, {"profile": cold_start_result([9]), "no-profile": cold_start_result([4])})
+    soci = results.Result("a peer", "a machine", "abc")
+    soci.ratio(report.SOCI_NO_PROFILE, [12], [5])
+    soci.ratio(report.SOCI_PROFILE, [12], [3])
+    results.merge(path, {"profile": cold_start_result([9]), "no-profile": cold_start_result([4]), "soci": soci})
     results.merge(path, {"profile": cold_start_result([2.5])})
     page.write_text(f"above\n{report.BEGIN}\nstale\n{report.END}\nbelow\n")
 
@@ -31,7 +34,7 @@ def test_one_job_is_replaced_and_the_page_around_the_table_is_kept(tmp_path):
     text = page.read_text()
     assert text.startswith("above\n") and text.endswith("below\n") and "stale" not in text
     assert "1.25x" in text and "2x (4 s / 2 s)" in text and "9 s" not in text
-    assert all(f">{label}<" in (tmp_path / "chart.svg").read_text() for label in ("30.0 s", "4.0 s", "2.5 s", "2.0 s"))
+    assert all(f">{seconds}.0 s<" in (tmp_path / "chart.svg").read_text() for seconds in (30, 12, 5, 3, 2))
 
 
 def test_the_table_has_only_the_selected_rows_that_were_measured():
@@ -59,7 +62,7 @@ def test_a_peak_counts_memory_that_was_freed_again():
 
 
 def test_the_chart_has_its_jobs():
-    assert {"profile", "no-profile"} <= {job.name for job in all_jobs()}
+    assert {"profile", "soci"} <= {job.name for job in all_jobs()}
 
 
 def test_the_table_has_its_jobs():

@@ -147,19 +147,20 @@ def draw_chart(path: Path, results: Mapping[str, Result]) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    if not results.keys() >= {"profile", "no-profile"}:
-        raise ValueError("the chart needs the jobs profile and no-profile: run them first")
-    profile, no_profile = results["profile"], results["no-profile"]
+    if not results.keys() >= {"profile", "soci"}:
+        raise ValueError("the chart needs the jobs profile and soci: run them first")
+    profile, soci = results["profile"], results["soci"]
     other, ours = "#9aa5b1", "#1f6feb"
     bars = [
         ("containerd: pull, then run", profile.row(AGAINST_CONTAINERD).samples, other),
-        ("casfs", no_profile.row(AGAINST_WARM).samples, ours),
-        ("casfs, with a profile", profile.row(AGAINST_WARM).samples, ours),
+        ("SOCI", soci.row(SOCI_PROFILE).samples, other),
+        ("casfs", soci.row(SOCI_NO_PROFILE).baseline, ours),
+        ("casfs, with a profile", soci.row(SOCI_PROFILE).baseline, ours),
         ("already unpacked and cached", profile.row(AGAINST_WARM).baseline, other),
     ]
     labels, samples, colours = zip(*reversed(bars), strict=True)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "casfs", "font.size": 11}):
-        figure = Figure(figsize=(8, 2.4), layout="constrained")
+        figure = Figure(figsize=(8, 2.8), layout="constrained")
         axes = figure.subplots()
         drawn = axes.barh(labels, [statistics.median(times) for times in samples], color=colours, height=0.65)
         axes.bar_label(drawn, fmt="%.1f s", padding=5)

@@ -10,6 +10,7 @@ from tools.bench.commands import run
 from tools.bench.jobs import job
 from tools.bench.node import empty_node
 from tools.bench.programs import TORCH
+from tools.bench.report import SOCI_NO_PROFILE, SOCI_PROFILE
 from tools.bench.results import MB, Result
 from tools.bench.rig import Rig, note
 from tools.bench.stores import plain_store, profiled_store
@@ -111,6 +112,6 @@ def soci(rig: Rig, result: Result) -> None:
         plain.append(_on_casfs(rig, reference, plain_store(rig)))
         profiled.append(_on_casfs(rig, reference, profiled_store(rig)))
     seconds = [each for each, _ in theirs]
-    result.ratio("times faster than SOCI, with no profile", seconds, plain)
-    result.ratio("times faster than SOCI, with a profile", seconds, profiled)
+    result.ratio(SOCI_NO_PROFILE, seconds, plain)
+    result.ratio(SOCI_PROFILE, seconds, profiled)
     result.figure("fetched by SOCI by the time it exits", [fetched for _, fetched in theirs], "MB")
