@@ -46,32 +46,46 @@ def _push_soci_index(rig: Rig) -> None:
         run(soci, "--address", containerd.socket, "push", "--plain-http", reference)
 
 
-def _on_soci(rig: Rig, reference: str) -> tuple[float, float]:
+@contextlib.contextmanager
+def _with_tls(server: servers.Server, directory: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    """Give an HTTPS address for a server, and the variables that make Go trust it. SOCI 0.4's index needs TLS."""
+    port, key, certificate = servers.free_port(), directory / "key.pem", directory / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=registry -addext subjectAltName=IP:127.0.0.1"
+    run(*request.split(), "-keyout", key, "-out", certificate)
+    (config := directory / "nginx.conf").write_text(f"""
+        daemon off; master_process off; pid {directory}/nginx.pid; events {{}}
+        http {{
+            access_log off;
+            upstream plain {{ server {server.address}; keepalive 64; }}
+            server {{
+                listen 127.0.0.1:{port} ssl; ssl_certificate {certificate}; ssl_certificate_key {key};
+                location / {{
+                    proxy_pass http://plain; proxy_http_version 1.1; proxy_set_header Connection "";
+                    proxy_buffering off; proxy_buffer_size 256k; proxy_buffers 4 256k;
+                }}
+            }}
+        }}""")
+    with servers.running(["nginx", "-e", "stderr", "-c", config], directory / "nginx", lambda: servers.accepts(port)):
+        yield f"127.0.0.1:{port}", {"SSL_CERT_FILE": str(certificate)}
+
+
+def _on_soci(rig: Rig) -> tuple[float, float]:
     """Return the seconds from pull to exit, and the megabytes fetched by then."""
     programs = _soci_programs(rig)
-    with rig.scratch() as scratch, _soci_state(scratch):
-        socket, settings = scratch / "soci.sock", scratch / "soci.toml"
-        host = rig.registry_link.address
-        settings.write_text(f'[[resolver.host."{host}".mirrors]]\nhost = "{host}"\ninsecure = true\n')
+    # TLS ends on SOCI's side of the link, so its handshakes cost no round trip. Layers come without it, as a mirror's.
+    with rig.scratch() as scratch, _soci_state(scratch), _with_tls(rig.registry_link, scratch) as (host, env):
+        socket, settings, reference = scratch / "soci.sock", scratch / "soci.toml", f"{host}/bench:torch"
+        mirror = f'host = "{rig.registry_link.address}"\ninsecure = true\n'
+        settings.write_text(f'[[resolver.host."{host}".mirrors]]\n{mirror}')
         daemon = [programs / "soci-snapshotter-grpc", "-address", socket, "-config", settings]
         with (
-            servers.running(daemon, scratch / "soci-daemon", socket.exists),
+            servers.running(daemon, scratch / "soci-daemon", socket.exists, env),
             servers.containerd(scratch, f'[proxy_plugins.soci]\ntype = "snapshot"\naddress = "{socket}"'),
         ):
             containerd = cri.Cri(scratch, "soci")
             rig.registry_link.take_counts()
             started = time.perf_counter()
-            run(
-                programs / "soci",
-                "-a",
-                containerd.socket,
-                "-n",
-                cri.NAMESPACE,
-                "image",
-                "rpull",
-                "--plain-http",
-                reference,
-            )
+            run(programs / "soci", "-a", containerd.socket, "-n", cri.NAMESPACE, "image", "rpull", reference, env=env)
             pulled = time.perf_counter()
             containerd.run(reference, *TORCH)
             seconds, fetched = time.perf_counter() - started, rig.registry_link.take_counts().bytes / MB
@@ -108,7 +122,7 @@ def soci(rig: Rig, result: Result) -> None:
     rig.prepared("registry/torch-soci", lambda _: _push_soci_index(rig))
     theirs, plain, profiled = [], [], []
     for _ in range(rig.long_runs):
-        theirs.append(_on_soci(rig, reference))
+        theirs.append(_on_soci(rig))
         plain.append(_on_casfs(rig, reference, plain_store(rig)))
         profiled.append(_on_casfs(rig, reference, profiled_store(rig)))
     seconds = [each for each, _ in theirs]
