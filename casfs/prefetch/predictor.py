@@ -1,13 +1,14 @@
 """Guesses what a start will read next, where no profile says: from the kind of file that it has just begun to read.
 
 A module is followed by others of its package, but not by their sources or tests. A program is followed by the libraries
-that it names. Most of a small program is read. Of a large one, the loader reads what its headers point to, and then the
-same parts run as in any other image that has that file.
+that it names, and Python by its standard library. Most of a small program is read. Of a large one, the loader reads
+what its headers point to, and then the same parts run as in any other image that has that file.
 """
 
 import contextlib
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 
 import trio
@@ -20,6 +21,7 @@ from cache_tiers.tasks import blocking
 from casfs.node.image import OpenImage
 from casfs.prefetch import elf
 from casfs.prefetch.related import Related
+from casfs.prefetch.whole_files import make_whole
 from indexer.format.large_files import is_program
 from indexer.format.learned import Job, load_records
 
@@ -30,13 +32,17 @@ _PACKAGE = 32 << 20
 _SEGMENT = 16 << 20
 _PROGRAM_REQUESTS = [512 << 10, 1 << 20, *[2 << 20] * 8]
 _NEAR = 512 << 10
-_PACKAGE_GAP = 256 << 10
 # Beyond these, the container is copying or searching files, or its data is marked as executable.
 _MOST_PROGRAMS, _MOST_SCRIPTS = 400, 16
 
 
 def stored_size(image: OpenImage, content: FileContent) -> int:
     return sum(map(image.origin.locations.length.__getitem__, content.rows))
+
+
+def _sizes(priority: Priority) -> list[int]:
+    """A program that the container is loading comes sooner in several requests. A guess has time for long ones."""
+    return [] if priority is Priority.GUESS else _PROGRAM_REQUESTS
 
 
 class Predictor:
@@ -48,6 +54,7 @@ class Predictor:
         self._packages: set[tuple[int, bytes]] = set()
         self._programs: set[int] = set()
         self._windows: set[tuple[int, int]] = set()
+        self._missed_names: Counter[tuple[bytes, int]] = Counter()
         self._scripts = 0
 
     async def first_read(self, file_id: int) -> bool:
@@ -61,19 +68,42 @@ class Predictor:
         if is_program(name, mode):
             if len(self._programs) >= _MOST_PROGRAMS or (b"." not in name and self._scripts >= _MOST_SCRIPTS):
                 return False
+            first = not self._programs
             self._take_programs(related, [file_id], Priority.READAHEAD)
+            if first and self._programs:
+                self._take_small(related.read_by_libc())
+            if library := related.standard_library(name, directory):
+                self._begin_package(related, *library)
             return stored_size(image, content) <= WHOLE_PROGRAM
         # Python reads a source that has bytecode only to quote it.
         is_module = content.head or (name.endswith(b".py") and not related.has(directory, b"__pycache__"))
         if self._has_come(content):
             return False
-        if not is_module or (package := related.package_of(directory)) is None:
-            return self._take_nearest(content)
-        if (key := (package, b".pyc" if content.head else b".py")) in self._packages:
+        if is_module and (package := related.package_of(directory)) is not None:
+            return self._begin_package(related, package, b".pyc" if content.head else b".py")
+        return self._take_namesakes(related, name, directory) or self._take_nearest(content)
+
+    def _begin_package(self, related: Related, package: int, suffix: bytes) -> bool:
+        if (key := (package, suffix)) in self._packages:
             return False
         self._packages.add(key)
         self._spawn(f"package {key}", functools.partial(self._take_package, related, *key))
         return True
+
+    def _take_namesakes(self, related: Related, name: bytes, directory: int) -> bool:
+        """A second miss on one name in neighbouring folders is a search of them all, as for plug-ins."""
+        key = (name, self._image.index.inode(directory).parent)
+        self._missed_names[key] += 1
+        if self._missed_names[key] != 2:
+            return False
+        self._take_small(related.namesakes(*key))
+        return True
+
+    def _take_small(self, file_ids: Iterable[int]) -> None:
+        image = self._image
+        contents = (image.index.content(each) for each in file_ids if each not in image.prefetch.profiled)
+        rows = (row for content in contents if stored_size(image, content) <= _NEAR for row in content.rows)
+        image.tiers.fetch(image.origin, rows, Priority.READAHEAD)
 
     def _take_nearest(self, content: FileContent) -> bool:
         """One small file, like a setting, is often all that a start reads in its window. A second brings it all."""
@@ -90,6 +120,7 @@ class Predictor:
 
     async def _take_package(self, related: Related, package: int, suffix: bytes) -> None:
         image, origin = self._image, self._image.origin
+        contents: list[FileContent] = []
 
         def plan() -> list[Span]:
             rows: list[int] = []
@@ -99,13 +130,19 @@ class Predictor:
                     if (room := room - size) < 0:
                         break
                     rows += content.rows
+                    contents.append(content)
             absent = (part for part in map(origin.part, rows) if not image.tiers.local.holds(part.digest))
-            spans = gather(absent, gap=_PACKAGE_GAP)
+            spans = gather(absent)
             # What a request reads through on its way costs nothing more to keep.
             return [Span(list(map(origin.part, rows_within(origin.locations, span)))) for span in spans]
 
         lacking = [image.tiers.lacking(origin, span.parts) for span in await blocking(plan)]
-        image.tiers.fetcher.fetch(origin, (Span(parts) for parts in lacking if parts), Priority.GUESS)
+        requests = image.tiers.fetcher.fetch(origin, (Span(parts) for parts in lacking if parts), Priority.GUESS)
+        self._take_programs(related, related.core_extensions(package), Priority.GUESS)
+        for request in requests:
+            await request.done.wait()
+        # Bytecode is many small files, and FUSE costs four requests for each.
+        await blocking(lambda: [make_whole(image, each) for each in contents if each.head])
 
     def _take_programs(self, related: Related, file_ids: Iterable[int], priority: Priority) -> None:
         image = self._image
@@ -115,12 +152,12 @@ class Predictor:
                 continue
             self._programs.add(file_id)
             whole = stored_size(image, content) <= WHOLE_PROGRAM
-            image.tiers.fetch(image.origin, content.rows if whole else content.rows[:1], priority, _PROGRAM_REQUESTS)
-            self._spawn(f"program {file_id}", functools.partial(self._follow, related, file_id, whole))
+            image.tiers.fetch(image.origin, content.rows if whole else content.rows[:1], priority, _sizes(priority))
+            self._spawn(f"program {file_id}", functools.partial(self._follow, related, file_id, whole, priority))
             if not whole:
                 self._spawn(f"borrow {file_id}", functools.partial(self._borrow, content))
 
-    async def _follow(self, related: Related, file_id: int, whole: bool) -> None:
+    async def _follow(self, related: Related, file_id: int, whole: bool, priority: Priority) -> None:
         image, content = self._image, self._image.index.content(file_id)
         chunks: dict[int, bytes] = {}
 
@@ -137,19 +174,21 @@ class Predictor:
             if not (segments := elf.segments(await read(0, elf.HEAD))):
                 self._scripts += 1
             for segment in [] if whole else elf.read_by_loader(segments):
-                self._fetch_ranges(content, [(segment.offset, min(segment.size, _SEGMENT))])
+                self._fetch_ranges(content, [(segment.offset, min(segment.size, _SEGMENT))], priority)
             directory = related.describe(file_id)[2]
             found = (related.library(name, directory) for name in await elf.needed(segments, read))
             if len(self._programs) < _MOST_PROGRAMS:
-                self._take_programs(related, (each for each in found if each is not None), Priority.READAHEAD)
+                self._take_programs(related, (each for each in found if each is not None), priority)
 
     async def _borrow(self, content: FileContent) -> None:
         with contextlib.suppress(Error):
             if records := await blocking(load_records, self._image.origin.store, content.digest):
                 reads = Job(records).reads()[: len(content.rows)]
-                self._fetch_ranges(content, [(read.offset, 1) for read in reads if read.offset >= 0])
+                self._fetch_ranges(
+                    content, [(read.offset, 1) for read in reads if read.offset >= 0], Priority.READAHEAD
+                )
 
-    def _fetch_ranges(self, content: FileContent, ranges: list[tuple[int, int]]) -> None:
+    def _fetch_ranges(self, content: FileContent, ranges: list[tuple[int, int]], priority: Priority) -> None:
         positions = itertools.chain.from_iterable(itertools.starmap(content.span, ranges))
         rows = map(content.rows.__getitem__, positions)
-        self._image.tiers.fetch(self._image.origin, rows, Priority.READAHEAD, _PROGRAM_REQUESTS)
+        self._image.tiers.fetch(self._image.origin, rows, priority, _sizes(priority))

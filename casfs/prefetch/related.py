@@ -1,5 +1,6 @@
 """Which files of an image go together, as far as their names tell. No I/O happens here."""
 
+import itertools
 import re
 import stat
 from collections import deque
@@ -13,7 +14,17 @@ _LIBRARY = re.compile(rb".*\.so(\.\w+)*")
 _NOT_IMPORTED = {b"test", b"tests", b"site-packages", b"dist-packages"}
 _SYSTEM_LIBRARIES = (b"/usr/lib/x86_64-linux-gnu", b"/usr/lib/aarch64-linux-gnu", b"/usr/lib64", b"/usr/lib")
 _MORE_LIBRARIES = (b"/lib/x86_64-linux-gnu", b"/lib/aarch64-linux-gnu", b"/lib", b"/usr/local/lib")
+_READ_BY_LIBC = (
+    b"/etc/ld.so.cache",
+    b"/etc/localtime",
+    b"/usr/lib/locale/C.utf8/LC_CTYPE",
+    *(place + b"/gconv/gconv-modules.cache" for place in _SYSTEM_LIBRARIES),
+)
+_PYTHON = re.compile(rb"python\d\.\d+")
+_EXTENSION_MODULE = re.compile(rb".*\.(cpython-[^.]*|abi3)\.so")
 _MOST_FILES = 20_000
+_MOST_NEIGHBOURS = 500
+_MOST_GUESSES = 32
 
 
 class Related:
@@ -62,6 +73,34 @@ class Related:
                     if file_id is not None:
                         yield file_id
 
+    def core_extensions(self, package: int) -> Iterator[int]:
+        """Yield the extension modules that a package most likely loads at once: at its top, or in a private folder."""
+        index = self._index
+        children = index.children(index.inode(package))
+        private = [number for name, number in children if name.startswith(b"_") and not name.startswith(b"__")]
+        folders = (inode for inode in map(index.inode, [package, *private]) if stat.S_ISDIR(inode.mode))
+        entries = itertools.islice(itertools.chain.from_iterable(map(index.children, folders)), _MOST_NEIGHBOURS)
+        return self._files(number for name, number in entries if _EXTENSION_MODULE.fullmatch(name))
+
+    def namesakes(self, name: bytes, above: int) -> Iterator[int]:
+        """Yield the files of this name in the folders of `above`."""
+        index = self._index
+        entries = itertools.islice(index.children(index.inode(above)), _MOST_NEIGHBOURS)
+        folders = (inode for _, number in entries if stat.S_ISDIR((inode := index.inode(number)).mode))
+        return self._files(number for folder in folders if (number := index.lookup(folder, name)) is not None)
+
+    def read_by_libc(self) -> Iterator[int]:
+        """Yield the settings that almost any program reads as it starts."""
+        return (file_id for path in _READ_BY_LIBC if (file_id := content_at(self._index, path)) is not None)
+
+    def standard_library(self, name: bytes, directory: int) -> tuple[int, bytes] | None:
+        """If this program is Python, return its library, and the suffix of the files that it will read there."""
+        path = b"%s/lib/%s" % (self._path(self._index.inode(directory).parent), name)
+        if not _PYTHON.fullmatch(name) or self._index.find(path + b"/os.py") is None:
+            return None
+        library = self._index.find(path) or ROOT
+        return library, b".pyc" if self.has(library, b"__pycache__") else b".py"
+
     def library(self, name: bytes, directory: int) -> int | None:
         """Return the library that a file in this directory most likely means by a name."""
         if not _LIBRARY.fullmatch(name):
@@ -78,6 +117,10 @@ class Related:
 
     def has(self, directory: int, name: bytes) -> bool:
         return self._index.lookup(self._index.inode(directory), name) is not None
+
+    def _files(self, numbers: Iterator[int]) -> Iterator[int]:
+        found = (self._index.content_of(self._index.inode(number)) for number in numbers)
+        return itertools.islice((file_id for file_id in found if file_id is not None), _MOST_GUESSES)
 
     def _name(self, number: int) -> bytes:
         parent = self._index.inode(number).parent

@@ -10,6 +10,7 @@ import pytest
 
 from casfs.prefetch import elf
 from tests.casfs.test_cold_start import MB, fetched, index, noise, settled
+from tests.support.layers import busybox_image, file, layer
 
 PACKAGE = "usr/lib/python3/dist-packages/pkg"
 
@@ -36,11 +37,46 @@ def test_a_module_brings_its_packages_bytecode_but_not_its_sources_or_tests(node
     assert fetched(node) < MB
 
 
-def test_a_program_brings_the_libraries_that_it_needs(node, tmp_path):
+def program_and_libraries():
     program = Path(shutil.which("ls"))
     found = re.findall(r"(\S+) => (\S+)", subprocess.run(["ldd", program], capture_output=True, text=True).stdout)
-    libraries = {f"usr/lib/{name}": Path(path).read_bytes() for name, path in found}
-    files = {"opt/ls.so": program.read_bytes(), "opt/unused.so": noise(1, 5 * MB), **libraries}
+    return program.read_bytes(), {f"usr/lib/{name}": Path(path).read_bytes() for name, path in found}
+
+
+def waited_in_turn(node, folder, files, names):
+    entries = (file(name, data, mode=0o755 if "/bin/" in name else 0o644) for name, data in sorted(files.items()))
+    node.json("index", busybox_image(folder, layer(*entries)), "app:1")
+    root = node.mount("app:1")
+    for name in names:
+        assert (root / name).read_bytes() == files[name]
+        settled(node)
+    return {path.removeprefix("/") for path in waited(node)}
+
+
+def test_a_package_brings_what_its_core_extension_needs(node, tmp_path):
+    program, libraries = program_and_libraries()
+    module, extension = f"{PACKAGE}/__pycache__/__init__.cpython-311.pyc", f"{PACKAGE}/_core/_fast.abi3.so"
+    files = {f"{PACKAGE}/__init__.py": b"#", module: bytecode(1, 1000), extension: program, **libraries}
+    assert waited_in_turn(node, tmp_path / "app", files, [module, extension, *libraries]) == {module}
+
+
+def test_python_brings_its_standard_library_and_the_loaders_settings(node, tmp_path):
+    module, python = "opt/lib/python3.11/__pycache__/os.cpython-311.pyc", "opt/bin/python3.11"
+    files = {python: program_and_libraries()[0], "opt/lib/python3.11/os.py": b"#", module: bytecode(1, 1000)}
+    files |= {"etc/ld.so.cache": b"libraries", "opt/data": noise(2, 5 * MB)}
+    assert waited_in_turn(node, tmp_path / "app", files, [python, module, "etc/ld.so.cache"]) == {python}
+
+
+def test_a_search_for_one_name_in_many_folders_waits_twice(node, tmp_path):
+    searched = {f"plugins/{number}/entry_points.txt": noise(number, 100) for number in range(5)}
+    files = searched | {f"plugins/{each % 5}/other{each}": noise(10 + each, 60_000) for each in range(50)}
+    assert waited_in_turn(node, tmp_path / "app", files, searched) == set(list(searched)[:2])
+    assert fetched(node) < 2 * MB
+
+
+def test_a_program_brings_the_libraries_that_it_needs(node, tmp_path):
+    program, libraries = program_and_libraries()
+    files = {"opt/ls.so": program, "opt/unused.so": noise(1, 5 * MB), **libraries}
     index(node, tmp_path / "app", files, "app:1")
     root = node.mount("app:1")
     (root / "opt/ls.so").read_bytes()
