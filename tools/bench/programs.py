@@ -18,7 +18,8 @@ STANDARD_LIBRARY = python("import asyncio, http.server, sqlite3, ssl, unittest, 
 COMPILE = (
     "sh",
     "-c",
-    "printf '#include <iostream>\\n#include <regex>\\nint main() { std::cout << 1; }' | g++ -x c++ - -o /dev/shm/a",
+    "printf '#include <iostream>\\n#include <regex>\\nint main() { std::cout << 1; }'"
+    " | TMPDIR=/dev/shm g++ -x c++ - -o /dev/shm/a",
 )
 READ_ALL = _read_files("")
 READ_SMALL = _read_files("-size -65k")
