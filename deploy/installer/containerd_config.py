@@ -1,8 +1,10 @@
 """The text of containerd's configuration, with casfs as the snapshotter of its CRI plugin."""
 
+import contextlib
 import platform
 import re
-from collections.abc import Iterator, Mapping
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tomlkit
@@ -63,15 +65,29 @@ def parse(config: bytes | None) -> tomlkit.TOMLDocument:
         raise Error(f"containerd's configuration is not TOML in UTF-8: {error}") from error
 
 
-def with_casfs(config: bytes | None, socket: str, root: str) -> bytes:
-    """Return the configuration with casfs in it, comments kept: the same bytes, if it is there already."""
+def _changed(config: bytes | None, change: Callable[[Any], None]) -> bytes:
+    """Apply `change`, and keep the comments if that is safe. The bytes stay the same if no setting changes."""
     document = parse(config)
-    original = document.unwrap()
-    if not original:
+    wanted = document.unwrap()
+    change(wanted)
+    if config and wanted == document.unwrap():
+        return config
+    # tomlkit may put a new table among dotted keys, which moves the keys after it into that table.
+    with contextlib.suppress(ValueError, tomlkit.exceptions.TOMLKitError):
+        change(document)
+        if tomllib.loads(text := tomlkit.dumps(document)) == wanted:
+            return text.encode()
+    return tomlkit.dumps(wanted).encode()
+
+
+def _add_casfs(document: Any, socket: str, root: str) -> None:
+    if not document:
         document["version"] = 2
-    if (tables := _IMAGE_TABLES.get(version := document.get("version", 1))) is None:
-        raise Error(f"containerd's configuration has the unknown version {version}: set containerd.configure to false")
-    for path in tables:
+    if not isinstance(version := document.get("version", 1), int) or version not in _IMAGE_TABLES:
+        raise Error(
+            f"containerd's configuration has the unknown version {version!r}: set containerd.configure to false"
+        )
+    for path in _IMAGE_TABLES[version]:
         # containerd 2.1 and later pull for a proxy snapshotter only on their local path, which annotations select.
         _set(document, path, snapshotter=NAME, disable_snapshot_annotations=False)
     # A lazily pulled image has no layers to unpack for overlayfs, and a runtime that takes its mounts takes ours.
@@ -84,20 +100,24 @@ def with_casfs(config: bytes | None, socket: str, root: str) -> bytes:
         # containerd 1.x, which has no pods in user namespaces, passes over the key.
         _set(document, ("proxy_plugins", NAME), capabilities=["remap-ids"] if maps_ids else [])
     _set(document, ("proxy_plugins", NAME, "exports"), root=root)
-    return config if config and document.unwrap() == original else tomlkit.dumps(document).encode()
 
 
-def with_runtime(config: bytes, table: Mapping[str, object] | None) -> bytes:
-    """Add the table of the runtime `casfs`. The bytes stay the same if it is there already, or is None."""
-    document = parse(config)
+def with_casfs(config: bytes | None, socket: str, root: str) -> bytes:
+    """Return the configuration with casfs in it: the same bytes, if it is there already."""
+    return _changed(config, lambda document: _add_casfs(document, socket, root))
+
+
+def _add_runtime(document: Any, table: Mapping[str, object]) -> None:
     runtimes = (*_RUNTIME_TABLES[version := document.get("version", 1)], "runtimes")
-    if table is None or _find(document.unwrap(), (*runtimes, NAME)) == table:
-        return config
     if version < 3 and not _find(document, runtimes):
         # In containerd 1.x, a file's runtimes replace the built-in one.
         _set(document, (*runtimes, "runc"), runtime_type=RUNC)
     _set(document, runtimes, **{NAME: table})
-    return tomlkit.dumps(document).encode()
+
+
+def with_runtime(config: bytes, table: Mapping[str, object] | None) -> bytes:
+    """Add the table of the runtime `casfs`. The bytes stay the same if it is there already, or is None."""
+    return config if table is None else _changed(config, lambda document: _add_runtime(document, table))
 
 
 def has_casfs(config: bytes | None) -> bool:

@@ -9,7 +9,7 @@ import tomllib
 import pytest
 
 from cache_tiers.errors import Error
-from deploy.installer.containerd_config import with_casfs
+from deploy.installer.containerd_config import with_casfs, with_runtime
 from deploy.installer.host import Host
 from deploy.installer.plan import daemon_settings, parse_plan
 from tests.deploy.conftest import REPOSITORY
@@ -243,6 +243,23 @@ def test_each_form_of_containerds_configuration_is_edited_once(config, plugin):
     assert with_casfs(edited, "/s.sock", "/root") == edited
 
 
+@pytest.mark.parametrize(
+    "start", [f'plugins."{CRI}".', f'[plugins]\n"{CRI}".', f'[plugins."{CRI}"]\n'], ids=["top", "plugins", "cri"]
+)
+def test_settings_with_dotted_keys_stay_in_their_tables(start):
+    runc = start.rpartition("\n")[2] + "containerd.runtimes.runc"
+    config = (
+        f'version = 2\n{start}sandbox_image = "p"\n{runc}.runtime_type = "t"\n{runc}.options.SystemdCgroup = true\n'
+    )
+    edited = with_runtime(with_casfs(config.encode(), "/s.sock", "/root"), table := {"options": {"BinaryName": "b"}})
+    runtimes = {"runc": {"runtime_type": "t", "options": {"SystemdCgroup": True}}, "casfs": table}
+    assert tomllib.loads(edited.decode())["plugins"][CRI] == {
+        "sandbox_image": "p",
+        "containerd": {"snapshotter": "casfs", "disable_snapshot_annotations": False, "runtimes": runtimes},
+    }
+    assert with_runtime(with_casfs(edited, "/s.sock", "/root"), table) == edited
+
+
 def test_id_mapping_is_offered_only_on_a_kernel_that_has_it(monkeypatch):
     config, offered = NODE_CONFIG, []
     for release in ("5.15.0-1090-azure", "6.1.141-155.222.amzn2023.x86_64", "5.4.0"):
@@ -257,6 +274,8 @@ def test_id_mapping_is_offered_only_on_a_kernel_that_has_it(monkeypatch):
     [
         (b"version = ", "not TOML"),
         (b"version = 9", "unknown version 9"),
+        (b'version = "2"', "unknown version '2'"),
+        (b"version = [2]", "unknown version"),
         (b"version = 2\nplugins = 1", "plugins"),
     ],
 )
