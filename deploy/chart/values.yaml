@@ -44,6 +44,7 @@ containerd:
   configure: true
   # On k3s and RKE2, these two defaults stand for their own places.
   config: /etc/containerd/config.toml
+  # Give the `root` of that configuration, or snapshots go to another disk. It cannot change after the install.
   root: /var/lib/containerd
   # By default, the one in that configuration.
   socket: ""

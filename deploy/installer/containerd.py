@@ -19,6 +19,7 @@ from deploy.installer.containerd_api import Api, connect
 from deploy.installer.containerd_config import NAME, OVERLAYFS, has_casfs, parse, with_casfs, with_runtime
 from deploy.installer.distributions import Distribution
 from deploy.installer.host import Host
+from deploy.installer.plan import ContainerdPlan
 from deploy.installer.runtime import kept_table
 from deploy.installer.trial_pull import trial_pull
 
@@ -81,6 +82,8 @@ class Containerd:
         ):
             raise Error(f"{config} does not import {self._drop_ins}: docs/kubernetes.md has the lines for its template")
         now = self._distribution.effective(self._host)
+        if not now.has_cri:
+            raise Error(f"{config} has CRI in disabled_plugins, so no pod runs on this containerd")
         if now.snapshotter not in (NAME, OVERLAYFS) and now.lacks_layers:
             raise Error(
                 f"this node's images are in the {now.snapshotter} snapshotter alone, and would not start on casfs"
@@ -103,6 +106,8 @@ class Containerd:
         except Error:
             self._host.write(self.file, before)
             raise
+        if now.root != ContainerdPlan().root and not PurePosixPath(self._root).is_relative_to(now.root):
+            log.warning("snapshots lie outside containerd's root: see containerd.root", at=self._root, root=now.root)
         for runtime, snapshotter in now.pinned.items():
             log.warning("this runtime cannot run lazily pulled images", runtime=runtime, snapshotter=snapshotter)
 

@@ -130,6 +130,8 @@ class Effective:
     def __init__(self, dump: Mapping[str, Any]) -> None:
         newer = dump["version"] >= 3
         images = _find(dump, _IMAGES if newer else _CRI_2)
+        self.has_cri = not {_CRI_1[1], _CRI_2[1]} & set(dump.get("disabled_plugins", []))
+        self.root: str = dump["root"]
         self.snapshotter: str = images.get("snapshotter") or OVERLAYFS
         self.lacks_layers = bool(
             images.get("discard_unpacked_layers") or _find(dump, ("proxy_plugins", self.snapshotter))

@@ -7,6 +7,7 @@ import sys
 import tomllib
 
 import pytest
+from structlog.testing import capture_logs
 
 from cache_tiers.errors import Error
 from deploy.installer.containerd_config import with_casfs, with_runtime
@@ -133,6 +134,23 @@ def test_a_containerd_that_depends_on_another_snapshotter_is_left_alone(host, li
     before = set(host.root.rglob("*"))
     host.install(error=message)
     assert set(host.root.rglob("*")) == before
+
+
+@pytest.mark.parametrize("program", ["containerd", "containerd2"])
+@pytest.mark.parametrize("config", ['disabled_plugins = ["cri"]', f'version = 2\ndisabled_plugins = ["{CRI}"]'])
+def test_dockers_containerd_without_cri_is_left_alone(host, config, program):
+    host.add_containerd(config.encode(), program)
+    before = set(host.root.rglob("*"))
+    host.install(error="has CRI in disabled_plugins")
+    assert set(host.root.rglob("*")) == before
+
+
+@pytest.mark.parametrize(("planned", "warned"), [("/var/lib/containerd", ["/data"]), ("/data", [])])
+def test_snapshots_that_miss_containerds_own_disk_are_warned_of(host, planned, warned):
+    host.add_containerd(b'version = 2\nroot = "/data"\n')
+    with capture_logs() as logs:
+        host.install(containerd={"root": planned})
+    assert [entry["root"] for entry in logs if entry["log_level"] == "warning"] == warned
 
 
 def test_an_interrupted_install_is_finished(host):
