@@ -25,7 +25,7 @@ def _settings(files: Files) -> dict[str, Any]:
     try:
         return tomllib.loads((files[CONFIG] or b"").decode("utf-8-sig"))
     except ValueError as error:
-        raise Error(f"{CONFIG} on the host is not TOML ({error}): mend or remove it") from error
+        raise Error(f"{CONFIG} on the host is not TOML ({error}): correct or remove it") from error
 
 
 def _write(host: Host, files: Files) -> None:
