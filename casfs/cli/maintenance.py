@@ -69,7 +69,7 @@ class _Grace(Duration):
 @click.option(
     "--keep-within", metavar="TIME", type=_Grace(), help="Remove tags this much older than the name's newest."
 )
-@click.option("--keep-tag", multiple=True, metavar="GLOB", help="Neither remove nor count tags like this.")
+@click.option("--keep-tag", multiple=True, metavar="GLOB", help="Neither remove nor count this TAG or NAME:TAG.")
 @click.option("--match", multiple=True, metavar="GLOB", help="Apply the rules only to this NAME or NAME:TAG.")
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 @store_option

@@ -20,11 +20,12 @@ class Policy(NamedTuple):
     match: Sequence[str] = ()
     """Patterns for NAME or NAME:TAG. If there are any, other tags are neither counted nor expired."""
     keep_tags: Sequence[str] = ()
-    """Patterns for TAG. These too are neither counted nor expired."""
+    """Patterns for TAG or NAME:TAG. These too are neither counted nor expired."""
 
     def covers(self, ref: names.ImageRef) -> bool:
         matched = any(fnmatchcase(text, pattern) for pattern in self.match for text in (ref.name, str(ref)))
-        return (matched or not self.match) and not any(fnmatchcase(ref.tag, each) for each in self.keep_tags)
+        kept = any(fnmatchcase(str(ref) if ":" in pattern else ref.tag, pattern) for pattern in self.keep_tags)
+        return (matched or not self.match) and not kept
 
 
 def expired_tags(store: Store, pool: Executor, policy: Policy) -> dict[names.ImageRef, names.Head]:

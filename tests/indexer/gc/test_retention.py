@@ -33,6 +33,7 @@ def store(tmp_path, monkeypatch):
         (Policy(match=["app:b*"]), "app:b1 app:b2 app:b3"),
         (Policy(match=["team/*"]), "team/x:1"),
         (Policy(last=2, match=["app"], keep_tags=["prod", "*4"]), "app:b1"),
+        (Policy(last=2, keep_tags=["app:prod", "team/*:b1", "a*"]), "app:b1 app:b2"),
         (Policy(match=["ap"]), ""),
     ],
 )
