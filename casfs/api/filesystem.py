@@ -6,13 +6,12 @@ import os
 import stat
 from typing import Any, NoReturn
 
-from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem, make_instance
 from fsspec.utils import stringify_path
 
 from cache_tiers.digest import format_digest
 from cache_tiers.errors import NotFound
 from cache_tiers.stores.base import NoStore
-from cache_tiers.stores.opener import open_store
 from casfs.api.catalog import open_image
 from casfs.api.reader import ImageReader, failure
 from casfs.api.store import Place, Store, address_of
@@ -42,12 +41,14 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
 
     def __init__(self, store: Store | Place | None = None, *, platform: str | None = None, **options: Any) -> None:
         super().__init__(**options)
-        address = address_of(store)
-        # What fsspec pickles. Another process may have other defaults, and a `Store` holds connections.
-        self.storage_args, self.storage_options = (), {**options, "store": address, "platform": platform}
-        self._store = open_store(address)
+        self._source = Store(address_of(store))
         self._platform = platform
         self._readers: dict[str, ImageReader] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """fsspec would pickle the arguments as they were given, and another process may have another default store."""
+        options = {**self.storage_options, "store": self._source, "platform": self._platform}
+        return make_instance, (type(self), (), options)
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -59,12 +60,12 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
         image, inside = split_path(stringify_path(path))
         if image not in self._readers:
             try:
-                index = open_image(self._store, image, self._platform)
+                index = open_image(self._source._store, image, self._platform)
             except NoStore:
                 raise
             except NotFound as error:
                 raise _NoImage(str(error)) from error
-            self._readers.setdefault(image, ImageReader(self._store, index))
+            self._readers.setdefault(image, ImageReader(lambda: self._source._store, index))
         try:
             return self._readers[image], self._readers[image].find(inside, follow=follow)
         except OSError as error:

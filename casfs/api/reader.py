@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from cache_tiers.digest import Digest
@@ -22,10 +23,10 @@ def failure(number: int, path: str) -> OSError:
 
 
 class ImageReader:
-    def __init__(self, store: Store, index: Index) -> None:
+    def __init__(self, store: Callable[[], Store], index: Index) -> None:
         self.index = index
         self._store = store
-        self._locations = load_locations(store, index)
+        self._locations = load_locations(store(), index)
 
     def find(self, path: str, *, follow: bool = True) -> Inode:
         """Symlinks and `..` stay inside the image, as in a container. `follow` is about the last name only."""
@@ -59,7 +60,7 @@ class ImageReader:
             chunks = self._fetch(set(rows))
         except (NotFound, Damaged):
             # A compaction or a repair may have moved them.
-            self._locations = load_locations(self._store, self.index)
+            self._locations = load_locations(self._store(), self.index)
             chunks = self._fetch(set(rows))
         pieces: list[bytes | memoryview] = [content.head[start:end]]
         for place, row in zip(places, rows, strict=True):
@@ -68,18 +69,18 @@ class ImageReader:
         return b"".join(pieces)
 
     def _fetch(self, rows: set[int]) -> dict[Digest, bytes | memoryview]:
-        table = self.index.chunks
+        store, table = self._store(), self.index.chunks
         sizes = {table.digest(row): table.sizes[row] for row in rows}
 
         def fetch(span: Span) -> dict[Digest, bytes | memoryview]:
-            data = memoryview(self._store.get(pack_key(span.pack), span.start, span.size))
+            data = memoryview(store.get(pack_key(span.pack), span.start, span.size))
             try:
                 return {
                     digest: decode_chunk(data[offset - span.start :][:length], digest, sizes[digest])
                     for digest, (_, offset, length) in span.parts
                 }
             except Damaged as error:
-                raise Damaged(f"{error} in {self._store.describe(pack_key(span.pack))}: run `casfs verify`") from error
+                raise Damaged(f"{error} in {store.describe(pack_key(span.pack))}: run `casfs verify`") from error
 
         spans = gather(Part(table.digest(row), self._locations[row]) for row in rows)
         if len(spans) == 1:

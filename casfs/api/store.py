@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from cache_tiers.stores import base
 from cache_tiers.stores.opener import open_store
 from casfs import settings
 from casfs.api import catalog, indexing, promote
@@ -18,7 +19,17 @@ class Store:
 
     def __init__(self, url: Place | None = None) -> None:
         self._address = settings.store_url(os.fspath(url) if url else os.environ.get("CASFS_STORE"))
-        self._store = open_store(self._address)
+        self._opened = os.getpid(), open_store(self._address)
+
+    @property
+    def _store(self) -> base.Store:
+        """A forked process needs connections of its own, or it would take its siblings' answers."""
+        if self._opened[0] != os.getpid():
+            self._opened = os.getpid(), open_store(self._address)
+        return self._opened[1]
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
+        return type(self), (self._address,)
 
     def __repr__(self) -> str:
         return f"casfs.Store({self.url!r})"

@@ -162,3 +162,21 @@ def test_cat_and_cp(store, tmp_path):
     (data / "sub").rename(tmp_path / "outside")
     (data / "sub").symlink_to(tmp_path / "outside")
     assert "is a symlink" in run("cp", f"{IMAGE}:/data", ".", check=False).stderr
+
+
+def test_a_forked_process_reads_through_a_store_of_its_own(store, monkeypatch):
+    files, readers, stream = casfs.FileSystem(store), [], DirectoryStore.stream
+    monkeypatch.setattr(DirectoryStore, "stream", lambda self, *args: readers.append(self) or stream(self, *args))
+    files.cat_file(f"{IMAGE}:/blobs/w")
+    parent = readers[-1]
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    assert files.cat_file(f"{IMAGE}:/blobs/w") == TENSORS
+    assert readers[-1] is not parent
+
+
+def test_a_pickle_keeps_its_store(store, monkeypatch):
+    monkeypatch.setenv("CASFS_STORE", store.url)
+    pickled = pickle.dumps(casfs.FileSystem())
+    monkeypatch.setenv("CASFS_STORE", f"{store.url}-other")
+    assert pickle.loads(pickled).cat_file(f"{IMAGE}:/blobs/w") == TENSORS
+    assert pickle.loads(pickle.dumps(casfs.Store("s3://bucket/a"))).url == "s3://bucket/a"
