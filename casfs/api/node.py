@@ -38,6 +38,8 @@ class Node:
 
         Without a `directory` it is on a temporary one, and what `rw` let you write is discarded.
         """
+        if mode not in ("auto", "kernel", "fuse"):
+            raise Error(f"{mode!r} is not a mode: give auto, kernel or fuse")
         client = Client(self._cache)
         with contextlib.ExitStack() as stack:
             with as_errors():

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from cache_tiers.errors import Error
 from cache_tiers.stores import base
 from cache_tiers.stores.opener import open_store
 from casfs import settings
@@ -81,6 +82,8 @@ class Store:
         self, image: str, store: "Store | Place", new: str | None = None, *, checkpoints: bool = False
     ) -> promote.Copied:
         """Copy an image and its profile to another store, moving only what that lacks."""
+        if isinstance(store, str) and not store.strip():
+            raise Error("the store is empty: name the store to copy to")
         return promote.copy(self._store, image, open_store(address_of(store)), new, checkpoints, warn)
 
 

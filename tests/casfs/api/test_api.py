@@ -59,3 +59,14 @@ def test_a_mount_lasts_as_long_as_its_block(node, tmp_path):
     assert here.stats()["tiers"]["store"]["bytes"] > 0
     with pytest.raises(casfs.NotFound, match="no image typo"), here.mount("typo"):
         pass
+
+
+def test_arguments_that_the_commands_refuse_are_refused(tmp_path):
+    store = casfs.Store(tmp_path / "store")
+    with pytest.raises(casfs.Error, match="name the store to copy to"):
+        store.copy("app", "")
+    with (
+        pytest.raises(casfs.Error, match="not a mode"),
+        casfs.Node(store, cache_dir=tmp_path).mount("app", mode="Fuse"),
+    ):
+        pass
