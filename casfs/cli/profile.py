@@ -81,16 +81,16 @@ def _merge(url: str, image: str, replace: bool, as_json: bool) -> None:
     from indexer.format.metadata import load_index, load_locations
     from indexer.format.names import current_images, parse_image, resolve
     from indexer.profiles.learned import merge_learned
-    from indexer.profiles.publish import set_lineage
+    from indexer.profiles.publish import profile_of, set_lineage
 
     store, ref = open_store(url), parse_image(image)
     index = load_index(store, resolve(store, ref))
     merged = merge_learned(store, index, load_locations(store, index), replace=replace)
     if merged.starts and index.digest in current_images(store, ref._replace(digest=None)).values():
         set_lineage(store, ref.name, index)
-    if not merged.profile:
+    if not merged.profile and not merged.left_out:
         raise NotFound(f"nothing has been learned of {image}: start it on a node whose daemon has --learn")
-    summary = summary_of(index, merged.profile, merged.bytes_added)
+    summary = summary_of(index, merged.profile or profile_of(index, [], [], {}), merged.bytes_added)
     if as_json:
         return print_json({**summary, "starts_merged": merged.starts, "starts_left_out": merged.left_out})
     click.echo(

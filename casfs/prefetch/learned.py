@@ -30,6 +30,11 @@ class LearnedJobs:
             log.warning("starting without what was learned", image=self._image.name, error=str(error))
             return []
 
+    @functools.cached_property
+    def _likely(self) -> list[int]:
+        """The jobs that another command may turn out to be. A scan has every chunk, so it would match any start."""
+        return [number for number, job in enumerate(self._jobs) if not job.is_scan(self._image.index.content_count)]
+
     def first(self, command: int | None) -> Plan | None:
         """Return the command's own job. For an unknown one, the image's usual job stands in for a profile."""
         own = (
@@ -37,7 +42,7 @@ class LearnedJobs:
             for number, job in enumerate(self._jobs)
             if command is not None and any(record.command == command for record in job.records)
         )
-        number = next(own, 0 if self._jobs and not self._image.metadata.profile else None)
+        number = next(own, self._likely[0] if self._likely and not self._image.metadata.profile else None)
         if number is None or number in self._taken:
             return None
         self._taken.add(number)
@@ -45,7 +50,7 @@ class LearnedJobs:
 
     def reading(self, row: int) -> Plan | None:
         """Return the smallest job that reads a chunk which no plan has brought."""
-        left = [number for number in range(len(self._jobs)) if number not in self._taken]
+        left = [number for number in self._likely if number not in self._taken]
         self.any_left = bool(left)
         for number in left:
             if number not in self._plans:

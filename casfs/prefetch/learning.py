@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from cache_tiers.digest import Digest
 from cache_tiers.locations import FileContent, view_u32
 from cache_tiers.stores.base import Store
 from casfs.node.image import OpenImage
@@ -27,9 +28,12 @@ def publish(image: OpenImage, start: Start, when: float, command: int | None) ->
     """Return False if the start is none to learn from. Blocks."""
     uses = list(start.uses)
     files = len({file_id for file_id, _ in uses})
-    if files > max(_SCAN, image.index.content_count // 2) or not (reads := _reads(image, start, uses)):
-        return False
     store, digest = image.origin.store, image.index.digest
+    if files > max(_SCAN, image.index.content_count // 2):
+        _withdraw(store, digest, when)
+        return False
+    if not (reads := _reads(image, start, uses)):
+        return False
     save_records(store, digest, with_record(load_records(store, digest), Record(when, command, reads[:MAX_READS])))
     for path, content in contents_by_path(image.index, (read.path for read in reads)).items():
         if content.size > WHOLE_PROGRAM and _is_large_program(image, content):
@@ -37,6 +41,13 @@ def publish(image: OpenImage, start: Start, when: float, command: int | None) ->
                 store, content, Record(when, None, [read._replace(path=b"") for read in reads if read.path == path])
             )
     return True
+
+
+def _withdraw(store: Store, image: Digest, when: float) -> None:
+    """A scan that paused was published before it could be told from a start."""
+    records = load_records(store, image)
+    if any(each.time == when for each in records):
+        save_records(store, image, [each for each in records if each.time != when])
 
 
 def _is_large_program(image: OpenImage, content: FileContent) -> bool:

@@ -32,6 +32,8 @@ _STARTS_OF_A_JOB = 3
 _CLOCK_SKEW = 24 * 3600
 # Two starts are of one job if they have this share of their bytes in common, or the lesser share and one command.
 _ALIKE, _ALIKE_WITH_COMMAND = 0.8, 0.5
+# Any start may read all of an image that has so few files, like one program or a model.
+_FEW_FILES = 32
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -59,6 +61,12 @@ class Job(NamedTuple):
         records = [each for each in self.records if command is not None and each.command == command] or self.records
         votes = Counter(read for each in records for read in dict.fromkeys(each.reads))
         return [read for read, count in votes.items() if 2 * count >= len(records)]
+
+    def is_scan(self, file_count: int) -> bool:
+        """Whether the job ran once and read most of an image's files, as a `tar` of the root does."""
+        if len(self.records) > 1 or file_count <= _FEW_FILES:
+            return False
+        return 4 * len({read.path for read in self.records[0].reads}) > 3 * file_count
 
 
 LEARNED = Format("learned", 1, _Records, MAX_SIZE)

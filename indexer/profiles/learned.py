@@ -87,6 +87,8 @@ def usual_jobs(jobs: list[Job], profiled: Set[bytes], file_count: int) -> list[J
     known = set(profiled).union(*(its for job, its in zip(jobs, paths, strict=True) if len(job.records) > 1))
 
     def is_usual(job: Job, its: set[bytes]) -> bool:
+        if job.is_scan(file_count):
+            return False
         if known:
             return len(job.records) > 1 or 2 * len(its & known) >= len(its)
         return 4 * len(its) <= 3 * file_count or its == min(paths, key=len)

@@ -1,6 +1,7 @@
 """Learning from starts, the shares of what containers used, and `casfs explain`, on real containers."""
 
 import json
+import subprocess
 import time
 from pathlib import Path
 
@@ -136,3 +137,24 @@ def test_explain_and_stats_say_what_was_waited_for_and_whether_the_cache_helped(
     again = json.loads(node("explain", "--json").stdout)
     assert again["used"]["cached"] >= 900_000 and again["used"]["waited"] == 0
     assert again["advice"].startswith("Nothing")
+
+
+def test_a_tar_of_a_small_image_is_neither_merged_nor_prefetched_for_another_command(node, start, tmp_path):
+    index(node, tmp_path / "many", FILES | {f"a/{number}": noise(number, 9) for number in range(40)}, "many:1")
+    start(TAR, learn=True, image="many:1")
+    merged = node.json("profile", "many:1", "--learned")
+    assert (merged["starts_merged"], merged["starts_left_out"], merged["files"]) == (0, 1, 0)
+    assert start(FIRST, image="many:1").json("explain")["plans"] == []
+    assert start(TAR, image="many:1").json("explain")["plans"] == ["learned"]
+
+
+def test_a_scan_that_paused_takes_its_record_back(node, make_node, tmp_path):
+    files = {f"f/{number}": noise(number, 9) for number in range(1100)}
+    node.digest = parse_digest(index(node, tmp_path / "many", files, "many:1")["digest"])
+    learner = make_node(node.store, env={"CASFS_LEARN": "true"})
+    script = "cat /f/1* | wc -c; read go; tar c /f | wc -c"
+    scan = learner.start("run", "many:1", "--", "sh", "-c", script, stdin=subprocess.PIPE)
+    wait_until(lambda: records(node), "the record")
+    scan.communicate(b"\n", timeout=60)
+    settled(learner)
+    assert records(node) == []
