@@ -42,7 +42,10 @@ def merge_learned(store: Store, index: Index, locations: Locations, *, replace: 
     profile, added = add_reads(store, index, locations, reads, COMMAND, replace=replace)
     merged = {record.time for job in jobs for record in job.records}
     # Loaded again, as nodes may have added some meanwhile.
-    save_records(store, index.digest, [each for each in load_records(store, index.digest) if each.time not in merged])
+    left = [each for each in load_records(store, index.digest) if each.time not in merged]
+    # In a directory, the records belong to the daemon's user. Merging them again adds nothing.
+    with contextlib.suppress(Denied):
+        save_records(store, index.digest, left)
     return Merged(profile, added, len(merged), len(records) - len(merged))
 
 
@@ -53,7 +56,7 @@ def merge_last_build(store: Store, name: str, platform: str, warn: Callable[[str
             if load_records(store, image):
                 index = load_index(store, image)
                 return merge_named(store, name, index, load_locations(store, index), warn)
-    except (NotFound, Damaged, Unsupported) as error:
+    except (NotFound, Damaged, Denied, Unsupported) as error:
         warn(f"what was learned of the last build was not merged: {error}")
     return 0
 
@@ -63,7 +66,7 @@ def merge_named(store: Store, name: str, index: Index, locations: Locations, war
     try:
         if not load_records(store, index.digest) or not (merged := merge_learned(store, index, locations)).starts:
             return 0
-    except (NotFound, Damaged, Unsupported) as error:
+    except (NotFound, Damaged, Denied, Unsupported) as error:
         warn(f"what was learned of the image was not merged: {error}")
         return 0
     set_lineage(store, name, index)

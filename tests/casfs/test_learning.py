@@ -6,13 +6,16 @@ import time
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from cache_tiers.digest import parse_digest
+from cache_tiers.errors import Denied
 from cache_tiers.stores.opener import open_store
+from casfs.cli.index import index as index_command
 from indexer.format.learned import Record, learned_key, load_records, save_records
 from indexer.format.profile_reads import Read
 from indexer.format.profiles import load_profile
-from tests.casfs.test_cold_start import MB, fetched, index, noise, settled
+from tests.casfs.test_cold_start import MB, fetched, index, noise, settled, source
 from tools.servers import wait_until
 
 # The gaps keep each job's files out of the windows that the other's bring.
@@ -158,3 +161,23 @@ def test_a_scan_that_paused_takes_its_record_back(node, make_node, tmp_path):
     scan.communicate(b"\n", timeout=60)
     settled(learner)
     assert records(node) == []
+
+
+@pytest.mark.parametrize(("refused", "inherited"), [("put", ["/a/two"]), ("stream", None)])
+def test_an_indexer_without_rights_to_the_records_still_indexes(app, tmp_path, monkeypatch, refused, inherited):
+    store = open_store(app.store)
+    save_records(store, app.digest, [Record(time.time(), None, [Read(b"/a/two", 0, 9)])])
+    allowed = getattr(type(store), refused)
+
+    def guarded(self, key, *args, **options):
+        if key.startswith("learned/"):
+            raise Denied(key)
+        return allowed(self, key, *args, **options)
+
+    monkeypatch.setattr(type(store), refused, guarded)
+    invoked = CliRunner().invoke(
+        index_command, ["--store", app.store, "--json", source(tmp_path / "new", FILES | {"new": b"1"}), "app:2"]
+    )
+    assert invoked.exit_code == 0, invoked.exception
+    profile = load_profile(store, parse_digest(json.loads(invoked.stdout)["digest"]))
+    assert (profile and paths(profile.reads)) == inherited
