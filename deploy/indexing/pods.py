@@ -2,12 +2,16 @@
 
 import base64
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
 from indexer.sources.reference import match_reference
+
+# A pod may give any text as a secret's name, and it becomes part of a URL.
+_SECRET_NAME = re.compile(r"[a-z0-9][a-z0-9.-]*")
 
 
 class Wanted(NamedTuple):
@@ -36,7 +40,8 @@ def images_of(pod: Mapping[str, Any]) -> Iterator[Wanted]:
     pulled += [
         (each["image"].get("reference", ""), None) for each in spec.get("volumes", []) if digests and "image" in each
     ]
-    secrets = tuple(each["name"] for each in spec.get("imagePullSecrets", []) if each.get("name"))
+    names = (each.get("name", "") for each in spec.get("imagePullSecrets", []))
+    secrets = tuple(filter(_SECRET_NAME.fullmatch, names))
     for text, digest in pulled:
         if not (named := match_reference(text)):
             continue

@@ -46,6 +46,16 @@ def test_a_pods_images_are_wanted_by_digest_once_they_are_pulled():
     assert not list(images_of({**pod, "status": {}}))
 
 
+def test_a_pull_secret_whose_name_no_secret_can_have_is_passed_over():
+    names = [{"name": "pull-1.a"}, {}, {"name": ""}, {"name": "team/pull"}, {"name": ".."}, {"name": "pull\n"}]
+    pod = {
+        "metadata": {"namespace": "team"},
+        "spec": {"containers": [{"name": "a", "image": "app"}], "imagePullSecrets": names},
+        "status": {"containerStatuses": [{"name": "a", "imageID": f"x@{DIGEST}"}]},
+    }
+    assert [image.secrets for image in images_of(pod)] == [("pull-1.a",)]
+
+
 def test_only_the_logins_of_pull_secrets_are_passed_on():
     secrets = [
         {".dockerconfigjson": encoded({"auths": {"a": {"auth": "1"}}, "credsStore": "a-program"})},
