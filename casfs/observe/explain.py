@@ -80,7 +80,7 @@ def advice(start: StartStats, learning: str, mostly_missed: bool) -> str:
     """`mostly_missed` says that most of the waiting was for files of which the plan lacked a part."""
     name = shlex.quote(start.image)
     if learning not in ("off", "on", "published"):
-        return f"Let the daemon write under learned/ in the store. It could not publish this start: {learning}"
+        return f"Fix what kept the daemon from publishing this start under learned/ in the store: {learning}"
     if start.waited_seconds < max(_NOTICEABLE, _NOTICEABLE_SHARE * start.seconds):
         if start.mount_seconds > max(1, start.seconds / 2):
             return f"Run `casfs warm {name}` before the start: most of its time went on getting the image's index."
