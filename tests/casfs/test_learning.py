@@ -1,17 +1,21 @@
 """Learning from starts, the shares of what containers used, and `casfs explain`, on real containers."""
 
 import json
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from cache_tiers.digest import parse_digest
+from cache_tiers.errors import Denied
 from cache_tiers.stores.opener import open_store
+from casfs.cli.index import index as index_command
 from indexer.format.learned import Record, learned_key, load_records, save_records
 from indexer.format.profile_reads import Read
 from indexer.format.profiles import load_profile
-from tests.casfs.test_cold_start import MB, fetched, index, noise, settled
+from tests.casfs.test_cold_start import MB, fetched, index, noise, settled, source
 from tools.servers import wait_until
 
 # The gaps keep each job's files out of the windows that the other's bring.
@@ -136,3 +140,44 @@ def test_explain_and_stats_say_what_was_waited_for_and_whether_the_cache_helped(
     again = json.loads(node("explain", "--json").stdout)
     assert again["used"]["cached"] >= 900_000 and again["used"]["waited"] == 0
     assert again["advice"].startswith("Nothing")
+
+
+def test_a_tar_of_a_small_image_is_neither_merged_nor_prefetched_for_another_command(node, start, tmp_path):
+    index(node, tmp_path / "many", FILES | {f"a/{number}": noise(number, 9) for number in range(40)}, "many:1")
+    start(TAR, learn=True, image="many:1")
+    merged = node.json("profile", "many:1", "--learned")
+    assert (merged["starts_merged"], merged["starts_left_out"], merged["files"]) == (0, 1, 0)
+    assert start(FIRST, image="many:1").json("explain")["plans"] == []
+    assert start(TAR, image="many:1").json("explain")["plans"] == ["learned"]
+
+
+def test_a_scan_that_paused_takes_its_record_back(node, make_node, tmp_path):
+    files = {f"f/{number}": noise(number, 9) for number in range(1100)}
+    node.digest = parse_digest(index(node, tmp_path / "many", files, "many:1")["digest"])
+    learner = make_node(node.store, env={"CASFS_LEARN": "true"})
+    script = "cat /f/1* | wc -c; read go; tar c /f | wc -c"
+    scan = learner.start("run", "many:1", "--", "sh", "-c", script, stdin=subprocess.PIPE)
+    wait_until(lambda: records(node), "the record")
+    scan.communicate(b"\n", timeout=60)
+    settled(learner)
+    assert records(node) == []
+
+
+@pytest.mark.parametrize(("refused", "inherited"), [("put", ["/a/two"]), ("stream", None)])
+def test_an_indexer_without_rights_to_the_records_still_indexes(app, tmp_path, monkeypatch, refused, inherited):
+    store = open_store(app.store)
+    save_records(store, app.digest, [Record(time.time(), None, [Read(b"/a/two", 0, 9)])])
+    allowed = getattr(type(store), refused)
+
+    def guarded(self, key, *args, **options):
+        if key.startswith("learned/"):
+            raise Denied(key)
+        return allowed(self, key, *args, **options)
+
+    monkeypatch.setattr(type(store), refused, guarded)
+    invoked = CliRunner().invoke(
+        index_command, ["--store", app.store, "--json", source(tmp_path / "new", FILES | {"new": b"1"}), "app:2"]
+    )
+    assert invoked.exit_code == 0, invoked.exception
+    profile = load_profile(store, parse_digest(json.loads(invoked.stdout)["digest"]))
+    assert (profile and paths(profile.reads)) == inherited
