@@ -112,7 +112,7 @@ class Fetcher:
         if request := self.requests(origin).get(digest):
             await request.done.wait()
 
-    def is_pressed(self, store_url: str) -> bool:
+    def has_urgent_requests(self, store_url: str) -> bool:
         """Whether a container waits for a request, or soon will."""
         return any(request.urgent or request.priority is Priority.PROFILE for request in self._links[store_url].active)
 

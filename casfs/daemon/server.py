@@ -36,10 +36,10 @@ from casfs.daemon.starts import Starts
 from casfs.daemon.upkeep import Upkeep
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.journal import Journal
+from casfs.fuse.kernel_readahead import KernelReadahead
 from casfs.fuse.session import Session
 from casfs.fuse.slots import Slots, Top
 from casfs.fuse.splicing import SplicingSession
-from casfs.fuse.stride import Stride
 from casfs.fuse.wire import create_journal
 from casfs.logs import configure_logs, flush_logs, keep_short
 from casfs.mounts.mounts import Mounts
@@ -127,7 +127,7 @@ class Server:
 
     def _handlers(self, top: Top) -> Handlers:
         handlers = Handlers(top.view_of, self._node.counters.errors, self._config.read_timeout)
-        handlers.set_stride = Stride(top.mountpoint).set
+        handlers.set_long_readahead = KernelReadahead(top.mountpoint).set_long
         self._nursery.start_soon(handlers.free_the_killed)
         return handlers
 

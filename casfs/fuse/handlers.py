@@ -63,7 +63,7 @@ class Handlers(pyfuse3.Operations):
     def __init__(self, view_of: Callable[[int], View], errors: dict[str, int], patience: float = 0) -> None:
         super().__init__()
         self.patience = patience
-        self.set_stride: Callable[[bool], None] = lambda long: None
+        self.set_long_readahead: Callable[[bool], None] = lambda long: None
         self._view_of = view_of
         self._errors = errors
         self._reading: dict[trio.CancelScope, int] = {}
@@ -136,7 +136,7 @@ class Handlers(pyfuse3.Operations):
         if flags & os.O_ACCMODE != os.O_RDONLY:
             raise FUSEError(errno.EROFS)
         with contextlib.suppress(Error):
-            self.set_stride(self._view_of(inode).opened(inode))
+            self.set_long_readahead(self._view_of(inode).opened(inode))
         handle = inode | (process_of(ctx.pid) & _OPENER_MASK) << INODE_BITS
         return pyfuse3.FileInfo(fh=FileHandleT(handle), keep_cache=True)
 

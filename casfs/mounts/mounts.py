@@ -284,7 +284,7 @@ class Mounts:
         ids = record.ids if record.has_own_slot else None
         tree = TreeView(root_inode(record.slot, "tree"), image.index, image.files.read, ids)
         files = FilesView(root_inode(record.slot, "files"), image.index, image.files.read)
-        large = FilesView(files.root, image.index, image.files.locate, image.files.is_read_at_length)
+        large = FilesView(files.root, image.index, image.files.locate, image.files.expects_long_reads)
         if record.recording:
             tree.before_read = self.recording(record.id).note
         else:

@@ -73,7 +73,7 @@ class FileReader:
         self.on_demanded: Callable[[], None] | None = None
         """Called when `demanded` stops being empty."""
 
-    def is_read_at_length(self, file_id: int) -> bool:
+    def expects_long_reads(self, file_id: int) -> bool:
         """Whether a file is large data, of which no profile says that only a little is read."""
         return file_id in self.data_files and file_id not in self._prefetch.profiled
 

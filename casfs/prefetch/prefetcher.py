@@ -124,7 +124,7 @@ class Prefetcher:
         state = image.prefetch
         if push and (positions := state.to_push.pop(file_id, None)):
             self.spawn(image, f"pages {file_id}", lambda: push_pages(image, file_id, positions, push))
-        if not image.files.is_read_at_length(file_id):
+        if not image.files.expects_long_reads(file_id):
             return False
         # A profile that has some shards of a set knows better than to fetch the others.
         if not state.downloading or (file_id not in state.downloading and not image.metadata.profile):

@@ -18,7 +18,7 @@ _DEFAULT = 128 << 10
 log = structlog.get_logger()
 
 
-class Stride:
+class KernelReadahead:
     def __init__(self, mountpoint: Path) -> None:
         self._setting: int | None = None
         self._long = True
@@ -27,9 +27,9 @@ class Stride:
             self._setting = os.open(f"/sys/class/bdi/{device}/read_ahead_kb", os.O_WRONLY)
         except (KeyError, OSError) as error:
             log.warning("large files will be read more slowly, as /sys/class/bdi is not writable", error=str(error))
-        self.set(False)
+        self.set_long(False)
 
-    def set(self, long: bool) -> None:
+    def set_long(self, long: bool) -> None:
         if long != self._long and self._setting is not None:
             self._long = long
             os.pwrite(self._setting, b"%d" % ((DATA_READ_AROUND if long else _DEFAULT) >> 10), 0)
