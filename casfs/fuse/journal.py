@@ -7,7 +7,7 @@ The kernel copies each request straight into a slot, so there is no moment at wh
 use while the length in its header is not 0. Slots are first used in order, so all after an untouched one are free.
 """
 
-import contextlib
+import errno
 import mmap
 import os
 from collections.abc import Awaitable, Callable, Iterator
@@ -48,7 +48,7 @@ class Journal:
                     self._release(slot)
                 else:  # If it was answered after all, the kernel refuses the second answer.
                     nursery.start_soon(answer_and_free, slot)
-            with contextlib.suppress(OSError):
+            try:
                 while True:
                     await trio.lowlevel.wait_readable(self.connection)
                     for slot in self._read(rest):
@@ -56,6 +56,10 @@ class Journal:
                             self._release(slot)
                         else:
                             nursery.start_soon(answer_and_free, slot)
+            except OSError as error:
+                # Any other failure ends this process, so that the next one answers those who wait.
+                if error.errno not in (errno.ENODEV, errno.ECONNABORTED):
+                    raise
 
     def _read(self, rest: bytearray) -> Iterator[memoryview]:
         for _ in range(_BATCH):
