@@ -89,7 +89,7 @@ class LargeFiles:
                         break
                     # A range failed. Getting one of its chunks rides out the fault, or says why that cannot be done.
                     missing = file.missing
-                    await self._ensure(origin, file.content.rows[file.present.find(0)])
+                    await self._ensure(origin, download.rows(origin)[file.present.find(0)])
                     download.failures = 0
                     job = want(download, origin, range(len(file.present)), priority)
 

@@ -134,7 +134,7 @@ class Downloader:
         # Two indexes that list different chunks for one digest cannot both be right, so they share nothing.
         if download.chunk_list != chunks:
             return None
-        origin.downloads.add(download)
+        origin.downloads[download] = content.rows
         return download
 
     def _would_displace_chunks(self, origin: Origin, content: FileContent) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import trio
@@ -28,6 +28,7 @@ class Download:
     def __init__(self, file: PartialFile, chunk_list: bytes) -> None:
         self.file = file
         self.content = file.content
+        """As the first origin to open it lists it. Its rows mean nothing to another origin: use `rows`."""
         self.chunk_list = chunk_list
         self.ranges: dict[int, Range] = {}
         """The range under way for each chunk that has one."""
@@ -43,9 +44,13 @@ class Download:
         self.read_early = 0
         """Bytes that were read before their range had ended and been counted as prefetched."""
 
+    def rows(self, origin: Origin) -> Sequence[int]:
+        """Return the file's chunks as rows of an origin that has opened this download."""
+        return origin.downloads[self]
+
     def is_all_local(self, origin: Origin, holds: Callable[[Digest], bool]) -> bool:
         """Whether it can be finished without the network. Slow."""
-        chunks = zip(self.content.rows, self.file.present, self.file.unchecked, strict=True)
+        chunks = zip(self.rows(origin), self.file.present, self.file.unchecked, strict=True)
         return all(present or unchecked or holds(origin.chunks.digest(row)) for row, present, unchecked in chunks)
 
     def wake(self) -> None:
@@ -77,7 +82,7 @@ class Range:
 
     def receive(self, pieces: Generator[bytes, None, None]) -> Generator[Batch, None, None]:
         """Yield the chunks that each piece of the span completes. A raw chunk stays a view of its piece. Blocks."""
-        sizes, rows = self.origin.chunks.sizes, self.download.content.rows
+        sizes, rows = self.origin.chunks.sizes, self.download.rows(self.origin)
         with contextlib.closing(pieces):
             for chunks in split_pieces(Span(self.parts), pieces):
                 batch: Batch = {}
@@ -94,7 +99,7 @@ class Range:
         """Yield the chunks that lie elsewhere on this node, and check those that lie in the file already. Blocks."""
         batch: Batch = {}
         for digest, positions in self.positions.items():
-            size = self.origin.chunks.sizes[self.download.content.rows[positions[0]]]
+            size = self.origin.chunks.sizes[self.download.rows(self.origin)[positions[0]]]
             lacking = [position for position in positions if not self._confirm(position, digest, size)]
             if lacking and (data := local(digest, size)):
                 batch |= dict.fromkeys(lacking, data)
@@ -131,12 +136,12 @@ class Job:
     def cut(self, size: int, is_local: Callable[[Digest], bool]) -> list[Range]:
         """Take about `size` bytes of what is neither present nor under way."""
         download, origin, file = self.download, self.origin, self.download.file
-        local = Range(download, origin, self.priority)
+        rows, local = download.rows(origin), Range(download, origin, self.priority)
         remote: list[Range] = []
         chosen: dict[Digest, Range] = {}
         taken = 0
         while taken < size and (position := self._next_missing()) is not None:
-            part = origin.part(row := download.content.rows[position])
+            part = origin.part(row := rows[position])
             if file.unchecked[position] or is_local(part.digest):
                 target = local
             elif part.digest in chosen:

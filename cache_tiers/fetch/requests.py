@@ -3,7 +3,7 @@
 import enum
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import trio
@@ -51,8 +51,8 @@ class Origin:
         self._reloaded = 0.0
         self.unused: dict[Digest, int] = {}
         """The stored size of what was prefetched and has not been read, by the digest of its chunk or large file."""
-        self.downloads: weakref.WeakSet[Any] = weakref.WeakSet()
-        """The open downloads of its large files."""
+        self.downloads: weakref.WeakKeyDictionary[Any, Sequence[int]] = weakref.WeakKeyDictionary()
+        """The open downloads of its large files, each with the rows that the file's chunks have in `chunks`."""
 
     async def relocate(self) -> None:
         """Reload the locations, once for all the readers that are failing."""

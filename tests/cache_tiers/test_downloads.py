@@ -20,7 +20,7 @@ from cache_tiers.disk.tier import Disk
 from cache_tiers.fetch.connections import FEWEST, FIRST, ConnectionLimit
 from cache_tiers.fetch.readahead import Advice
 from cache_tiers.fetch.requests import Origin, Priority
-from cache_tiers.locations import FileContent
+from cache_tiers.locations import ChunkTable, FileContent, Locations, pack_u32
 from tests.cache_tiers.test_tiers import CHUNKS, SIZE, Rig, failing, gate, held_by, tail_held_by  # noqa: F401
 from tests.support.tiers import Needs
 
@@ -83,6 +83,24 @@ async def test_a_download_is_fetched_once_and_becomes_the_whole_file_with_no_cop
     assert whole(rig) == DATA and os.stat(rig.disk.path(FILE.digest)).st_ino == inode
     assert fetched(rig) == len(DATA) and len(rig.store.requests) <= 5
     assert not list(tmp_path.glob("disk/[ps]*/*")) and len(DATA) <= rig.disk.used < 1.02 * len(DATA)
+
+
+def another_image(rig, store):
+    """Return an origin that has the same file with its chunks in the opposite rows, and the file as it lists it."""
+    rows = range(len(CHUNKS))[::-1]
+    table = ChunkTable(b"".join(digest_of(CHUNKS[row]) for row in rows), pack_u32([SIZE] * len(rows)))
+    return Origin(store, table, Locations.of([rig.origin.locations[row] for row in rows])), FILE._replace(rows=rows)
+
+
+@pytest.mark.parametrize("script", [[], [failing]])
+async def test_an_image_finishes_the_download_that_another_began(tmp_path, nursery, script):
+    rig = Rig(tmp_path, nursery)
+    assert await read(rig, 5, 100) == DATA[5:105]
+    await settle(rig)
+    origin, content = another_image(rig, rig.store)
+    rig.store.script = list(script)
+    await rig.tiers.large.download(origin, [content], Priority.WARM)
+    assert digest_of(whole(rig)) == FILE.digest
 
 
 async def test_a_read_is_answered_before_its_range_ends(tmp_path, nursery, gate):  # noqa: F811
