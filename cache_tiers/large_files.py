@@ -17,6 +17,8 @@ from cache_tiers.fetch.requests import Origin, Priority
 from cache_tiers.locations import FileContent
 
 _FAR = 2 << 20
+_TAKEOVERS = 3
+"""Few, or two slow stores could take a file's ranges from each other for ever."""
 
 
 def _is_near(download: Download, positions: range) -> bool:
@@ -80,10 +82,13 @@ class LargeFiles:
                     jobs.append(want(download, origin, range(len(content.rows)), priority))
             for job in jobs:
                 download, file = job.download, job.download.file
-                evictions, missing = file.evictions, math.inf
+                evictions, missing, takeovers = file.evictions, math.inf, _TAKEOVERS
                 while True:
                     while job.left or download.ranges:
-                        await download.changed.wait()
+                        with trio.move_on_after(1):
+                            await download.changed.wait()
+                        if not job.left and takeovers:
+                            takeovers -= self._downloader.take_over_stalled(job)
                         await advanced(origin.timeline.fetched - before)
                     if not 0 < file.missing < missing or download.no_room or file.evictions != evictions:
                         break

@@ -49,6 +49,10 @@ class _Link:
         self.piece_seconds = 0.5
         """A running mean of the time between two pieces of a range."""
 
+    @property
+    def stall_seconds(self) -> float:
+        return max(1, 4 * self.piece_seconds)
+
 
 class Downloader:
     def __init__(self, fetcher: Fetcher, disk: Disk, local: LocalChunks, counters: Counters) -> None:
@@ -113,6 +117,15 @@ class Downloader:
                 if others := awaited.pop(position) - 1:
                     awaited[position] = others
 
+    def take_over_stalled(self, job: Job) -> bool:
+        """Ask the job's store for what ranges from other stores have stopped bringing. Return whether any had."""
+        url, ranges = job.origin.store.url, set(job.download.ranges.values())
+        since = time.monotonic() - self._links[url].stall_seconds
+        stalled = [each for each in ranges if each.origin.store.url != url and each.progressed < since]
+        for each in stalled:
+            self._replace(each, job.origin, job.priority)
+        return bool(stalled)
+
     def call_off(self, origin: Origin) -> None:
         """Forget the guesses and prefetches for an origin that have not started."""
         self._drop_jobs(lambda job: job.origin is origin and job.priority not in (Priority.DEMAND, Priority.WARM))
@@ -161,16 +174,19 @@ class Downloader:
             if not pending and not job.left:
                 break
             slowest = min(pending, key=lambda each: each.progressed, default=None)
-            deadline = (slowest.progressed if slowest else began) + max(1, 4 * link.piece_seconds)
+            deadline = (slowest.progressed if slowest else began) + link.stall_seconds
             if time.monotonic() >= deadline:
                 if slowest:
-                    slowest.abandoned = True
-                    self._end(self._links[slowest.origin.store.url], slowest)
-                    self.want(download, job.origin, _stretch(slowest), slowest.priority)
+                    self._replace(slowest, job.origin, slowest.priority)
                 return False
             with trio.move_on_after(deadline - time.monotonic()):
                 await download.changed.wait()
         return True
+
+    def _replace(self, stalled: Range, origin: Origin, priority: Priority) -> None:
+        stalled.abandoned = True
+        self._end(self._links[stalled.origin.store.url], stalled)
+        self.want(stalled.download, origin, _stretch(stalled), priority)
 
     def _drop_jobs(self, unwanted: Callable[[Job], bool]) -> None:
         for link in self._links.values():
@@ -226,8 +242,10 @@ class Downloader:
         download.users -= 1
         self._counters.errors["damaged"] += each.damaged
         self._account(each, start)
-        if download.failures >= _FAILURES or download.no_room:
+        if download.no_room:
             self._drop_jobs(lambda job: job.download is download)
+        elif download.failures >= _FAILURES:
+            self._drop_jobs(lambda job: job.download is download and job.origin.store.url == each.origin.store.url)
         self._end(link, each)
 
     def _bring(self, link: _Link, each: Range) -> None:

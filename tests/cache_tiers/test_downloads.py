@@ -21,7 +21,7 @@ from cache_tiers.fetch.connections import FEWEST, FIRST, ConnectionLimit
 from cache_tiers.fetch.readahead import Advice
 from cache_tiers.fetch.requests import Origin, Priority
 from cache_tiers.locations import ChunkTable, FileContent, Locations, pack_u32
-from tests.cache_tiers.test_tiers import CHUNKS, SIZE, Rig, failing, gate, held_by, tail_held_by  # noqa: F401
+from tests.cache_tiers.test_tiers import CHUNKS, SIZE, Rig, Scripted, failing, gate, held_by, tail_held_by  # noqa: F401
 from tests.support.tiers import Needs
 
 
@@ -100,6 +100,19 @@ async def test_an_image_finishes_the_download_that_another_began(tmp_path, nurse
     origin, content = another_image(rig, rig.store)
     rig.store.script = list(script)
     await rig.tiers.large.download(origin, [content], Priority.WARM)
+    assert digest_of(whole(rig)) == FILE.digest
+
+
+async def test_a_download_does_not_wait_for_the_ranges_of_a_hung_store(tmp_path, nursery, gate):  # noqa: F811
+    rig = Rig(tmp_path, nursery)
+    (tmp_path / "mirror").symlink_to("store")
+    origin, content = another_image(rig, Scripted(str(tmp_path / "mirror")))
+    rig.store.script = [held_by(gate)] * 20
+    nursery.start_soon(download, rig)
+    while not rig.store.requests:
+        await trio.sleep(0.01)
+    with trio.fail_after(20):
+        await rig.tiers.large.download(origin, [content], Priority.WARM)
     assert digest_of(whole(rig)) == FILE.digest
 
 
