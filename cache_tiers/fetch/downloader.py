@@ -226,7 +226,9 @@ class Downloader:
             # Background ranges do not count against a reader: none starts until there is room again.
             extra = _DEMAND_CONNECTIONS if priority is Priority.DEMAND else 0
             return sum(each.priority <= Priority.READAHEAD for each in link.active) < limit + extra
-        return len(link.active) < (limit // 2 if priority is Priority.FILL or self._fetcher.has_urgent_requests(url) else limit)
+        return len(link.active) < (
+            limit // 2 if priority is Priority.FILL or self._fetcher.has_urgent_requests(url) else limit
+        )
 
     async def _run(self, link: _Link, each: Range) -> None:
         download, start = each.download, time.monotonic()
