@@ -85,7 +85,7 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
 @_setting(
     "--snapshotter-root",
     metavar="DIR",
-    type=click.Path(resolve_path=True),
+    type=click.Path(resolve_path=True, readable=False),
     default=str(DEFAULT_ROOT),
     help="Where snapshots are kept. Default: under containerd's root.",
 )

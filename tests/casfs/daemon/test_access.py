@@ -88,3 +88,9 @@ def test_the_http_port_is_on_loopback_counts_reads_and_changes_nothing(new_node)
             get("/stats", method)
         assert caught.value.code in (405, 501)
     assert os.path.ismount(mount)
+
+
+def test_a_users_daemon_starts_beside_the_snapshots_of_roots(new_node, make_directory):
+    (snapshots := make_directory() / "snapshots").mkdir(mode=0o700)
+    node = new_node(user=True, snapshotter_root=str(snapshots))
+    assert node.json("cache", "ls")["images"] == []
