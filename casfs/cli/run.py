@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, NotFound
 from casfs.cli.options import cache_dir_option, store_option
 from casfs.cli.output import complain, warn
 from casfs.containers.images import Images, mounted_images, other_build, pin
@@ -96,11 +96,16 @@ def container_options(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def with_request(**given: Any) -> None:
         fields = {name: given.pop(name) for name in Request._fields}
-        fields["env"] = parse_env(fields["env"])
-        fields["volumes"] = parse_volumes(fields["volumes"])
-        fields["mounts"] = parse_mounts(fields["mounts"], fields["volumes"])
-        if fields["workdir"]:
-            fields["workdir"] = container_path(fields["workdir"], "the working directory")
+        try:
+            fields["env"] = parse_env(fields["env"])
+            fields["volumes"] = parse_volumes(fields["volumes"])
+            fields["mounts"] = parse_mounts(fields["mounts"], fields["volumes"])
+            if fields["workdir"]:
+                fields["workdir"] = container_path(fields["workdir"], "the working directory")
+        except NotFound:
+            raise
+        except Error as error:
+            raise click.UsageError(str(error)) from error
         _leave_terminal_if_in_background()
         function(request=Request(**fields), **given)
 

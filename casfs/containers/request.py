@@ -6,7 +6,7 @@ import posixpath
 import zlib
 from typing import NamedTuple
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, NotFound
 
 _MOUNT_FORM = "type=image,src=IMAGE,dst=PATH"
 _MOUNT_ALIASES = {"source": "src", "destination": "dst", "target": "dst", "ro": "readonly"}
@@ -66,7 +66,7 @@ def _parse_volume(text: str) -> Volume:
         raise Error(f"-v {text!r} is not a volume: write HOST:PATH or HOST:PATH:ro")
     source = os.path.realpath(os.path.expanduser(parts[0]))
     if not os.path.exists(source):
-        raise Error(f"-v {text!r}: {source} does not exist on this host: create it first")
+        raise NotFound(f"-v {text!r}: {source} does not exist on this host: create it first")
     return Volume(source, _volume_target(parts[1], f"-v {text!r}"), parts[2:] == ["ro"])
 
 

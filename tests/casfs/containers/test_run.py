@@ -177,3 +177,10 @@ def test_the_terminal_is_passed_through(node, runtime):
         assert line.strip() == b"got typed 31 101"
         assert child.wait(20) == 0
         assert termios.tcgetattr(ours) == modes
+
+
+@pytest.mark.parametrize(
+    ("option", "status"), [("--mount=src=box", 2), ("-v/tmp", 2), ("-e=1", 2), ("-wsrv", 2), ("-v/absent:/a", 1)]
+)
+def test_a_malformed_option_is_bad_usage(node, option, status):
+    assert node("run", option, "box", "true", check=False).returncode == status
