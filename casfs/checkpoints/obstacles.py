@@ -14,6 +14,8 @@ _LATER = "close it before the checkpoint, and open it again after the restore"
 _KNOWN_FAILURES = {
     "Can't get 1:16 opt": "the container has a TCP or UDP socket open, and this criu can save none on Linux 6.16 or"
     " later: use criu 4.2 or later",
+    "Can't get rlimit": "criu needs CAP_SYS_RESOURCE for a container that is not root: give that to containerd, or to"
+    " whatever starts the runtime",
     "Can't bind inet socket": "an address that it listens on is in use, or is not this machine's",
     "External socket is used": f"the container has a Unix socket connected to the outside: {_LATER}",
     "half of stream unix connection": f"the container has a Unix socket connected to the outside: {_LATER}",

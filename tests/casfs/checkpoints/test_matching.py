@@ -3,6 +3,7 @@ from msgspec.structs import replace
 
 from casfs.checkpoints.machine import describe_gpus
 from casfs.checkpoints.matching import launch_differences, machine_differences
+from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.sockets import parse_sockets
 from indexer.format.checkpoints import Launch, Machine
 
@@ -68,3 +69,8 @@ def test_socket_tables_of_both_families():
     )
     assert (four.local, four.listening, four.inode) == (("127.0.0.1", 8000), True, 11)
     assert (six.remote, six.connected) == (("::1", 81), True)
+
+
+def test_the_capability_that_criu_lacks_is_named(tmp_path):
+    (log := tmp_path / "dump.log").write_text("Error (criu/cr-dump.c:389): Can't get rlimit 0: Operation not permitted")
+    assert "needs CAP_SYS_RESOURCE" in explain("", log)
