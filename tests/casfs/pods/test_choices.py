@@ -80,7 +80,7 @@ def test_no_symlink_leads_out_of_a_pods_volume(tmp_path):
         ("state", "container", "", ["runc"]),
         ("start", "container", "", ["runc"]),
         ("create", "sandbox", "", ["runc"]),
-        ("create", "container", "exit 1", ["python3", "runc"]),
+        ("create", "container", "mkdir casfs; touch casfs/checkpointing; exit 1", ["python3", "runc"]),
         ("create", "container", "mkdir id; touch id/casfs-restored", ["python3"]),
     ],
 )
@@ -92,3 +92,4 @@ def test_only_creating_a_container_starts_python_and_its_crash_means_a_boot(tmp_
     command = [launcher, *(verb if word == "create" else word for word in words)]
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     assert subprocess.check_output(command, cwd=tmp_path, env=env, text=True).split() == calls
+    assert not (tmp_path / "casfs/checkpointing").exists()
