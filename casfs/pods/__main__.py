@@ -26,7 +26,7 @@ def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
         raise Error("the image was not pulled lazily: index it")
     node = client.ask(Operations.pod_start, container=bundle.title, pod=bundle.pod_uid, image=bundle.image, trees=trees)
     if not node["checkpoints"] and not wishes.to_save:
-        raise Error(node["why_none"])
+        raise Error(node["why_none"] + wishes.passed_over)
     from casfs.pods.choice import restore_or_save  # Only here, so that a pod with no checkpoint starts sooner.
 
     restore_or_save(client, bundle, node, report)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cache_tiers.errors import Error
 
 _CRI = "io.kubernetes.cri."
+_WISHES = ("casfs/restore", "casfs/ready-file", "casfs/ready-port", "casfs/ignore-env", "casfs/container")
 IMAGE_VOLUMES = "/image-volumes/"
 """containerd mounts an image volume on this, the sandbox's ID, and the digest of the image's manifest."""
 
@@ -19,6 +20,13 @@ class Wishes(NamedTuple):
     ready_file: str | None
     ready_port: int | None
     ignored: list[str]
+    instead: str
+    """The container that is to be saved, if that is another."""
+
+    @property
+    def passed_over(self) -> str:
+        """A clause for the log. runc sees one container, so only the user can tell that a name is misspelt."""
+        return f"; it will not be saved, as casfs/container names {self.instead[:63]!r}" if self.instead else ""
 
     @property
     def to_save(self) -> bool:
@@ -65,10 +73,10 @@ class Bundle:
         return {"/": self.root} | {target: Path(source) for target, source in volumes.items()}
 
     def wishes(self) -> Wishes:
-        restore, file, port, ignored, container = (
-            self._annotations.get(f"casfs/{key}", "").strip()
-            for key in ("restore", "ready-file", "ready-port", "ignore-env", "container")
-        )
+        for key in self._annotations:
+            if key.startswith("casfs/") and key not in _WISHES:
+                raise Error(f"casfs has no annotation {key}: write one of {', '.join(_WISHES)}")
+        restore, file, port, ignored, container = (self._annotations.get(key, "").strip() for key in _WISHES)
         if restore not in ("", "auto", "never"):
             raise Error(f"the annotation casfs/restore is {restore[:40]!r}: write auto or never")
         if file and port:
@@ -77,7 +85,13 @@ class Bundle:
             raise Error(f"the annotation casfs/ready-file is {file[:80]!r}: write an absolute path")
         if port and not (len(port) < 6 and port.isdecimal() and 0 < int(port) < 65536):
             raise Error(f"the annotation casfs/ready-port is {port[:40]!r}: write a port's number")
-        if container not in ("", self.name):
+        instead = container if (file or port) and container != self.name else ""
+        if instead:
             file = port = ""
-        path = posixpath.normpath(file) if file else None
-        return Wishes(restore == "never", path, int(port) if port else None, ignored.replace(",", " ").split())
+        path = posixpath.normpath("/" + file.lstrip("/")) if file else None
+        return Wishes(restore == "never", path, int(port) if port else None, ignored.replace(",", " ").split(), instead)
+
+    def shows(self, path: str) -> bool:
+        """Whether the node can see this path of the container, which it cannot in mounts such as /dev and /proc."""
+        above = [mount for mount in self.spec["mounts"] if Path(path).is_relative_to(mount["destination"])]
+        return not above or max(above, key=lambda mount: len(mount["destination"])).get("type") == "bind"

@@ -33,6 +33,7 @@ def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Repo
 
         why += f"; {start_saver(container, catalog)}"
     else:
+        why += container.wishes.passed_over
         container.release()
     report(outcome, f"booting, as {why}", subject)
 

@@ -26,7 +26,7 @@ class Ended(Error):
 
 def wait_until_ready(container: PodContainer) -> int:
     """Return the container's first process."""
-    began, (_, file, port, _) = time.monotonic(), container.wishes
+    began, file, port = time.monotonic(), container.wishes.ready_file, container.wishes.ready_port
     while not container.bundle.pid_file.exists():
         if not container.bundle.path.exists() or time.monotonic() > began + _CREATE_SECONDS:
             raise Ended("the container did not start")

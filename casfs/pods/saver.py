@@ -37,6 +37,8 @@ def _draft(container: PodContainer, catalog: list[Checkpoint]) -> Checkpoint:
         raise Error("this node's daemon does not have --save-checkpoints")
     if (file := container.wishes.ready_file) and container.runc.tree.find(file):
         raise Error(f"{file} exists before the container has started: name another in casfs/ready-file")
+    if file and not container.bundle.shows(file):
+        raise Error(f"casfs cannot see {file} from outside the container: name a path such as /tmp/ready")
     if own := own_variables(container.bundle, container.launch):
         raise Error(f"no other pod could have the same {', '.join(own)}: name that in casfs/ignore-env")
     machine = describe_machine(container.runc.runtime, with_gpus=False)

@@ -30,6 +30,7 @@ def write_bundle(folder, annotations):
     ("annotations", "words"),
     [
         ({"casfs/restore": "no"}, "write auto or never"),
+        ({"casfs/ready_file": "/ready"}, "no annotation casfs/ready_file"),
         ({"casfs/ready-file": "ready"}, "write an absolute path"),
         ({"casfs/ready-port": "http"}, "write a port's number"),
         ({"casfs/ready-port": "9" * 5000}, "write a port's number"),

@@ -150,6 +150,7 @@ def saved(site):
         server,
         *(site.waiter(name, READY_FILE) for name in WAITERS),
         site.pod("fragile", FRAGILE, READY_FILE),
+        site.pod("unseen", f"{PAUSE}; echo goes on; sleep 600", {"casfs/ready-file": "/dev/ready"}),
         *(site.pod(name, f"{script}; echo goes on; sleep 600", READY_FILE) for name, (script, _) in UNSAVED.items()),
         *(site.pod(name, "sleep 600", READY_FILE, **spec) for name, (spec, _) in REFUSED.items()),
     )
@@ -182,7 +183,9 @@ def later(site, saved):
 
 def test_a_saved_server_runs_on_beside_its_sidecar(site, saved):
     assert site.page("server").split()[1] == "one"
-    assert site.choice("server", container="sidecar") == "casfs: booting, as the image has no checkpoint"
+    assert site.choice("server", container="sidecar") == (
+        "casfs: booting, as the image has no checkpoint; it will not be saved, as casfs/container names 'main'"
+    )
     listed = {each["id"]: each for each in site.node.json("checkpoint", "ls")}
     assert listed.keys() == {saved["server"], saved["waiter"], saved["fragile"]}
     assert listed[saved["server"]]["namespace"] == "default"
@@ -256,6 +259,11 @@ def test_what_cannot_be_saved_is_named_and_runs_on(site, saved, pod):
     assert UNSAVED[pod][1] in site.log(pod, "casfs: no checkpoint was made.*")[0]
     site.log(pod, "goes on")
     assert len(site.node.json("checkpoint", "ls")) == 3
+
+
+def test_a_ready_file_that_the_node_cannot_see_is_not_waited_for(site, saved):
+    assert "it will not be saved, as casfs cannot see /dev/ready" in site.choice("unseen")
+    site.log("unseen", "goes on")
 
 
 def test_a_container_that_ends_after_its_restore_boots_the_next_time(site, later):
