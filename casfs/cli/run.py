@@ -66,8 +66,8 @@ _OPTIONS = [
     click.option(
         "--ignore-env",
         multiple=True,
-        metavar="NAME",
-        help="A variable that may differ between a checkpoint and its restore. * matches any text.",
+        metavar="NAME,...",
+        help="Variables that may differ between a checkpoint and its restore. * matches any text.",
     ),
     click.option("--entrypoint", metavar="PROGRAM", help="Replace the image's entrypoint and drop its command."),
     click.option("-u", "--user", metavar="USER[:GROUP]", help="Names from the image, or numbers."),
@@ -96,6 +96,7 @@ def container_options(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def with_request(**given: Any) -> None:
         fields = {name: given.pop(name) for name in Request._fields}
+        fields["ignore_env"] = tuple(" ".join(fields["ignore_env"]).replace(",", " ").split())
         try:
             fields["env"] = parse_env(fields["env"])
             fields["volumes"] = parse_volumes(fields["volumes"])
