@@ -17,11 +17,13 @@ from tools.faults import FaultyProxy, faulty_proxy
 from tools.stress.reader import expected
 
 IMAGE = "noise"
+_REBUILT = "noise:rebuilt"
+"""The same files after one more, so that their chunks have other rows in its index."""
 _FILE_SIZES = (4_000_000, 20_000, 700_000, 3_000, 1_300_000, 150_000)
 
 
 def index_noise(directory: Path, s3: servers.S3, size: int) -> str:
-    """Return a new store that has `IMAGE`, of at least `size` bytes."""
+    """Return a new store that has `IMAGE`, of at least `size` bytes, and a rebuild of it."""
     folder, store = directory / "noise", f"s3://{s3.bucket}/scratch/{uuid.uuid4().hex}"
     folder.mkdir()
     small = _FILE_SIZES * -(-(size // 2) // sum(_FILE_SIZES))
@@ -29,6 +31,8 @@ def index_noise(directory: Path, s3: servers.S3, size: int) -> str:
     for number, length in enumerate((*small, max(size // 8, LARGE), max(size * 3 // 8, LARGE))):
         (folder / f"file{number}").write_bytes(expected(f"file{number}", 0, length))
     run(*CASFS, "index", "--store", store, f"path:{folder}", IMAGE, env=s3.env)
+    (folder / "added").write_bytes(expected("added", 0, 1_000_000))
+    run(*CASFS, "index", "--store", store, f"path:{folder}", _REBUILT, env=s3.env)
     run("rm", "-r", folder)
     return store
 
@@ -86,9 +90,9 @@ class Site:
     def stats(self) -> Any:
         return self.client.call("stats")
 
-    def mount(self, name: str, mode: str, rw: bool = False, store: str | None = None) -> Path:
+    def mount(self, name: str, mode: str, rw: bool = False, store: str | None = None, image: str = IMAGE) -> Path:
         target = self.directory / name
-        what = {"store": store or self._store, "image": IMAGE, "target": str(target), "mode": mode, "rw": rw}
+        what = {"store": store or self._store, "image": image, "target": str(target), "mode": mode, "rw": rw}
         self.client.call("mount", id=os.urandom(8).hex(), **what)
         return target
 
@@ -96,7 +100,8 @@ class Site:
         self.client.call("umount", target=str(target))
 
     def mount_in_both_modes(self) -> list[Path]:
-        return [self.mount(mode, mode) for mode in ("kernel", "fuse")]
+        """Mount the image in each mode, and beside it the rebuild, which shares its downloads."""
+        return [*(self.mount(mode, mode) for mode in ("kernel", "fuse")), self.mount("rebuilt", "fuse", image=_REBUILT)]
 
 
 @contextlib.contextmanager
