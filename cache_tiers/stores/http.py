@@ -32,7 +32,8 @@ class HttpStore(Store):
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url)
-            valid = parts.hostname and parts.port != 0
+            # A password that begins with a slash leaves the user's name as the host, and itself in the path.
+            valid = parts.hostname and parts.port != 0 and not (parts.netloc.endswith(":") and "@" in parts.path)
         except ValueError:
             valid = False
         if not valid:

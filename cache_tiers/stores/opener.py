@@ -27,6 +27,8 @@ def preload() -> None:
 def _backend(url: str) -> Store:
     scheme, separator, rest = url.partition("://")
     if not separator:
+        if url.lower().startswith(("s3:/", "http:/", "https:/")):
+            raise Error(f"the store's URL lacks a slash: begin it with {url.partition(':')[0]}://")
         return DirectoryStore(url)
     match scheme.lower():
         case "file" if rest.startswith("/"):

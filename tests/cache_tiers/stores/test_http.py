@@ -33,3 +33,10 @@ def test_a_private_ca_must_be_named(nginx, monkeypatch):
 def test_a_bad_url_is_refused(url):
     with pytest.raises(Error, match="no valid host"):
         open_store(url)
+
+
+@pytest.mark.parametrize("url", ["https://user:/SECRET@127.0.0.1/store", "https:/user:SECRET@127.0.0.1/store"])
+def test_a_mistyped_url_is_refused_without_its_password(url):
+    with pytest.raises(Error, match="the store's URL") as refused:
+        open_store(url)
+    assert "SECRET" not in str(refused.value)
