@@ -1,6 +1,7 @@
 """`casfs.FileSystem`: the images of a store as a read-only fsspec file system, `casfs://IMAGE:/PATH`."""
 
 import contextlib
+import datetime
 import errno
 import os
 import stat
@@ -81,6 +82,9 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
         return self._describe(self._strip_protocol(path), *self._locate(path, follow=False), listed=False)
+
+    def modified(self, path: str) -> datetime.datetime:
+        return datetime.datetime.fromtimestamp(self.info(path)["mtime"], datetime.UTC)
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         path = self._strip_protocol(path)

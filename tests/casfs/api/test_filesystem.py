@@ -111,6 +111,7 @@ def test_urls_name_an_image_and_a_path(store, monkeypatch):
     files = pickle.loads(pickle.dumps(casfs.FileSystem(store)))
     assert files.glob("casfs://app:5000/**/w*") == ["app:5000:/blobs/w", "app:5000:/data/weights"]
     assert files.ls(f"{IMAGE}:/empty") == []
+    assert files.modified(f"{IMAGE}:/blobs/w").timestamp() == pytest.approx(files.info(f"{IMAGE}:/blobs/w")["mtime"])
     assert files.isdir(f"{IMAGE}:") and not files.exists("absent:/a")
 
 
