@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,9 +58,14 @@ def file_system(point: Path, kind: str, size: int) -> Iterator[Path]:
 @contextlib.contextmanager
 def read_only(directory: Path) -> Iterator[None]:
     """Refuse new writes below a directory, as a file system does after an error. Mounts inside it stay in view."""
-    run("mount", "--rbind", directory, directory)
+    # A mount with a file open for writing cannot turn read-only, so this one does so before anybody can reach it.
+    with tempfile.TemporaryDirectory() as aside, file_system(Path(aside, "private"), "tmpfs", 4096) as private:
+        run("mount", "--make-private", private)  # Nothing can be moved off a shared mount.
+        (view := private / "view").mkdir()
+        run("mount", "--rbind", directory, view)
+        run("mount", "-o", "remount,bind,ro", view)
+        run("mount", "--move", view, directory)
     try:
-        run("mount", "-o", "remount,bind,ro", directory)
         yield
     finally:
         run("mount", "-o", "remount,bind,rw", directory)
