@@ -73,10 +73,13 @@ class Held:
     """The cache directory, locked. A holder that an earlier release started has only `lock`."""
     socket_inode: int | None = None
     """Tells whether the socket in the cache is still `control`."""
+    to_holder: int | None = None
+    from_server: int | None = None
+    """The ends of a socket pair, on which the serving process sends a control socket that it has made anew."""
 
     def descriptors(self) -> list[int]:
         numbers = self.lock, self.directory, self.control, self.fuse, self.large_fuse, self.journal, self.http
-        return [number for number in numbers if number is not None]
+        return [number for number in (*numbers, self.to_holder, self.from_server) if number is not None]
 
     def environment(self) -> dict[str, str]:
         return {_HELD: json.dumps(dataclasses.asdict(self))}

@@ -99,6 +99,29 @@ def open_control(layout: CacheLayout, held: Held) -> int:
         return control.detach()
 
 
+def open_pair(held: Held) -> None:
+    if held.to_holder is None:
+        pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        held.to_holder, held.from_server = (end.detach() for end in pair)
+
+
+def send_control(held: Held, control: int) -> None:
+    """Give the holder a new control socket. It could not make one for the next serving process on a read-only cache."""
+    if held.to_holder is not None:
+        with socket.socket(fileno=os.dup(held.to_holder)) as end, contextlib.suppress(BlockingIOError):
+            socket.send_fds(end, [str(held.socket_inode).encode()], [control])
+
+
+def receive_control(held: Held) -> None:
+    assert held.from_server is not None
+    with socket.socket(fileno=os.dup(held.from_server)) as end, contextlib.suppress(BlockingIOError):
+        while True:
+            inode, (control,), _, _ = socket.recv_fds(end, 32, 1)
+            os.set_inheritable(control, False)
+            os.close(held.control)
+            held.control, held.socket_inode = control, int(inode)
+
+
 def has_control(layout: CacheLayout, held: Held) -> bool:
     """Whether commands reach the socket that this process opened last, or inherited."""
     try:

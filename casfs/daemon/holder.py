@@ -60,6 +60,7 @@ class _Holder:
     def run(self) -> int:
         reloading = self._held.server is not None
         self._stop_server(signal.SIGTERM)
+        descriptors.open_pair(self._held)
         try:
             descriptors.connect(self._layout, self._held)
             self._listen()
@@ -91,14 +92,18 @@ class _Holder:
                 self._recover()
 
     def _recover(self) -> None:
-        """Get back the cache's lock if that was deleted, and the HTTP port if that was taken."""
-        with contextlib.suppress(Error, OSError):
-            descriptors.reclaim(self._layout, self._held)
+        """Get back what was deleted from the cache, and the HTTP port if that was taken."""
+        self._reclaim()
         if self._config.listen and self._held.http is None and not self._starting:
             with contextlib.suppress(Error):
                 self._listen()
                 self._stop_server(signal.SIGTERM)
                 self._spawn()
+
+    def _reclaim(self) -> None:
+        descriptors.receive_control(self._held)
+        with contextlib.suppress(Error, OSError):
+            descriptors.reclaim(self._layout, self._held)
 
     def _listen(self) -> None:
         held, wanted = self._held, self._config.listen
@@ -116,8 +121,7 @@ class _Holder:
             raise
 
     def _spawn(self) -> None:
-        with contextlib.suppress(Error, OSError):
-            descriptors.reclaim(self._layout, self._held)
+        self._reclaim()
         if not descriptors.has_control(self._layout, self._held):
             with contextlib.suppress(OSError):
                 gone, self._held.control = self._held.control, descriptors.open_control(self._layout, self._held)

@@ -86,7 +86,9 @@ class Upkeep:
                 self._mounts.prefetcher.spawn(image, "documents", functools.partial(_fetch_documents, image))
         await trio.lowlevel.checkpoint_if_cancelled()  # A daemon that is ending has removed its socket itself.
         if not descriptors.has_control(layout, self._held):
-            serve_control(descriptors.open_control(layout, self._held))
+            control = descriptors.open_control(layout, self._held)
+            descriptors.send_control(self._held, control)
+            serve_control(control)
         log.warning("files in the cache were deleted; what the daemon needs is back", cache=str(layout.root))
 
     def _check_writable(self) -> None:
