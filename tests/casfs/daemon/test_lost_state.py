@@ -4,13 +4,17 @@ import json
 import shutil
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import requests
 
 from tests.casfs.daemon.nodes import MIB, content, kill
 from tools.servers import free_port, wait_until
 from tools.stress.site import read_only
+
+STOP_DAEMONS = "import os, signal, sys\nif 'daemon' in sys.orig_argv: os.kill(os.getpid(), signal.SIGSTOP)\n"
 
 
 def health(port):
@@ -39,6 +43,32 @@ def test_a_cache_that_is_wiped_is_made_again_and_its_mounts_outlive_a_crash(new_
     assert node.stats()["daemon"]["failures"] == []
 
 
+def test_a_daemon_started_while_the_old_one_takes_its_cache_back_does_not_linger(new_node):
+    def daemons():
+        found = psutil.process_iter(["cmdline"])
+        return [
+            each for each in found if (each.info["cmdline"] or [])[-3:] == ["daemon", "--cache-dir", str(node.cache)]
+        ]
+
+    node = new_node(user=True)
+    node("cache", "ls")
+    (node.directory / "sitecustomize.py").write_text(STOP_DAEMONS)
+    holder = node.holder
+    holder.suspend()
+    shutil.rmtree(node.cache)
+    with ThreadPoolExecutor() as pool:
+        try:
+            listing = pool.submit(node, "cache", "ls", env={"PYTHONPATH": str(node.directory)})
+            wait_until(lambda: len(daemons()) == 2, "a second daemon", 20)
+            (second,) = set(daemons()) - {holder}
+        finally:
+            holder.resume()
+        listing.result()
+    lingers = second.is_running()
+    kill(second)
+    assert not lingers and node.holder == holder
+
+
 def test_a_cache_that_was_wiped_after_its_daemon_died_is_taken_up_again(node):
     node.mount("a")
     kill(node.holder, node.server)
@@ -58,6 +88,19 @@ def test_on_a_read_only_cache_reads_outlive_a_crash_and_the_daemon_says_what_is_
         assert (health(port)[0], finding["status"]) == (503, "failed") and "Read-only" in finding["detail"]
     wait_until(lambda: health(port)[0] == 200, "the daemon to recover", 10)
     assert (node.mount("app") / "small").read_bytes() == content("small")
+
+
+@pytest.mark.parametrize("wipes", [1, 2])
+def test_the_socket_made_after_a_wipe_outlives_a_crash_on_a_read_only_cache(node, wipes):
+    probe = node.probe(node.mount("app") / "big")
+    for done in range(wipes):
+        subprocess.run(["rm", "-rf", "--one-file-system", node.cache], capture_output=True)
+        wait_until(lambda: "were deleted" in node.log and (node.cache / "control.sock").exists(), f"repair {done}", 10)
+    node.settle()
+    with read_only(node.cache):
+        kill(node.server)
+        assert probe.read("read", 9 * MIB) == "right"
+        wait_until(lambda: "Read-only" in str(node.stats()["daemon"]["failures"]), "the failure to show", 10)
 
 
 def test_when_no_serving_process_can_start_reads_fail_after_their_timeout(new_node):
