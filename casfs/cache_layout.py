@@ -61,6 +61,10 @@ class CacheLayout:
                 return isinstance(error, BlockingIOError)
         return False
 
+    def has_other_holder(self, pid: int) -> bool:
+        """Whether the pid file names a process other than `pid`. On a full disk it is empty, and names none."""
+        return self.pid.read_text().strip() not in ("", str(pid))
+
     def contents(self) -> set[str]:
         """Return the names in the directory, or none if they are only the mount points that `rm -r` has left."""
         names = set(os.listdir(self.root)) - {"lost+found"}

@@ -168,9 +168,11 @@ class Client:
             while daemon.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(NoDaemon):
                     Client(self.layout.root, start=False).ask(Operations.ping)
-                    if self._belongs_to_another(daemon.pid):
-                        daemon.kill()  # It waits for the lock, and would take it after a `casfs shutdown`.
-                        daemon.wait()
+                    # A daemon whose cache was removed takes it back, perhaps just as we start one.
+                    with contextlib.suppress(OSError):
+                        if self.layout.has_other_holder(daemon.pid):
+                            daemon.kill()  # It waits for the lock, and would take it after a `casfs shutdown`.
+                            daemon.wait()
                     return self._connect()
                 time.sleep(0.01)
             if connection := self._try_connect():
@@ -178,13 +180,6 @@ class Client:
             log.seek(log_start)
             reason = (log.read().decode(errors="replace").strip().splitlines() or [f"see {self.layout.log}"])[-1]
             raise Error(f"the daemon did not start: {reason.removeprefix('casfs: error: ').removeprefix('Error: ')}")
-
-    def _belongs_to_another(self, pid: int) -> bool:
-        """A daemon whose cache was removed takes it back, perhaps just as we start one."""
-        try:
-            return self.layout.pid.read_text().strip() not in ("", str(pid))
-        except OSError:
-            return False
 
 
 class ContainerRoot:

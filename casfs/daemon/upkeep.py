@@ -71,7 +71,7 @@ class Upkeep:
         with trio.move_on_after(1), contextlib.suppress(OSError):
             while not layout.pid.exists():
                 await trio.sleep(0.05)
-        if layout.pid.read_text().strip() not in ("", str(self._held.holder)):
+        if layout.has_other_holder(self._held.holder):
             raise Error("another daemon has taken it")
         for folder in self._folders:
             await blocking(folder.mkdir, mode=0o700, exist_ok=True)
