@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import urllib.error
 import urllib.request
 
@@ -10,6 +11,13 @@ import pytest
 
 from tests.casfs.daemon.nodes import is_mounted
 from tools.servers import free_port, wait_until
+
+
+def check_setuid_is_ignored(run, mount):
+    """The program runs first, so that its pages come by faults. A failure shows how it ended and if a byte is wrong."""
+    done = run(mount / "bin/id", "-u")
+    compared = run("cmp", mount / "bin/id", shutil.which("id"))
+    assert (done.returncode, done.stdout, compared.returncode) == (0, "65534\n", 0), f"{done}\n{compared}"
 
 
 def test_an_ordinary_user_gets_from_roots_mounts_only_what_the_image_allows(node, ordinary_user):
@@ -25,7 +33,7 @@ def test_an_ordinary_user_gets_from_roots_mounts_only_what_the_image_allows(node
         assert (mount / "secret").read_text() == "for root alone"
         assert run("wc", "-c", mount / "small").stdout.startswith("5000 ")
         assert denied("cat", mount / "secret") and denied("cat", mount / "link") and denied("ls", mount / "private")
-        assert run(mount / "bin/id", "-u").stdout == "65534\n"
+        check_setuid_is_ignored(run, mount)
         assert denied("head", "-c1", mount / "zero")
         assert run("touch", mount / "new").returncode
 
@@ -49,7 +57,7 @@ def test_an_ordinary_user_mounts_through_fusermount3_and_keeps_it_private(new_no
     assert "in fuse mode (kernel mode needs root)" in node("mount", "app", mount).stdout
     probe = node.probe(mount / "medium")
     assert probe.read("mmap", 0, 3 << 20) == "right"
-    assert node.run(mount / "bin/id", "-u").stdout == "65534\n"
+    check_setuid_is_ignored(node.run, mount)
     assert node.run("head", "-c1", mount / "zero").returncode
 
     other = {**node.user, "user": 65533, "group": 65533}
