@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import tempfile
 import uuid
@@ -43,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     with contextlib.suppress(PermissionError) if config.option.quick else contextlib.nullcontext():
         enter_private_mounts()
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Nothing of the user's own set-up may reach a test, and boto3 must never look beyond loopback.
     for name in list(os.environ):
         if name.startswith(("AWS_", "CASFS_")) or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
