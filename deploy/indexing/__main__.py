@@ -68,8 +68,10 @@ def main(
             images[image] = None
         if time.monotonic() > looked + every:
             due, looked = list(dict.fromkeys([*due, *images])), time.monotonic()
-        if due:
-            due = jobs.start_for(due)
+        try:
+            due = jobs.start_for(due) if due else []
+        except Exception as error:  # To exit would cost minutes of back-off for each outage of the API server.
+            log.warning("cannot reach the cluster's Jobs, and will try again", error=repr(error))
 
 
 main()

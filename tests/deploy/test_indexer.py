@@ -99,7 +99,15 @@ def test_a_pods_image_is_indexed_once_and_what_is_learned_of_it_is_merged(make_d
                 for job in cluster.get("jobs")["items"]
             }
 
-        with servers.running(command, tmp_path / "watcher", lambda: True, env):
+        def was_refused():
+            return "will try again" in (tmp_path / "watcher/server.log").read_text()
+
+        # It starts without its right to list Jobs, and must carry on when that comes.
+        role = cluster.get("role/casfs-indexer") | {"metadata": {"name": "casfs-indexer"}}
+        (tmp_path / "role").write_text(json.dumps(role))
+        cluster.kubectl("delete", "role/casfs-indexer")
+        with servers.running(command, tmp_path / "watcher", was_refused, env):
+            cluster.kubectl("create", "-f", tmp_path / "role")
             [(job, (verb, _, source, name))] = arguments_of_jobs(1).items()
             assert (verb, source) == ("index", f"docker://{image.reference.rpartition(':')[0]}@{digest}")
             cluster.kubectl("wait", "--for=create", f"secret/{job}")
