@@ -167,7 +167,7 @@ class _Pass:
         )
 
     def _expire(self, policy: Policy) -> list[ImageRef]:
-        judged = expired_tags(self._store, self._pool, policy)
+        judged = expired_tags(self._store, self._pool, policy, self._warn)
         gone = self._pool.map(lambda ref: not self._lease or expire(self._store, ref, judged[ref]), judged)
         return list(itertools.compress(judged, gone))
 

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -23,13 +23,27 @@ class Policy(NamedTuple):
     """Patterns for TAG or NAME:TAG. These too are neither counted nor expired."""
 
     def covers(self, ref: names.ImageRef) -> bool:
-        matched = any(fnmatchcase(text, pattern) for pattern in self.match for text in (ref.name, str(ref)))
-        kept = any(fnmatchcase(str(ref) if ":" in pattern else ref.tag, pattern) for pattern in self.keep_tags)
-        return (matched or not self.match) and not kept
+        matched = any(_matches(ref, pattern) for pattern in self.match)
+        return (matched or not self.match) and not any(_keeps(ref, pattern) for pattern in self.keep_tags)
 
 
-def expired_tags(store: Store, pool: Executor, policy: Policy) -> dict[names.ImageRef, names.Head]:
-    refs = list(filter(policy.covers, names.list_names(store)))
+def _matches(ref: names.ImageRef, pattern: str) -> bool:
+    return fnmatchcase(ref.name, pattern) or fnmatchcase(str(ref), pattern)
+
+
+def _keeps(ref: names.ImageRef, pattern: str) -> bool:
+    return fnmatchcase(str(ref) if ":" in pattern else ref.tag, pattern)
+
+
+def expired_tags(
+    store: Store, pool: Executor, policy: Policy, warn: Callable[[str], None] = lambda message: None
+) -> dict[names.ImageRef, names.Head]:
+    everything = list(names.list_names(store))
+    for option, patterns, fits in [("--match", policy.match, _matches), ("--keep-tag", policy.keep_tags, _keeps)]:
+        for pattern in patterns:
+            if not any(fits(ref, pattern) for ref in everything):
+                warn(f"{option} {pattern!r} fits no tag in the store: see `casfs images`")
+    refs = list(filter(policy.covers, everything))
     by_name = collections.defaultdict(list)
     for ref, head in zip(refs, pool.map(lambda ref: _head(store, ref), refs), strict=True):
         if head:

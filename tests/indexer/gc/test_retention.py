@@ -48,6 +48,14 @@ def test_a_dry_run_foretells_the_tags_that_go(store, policy, expired):
     assert set(map(str, names.list_names(store))) == TAGS.keys() - set(done.expired)
 
 
+def test_a_pattern_that_fits_no_tag_is_named(store):
+    warnings = []
+    policy = Policy(match=["ap", "app:b*", "team/x"], keep_tags=["prod", "prd", "app:b1", "app"])
+    collect(store, policy=policy, dry_run=True, warn=warnings.append)
+    named = [warning.partition(" fits no tag")[0] for warning in warnings]
+    assert named == ["--match 'ap'", "--keep-tag 'prd'", "--keep-tag 'app'"]
+
+
 def test_the_image_of_an_expired_tag_has_its_grace(store):
     digest = names.resolve(store, names.parse_image("app:b1"))
     for dry_run in (True, False, False):
