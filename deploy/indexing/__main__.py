@@ -71,7 +71,7 @@ def main(
         try:
             due = jobs.start_for(due) if due else []
         except Exception as error:  # To exit would cost minutes of back-off for each outage of the API server.
-            log.warning("cannot reach the cluster's Jobs, and will try again", error=repr(error))
+            log.warning("cannot list the cluster's Jobs, and will try again", error=repr(error))
 
 
 main()

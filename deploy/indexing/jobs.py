@@ -57,6 +57,8 @@ class Jobs:
                         self._give_secrets(existing[name], image)
             except (Error, ApiError) as error:
                 log.warning("cannot start a Job", image=image.source, error=str(error))
+            except Exception:  # One image must not keep the others from their turn.
+                log.exception("cannot start a Job", image=image.source)
         return left
 
     def _work(self, image: Wanted) -> Iterator[_Work]:
