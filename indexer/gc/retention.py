@@ -22,9 +22,16 @@ class Policy(NamedTuple):
     keep_tags: Sequence[str] = ()
     """Patterns for TAG or NAME:TAG. These too are neither counted nor expired."""
 
-    def covers(self, ref: names.ImageRef) -> bool:
-        matched = any(_matches(ref, pattern) for pattern in self.match)
-        return (matched or not self.match) and not any(_keeps(ref, pattern) for pattern in self.keep_tags)
+    def covered(self, refs: list[names.ImageRef], warn: Callable[[str], None]) -> list[names.ImageRef]:
+        """Return the tags that the rules apply to. A pattern that fits none is likely mistyped."""
+        matched = [ref for ref in refs if not self.match or any(_matches(ref, each) for each in self.match)]
+        for pattern in dict.fromkeys(self.match):
+            if not any(_matches(ref, pattern) for ref in matched):
+                warn(f"--match {pattern!r} fits no tag in the store: see `casfs images`")
+        for pattern in dict.fromkeys(self.keep_tags):
+            if not any(_keeps(ref, pattern) for ref in matched):
+                warn(f"--keep-tag {pattern!r} fits no tag that the rules apply to: see `casfs images`")
+        return [ref for ref in matched if not any(_keeps(ref, each) for each in self.keep_tags)]
 
 
 def _matches(ref: names.ImageRef, pattern: str) -> bool:
@@ -38,12 +45,7 @@ def _keeps(ref: names.ImageRef, pattern: str) -> bool:
 def expired_tags(
     store: Store, pool: Executor, policy: Policy, warn: Callable[[str], None] = lambda message: None
 ) -> dict[names.ImageRef, names.Head]:
-    everything = list(names.list_names(store))
-    for option, patterns, fits in [("--match", policy.match, _matches), ("--keep-tag", policy.keep_tags, _keeps)]:
-        for pattern in patterns:
-            if not any(fits(ref, pattern) for ref in everything):
-                warn(f"{option} {pattern!r} fits no tag in the store: see `casfs images`")
-    refs = list(filter(policy.covers, everything))
+    refs = policy.covered(list(names.list_names(store)), warn)
     by_name = collections.defaultdict(list)
     for ref, head in zip(refs, pool.map(lambda ref: _head(store, ref), refs), strict=True):
         if head:

@@ -50,10 +50,10 @@ def test_a_dry_run_foretells_the_tags_that_go(store, policy, expired):
 
 def test_a_pattern_that_fits_no_tag_is_named(store):
     warnings = []
-    policy = Policy(match=["ap", "app:b*", "team/x"], keep_tags=["prod", "prd", "app:b1", "app"])
+    policy = Policy(match=["ap", "app", "ap"], keep_tags=["prod", "prd", "app:b1", "2"])
     collect(store, policy=policy, dry_run=True, warn=warnings.append)
     named = [warning.partition(" fits no tag")[0] for warning in warnings]
-    assert named == ["--match 'ap'", "--keep-tag 'prd'", "--keep-tag 'app'"]
+    assert named == ["--match 'ap'", "--keep-tag 'prd'", "--keep-tag '2'"]
 
 
 def test_the_image_of_an_expired_tag_has_its_grace(store):
