@@ -74,6 +74,13 @@ class CacheLayout:
     def mark(self) -> None:
         self.marker.write_bytes(_MARKER)
 
+    def reopen_log(self) -> None:
+        """If this process writes to the log and that has been deleted, have it write to a new one."""
+        if os.readlink("/proc/self/fd/2") == f"{self.log} (deleted)":
+            with self.log.open("ab") as log:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+
     def check_owner(self) -> None:
         if (owner := self.root.stat().st_uid) != os.geteuid():
             raise Denied(

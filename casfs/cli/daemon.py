@@ -162,16 +162,24 @@ def _refuse_options(options: dict[str, Any], check: bool) -> None:
             raise Error(f"--reload cannot pass on --{key}: set `{key}` in the daemon's config.toml, and then reload")
 
 
-def _holder_pid(layout: CacheLayout) -> int:
-    """Read it from the pid file, since a reload must also work when no serving process can start."""
+def _read_pid_file(layout: CacheLayout) -> int | None:
     with contextlib.suppress(FileNotFoundError, ValueError):
         layout.check_owner()
         pid = int(layout.pid.read_text())
         # The pid may have been reused, so check that the process has the cache's lock open.
         if any(os.path.realpath(link) == str(layout.lock) for link in Path(f"/proc/{pid}/fd").iterdir()):
             return pid
+    return None
+
+
+def _holder_pid(layout: CacheLayout) -> int:
+    """Read it from the pid file, since a reload must also work when no serving process can start."""
+    if pid := _read_pid_file(layout):
+        return pid
     with contextlib.suppress(TimeoutError):
         Client(layout.root, start=False, timeout=1).ask(Operations.ping)
+    if pid := _read_pid_file(layout):  # The ping has waited while an emptied cache was repaired.
+        return pid
     raise Error("the daemon's holder has died, so it cannot reload: run `casfs shutdown` when you can")
 
 

@@ -55,14 +55,7 @@ def reclaim(layout: CacheLayout, held: Held) -> None:
         gone, held.lock = held.lock, _lock(layout, layout.lock)
         os.close(gone)
     _sign(layout)
-    reopen_log(layout)
-
-
-def reopen_log(layout: CacheLayout) -> None:
-    if os.readlink("/proc/self/fd/2") == f"{layout.log} (deleted)":
-        with layout.log.open("ab") as log:
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
+    layout.reopen_log()
 
 
 def connect(layout: CacheLayout, held: Held) -> None:

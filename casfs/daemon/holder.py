@@ -179,6 +179,9 @@ class _Holder:
         while self._server_status() is None:
             if time.monotonic() > deadline:
                 os.kill(server, signal.SIGKILL)
+            if number == signal.SIGTERM:  # It needs the cache, to leave its records there.
+                with contextlib.suppress(Error, OSError):
+                    descriptors.reclaim(self._layout, self._held)
             signal.sigtimedwait({signal.SIGCHLD}, 0.05)
         self._held.server = None
 

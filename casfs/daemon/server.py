@@ -73,7 +73,8 @@ class Server:
         self.starts = Starts(self._node, config.learn)
         self._services = contextlib.ExitStack()
         self._snapshotter = self._services.enter_context(contextlib.ExitStack())
-        self._upkeep = trio.CancelScope()
+        self._upkeep = Upkeep(layout, held, self._node, self._mounts, self._health)
+        self._upkeep_scope = trio.CancelScope()
         self._ending = False
 
     async def run(self) -> None:
@@ -109,8 +110,8 @@ class Server:
             self._nursery.start_soon(serve_control, descriptor, operations, self._node.counters.errors)
 
         serve(self._held.control)
-        with self._upkeep:
-            await Upkeep(self._layout, self._held, self._node, self._mounts, self._health).run(serve)
+        with self._upkeep_scope:
+            await self._upkeep.run(serve)
 
     async def _serve_fuse(self, task_status: trio.TaskStatus[None]) -> None:
         if self._held.fuse is None or self._slots is None:
@@ -197,7 +198,7 @@ class Server:
 
     async def _stop_services(self) -> None:
         self._ending = True
-        self._upkeep.cancel()
+        self._upkeep_scope.cancel()
         self._node.opens.drain()
         with trio.move_on_after(1):
             await self.starts.finished()
@@ -208,6 +209,9 @@ class Server:
 
     async def _hand_over(self) -> None:
         await self._stop_services()
+        # The cache may have been emptied since upkeep last looked.
+        with trio.move_on_after(2), contextlib.suppress(Error, OSError):
+            await self._upkeep.save_records()
         _exit(REPLACE_ME)
 
     async def _end(self) -> None:

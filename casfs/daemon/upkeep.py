@@ -65,7 +65,8 @@ class Upkeep:
             and recovery.looks_whole(self._node.disk)
         )
 
-    async def _restore(self, serve_control: Callable[[int], None]) -> None:
+    async def save_records(self) -> None:
+        """Write again what the next serving process could not get from the store."""
         node, layout = self._node, self._layout
         # The holder claims the directory again, unless it has been removed and another daemon was quicker.
         with trio.move_on_after(1), contextlib.suppress(OSError):
@@ -75,10 +76,14 @@ class Upkeep:
             raise Error("another daemon has taken it")
         for folder in self._folders:
             await blocking(folder.mkdir, mode=0o700, exist_ok=True)
-        descriptors.reopen_log(layout)
+        layout.reopen_log()
         await self._mounts.save_records()
         await node.pins.save_records()
         await blocking(node.logins.save)
+
+    async def _restore(self, serve_control: Callable[[int], None]) -> None:
+        node, layout = self._node, self._layout
+        await self.save_records()
         await blocking(recovery.forget_missing, node.disk)
         node.opens.watch()
         for image in list(node.open_images.images.values()):

@@ -1,5 +1,6 @@
 """The serving half of a worker: one image's tree, with file data from the daemon."""
 
+import contextlib
 import json
 from collections import Counter
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import trio
 from pyfuse3 import ROOT_INODE
 
-from cache_tiers.errors import Unavailable
+from cache_tiers.errors import Error, Unavailable
+from casfs.cache_layout import CacheLayout
 from casfs.control import protocol
 from casfs.control.frames import receive_frame
 from casfs.control.operations import Operations
@@ -20,6 +22,8 @@ from casfs.logs import configure_logs
 from indexer.format.index import Index
 
 _IDLE_CONNECTIONS = 16
+_SOCKET_SECONDS = 5
+"""Time for a daemon whose cache was emptied to make its socket again."""
 
 
 class _Daemon:
@@ -27,8 +31,17 @@ class _Daemon:
         self._cache_dir = cache_dir
         self._mount_id = mount_id
         self._idle: list[trio.SocketStream] = []
+        self._give_up_at: float | None = None
 
     async def read(self, row: int, offset: int, length: int) -> bytes:
+        try:
+            return await self._ask(row, offset, length)
+        except Error:
+            with contextlib.suppress(OSError):
+                CacheLayout(self._cache_dir).reopen_log()
+            raise
+
+    async def _ask(self, row: int, offset: int, length: int) -> bytes:
         request = protocol.request_for(Operations.read, id=self._mount_id, row=row, offset=offset, length=length)
         while True:
             stream = self._idle.pop() if self._idle else await self._connect()
@@ -50,11 +63,19 @@ class _Daemon:
             return data
 
     async def _connect(self) -> trio.SocketStream:
-        try:
-            with protocol.socket_address(self._cache_dir) as address:
-                return await trio.open_unix_socket(address)
-        except OSError as error:
-            raise Unavailable(f"the daemon of {self._cache_dir} is gone: unmount, and mount again") from error
+        """All reads share one deadline, so that they fail at once when the daemon has been gone for a while."""
+        while True:
+            try:
+                with protocol.socket_address(self._cache_dir) as address:
+                    stream = await trio.open_unix_socket(address)
+            except OSError as error:
+                self._give_up_at = self._give_up_at or trio.current_time() + _SOCKET_SECONDS
+                if trio.current_time() > self._give_up_at:
+                    raise Unavailable(f"the daemon of {self._cache_dir} is gone: unmount, and mount again") from error
+                await trio.sleep(0.02)
+            else:
+                self._give_up_at = None
+                return stream
 
 
 def serve(

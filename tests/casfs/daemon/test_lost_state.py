@@ -2,15 +2,17 @@
 
 import json
 import shutil
+import signal
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import requests
 
-from tests.casfs.daemon.nodes import MIB, content, kill
+from tests.casfs.daemon.nodes import MIB, content, is_gone, kill
 from tools.servers import free_port, wait_until
 from tools.stress.site import read_only
 
@@ -20,6 +22,10 @@ STOP_DAEMONS = "import os, signal, sys\nif 'daemon' in sys.orig_argv: os.kill(os
 def health(port):
     answer = requests.get(f"http://127.0.0.1:{port}/healthz", timeout=30)
     return answer.status_code, answer.text
+
+
+def wipe(node):
+    subprocess.run(["rm", "-rf", "--one-file-system", node.cache], capture_output=True)
 
 
 def daemon_check(node):
@@ -33,7 +39,7 @@ def test_a_cache_that_is_wiped_is_made_again_and_its_mounts_outlive_a_crash(new_
     probe = node.probe(node.mount("app") / "big")
     assert probe.read("read", 0) == "right"
     holder = node.holder
-    subprocess.run(["rm", "-rf", "--one-file-system", node.cache], capture_output=True)
+    wipe(node)
     assert node.json("warm", "a", "--all")["fetched"] > 0
     assert node.holder == holder and "were deleted" in node.log
     node.settle()
@@ -41,6 +47,51 @@ def test_a_cache_that_is_wiped_is_made_again_and_its_mounts_outlive_a_crash(new_
     assert probe.read("mmap", 20 * MIB) == "right"
     assert [each["names"] for each in node.json("cache", "ls")["images"] if each["pinned"]] == [["a:latest"]]
     assert node.stats()["daemon"]["failures"] == []
+
+
+@pytest.mark.parametrize("user", [False, True])
+@pytest.mark.parametrize("how", ["read", "mmap"])
+def test_a_read_straight_after_a_wipe_is_answered(new_node, user, how):
+    node = new_node(user=user)
+    probe = node.probe(node.mount("app") / "big")
+    wipe(node)
+    assert probe.read(how, 9 * MIB, 30 * MIB) == "right"
+    assert len(node.json("mounts")) == 1
+
+
+@pytest.mark.parametrize("user", [False, True])
+def test_mounts_outlive_a_reload_straight_after_a_wipe(new_node, user):
+    node = new_node(user=user)
+    probe = node.probe(node.mount("app") / "big")
+    holder, server = node.holder, node.server
+    wipe(node)
+    holder.send_signal(signal.SIGHUP)
+    wait_until(lambda: is_gone(server), "the serving process to make way", 20)
+    assert probe.read("read", 9 * MIB) == "right"
+    assert len(node.json("mounts")) == 1
+
+
+def test_the_reload_command_waits_for_the_repair_of_a_wiped_cache(node):
+    probe = node.probe(node.mount("app") / "big")
+    holder = node.holder
+    holder.suspend()
+    wipe(node)
+    resume = threading.Timer(2, holder.resume)
+    resume.start()
+    done = node("daemon", "--reload", check=False)
+    resume.join()
+    assert "reloaded: " in done.stderr
+    assert probe.read("read", 9 * MIB) == "right"
+
+
+def test_a_users_failed_read_is_logged_after_a_wipe(new_node, proxy):
+    node = new_node(user=True, read_timeout="0.2s")
+    probe = node.probe(node.mount("app") / "big")
+    wipe(node)
+    wait_until((node.cache / "control.sock").exists, "the repair", 10)
+    proxy.down = True
+    assert probe.read("read", 9 * MIB) == "EIO"
+    wait_until(lambda: "answered EIO" in node.log, "the worker's line", 10)
 
 
 def test_a_daemon_started_while_the_old_one_takes_its_cache_back_does_not_linger(new_node):
@@ -94,7 +145,7 @@ def test_on_a_read_only_cache_reads_outlive_a_crash_and_the_daemon_says_what_is_
 def test_the_socket_made_after_a_wipe_outlives_a_crash_on_a_read_only_cache(node, wipes):
     probe = node.probe(node.mount("app") / "big")
     for done in range(wipes):
-        subprocess.run(["rm", "-rf", "--one-file-system", node.cache], capture_output=True)
+        wipe(node)
         wait_until(lambda: "were deleted" in node.log and (node.cache / "control.sock").exists(), f"repair {done}", 10)
     node.settle()
     with read_only(node.cache):
