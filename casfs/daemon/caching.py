@@ -32,6 +32,9 @@ class Caching:
 
     async def warm(self, store: str, image: str, everything: bool, pin: bool, progress: Progress) -> Warmed:
         node, name, erofs = self._node, str(parse_image(image)), self._mounts.privileged
+        # Upkeep notices deleted files only by and by, and this answer says that every byte is here.
+        with contextlib.suppress(OSError):
+            await blocking(recovery.forget_missing, node.disk)
         found = await node.resolver.by_name(store, image, erofs=erofs, checkpoints=True)
         with contextlib.ExitStack() as held:
             opened = held.enter_context(found.hold)

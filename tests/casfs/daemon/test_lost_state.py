@@ -12,7 +12,7 @@ import psutil
 import pytest
 import requests
 
-from tests.casfs.daemon.nodes import MIB, content, is_gone, kill
+from tests.casfs.daemon.nodes import MIB, SIZES, content, is_gone, kill
 from tools.servers import free_port, wait_until
 from tools.stress.site import read_only
 
@@ -92,6 +92,14 @@ def test_a_users_failed_read_is_logged_after_a_wipe(new_node, proxy):
     proxy.down = True
     assert probe.read("read", 9 * MIB) == "EIO"
     wait_until(lambda: "answered EIO" in node.log, "the worker's line", 10)
+
+
+def test_warming_brings_back_a_file_that_was_just_deleted(node):
+    node("warm", "app", "--all")
+    [path] = [each for each in node.cached("files") if each.stat().st_size == SIZES["medium"]]
+    path.unlink()
+    node.call("warm", store=node.store, image="app", everything=True, pin=False)
+    assert path.read_bytes() == content("medium")
 
 
 def test_a_daemon_started_while_the_old_one_takes_its_cache_back_does_not_linger(new_node):
