@@ -142,8 +142,9 @@ class Node:
     def workers(self):
         """Return the holder of a mount without root, then its serving process."""
         words = {"casfs.fuse.worker", str(self.cache)}
-        found = [each for each in psutil.process_iter(["cmdline"]) if words <= set(each.info["cmdline"] or ())]
-        return sorted(found, key=lambda each: each.parent() in found)
+        processes = psutil.process_iter(["cmdline", "ppid"])
+        found = [each for each in processes if words <= set(each.info["cmdline"] or ())]
+        return sorted(found, key=lambda each: each.info["ppid"] in {other.pid for other in found})
 
     def cached(self, kind):
         return sorted((self.cache / "data" / kind).iterdir())
