@@ -47,6 +47,7 @@ class Upkeep:
             try:
                 if not await blocking(self._is_whole):
                     await self._restore(serve_control)
+                await blocking(self._layout.reopen_log)
                 await blocking(self._check_writable)
             except (Error, OSError) as error:
                 reason = error.strerror if isinstance(error, OSError) else error

@@ -1,6 +1,7 @@
 """What the daemon needs is deleted, turns read-only or is taken: it recovers where it can, and says why where not."""
 
 import json
+import os
 import shutil
 import signal
 import socket
@@ -12,7 +13,7 @@ import psutil
 import pytest
 import requests
 
-from tests.casfs.daemon.nodes import MIB, SIZES, content, is_gone, kill
+from tests.casfs.daemon.nodes import MIB, SIZES, content, is_gone, is_mounted, kill
 from tools.servers import free_port, wait_until
 from tools.stress.site import read_only
 
@@ -24,8 +25,19 @@ def health(port):
     return answer.status_code, answer.text
 
 
-def wipe(node):
-    subprocess.run(["rm", "-rf", "--one-file-system", node.cache], capture_output=True)
+def wipe(node, resume_holder=True):
+    """The daemon is paused, so that a test meets one repair. In tools/chaos, repairs overlap the deletion."""
+    holder, server = node.holder, node.server
+    # To look at root's FUSE mounts, which cannot be removed anyway, `rm` would wait for the serving process.
+    doomed = [node.cache] if node.user else [each for each in node.cache.iterdir() if not is_mounted(each)]
+    holder.suspend()
+    server.suspend()
+    try:
+        subprocess.run(["rm", "-rf", "--one-file-system", *doomed], capture_output=True, timeout=30)
+    finally:
+        server.resume()
+        if resume_holder:
+            holder.resume()
 
 
 def daemon_check(node):
@@ -74,8 +86,7 @@ def test_mounts_outlive_a_reload_straight_after_a_wipe(new_node, user):
 def test_the_reload_command_waits_for_the_repair_of_a_wiped_cache(node):
     probe = node.probe(node.mount("app") / "big")
     holder = node.holder
-    holder.suspend()
-    wipe(node)
+    wipe(node, resume_holder=False)
     resume = threading.Timer(2, holder.resume)
     resume.start()
     done = node("daemon", "--reload", check=False)
@@ -92,6 +103,16 @@ def test_a_users_failed_read_is_logged_after_a_wipe(new_node, proxy):
     proxy.down = True
     assert probe.read("read", 9 * MIB) == "EIO"
     wait_until(lambda: "answered EIO" in node.log, "the worker's line", 10)
+
+
+def test_a_log_that_is_deleted_is_begun_again(node):
+    node("cache", "ls")
+    (node.cache / "daemon.log").unlink()
+    wait_until((node.cache / "daemon.log").exists, "a new log", 10)
+    server = node.server
+    wait_until(lambda: "deleted" not in os.readlink(f"/proc/{server.pid}/fd/2"), "the serving process to take it", 10)
+    node.mount("app")
+    wait_until(lambda: "event=mounted" in node.log, "the mount's line", 10)
 
 
 def test_warming_brings_back_a_file_that_was_just_deleted(node):
