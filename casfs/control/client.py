@@ -21,7 +21,6 @@ R = TypeVar("R")
 OTHER_NAMESPACE = "the daemon is in another mount namespace: run `casfs shutdown`, or give another --cache-dir"
 _START_SECONDS = 60
 _RESTART_SECONDS = 20
-_SOCKET_SECONDS = 5
 _ATTEMPTS = 20
 
 
@@ -103,7 +102,7 @@ class Client:
 
     def _await_socket(self) -> socket.socket | None:
         """A daemon makes its socket again when that has been deleted."""
-        deadline = time.monotonic() + _SOCKET_SECONDS
+        deadline = time.monotonic() + protocol.SOCKET_SECONDS
         while self.layout.has_daemon():
             if connection := self._try_connect():
                 return connection

@@ -18,6 +18,8 @@ from casfs.control.operations import Operations, P
 VERSION = 1
 LENGTHS = struct.Struct("<II")
 MAX_FRAME = 256 << 20
+SOCKET_SECONDS = 5
+"""Time for a daemon whose cache was emptied to make its socket again."""
 
 
 def _kinds() -> dict[str, type[Error]]:

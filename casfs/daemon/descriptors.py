@@ -44,7 +44,7 @@ def acquire(layout: CacheLayout) -> Held:
 def reclaim(layout: CacheLayout, held: Held) -> None:
     """Lock and mark the cache again if it has been emptied or removed."""
     if _is_at(held.lock, layout.lock) and layout.marker.exists() and _is_signed(layout):
-        return layout.reopen_log()
+        return
     layout.root.mkdir(mode=0o700, exist_ok=True)
     if held.directory is not None and not _is_at(held.directory, layout.root):
         gone, held.directory = held.directory, _lock(layout, layout.root)
@@ -55,7 +55,6 @@ def reclaim(layout: CacheLayout, held: Held) -> None:
         gone, held.lock = held.lock, _lock(layout, layout.lock)
         os.close(gone)
     _sign(layout)
-    layout.reopen_log()
 
 
 def connect(layout: CacheLayout, held: Held) -> None:

@@ -59,8 +59,8 @@ class _Holder:
 
     def run(self) -> int:
         reloading = self._held.server is not None
-        self._stop_server(signal.SIGTERM)
         descriptors.open_pair(self._held)
+        self._stop_server(signal.SIGTERM)
         try:
             descriptors.connect(self._layout, self._held)
             self._listen()
@@ -104,6 +104,7 @@ class _Holder:
         descriptors.receive_control(self._held)
         with contextlib.suppress(Error, OSError):
             descriptors.reclaim(self._layout, self._held)
+            self._layout.reopen_log()
 
     def _listen(self) -> None:
         held, wanted = self._held, self._config.listen
@@ -180,8 +181,7 @@ class _Holder:
             if time.monotonic() > deadline:
                 os.kill(server, signal.SIGKILL)
             if number == signal.SIGTERM:  # It needs the cache, to leave its records there.
-                with contextlib.suppress(Error, OSError):
-                    descriptors.reclaim(self._layout, self._held)
+                self._reclaim()
             signal.sigtimedwait({signal.SIGCHLD}, 0.05)
         self._held.server = None
 

@@ -22,8 +22,6 @@ from casfs.logs import configure_logs
 from indexer.format.index import Index
 
 _IDLE_CONNECTIONS = 16
-_SOCKET_SECONDS = 5
-"""Time for a daemon whose cache was emptied to make its socket again."""
 
 
 class _Daemon:
@@ -69,7 +67,7 @@ class _Daemon:
                 with protocol.socket_address(self._cache_dir) as address:
                     stream = await trio.open_unix_socket(address)
             except OSError as error:
-                self._give_up_at = self._give_up_at or trio.current_time() + _SOCKET_SECONDS
+                self._give_up_at = self._give_up_at or trio.current_time() + protocol.SOCKET_SECONDS
                 if trio.current_time() > self._give_up_at:
                     raise Unavailable(f"the daemon of {self._cache_dir} is gone: unmount, and mount again") from error
                 await trio.sleep(0.02)
