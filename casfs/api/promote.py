@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from cache_tiers.digest import Digest, format_digest
+from cache_tiers.errors import Error
 from cache_tiers.stores.base import Store
 from casfs.api.catalog import Warn
 from indexer.format.names import ImageRef, parse_image
@@ -33,7 +34,9 @@ def tag(store: Store, image: str, new: str, warn: Warn) -> Tagged:
 
 def copy(store: Store, image: str, target: Store, new: str | None, checkpoints: bool, warn: Warn) -> Copied:
     ref = parse_image(image)
-    name = ref._replace(digest=None) if new is None else parse_image(new)
+    if new is None and ref.digest is not None:
+        raise Error(f"a digest does not say which tag to set in {target.url}: give the copy a name, as NAME:TAG")
+    name = ref if new is None else parse_image(new)
     done = copy_image(store, ref, target, name, warn, with_checkpoints=checkpoints)
     return {
         **_tagged(name, done.platforms),

@@ -70,7 +70,7 @@ class _Grace(Duration):
     "--keep-within", metavar="TIME", type=_Grace(), help="Remove tags this much older than the name's newest."
 )
 @click.option("--keep-tag", multiple=True, metavar="GLOB", help="Neither remove nor count this TAG or NAME:TAG.")
-@click.option("--match", multiple=True, metavar="GLOB", help="Apply the rules only to this NAME or NAME:TAG.")
+@click.option("--match", multiple=True, metavar="GLOB", help="Apply the rules to this NAME or NAME:TAG; '*' is all.")
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 @store_option
 @json_option
@@ -86,11 +86,16 @@ def gc(
 ) -> None:
     """Mark what no image needs, delete what an earlier run marked, and repack. Safe beside nodes and indexers.
 
-    With --keep-last or --keep-within, first remove the tags that neither keeps.
+    With --keep-last or --keep-within, also remove the tags that fit --match and that neither rule keeps.
     """
     policy = None
     if keep_last or keep_within is not None:
-        policy = Policy(keep_last or 1, keep_within or 0, match, keep_tag)
+        if not match:
+            raise click.UsageError(
+                "--keep-last and --keep-within need --match, to say which tags may be removed: "
+                "such as --match 'app:build-*', or --match '*' for every tag of every name"
+            )
+        policy = Policy(match, keep_last or 1, keep_within or 0, keep_tag)
     elif match or keep_tag:
         raise click.UsageError("--match and --keep-tag need --keep-last or --keep-within")
     # Exit by an exception, which releases the lease. Otherwise the next gc would wait for it to expire.

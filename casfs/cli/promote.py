@@ -36,7 +36,10 @@ def tag(image: str, new: str, store: str, as_json: bool) -> None:
 @store_option
 @json_option
 def copy(image: str, target: str, new: str | None, checkpoints: bool, store: str, as_json: bool) -> None:
-    """Copy IMAGE and its profile to STORE, as NEW or under the same name. Only what STORE lacks is moved."""
+    """Copy IMAGE and its profile to STORE, as NEW or under the same name. Only what STORE lacks is moved.
+
+    An IMAGE given as NAME@DIGEST needs NEW.
+    """
     if not target.strip():
         raise Error("STORE is empty: name the store to copy to")
     stop_promptly()

@@ -80,6 +80,7 @@ gc:
   keepLast: 0
   keepWithin: ""
   keepTags: []
+  # The tags that keepLast and keepWithin may remove, such as ["app:build-*"]. ["*"] is every tag of every name.
   match: []
   # gc may delete, which nodes should not. So it has a role of its own, or a Secret with the AWS_* variables.
   serviceAccountName: ""

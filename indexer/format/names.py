@@ -126,13 +126,19 @@ def check_nameable(ref: ImageRef) -> None:
 def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest], *, only: bool = False) -> None:
     """Point these platforms of a name at these images. Unless `only`, its others stay, as matrix builds need.
 
-    An image for any platform replaces all others, and is replaced by any other.
+    An image for any platform replaces all others, and is replaced by any other. A repeat adds nothing to the history,
+    but renews the head's time, by which gc's retention rules order tags.
     """
     check_nameable(ref)
     wanted = {normalise(platform): digest for platform, digest in platforms.items()}
     previous = current_images(store, ref)
     others = ANY not in previous | wanted and previous.keys() - wanted.keys()
-    _record(store, ref, [{_REMOVED: None}, wanted] if only and others else [wanted], previous)
+    if only and others:
+        _record(store, ref, [{_REMOVED: None}, wanted], previous)
+    elif wanted.items() <= previous.items() and _history_implies(store, ref, previous):
+        _record(store, ref, [], previous)
+    else:
+        _record(store, ref, [wanted], previous)
 
 
 def check_removable(store: Store, ref: ImageRef) -> None:
@@ -199,6 +205,15 @@ def _history(store: Store, ref: ImageRef) -> list[str]:
         return []
 
 
+def _history_implies(store: Store, ref: ImageRef, images: dict[str, Digest]) -> bool:
+    """A history differs from its head after damage, or if a writer was killed between its event and the head."""
+    try:
+        deciding = events_in_force(_history(store, ref))
+        return {platform: load_event(store, key).digest for platform, key in deciding.items()} == images
+    except (NotFound, Damaged):
+        return False
+
+
 def _record(store: Store, ref: ImageRef, steps: list[Mapping[str, Digest | None]], previous: dict[str, Digest]) -> None:
     # A counter orders events, because writers' clocks differ.
     number = max((_parse_event_key(key)[0] for key in _history(store, ref)), default=0) + 1
@@ -218,7 +233,7 @@ def _record(store: Store, ref: ImageRef, steps: list[Mapping[str, Digest | None]
                 raise
             continue
         if platforms := {event.platform: event.digest for event in events if event.digest}:
-            store.put(name_key(ref), HEAD.encode(Head(platforms, max(event.time for event in events))))
+            store.put(name_key(ref), HEAD.encode(Head(platforms, max(now, *(event.time for event in events)))))
         else:
             store.delete(name_key(ref))
         written = deciding

@@ -7,11 +7,11 @@ The order of the steps is what makes it safe beside writers: see `indexer.gc.mar
 import collections
 import contextlib
 import functools
-import itertools
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -20,13 +20,15 @@ from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unsupported
 from cache_tiers.packs import PACK_HEADER, pack_key
 from cache_tiers.stores.base import ObjectInfo, Store
 from indexer.format import learned
-from indexer.format.names import ImageRef
+from indexer.format.names import Head, ImageRef
 from indexer.gc import marks
 from indexer.gc.compact import Compaction
 from indexer.gc.leases import EXPIRY, Lease, in_force
 from indexer.gc.reachability import Reachable, image_of_key, named_images, read_history
 from indexer.gc.retention import Policy, expire, expired_tags
 from indexer.gc.usage import Remains, Usage
+
+T = TypeVar("T")
 
 DAY = 24 * 3600
 GRACE = 30 * DAY
@@ -103,6 +105,15 @@ def _only_collector(store: Store) -> Iterator[Lease]:
         yield lease
 
 
+class _Survey(NamedTuple):
+    objects: dict[str, ObjectInfo]
+    garbage: dict[str, ObjectInfo]
+    old_events: list[list[str]]
+    usage: Usage
+    writers: list[marks.Claims]
+    unnamed_images: int
+
+
 class _Pass:
     def __init__(
         self, store: Store, pool: Executor, grace: float, lease: Lease | None, warn: Callable[[str], None]
@@ -119,57 +130,76 @@ class _Pass:
         return self._now - age if age else float("inf")
 
     def run(self, policy: Policy | None) -> Report:
-        store = self._store
+        # Everything is read before the first change, so a document that cannot be read leaves the store as it was.
         try:
-            old = marks.load_marks(store)
-            expired = self._expire(policy) if policy else []
-            # A dry run has removed no tag, so it must look past those that it would have.
-            foretold = set() if self._lease else set(expired)
-            # Read writers before names: a writer that has ended by now has already published its name.
-            writers = self._writers()
-            named = named_images(store, self._pool, foretold)
-            recent, expired_events = read_history(
-                store, self._pool, self._cutoff(self._grace), () if self._grace else foretold
-            )
-            objects = {info.key: info for kind, shape in _KINDS.items() for info in self._list(kind, shape)}
-            young = [key for key, info in objects.items() if info.modified >= self._cutoff(self._grace)]
-            reachable = Reachable(store, self._pool, objects, named)
-            reachable.add([*named, *recent], [])
-            reachable.add(*_young_roots(young))
-            for writer in writers:
-                reachable.add(writer.images, writer.keys)
-            garbage = self._garbage(objects, reachable)
+            old = marks.load_marks(self._store)
+            judged = expired_tags(self._store, self._pool, policy, self._warn) if policy else {}
+            survey = self._survey(judged)
         except Unsupported as error:
             raise Unsupported(f"gc deleted nothing: {error}") from error
         except Damaged as error:
             raise Damaged(f"gc deleted nothing: {error}; repair or delete that object, then run gc again") from error
+        expired: list[str] = []
 
-        last_seen = min([old.passes, *(writer.seen for writer in writers)])
+        def remove(ref: ImageRef) -> None:
+            if not self._lease or self._act(expire, self._store, ref, judged[ref]):
+                expired.append(str(ref))
+
+        try:
+            removals = [self._pool.submit(remove, ref) for ref in judged]
+            wait(removals)
+            for removal in removals:
+                removal.result()
+            if len(expired) < len(judged):
+                # A writer has set one of these tags meanwhile, and the survey has not followed it.
+                survey = self._survey({})
+            return self._collect(old, survey, sorted(expired))
+        except BaseException:
+            if expired and self._lease:
+                self._warn(f"gc stopped after it had removed these tags: {', '.join(sorted(expired))}")
+            raise
+
+    def _survey(self, expiring: Mapping[ImageRef, Head]) -> _Survey:
+        """Find what will be unreachable once the `expiring` tags have been removed. This changes nothing."""
+        store = self._store
+        # Read writers before names: a writer that has ended by now has already published its name.
+        writers = self._writers()
+        named = named_images(store, self._pool, expiring)
+        recent, old_events = read_history(store, self._pool, self._cutoff(self._grace), () if self._grace else expiring)
+        if self._grace:
+            recent.update(digest for head in expiring.values() for digest in head.platforms.values())
+        objects = {info.key: info for kind, shape in _KINDS.items() for info in self._list(kind, shape)}
+        young = [key for key, info in objects.items() if info.modified >= self._cutoff(self._grace)]
+        reachable = Reachable(store, self._pool, objects, named)
+        reachable.add([*named, *recent], [])
+        reachable.add(*_young_roots(young))
+        for writer in writers:
+            reachable.add(writer.images, writer.keys)
+        unnamed = set(map(image_of_key, _starting(objects, "images/"))) & reachable.images - named.keys()
+        return _Survey(objects, self._garbage(objects, reachable), old_events, reachable.usage, writers, len(unnamed))
+
+    def _collect(self, old: marks.Marks, survey: _Survey, expired: list[str]) -> Report:
+        objects, garbage = survey.objects, survey.garbage
+        last_seen = min([old.passes, *(writer.seen for writer in survey.writers)])
         due = {key: info for key, info in garbage.items() if old.keys.get(key, last_seen + 1) <= last_seen}
         waiting = {key: old.keys.get(key, old.passes + 1) for key in garbage.keys() - due.keys()}
         if self._lease:
-            self._sweep(due, expired_events)
+            self._sweep(due, survey.old_events)
             self._mark(old.passes + 1, waiting)
-        plan = self._plan(reachable.usage, objects, writers)
-        repacked, written = self._compact(plan, reachable.usage, marks.Marks(old.passes + 1, waiting))
+        plan = self._plan(survey.usage, objects, survey.writers)
+        repacked, written = self._compact(plan, survey.usage, marks.Marks(old.passes + 1, waiting))
         garbage |= {key: objects[key] for key in repacked}
-        stored = set(map(image_of_key, _starting(objects, "images/")))
         return Report(
             dry_run=self._lease is None,
             kept=Tally.of([info for key, info in objects.items() if key not in garbage] + written),
             marked=Tally.of([garbage[key] for key in [*waiting, *repacked]]),
             deleted=Tally.of(list(due.values())),
-            unnamed_images=len(stored & reachable.images - set(named)),
-            writers=len(writers),
-            expired=sorted(map(str, expired)),
+            unnamed_images=survey.unnamed_images,
+            writers=len(survey.writers),
+            expired=expired,
             repacked=Tally.of([objects[key] for key in repacked]),
             written=Tally.of(written),
         )
-
-    def _expire(self, policy: Policy) -> list[ImageRef]:
-        judged = expired_tags(self._store, self._pool, policy, self._warn)
-        gone = self._pool.map(lambda ref: not self._lease or expire(self._store, ref, judged[ref]), judged)
-        return list(itertools.compress(judged, gone))
 
     def _plan(self, usage: Usage, objects: dict[str, ObjectInfo], writers: list[marks.Claims]) -> list[list[Remains]]:
         busy = _claimed(usage, writers)
@@ -245,10 +275,10 @@ class _Pass:
         """Learned records point to nothing and nothing needs them, so they go by age alone."""
         return [info.key for info in self._list("learned", _HEX) if info.modified < self._now - learned.MAX_AGE]
 
-    def _act(self, change: Callable[..., None], *arguments: object) -> None:
+    def _act(self, change: Callable[..., T], *arguments: object) -> T:
         if not (self._lease and self._lease.unbroken()):
             raise Error(f"gc lost touch with the store {self._store.url} for minutes, and stopped: run it again")
-        change(*arguments)
+        return change(*arguments)
 
 
 def _young_roots(young: list[str]) -> tuple[list[Digest], list[str]]:

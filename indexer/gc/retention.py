@@ -7,31 +7,20 @@ from concurrent.futures import Executor
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from cache_tiers.errors import NotFound
+from cache_tiers.errors import Error, NotFound
 from cache_tiers.stores.base import Store
 from indexer.format import names
 
 
 class Policy(NamedTuple):
+    match: Sequence[str]
+    """Patterns for NAME or NAME:TAG. Other tags are neither counted nor expired."""
     last: int = 1
     """A name's newest tag always stays."""
     within: float = 0
     """Seconds before the name's newest tag, not before now, so that a pause in builds expires nothing."""
-    match: Sequence[str] = ()
-    """Patterns for NAME or NAME:TAG. If there are any, other tags are neither counted nor expired."""
     keep_tags: Sequence[str] = ()
     """Patterns for TAG or NAME:TAG. These too are neither counted nor expired."""
-
-    def covered(self, refs: list[names.ImageRef], warn: Callable[[str], None]) -> list[names.ImageRef]:
-        """Return the tags that the rules apply to. A pattern that fits none is likely mistyped."""
-        matched = [ref for ref in refs if not self.match or any(_matches(ref, each) for each in self.match)]
-        for pattern in dict.fromkeys(self.match):
-            if not any(_matches(ref, pattern) for ref in matched):
-                warn(f"--match {pattern!r} fits no tag in the store: see `casfs images`")
-        for pattern in dict.fromkeys(self.keep_tags):
-            if not any(_keeps(ref, pattern) for ref in matched):
-                warn(f"--keep-tag {pattern!r} fits no tag that the rules apply to: see `casfs images`")
-        return [ref for ref in matched if not any(_keeps(ref, each) for each in self.keep_tags)]
 
 
 def _matches(ref: names.ImageRef, pattern: str) -> bool:
@@ -45,7 +34,27 @@ def _keeps(ref: names.ImageRef, pattern: str) -> bool:
 def expired_tags(
     store: Store, pool: Executor, policy: Policy, warn: Callable[[str], None] = lambda message: None
 ) -> dict[names.ImageRef, names.Head]:
-    refs = policy.covered(list(names.list_names(store)), warn)
+    """Return the tags to remove, with their heads. Raise if a mistyped `keep_tags` pattern may be why one is there."""
+    refs = names.list_names(store)
+    for pattern in dict.fromkeys(policy.match):
+        if not any(_matches(ref, pattern) for ref in refs):
+            warn(f"--match {pattern!r} fits no tag in the store: see `casfs images`")
+    matched = [ref for ref in refs if any(_matches(ref, each) for each in policy.match)]
+    expired = _judge(store, pool, policy, [ref for ref in matched if not any(_keeps(ref, p) for p in policy.keep_tags)])
+    # `prod` must fit a tag of the names that are judged: another team's `prod` does not show that it is spelt right.
+    judged_names = {ref.name for ref in matched}
+    for pattern in dict.fromkeys(policy.keep_tags):
+        if not any(_keeps(ref, pattern) for ref in refs if ref.name in judged_names):
+            problem = f"--keep-tag {pattern!r} fits no tag of the names that --match selects"
+            if expired:
+                raise Error(f"{problem}, so gc removed nothing: correct it or leave it out (see `casfs images`)")
+            warn(f"{problem}: gc will stop here once a tag is due to expire")
+    return expired
+
+
+def _judge(
+    store: Store, pool: Executor, policy: Policy, refs: list[names.ImageRef]
+) -> dict[names.ImageRef, names.Head]:
     by_name = collections.defaultdict(list)
     for ref, head in zip(refs, pool.map(lambda ref: _head(store, ref), refs), strict=True):
         if head:

@@ -57,8 +57,7 @@ def index_source(
             summary.bytes_added += merge_named(store, ref.name, stored.index, stored.locations, warn)
             digests[image.platform] = stored.digest
         writer.confirm()
-        if repair or not digests.items() <= names.current_images(store, ref).items():
-            names.publish_name(store, ref, digests)
+        names.publish_name(store, ref, digests)
     return digests, summary
 
 

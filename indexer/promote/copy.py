@@ -17,7 +17,7 @@ from indexer.gc import marks
 from indexer.ingest import publish
 from indexer.ingest.transfer import ImageTransfer
 from indexer.profiles.publish import copy_profile, inherit_profile, inherited_hot_chunks
-from indexer.promote.tag import images_of, name_images
+from indexer.promote.tag import images_of
 from indexer.repair.pack_check import PackChecker
 from indexer.sources.base import Warn
 
@@ -49,7 +49,7 @@ def copy_image(
             if with_checkpoints:
                 copy.checkpoints_of(image)
         writer.confirm()
-        name_images(target, ref, new, images)
+        names.publish_name(target, new, images, only=ref.digest is None)
     return Copied(images, copy.bytes_read, copy.bytes_added, copy.checkpoints)
 
 

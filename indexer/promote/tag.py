@@ -44,12 +44,5 @@ def tag_image(store: Store, ref: names.ImageRef, new: names.ImageRef, warn: Warn
             if store.exists(image_key(digest, "profile")):
                 set_lineage(store, new.name, index)
         writer.confirm()
-        name_images(store, ref, new, images)
-    return images
-
-
-def name_images(store: Store, ref: names.ImageRef, new: names.ImageRef, images: dict[str, Digest]) -> None:
-    """Give `new` the `images` of `ref`. A repeat adds nothing to its history."""
-    current = names.current_images(store, new)
-    if current != (images if ref.digest is None else current | images):
         names.publish_name(store, new, images, only=ref.digest is None)
+    return images

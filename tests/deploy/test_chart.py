@@ -143,6 +143,7 @@ def test_gc_understands_what_its_cron_job_gives_it(cluster):
         ({"monitoring": {"podMonitor": True}}, "needs metrics.expose"),
         ({"buffer": {"priority": 0}}, "priority"),
         ({"store": "/mnt/store", "gc": {"schedule": "@daily"}}, "needs an s3:// store"),
+        ({"store": "s3://b", "gc": {"schedule": "@daily", "keepLast": 3}}, "need gc.match"),
         ({"startupTaint": "a=b:NoSchedule"}, "startupTaint"),
         ({"bufer": {"replicas": 1}}, "bufer"),
         ({"warm": [{"image": "--all"}]}, "warm"),

@@ -11,6 +11,9 @@
 {{- if and (or .match .keepTags) (not (or .keepLast .keepWithin)) }}
 {{- fail "gc.match and gc.keepTags need gc.keepLast or gc.keepWithin" }}
 {{- end }}
+{{- if and (or .keepLast .keepWithin) (not .match) }}
+{{- fail "gc.keepLast and gc.keepWithin need gc.match, to say which tags may be removed: ['*'] is every tag of every name" }}
+{{- end }}
 apiVersion: batch/v1
 kind: CronJob
 metadata:

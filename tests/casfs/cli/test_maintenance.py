@@ -97,3 +97,12 @@ def test_an_unclear_grace_is_refused(node, grace):
 
 def test_a_pattern_without_a_rule_is_refused(node):
     assert "need --keep-last or --keep-within" in node.refused("gc", "--match", "app")
+
+
+def test_a_rule_must_say_which_tags_it_may_remove(node, tmp_path):
+    store = open_store(node.store)
+    for name in ("app:prod", "app:new"):
+        add_image(store, oci_image(tmp_path / "img", BASE), name)
+    for rule in ("--keep-last=1", "--keep-within=0"):
+        assert "need --match" in node.refused("gc", rule)
+    assert node.json("gc", "--keep-last=1", "--match=*")["expired"] == ["app:prod"]

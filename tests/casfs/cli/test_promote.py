@@ -20,3 +20,13 @@ def test_promotion_to_a_bucket_and_a_roll_back(node, s3_store, tmp_path):
     assert not problems(production)
     assert "casfs images --all" in node.refused("tag", f"app@{'0' * 64}", "app")
     assert "no history of app" in node.refused("history", "app")
+
+
+def test_a_copy_of_a_digest_moves_no_tag_that_was_not_named(node, tmp_path):
+    other = tmp_path / "other"
+    digest = add_image(open_store(node.store), oci_image(tmp_path / "img", layer(file("a", "old"))), "app:1").hex()
+    add_image(open_store(str(other)), oci_image(tmp_path / "img", layer(file("a", "new"))), "app")
+    for image in (f"app@blake3:{digest}", f"app:latest@{digest}"):
+        assert "give the copy a name" in node.refused("copy", image, other)
+    node("copy", f"app@blake3:{digest}", other, "app:old")
+    assert [files_of(open_store(str(other)), name)["a"] for name in ("app", "app:old")] == [b"new", b"old"]

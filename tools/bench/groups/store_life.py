@@ -88,7 +88,7 @@ def retention(rig: Rig, result: Result) -> None:
                 run(*CASFS, "index", "--store", store, f"path:{folder}", f"app:{build}")
         result.ratio("before gc, against a fresh store of those", [_size(aged)], [_size(fresh)], "MB")
         for _ in range(2):
-            run(*CASFS, "gc", "--store", aged, "--keep-last", _KEPT, "--grace", 0)
+            run(*CASFS, "gc", "--store", aged, "--keep-last", _KEPT, "--match", "*", "--grace", 0)
         run(*CASFS, "verify", "--store", aged)
         result.ratio("after two runs of gc", [_size(aged)], [_size(fresh)], "MB", at_most=1.2)
 
