@@ -1,4 +1,4 @@
-"""The system calls for mounting, which Python lacks. They block, and may wait on our own FUSE session."""
+"""The system calls that Python, or some build of it, lacks. Those on mounts may wait on our own FUSE session."""
 
 import contextlib
 import ctypes
@@ -18,6 +18,7 @@ SOURCE = "casfs"
 """What every mount of ours shows as its source."""
 
 _DETACH, _NOFOLLOW = 2, 8
+_MFD_CLOEXEC = 1
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # the same on every architecture that casfs runs on
 _AT_FDCWD, _AT_EMPTY_PATH, _OPEN_TREE_CLONE, _MOVE_FROM_DESCRIPTOR = -100, 0x1000, 1, 4
 _ATTR_RDONLY, _ATTR_IDMAP, _PRIVATE = 1, 0x100000, 1 << 18
@@ -25,6 +26,14 @@ _LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
 _LOOP_READ_ONLY, _LOOP_AUTOCLEAR = 1, 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+def memory_file(name: str) -> int:
+    """Open a file that lives in memory and has no path. conda-forge's Python is built without `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise _failure(name)
+    return descriptor
 
 
 def mount(source: str | Path, target: str | Path, kind: str, flags: int, options: str = "") -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from cache_tiers.digest import Buffer
-from cache_tiers.disk.page_cache import is_cached
+from cache_tiers.disk.page_cache import is_cached, read_cached_into
 from cache_tiers.locations import FileContent
 from cache_tiers.tasks import blocking
 
@@ -166,15 +166,17 @@ class Slice(NamedTuple):
 
     async def read(self) -> bytearray | None:
         """Return None if it has been evicted since, or cannot be read."""
-        return self._read(os.RWF_NOWAIT) or await blocking(self._read, 0)
+        return self._read(wait=False) or await blocking(self._read, wait=True)
 
-    def _read(self, flags: int) -> bytearray | None:
+    def _read(self, wait: bool) -> bytearray | None:
         data = bytearray(self.length)
         with contextlib.suppress(OSError), self.held() as present:
             if not present:
                 return None
-            if os.preadv(self.file.descriptor, [data], self.offset, flags) == self.length:
+            descriptor, offset = self.file.descriptor, self.offset
+            count = os.preadv(descriptor, [data], offset) if wait else read_cached_into(descriptor, data, offset)
+            if count == self.length:
                 return data
-        if not flags:
+        if wait:
             self.file.discard()
         return None

@@ -6,6 +6,8 @@ These are apart from `device`, of which a worker that was started before an upgr
 import os
 import struct
 
+from casfs import syscalls
+
 IN_HEADER = struct.Struct("<IIQQIIII")
 OUT_HEADER = struct.Struct("<IiQ")
 JOURNAL_SIZE = 32 << 20
@@ -14,6 +16,6 @@ JOURNAL_SIZE = 32 << 20
 
 def create_journal() -> int:
     """Return memory for two connections' requests in hand. Never use it for others, whose numbers are alike."""
-    descriptor = os.memfd_create("casfs-journal")
+    descriptor = syscalls.memory_file("casfs-journal")
     os.ftruncate(descriptor, 2 * JOURNAL_SIZE)
     return descriptor
