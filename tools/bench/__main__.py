@@ -39,8 +39,9 @@ def _select(only: tuple[str, ...]) -> list[Job]:
 
 def _render(directory: Path) -> None:
     docs = _CHECKOUT / "docs"
-    kept = results.merge(docs / "performance.json", results.load(directory / "results.json"))
+    kept = results.load(docs / "performance.json") | results.load(directory / "results.json")
     ordered = {job.name: kept[job.name] for job in all_jobs() if job.name in kept}
+    results.save(docs / "performance.json", ordered)
     try:
         report.write_table(docs / "performance.md", ordered)
         report.draw_chart(docs / "cold-start.svg", ordered)
@@ -62,7 +63,8 @@ def _measure(rig: Rig, jobs: list[Job]) -> list[str]:
             traceback.print_exc()
             failed.append(job.name)
         else:
-            results.merge(rig.directory / "results.json", {job.name: result})
+            if rig.scale == 1:
+                results.merge(rig.directory / "results.json", {job.name: result})
         note(f"{job.name} {'FAILED after' if job.name in failed else 'took'} {time.monotonic() - started:.0f} s")
         report.show(job.name, result)
     return failed
@@ -74,7 +76,7 @@ def _measure(rig: Rig, jobs: list[Job]) -> list[str]:
     "directory",
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
     default=Path("/var/tmp/casfs-bench"),
-    help="For images, stores and results.json. It takes about 25 GB, and is reused.",
+    help="For images, stores and results.json. It takes about 60 GB, and is reused.",
 )
 @click.option("--only", multiple=True, metavar="NAME,...", help="Jobs or groups to run.")
 @click.option("--runs", type=click.IntRange(1), default=5, help="Runs behind each median.")
@@ -82,6 +84,12 @@ def _measure(rig: Rig, jobs: list[Job]) -> list[str]:
     "--baseline-runs",
     type=click.IntRange(0),
     help="The same for containerd's pulls and other long measurements; 0 leaves containerd out.  [default: up to 3]",
+)
+@click.option(
+    "--scale",
+    type=click.FloatRange(0, min_open=True),
+    default=1.0,
+    help="Multiply the sizes of large files by this, to try a job out. Such results are not kept.",
 )
 @click.option("--reindex", is_flag=True, help="Drop the kept stores first, as after a change to indexing or profiles.")
 @click.option("--list", "list_jobs", is_flag=True, help="List the jobs, and run none.")
@@ -91,6 +99,7 @@ def main(
     only: tuple[str, ...],
     runs: int,
     baseline_runs: int | None,
+    scale: float,
     reindex: bool,
     list_jobs: bool,
     render: bool,
@@ -116,7 +125,7 @@ def main(
             raise click.ClickException(f"another benchmark is using {directory}: wait for it to end") from None
         if reindex:
             shutil.rmtree(directory / "stores", ignore_errors=True)
-        with Rig(directory, runs, min(runs, 3) if baseline_runs is None else baseline_runs) as rig:
+        with Rig(directory, runs, min(runs, 3) if baseline_runs is None else baseline_runs, scale) as rig:
             failed = _measure(rig, jobs)
     if failed:
         raise click.ClickException(f"these jobs failed: {', '.join(failed)}")

@@ -23,19 +23,26 @@ _TIME_LIMIT = 1800
 class Done(NamedTuple):
     seconds: float
     output: str
+    cpu: float
+    """Core-seconds that the whole machine was busy meanwhile, so with the share of servers and the kernel."""
+
+
+def busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.irq + times.softirq
 
 
 def run(*command: object, env: Mapping[str, str] | None = None) -> Done:
     """Time a command whole. One that fails has no time worth reporting, so that raises."""
     words = [str(word) for word in command]
     environment = {**os.environ, **(env or {})}
-    started = time.perf_counter()
+    busy, started = busy_seconds(), time.perf_counter()
     done = subprocess.run(words, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIME_LIMIT)
     seconds = time.perf_counter() - started
     if done.returncode:
         complaint = done.stderr.decode(errors="replace")[-3000:]
         raise RuntimeError(f"`{shlex.join(words)}` exited with {done.returncode}:\n{complaint}")
-    return Done(seconds, done.stdout.decode())
+    return Done(seconds, done.stdout.decode(), busy_seconds() - busy)
 
 
 def peaks_by_pid(processes: Iterable[psutil.Process]) -> dict[int, float]:

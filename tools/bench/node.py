@@ -12,6 +12,7 @@ import psutil
 
 from tools import old_kernel, servers
 from tools.bench.commands import CASFS, Done, peaks_by_pid, run
+from tools.bench.links import StoreLink
 from tools.bench.programs import Command
 from tools.bench.results import MB
 from tools.bench.rig import Rig
@@ -62,6 +63,12 @@ class Node:
 
         servers.wait_until(idle, "the daemon to go idle", 300)
 
+    def with_later_work(self, done: Done) -> Done:
+        """Add to the CPU time of a command that has just ended what the daemon goes on to use until it is idle."""
+        before = self.cpu_seconds()
+        self.settle()
+        return done._replace(cpu=done.cpu + self.cpu_seconds() - before)
+
     def traffic(self) -> servers.Traffic:
         """Return what has crossed the link since the node started, or since the last call."""
         self.settle()
@@ -87,16 +94,21 @@ def empty_node(
     store: str,
     *daemon_options: str,
     linked: bool = True,
-    link: servers.Link | None = None,
+    link: StoreLink | None = None,
+    daemon_env: Mapping[str, str] | None = None,
     kernel_lacks: Sequence[str] = (),
 ) -> Iterator[Node]:
     """The store is MinIO, behind the reference link if `linked`, or else whatever `link` leads to."""
-    s3 = servers.S3(link.port).env if link else rig.store_env(linked=linked)
+    s3 = link.env if link else rig.store_env(linked=linked)
     with rig.scratch() as scratch:
         cache = scratch / "cache"
         env = {**s3, "CASFS_STORE": store, "CASFS_CACHE_DIR": str(cache)}
         node = Node(link or rig.store_link, scratch, env)
-        daemon_env = env | (old_kernel.without(scratch, *kernel_lacks) if kernel_lacks else {})
+        daemon_env = {
+            **env,
+            **(daemon_env or {}),
+            **(old_kernel.without(scratch, *kernel_lacks) if kernel_lacks else {}),
+        }
 
         def started() -> bool:
             return (cache / "control.sock").exists() and (cache / "daemon.pid").exists()

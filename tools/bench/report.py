@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tools.bench.links import RATES
 from tools.bench.results import Result
 
 BEGIN, END = "<!-- benchmark: begin -->", "<!-- benchmark: end -->"
@@ -60,25 +61,56 @@ SELECTION = {
             "Restored, against a warm boot", "pod-restore", "first answer against the same pod's boot on a warm node"
         ),
     ],
-    "Large files and weights": [
-        Selected("`read` of 2 GB, against s5cmd and then `read`", "large-file", f"`read` {_S5CMD_THEN_READ}"),
-        Selected("The same by `mmap`", "large-file", f"`mmap` {_S5CMD_THEN_READ}"),
-        Selected("`casfs warm --all`, against s5cmd", "large-file-warm", "speed against `s5cmd cp`"),
-        Selected("`read`, against the reference link's rate", "large-file-slow", "`read` against the link's rate"),
+    "Large files": [
+        Selected(
+            "`read` of 2 GB of weights, against s5cmd and then `read`", "large-read", f"`read` {_S5CMD_THEN_READ}"
+        ),
+        Selected("Its CPU time for a GB, against theirs", "large-read", "`read`: CPU for a GB, against s5cmd's"),
+        Selected("The same by `mmap`", "large-mmap", f"`mmap` {_S5CMD_THEN_READ}"),
+        Selected("`casfs warm --all`, against s5cmd", "large-warm", "`warm --all` against s5cmd's download"),
+        Selected(
+            "`read` on the reference link, against s5cmd and then `read`", "large-slow", f"`read` {_S5CMD_THEN_READ}"
+        ),
+        Selected("Their size in the store, against the file's", "large-stored", "stored size against the file's"),
         Selected("`read` of 20 GB, against 2 GB", "huge-read", "`read` against the 2 GB file's"),
         Selected(
-            "Loading 2 GB of shards with profiles, against s5cmd and then warm",
-            "shards",
-            f"with profiles, {_S5CMD_THEN_START}",
+            "`read` with two crawling connections, against none",
+            "crawling",
+            "`read` against a link with no such connections",
+        ),
+        Selected("The daemon's CPU time that holds the GIL", "gil", "share of the daemon's CPU time that holds it"),
+        Selected(
+            "`read` of random bytes over HTTP, against s5cmd and then `read`",
+            "incompressible",
+            f"`read` {_S5CMD_THEN_READ}",
+        ),
+    ],
+    "Loading a model on an empty node": [
+        Selected(
+            "2 GB of shards with profiles, against s5cmd and then warm", "shards", f"with profiles, {_S5CMD_THEN_START}"
         ),
         Selected("The same with none for the model", "shards", f"with none for the model, {_S5CMD_THEN_START}"),
-        Selected("The same with no profiles", "shards", f"with none for either image, {_S5CMD_THEN_START}"),
+        Selected("The same with no profiles", "shards-no-profile", f"with no profiles, {_S5CMD_THEN_START}"),
+        Selected("With profiles, on the reference link", "shards-slow", f"with profiles, {_S5CMD_THEN_START}"),
         Selected(
             "With profiles, against the Run:ai streamer on a warm node",
-            "shards",
-            "with profiles, against the Run:ai streamer on a warm node",
+            "shards-streamer",
+            "against the Run:ai streamer on a warm node",
         ),
-        Selected("GPT-2 with profiles, against s5cmd and then warm", "gpt2", f"with profiles, {_S5CMD_THEN_START}"),
+        Selected(
+            "SmolLM2 with profiles, against s5cmd and then warm",
+            "hub-model",
+            f"fast link: with profiles, {_S5CMD_THEN_START}",
+        ),
+        Selected("SmolLM2's size in the store, against the file's", "hub-model", "stored size against the file's"),
+    ],
+    "Beside a model's download": [
+        Selected(f"{caption}, at {rate:,} MB/s", f"link-{rate}", label)
+        for caption, label in (
+            ("A small read's extra wait", "a small read's longest extra wait"),
+            ("The daemon's peak memory", "the daemon's memory peak"),
+        )
+        for rate in RATES
     ],
     "Nodes": [
         Selected(

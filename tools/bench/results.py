@@ -89,9 +89,11 @@ def load(path: Path) -> dict[str, Result]:
     return msgspec.json.decode(path.read_bytes(), type=dict[str, Result]) if path.exists() else {}
 
 
-def merge(path: Path, results: dict[str, Result]) -> dict[str, Result]:
-    """Replace these jobs in the file, keep its others, and return them all."""
-    merged = load(path) | results
-    lines = (b"%s: %s" % (msgspec.json.encode(name), msgspec.json.encode(result)) for name, result in merged.items())
+def save(path: Path, results: dict[str, Result]) -> None:
+    lines = (b"%s: %s" % (msgspec.json.encode(name), msgspec.json.encode(result)) for name, result in results.items())
     path.write_bytes(b"{\n" + b",\n".join(lines) + b"\n}\n")
-    return merged
+
+
+def merge(path: Path, results: dict[str, Result]) -> None:
+    """Replace these jobs in the file, and keep its others."""
+    save(path, load(path) | results)

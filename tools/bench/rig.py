@@ -11,6 +11,8 @@ from pathlib import Path
 
 from tools import servers
 from tools.bench.commands import run
+from tools.bench.fingerprint import store_fingerprint
+from tools.bench.links import FAST, REFERENCE, Certificates, StoreLink, make_certificates
 from tools.bench.memory import backed_memory
 
 
@@ -21,10 +23,12 @@ def note(text: str) -> None:
 class Rig(contextlib.ExitStack):
     """Servers start when a job first asks for them, and stop when the rig is closed."""
 
-    def __init__(self, directory: Path, runs: int, baseline_runs: int) -> None:
+    def __init__(self, directory: Path, runs: int, baseline_runs: int, scale: float = 1) -> None:
         super().__init__()
         self.directory = directory
         self.runs = runs
+        self.scale = scale
+        """What the sizes of large files are multiplied by."""
         self.baseline_runs = baseline_runs
         """How many times containerd pulls. With none, the rows that need it are left out."""
         self.long_runs = max(baseline_runs, 1)
@@ -32,6 +36,20 @@ class Rig(contextlib.ExitStack):
         shutil.rmtree(directory / "scratch", ignore_errors=True)
         shutil.rmtree(directory / "stores/data" / servers.BUCKET / "scratch", ignore_errors=True)
         (directory / "scratch").mkdir(parents=True)
+        self._drop_outdated_stores()
+
+    def _drop_outdated_stores(self) -> None:
+        kept = self.directory / "stores/fingerprint"
+        with self.scratch() as scratch:
+            fingerprint = store_fingerprint(scratch)
+        if kept.exists() and kept.read_text() == fingerprint:
+            return
+        if kept.parent.exists():
+            note("the kept stores have another format or encoding than casfs now writes: dropping them")
+            shutil.rmtree(kept.parent)
+        self.buckets.mkdir(parents=True)
+        (self.buckets / "files").symlink_to("../../files")
+        kept.write_text(fingerprint)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -65,17 +83,33 @@ class Rig(contextlib.ExitStack):
 
     @property
     def buckets(self) -> Path:
-        """Directory stores and plain objects, which the two links below serve at almost no cost in CPU."""
+        """What `link` serves: directory stores, and the bucket `files` of plain objects."""
         return self.directory / "stores/buckets"
 
     @functools.cached_property
-    def fast_link(self) -> servers.Link:
-        self.enter_context(backed_memory())
-        return self.enter_context(servers.sendstore(self.directory / "links/fast", self.buckets))
+    def certificates(self) -> Certificates:
+        return make_certificates(self.directory / "scratch/certificates")
 
     @functools.cached_property
-    def reference_link(self) -> servers.Link:
-        return self.enter_context(servers.sendstore(self.directory / "links/slow", self.buckets, "--total-mbs", "250"))
+    def _backed_memory(self) -> None:
+        self.enter_context(backed_memory())
+
+    @contextlib.contextmanager
+    def link(self, megabytes_per_second: int, *options: str, https: bool = True) -> Iterator[StoreLink]:
+        """Serve `buckets` from tools/sendstore, with these options."""
+        if megabytes_per_second >= REFERENCE and self.scale >= 1:
+            _ = self._backed_memory
+        options += (f"--total-mbs={megabytes_per_second}", *([f"--tls={self.certificates.server}"] if https else []))
+        with self.scratch() as scratch, servers.sendstore(scratch, self.buckets, *options) as link:
+            yield StoreLink(link.port, link.pid, link.counts, self.certificates.bundle if https else None)
+
+    @functools.cached_property
+    def fast_link(self) -> StoreLink:
+        return self.enter_context(self.link(FAST))
+
+    @functools.cached_property
+    def reference_link(self) -> StoreLink:
+        return self.enter_context(self.link(REFERENCE))
 
     def store_env(self, *, linked: bool = True) -> dict[str, str]:
         return servers.S3(self.store_link.port).env if linked else self.minio.env

@@ -2,12 +2,14 @@
 
 import io
 import itertools
+import json
 import os
 import shutil
 import tarfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy
 from blake3 import blake3
 
 from indexer.ingest.chunking import cut_file
@@ -15,6 +17,9 @@ from tools.bench.commands import run
 
 GB = 1_000_000_000
 _BLOCK = 10_000_000
+_SHAPE = (4096, 2048)
+TENSOR = 2 * _SHAPE[0] * _SHAPE[1]
+"""The bytes in each tensor of `write_weights`."""
 _PERIOD, _STAMP = 256 << 10, 4096
 
 
@@ -29,6 +34,27 @@ def write_folder(folder: Path, blocks: Iterable[bytes]) -> None:
     folder.mkdir(exist_ok=True)
     with (folder / "data").open("wb") as file:
         file.writelines(blocks)
+
+
+def write_weights(path: Path, seed: str, tensors: int) -> None:
+    """Write bf16 numbers as a safetensors file. Normal with a deviation of 0.02, they compress as real weights do.
+
+    Drawing billions of numbers would take minutes. So one tensor is drawn, and each copy of it gets other signs and
+    other low bits. That keeps the distribution, and leaves no two chunks alike.
+    """
+    dice, count = numpy.random.default_rng(list(seed.encode())), TENSOR // 2
+    drawn = ((dice.standard_normal(count, numpy.float32) * numpy.float32(0.02)).view("u4") >> 16).astype("<u2")
+    flips = dice.integers(1 << 16, size=count + tensors, dtype=numpy.uint16) & 0x800F
+    entries = {
+        f"layers.{seed}.{n}": {"dtype": "BF16", "shape": _SHAPE, "data_offsets": (n * TENSOR, (n + 1) * TENSOR)}
+        for n in range(tensors)
+    }
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.writelines((drawn ^ flips[n : n + count]).data for n in range(tensors))
 
 
 def _stamp_that_cuts() -> bytes:

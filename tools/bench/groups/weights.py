@@ -1,23 +1,34 @@
-"""A program that loads a model from an image volume, on an empty node behind the fast link."""
+"""A program that loads a model from an image volume, on an empty node, over HTTPS."""
 
 import functools
+import shutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import numpy
-import safetensors.numpy
-
-from tools import servers
 from tools.bench.baselines import under_runc, warm
-from tools.bench.commands import Done
-from tools.bench.downloads import STORE, Folder, indexed, s5cmd_download, served_folder, store_directory
+from tools.bench.commands import CASFS, Done, run
+from tools.bench.downloads import (
+    STORE,
+    Folder,
+    fill_page_cache,
+    indexed,
+    s5cmd_download,
+    served_folder,
+    sharded_model,
+    size_of,
+    store_directory,
+)
 from tools.bench.jobs import job
+from tools.bench.links import StoreLink
 from tools.bench.node import empty_node
-from tools.bench.programs import Command, python
-from tools.bench.results import Result
+from tools.bench.programs import python
+from tools.bench.results import MB, Result
 from tools.bench.rig import Rig, note
+from tools.bench.synthetic import GB
 
 _TAG = "loader"
-_SHARDS, _TENSORS, _SHAPE = 4, 30, (2048, 2048)
+_HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_AGAINST = "against s5cmd and then a warm start"
 _LOAD = python(
     "import glob, torch, safetensors.torch as s\n"
     "shards = map(s.load_file, sorted(glob.glob('/mnt/*.safetensors')))\n"
@@ -33,98 +44,124 @@ _STREAM = (
 )
 
 
-def _write_shards(folder: Path) -> None:
-    folder.mkdir()
-    dice = numpy.random.default_rng(0)
-    for shard in range(1, _SHARDS + 1):
-        tensors = {f"layers.{shard}.{n}": dice.standard_normal(_SHAPE, numpy.float32) for n in range(_TENSORS)}
-        safetensors.numpy.save_file(tensors, folder / f"model-{shard:05}-of-{_SHARDS:05}.safetensors")
-
-
-def _download_gpt2(folder: Path) -> None:
+def _download_from_hub(folder: Path) -> None:
     import huggingface_hub
 
     folder.mkdir()
-    (folder / "model.safetensors").write_bytes(
-        Path(huggingface_hub.hf_hub_download("openai-community/gpt2", "model.safetensors")).read_bytes()
-    )
+    shutil.copy(huggingface_hub.hf_hub_download(_HUB_MODEL, "model.safetensors"), folder / "model.safetensors")
 
 
-def _arguments(rig: Rig, model: Folder, command: Command) -> list[str]:
+def _arguments(rig: Rig, model: Folder) -> list[str]:
     image = indexed(rig, _TAG, lambda: f"oci:{rig.image(_TAG)}")
-    return ["--mount", f"type=image,src={model.image},dst=/mnt", image, "--", *command]
+    return ["--mount", f"type=image,src={model.image},dst=/mnt", image, "--", *_LOAD]
 
 
-def _record(rig: Rig, model: Folder) -> None:
+def _with_profile(rig: Rig, model: Folder) -> Folder:
+    """Return another image of the same files, after recording its profile and the program's."""
+
+    def link_files(folder: Path) -> None:
+        folder.mkdir()  # The folder's own time is what makes this another image.
+        for file in model.path.iterdir():
+            (folder / file.name).hardlink_to(file)
+
     def profile(_: Path) -> None:
+        arguments = _arguments(rig, twin)
         with empty_node(rig, str(store_directory(rig)), link=rig.fast_link) as node:
-            node.casfs("profile", *_arguments(rig, model, _LOAD))
+            node.casfs("profile", *arguments)
 
-    rig.prepared(f"stores/profiled/{model.image}", profile)
+    twin = served_folder(rig, f"{model.image}-profiled", link_files)
+    rig.prepared(f"stores/recorded/{twin.image}", profile)
+    return twin
 
 
-def _downloaded_first(rig: Rig, model: Folder) -> Done:
+def _downloaded_first(rig: Rig, model: Folder, link: StoreLink) -> Done:
     warm(rig, _TAG, _LOAD)
     with rig.scratch() as scratch:
-        download = s5cmd_download(model, rig.fast_link, scratch)
+        download = s5cmd_download(model, link, scratch)
         start = under_runc(rig, _TAG, _LOAD, volume=scratch)
-    return Done(download + start.seconds, start.output)
+    return Done(download.seconds + start.seconds, start.output, download.cpu + start.cpu)
 
 
-def _cold(rig: Rig, model: Folder, *options: str) -> Done:
-    with empty_node(rig, STORE, link=rig.fast_link) as node:
-        return node.casfs("run", *options, *_arguments(rig, model, _LOAD))
+def _cold(rig: Rig, model: Folder, link: StoreLink, *options: str) -> Done:
+    fill_page_cache(store_directory(rig))
+    with empty_node(rig, STORE, link=link) as node:
+        return node.with_later_work(node.casfs("run", *options, *_arguments(rig, model)))
 
 
 def _streamed(rig: Rig, model: Folder) -> Done:
-    code = _STREAM.format(env=servers.S3(rig.fast_link.port).env, urls=model.urls)
-    return under_runc(rig, _TAG, python(code))
+    bundle = rig.certificates.bundle
+    env = {name: value.replace(str(bundle.parent), "/mnt") for name, value in rig.fast_link.env.items()}
+    warm(rig, _TAG, _LOAD)
+    fill_page_cache(model.path)
+    return under_runc(rig, _TAG, python(_STREAM.format(env=env, urls=model.urls)), volume=bundle.parent)
 
 
-def _in_turn(rig: Rig, ways: dict[str, "functools.partial[Done]"]) -> dict[str, list[float]]:
-    runs = [{name: way() for name, way in ways.items()} for _ in range(rig.runs)]
+def _in_turn(rig: Rig, ways: Mapping[str, Callable[[], Done]]) -> dict[str, list[Done]]:
+    runs = []
+    for _ in range(rig.runs):
+        runs.append({name: way() for name, way in ways.items()})
+        note("  " + ", ".join(f"{name} {done.seconds:.2f} s" for name, done in runs[-1].items()))
     if len(sums := {done.output.split()[-1] for each in runs for done in each.values()}) != 1:
         raise RuntimeError(f"the weights have different sums: {sums}")
-    for each in runs:
-        note("  " + ", ".join(f"{name} {done.seconds:.2f} s" for name, done in each.items()))
-    return {name: [each[name].seconds for each in runs] for name in ways}
+    return {name: [each[name] for each in runs] for name in ways}
 
 
-@job("shards", "Importing torch, then loading and summing 2 GB of safetensors shards")
-def shards(rig: Rig, result: Result) -> None:
-    model = served_folder(rig, "shards", _write_shards)
-    _record(rig, model)
-    # The same files in a folder with another time are another image, which has no profile.
-    bare = served_folder(rig, "shards-bare", functools.partial(_link_files, model.path))
-    seconds = _in_turn(
+def _add_rows(
+    result: Result, label: str, model: Folder, ours: list[Done], theirs: list[Done], at_most: float | None = None
+) -> None:
+    result.ratio(label, [done.seconds for done in ours], [done.seconds for done in theirs], at_most=at_most)
+    cpu, their_cpu = ([done.cpu / model.size * GB for done in side] for side in (ours, theirs))
+    result.ratio(f"{label}: CPU for a GB, the program's included", cpu, their_cpu, "core-s")
+
+
+def _shards(rig: Rig, result: Result, link: StoreLink, at_most: float) -> None:
+    model = sharded_model(rig)
+    done = _in_turn(
         rig,
         {
-            "s5cmd": functools.partial(_downloaded_first, rig, model),
-            "profiles": functools.partial(_cold, rig, model),
-            "the program's profile": functools.partial(_cold, rig, bare),
-            "no profile": functools.partial(_cold, rig, model, "--no-prefetch"),
-            "Run:ai": functools.partial(_streamed, rig, model),
+            "s5cmd": functools.partial(_downloaded_first, rig, model, link),
+            "profiles": functools.partial(_cold, rig, _with_profile(rig, model), link),
+            "the program's profile": functools.partial(_cold, rig, model, link),
         },
     )
-    against = "against s5cmd and then a warm start"
-    result.ratio(f"with profiles, {against}", seconds["profiles"], seconds["s5cmd"], at_most=0.95)
-    result.ratio(
-        f"with none for the model, {against}", seconds["the program's profile"], seconds["s5cmd"], at_most=1.25
-    )
-    result.ratio(f"with none for either image, {against}", seconds["no profile"], seconds["s5cmd"], at_most=1.25)
-    result.ratio("with profiles, against the Run:ai streamer on a warm node", seconds["profiles"], seconds["Run:ai"])
+    _add_rows(result, f"with profiles, {_AGAINST}", model, done["profiles"], done["s5cmd"], at_most)
+    label = f"with none for the model, {_AGAINST}"
+    _add_rows(result, label, model, done["the program's profile"], done["s5cmd"], at_most)
 
 
-def _link_files(source: Path, folder: Path) -> None:
-    folder.mkdir()
-    for file in source.iterdir():
-        (folder / file.name).hardlink_to(file)
+@job("shards", "Importing torch, then loading and summing 2 GB of bf16 shards, behind the fast link")
+def shards(rig: Rig, result: Result) -> None:
+    _shards(rig, result, rig.fast_link, 1.1)
 
 
-@job("gpt2", "The same for openai-community/gpt2, 548 MB in one file")
-def gpt2(rig: Rig, result: Result) -> None:
-    model = served_folder(rig, "gpt2", _download_gpt2)
-    _record(rig, model)
-    ways = {"s5cmd": functools.partial(_downloaded_first, rig, model), "casfs": functools.partial(_cold, rig, model)}
-    seconds = _in_turn(rig, ways)
-    result.ratio("with profiles, against s5cmd and then a warm start", seconds["casfs"], seconds["s5cmd"])
+@job("shards-slow", "The same behind the reference link")
+def shards_slow(rig: Rig, result: Result) -> None:
+    _shards(rig, result, rig.reference_link, 0.75)
+
+
+@job("shards-no-profile", "The same behind the fast link, with no profile for either image")
+def shards_without_profile(rig: Rig, result: Result) -> None:
+    model, link = sharded_model(rig), rig.fast_link
+    ours = functools.partial(_cold, rig, _with_profile(rig, model), link, "--no-prefetch")
+    done = _in_turn(rig, {"s5cmd": functools.partial(_downloaded_first, rig, model, link), "casfs": ours})
+    _add_rows(result, f"with no profiles, {_AGAINST}", model, done["casfs"], done["s5cmd"], 1.25)
+
+
+@job("shards-streamer", "The same with profiles, beside the Run:ai streamer")
+def shards_beside_streamer(rig: Rig, result: Result) -> None:
+    model = sharded_model(rig)
+    ours = functools.partial(_cold, rig, _with_profile(rig, model), rig.fast_link)
+    done = _in_turn(rig, {"Run:ai": functools.partial(_streamed, rig, model), "casfs": ours})
+    _add_rows(result, "against the Run:ai streamer on a warm node", model, done["casfs"], done["Run:ai"])
+
+
+@job("hub-model", f"The same for {_HUB_MODEL}, 269 MB of bf16 in one file")
+def hub_model(rig: Rig, result: Result) -> None:
+    model = served_folder(rig, "smollm2", _download_from_hub)
+    for name, link in (("fast link", rig.fast_link), ("reference link", rig.reference_link)):
+        ours = functools.partial(_cold, rig, _with_profile(rig, model), link)
+        done = _in_turn(rig, {"s5cmd": functools.partial(_downloaded_first, rig, model, link), "casfs": ours})
+        _add_rows(result, f"{name}: with profiles, {_AGAINST}", model, done["casfs"], done["s5cmd"])
+    with rig.scratch() as store:
+        run(*CASFS, "index", "--store", store, f"path:{model.path}", model.image)
+        result.ratio("stored size against the file's", [size_of(store) / MB], [model.size / MB], "MB", at_most=0.69)
