@@ -56,7 +56,7 @@ class FileContent(NamedTuple):
         return self.ends[place - 1] if place else len(self.head)
 
 
-class LocationTables(msgspec.Struct, frozen=True):
+class LocationTables(msgspec.Struct, frozen=True, omit_defaults=True):
     """The stored form. `pack`, `offset` and `length` are u32 by row; `order` is the rows by (pack, offset)."""
 
     packs: list[Digest]
@@ -64,9 +64,15 @@ class LocationTables(msgspec.Struct, frozen=True):
     offset: bytes
     length: bytes
     order: bytes
+    planes: bytes = b""
+    """A byte for each row, 1 if the chunk is stored as byte planes. Empty if none is."""
+
+    def version(self) -> int:
+        """The version of a document that holds these tables. A reader of version 1 cannot decode byte planes."""
+        return 2 if self.planes else 1
 
 
-LOCATIONS = Format("locations", 1, LocationTables)
+LOCATIONS = Format("locations", 2, LocationTables, version_for=LocationTables.version)
 
 
 class Locations:
@@ -83,6 +89,7 @@ class Locations:
         """Packs are numbered as they first appear, so that `order` stays close to row order."""
         numbers = {pack: number for number, pack in enumerate(dict.fromkeys(row.pack for row in rows))}
         order = sorted(range(len(rows)), key=lambda row: (numbers[rows[row].pack], rows[row].offset))
+        planes = bytes(row.planes for row in rows)
         return cls(
             LocationTables(
                 packs=list(numbers),
@@ -90,6 +97,7 @@ class Locations:
                 offset=pack_u32(row.offset for row in rows),
                 length=pack_u32(row.length for row in rows),
                 order=pack_u32(order),
+                planes=planes if any(planes) else b"",
             )
         )
 
@@ -104,4 +112,5 @@ class Locations:
         return self.offset[last] + self.length[last]
 
     def __getitem__(self, row: int) -> Location:
-        return Location(self.packs[self.pack[row]], self.offset[row], self.length[row])
+        planes = self.tables.planes[row : row + 1] == b"\1"
+        return Location(self.packs[self.pack[row]], self.offset[row], self.length[row], planes)

@@ -114,7 +114,7 @@ def split_pieces(span: Span, pieces: Iterable[bytes]) -> Iterator[list[tuple[Dig
         end = position + len(piece)
         chunks = []
         while part and part.location.offset < end:
-            _, offset, length = part.location
+            offset, length = part.location.offset, part.location.length
             begun.append(memoryview(piece)[max(offset - position, 0) : offset + length - position])
             if offset + length > end:
                 break

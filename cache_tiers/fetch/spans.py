@@ -77,7 +77,7 @@ def _cut(parts: Iterable[Part], sizes: Iterator[int], gap: int) -> Iterator[Span
     run: list[Part] = []
     end = limit = 0
     for part in parts:
-        _, offset, length = part.location
+        offset, length = part.location.offset, part.location.length
         if run and (offset >= limit or offset - end > gap):
             yield Span(run)
             run = []

@@ -77,7 +77,7 @@ class ImageReader:
             try:
                 return {
                     digest: decode_chunk(data[offset - span.start :][:length], digest, sizes[digest])
-                    for digest, (_, offset, length) in span.parts
+                    for digest, (_, offset, length, _) in span.parts
                 }
             except Damaged as error:
                 raise Damaged(f"{error} in {store.describe(pack_key(span.pack))}: run `casfs verify`") from error

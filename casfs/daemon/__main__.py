@@ -1,10 +1,13 @@
 """Starts the serving process. After a kill, containers wait for as long as its imports take."""
 
 import gc
+import os
 import sys
 
 # structlog would import rich, for coloured tracebacks that we never print: a quarter of the time to start.
 sys.modules["rich"] = None  # type: ignore[assignment]
+# NumPy only copies bytes here. Its BLAS would start a thread for each core.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 gc.disable()  # Until the server has taken over the mounts.
 
 from casfs.daemon.server import main  # noqa: E402

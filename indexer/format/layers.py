@@ -49,7 +49,7 @@ class Witness(msgspec.Struct, frozen=True):
     """Empty. Its key records that a blob with that digest was read whole, and held a tar with that diff ID."""
 
 
-LAYER = Format("layer", 1, LayerRecord)
+LAYER = Format("layer", 2, LayerRecord, version_for=lambda record: record.locations.version())
 WITNESS = Format("witness", 1, Witness)
 
 

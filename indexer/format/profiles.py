@@ -40,7 +40,7 @@ class Lineage(msgspec.Struct):
     image: Digest
 
 
-PROFILE = Format("profile", 1, Profile)
+PROFILE = Format("profile", 2, Profile, version_for=lambda profile: profile.locations.version())
 LINEAGE = Format("lineage", 1, Lineage)
 
 

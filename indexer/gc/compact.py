@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.errors import NotFound
 from cache_tiers.locations import Locations, LocationTables
-from cache_tiers.packs import PACK_HEADER, Location, pack_key
+from cache_tiers.packs import PACK_HEADER, PLANES_PACK_HEADER, Location, pack_key
 from cache_tiers.stores.base import ObjectInfo, Store
 from indexer.gc.usage import Remains, format_of
 
@@ -38,6 +38,8 @@ class Compaction:
         starts: dict[Digest, list[tuple[int, int, int]]] = {}
         for pack, runs in group:
             if old := self._intact(pack, runs[-1][1]):
+                if old.startswith(PLANES_PACK_HEADER):
+                    data[: len(PACK_HEADER)] = PLANES_PACK_HEADER
                 starts[pack] = []
                 for start, end in runs:
                     starts[pack].append((start, len(data), end - start))
@@ -84,5 +86,5 @@ class Compaction:
         if place := bisect.bisect_right(moves, chunk.offset, key=lambda move: move[0]):
             start, run = moves[place - 1]
             if chunk.offset + chunk.length <= start + run.length:
-                return Location(run.pack, run.offset + chunk.offset - start, chunk.length)
+                return chunk._replace(pack=run.pack, offset=run.offset + chunk.offset - start)
         return chunk

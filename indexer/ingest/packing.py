@@ -4,42 +4,15 @@ from collections import deque
 from collections.abc import Container, Iterable
 from concurrent.futures import Executor, Future
 
-import zstandard
-
 from cache_tiers.digest import Buffer, Digest
 from cache_tiers.packs import PACK_SIZE, Location, PackBuilder, pack_key
 from cache_tiers.stores.base import Store
-
-# Compressing is most of the work. This is about as small as gzip, in well under the time of zstd's default level.
-_ZSTD = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, window_log=20, hash_log=15, min_match=6, write_content_size=True
-)
-
-# Weights shrink by 7% and then unpack at 300 MB/s, which costs a node more time than the bytes that it saves.
-_WORTHWHILE = 0.9
+from indexer.ingest.encoding import Encoded, encode_batch
 
 # With the deduplicator's look-ahead, these bound the indexer's memory.
 _JOB_BYTES = 4 << 20
 _COMPRESSING = 6  # Enough to keep up with one layer's gunzip and SHA-256, however many cores there are.
 _UPLOADING = 3
-
-Encoded = list[tuple[Digest, bytes]]
-
-
-def encode_batch(chunks: list[tuple[Digest, Buffer]]) -> Encoded:
-    """Give each chunk its stored form: one zstd frame or, when that saves too little, itself."""
-    compressor = zstandard.ZstdCompressor(compression_params=_ZSTD)
-    frames: Iterable[bytes]
-    if "multi_compress_to_buffer" in zstandard.backend_features:  # Absent when built on the system's libzstd.
-        # In one call, because taking the GIL back after every small chunk would idle the core.
-        buffers = compressor.multi_compress_to_buffer([data for _, data in chunks])
-        frames = (buffers[place].tobytes() for place in range(len(chunks)))
-    else:
-        frames = (compressor.compress(data) for _, data in chunks)
-    return [
-        (digest, frame if len(frame) < len(data) * _WORTHWHILE else bytes(data))
-        for (digest, data), frame in zip(chunks, frames, strict=True)
-    ]
 
 
 class PackWriter:

@@ -135,7 +135,7 @@ class Verifier:
         lost = {pack: set[int]() for pack in use.locations.packs if pack in self._pack_faults}
         chunks = use.owner.chunks
         for place in use.locations.order:
-            row, (pack, offset, length) = use.rows[place], use.locations[place]
+            row, (pack, offset, length, _) = use.rows[place], use.locations[place]
             if offset + length > self.pack_sizes[pack]:
                 lost.setdefault(pack, set()).add(row)
             elif pack in self._pack_faults:

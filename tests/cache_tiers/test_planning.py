@@ -17,7 +17,7 @@ from cache_tiers.formats import Format
 from cache_tiers.locations import Locations
 from cache_tiers.memory import Memory
 from cache_tiers.packs import Location, decode_chunk
-from indexer.ingest.packing import encode_batch
+from indexer.ingest.encoding import encode_batch
 
 MIB = 1 << 20
 READ = 128 << 10
@@ -55,7 +55,7 @@ def test_split_gives_each_chunk_however_the_bytes_arrive(shape, piece):
     span = Span(parts)
     data = pack[span.start : span.start + span.size]
     pieces = [data[start : start + piece] for start in range(0, len(data), piece)]
-    assert list(split(span, pieces)) == [(digest, pack[at : at + length]) for digest, (_, at, length) in parts]
+    assert list(split(span, pieces)) == [(digest, pack[at : at + length]) for digest, (_, at, length, _) in parts]
 
 
 def test_a_sequential_read_is_fetched_ahead_once_and_within_bounds():

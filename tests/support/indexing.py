@@ -67,7 +67,7 @@ def read_files(store, index, locations):
     """Return the bytes of every file that is not empty, by path, with each chunk checked."""
 
     def chunk(row):
-        pack, offset, length = locations[row]
+        pack, offset, length, _ = locations[row]
         return decode_chunk(
             store.get(pack_key(pack), offset, length), index.chunks.digest(row), index.chunks.sizes[row]
         )
