@@ -59,5 +59,5 @@ class Counters:
     evictions: int = 0
     evicted_bytes: int = 0
     errors: dict[str, int] = field(
-        default_factory=lambda: dict.fromkeys(("store", "damaged", "disk", "read", "internal"), 0)
+        default_factory=lambda: dict.fromkeys(("store", "damaged", "disk", "read", "gc", "internal"), 0)
     )

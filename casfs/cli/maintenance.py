@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 import msgspec
+from humanfriendly import format_timespan
 from humanfriendly.text import pluralize
 
 from cache_tiers.digest import Digest, format_digest
@@ -20,6 +21,7 @@ from casfs.cli.output import complain, print_json, printable, size, warn
 from indexer.format import names
 from indexer.format.settings import current_settings
 from indexer.gc.collect import Tally, collect
+from indexer.gc.notice import NOTICE
 from indexer.gc.retention import Policy
 from indexer.repair.verify import Impact, Problem, Verifier
 
@@ -32,7 +34,7 @@ _PARTS = {"layer": " (in a layer, for images that share it)", "profile": " (its 
 @store_option
 @json_option
 def rm(images: tuple[str, ...], store: str, as_json: bool) -> None:
-    """Remove names. Their images stay, for nodes that still run them, until gc finds that the grace has passed."""
+    """Remove names. Their images stay until gc finds that the grace has passed."""
     opened = open_store(store)
     refs = list(dict.fromkeys(map(names.parse_image, images)))
     # Check every name first, so that one mistyped name means that nothing is removed.
@@ -63,7 +65,7 @@ class _Grace(Duration):
     default="30d",
     show_default=True,
     type=_Grace(),
-    help="Keep an image this long after it lost its last name: longer than any container runs.",
+    help="Keep an image this long after it lost its last name.",
 )
 @click.option("--keep-last", metavar="N", type=click.IntRange(1), help="Remove all but each name's N newest tags.")
 @click.option(
@@ -84,7 +86,11 @@ def gc(
     store: str,
     as_json: bool,
 ) -> None:
-    """Mark what no image needs, delete what an earlier run marked, and repack. Safe beside nodes and indexers.
+    """Mark what no image needs, delete what an earlier run marked, and repack.
+
+    Safe beside indexers and nodes: a mark stands for 12 hours, or for --grace if that is shorter, and meanwhile nodes
+    fetch the marked images that they have mounted or pinned. A node that has no room for one keeps gc from it if it may
+    write gc/writers/ in the store, and otherwise reports an error.
 
     With --keep-last or --keep-within, also remove the tags that fit --match and that neither rule keeps.
     """
@@ -117,8 +123,9 @@ def gc(
         click.echo(f"{'would repack' if dry_run else 'repacked'} {change} into {size(report.written.bytes)}")
     click.echo(f"{'would mark' if dry_run else 'marked'} {_amount(report.marked)}")
     if report.marked.objects and not dry_run:
-        wait = f", once {pluralize(report.writers, 'running indexer')} finished" if report.writers else ""
-        click.echo(f"  the next `casfs gc` deletes what is marked{wait}")
+        run = f"a `casfs gc` {format_timespan(min(grace, NOTICE))} or more later" if grace else "the next `casfs gc`"
+        wait = f", once {pluralize(report.writers, 'running writer')} finished" if report.writers else ""
+        click.echo(f"  {run} deletes what is marked{wait}")
 
 
 def _amount(tally: Tally) -> str:

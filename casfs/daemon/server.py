@@ -32,6 +32,7 @@ from casfs.daemon.mounting import Mounting
 from casfs.daemon.pods import Pods
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
+from casfs.daemon.rescue import Rescue
 from casfs.daemon.starts import Starts
 from casfs.daemon.upkeep import Upkeep
 from casfs.fuse.handlers import Handlers
@@ -90,6 +91,7 @@ class Server:
         reporting = Reporting(node, mounts, self.starts, self._held, resend, self._health)
         self._nursery.start_soon(mounts.keep_reconciled)
         self._nursery.start_soon(node.keep_floor)
+        self._nursery.start_soon(Rescue(node, mounts).run)
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
         self._nursery.start_soon(node.keep_flushed, 0.5 if self._config.snapshotter else 5)
         self._nursery.start_soon(keep_short, self._layout.log)

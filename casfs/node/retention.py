@@ -14,6 +14,8 @@ class RetentionPolicy:
         """The open images, by store and digest. `OpenImages` writes this."""
         self.pinned: dict[OpenImage, frozenset[int]] = {}
         """The keys of each pinned image's pinned chunks. `Pins` writes this."""
+        self.irreplaceable: frozenset[OpenImage] = frozenset()
+        """Images in use that gc is removing from their store. `Rescue` writes this."""
         self.kept_documents: frozenset[str] = frozenset()
         """The digests, in hex, of images that are not open but must stay mountable, for the snapshotter."""
 
@@ -27,6 +29,8 @@ class RetentionPolicy:
 
     def of_chunks(self, keys: Iterable[int]) -> Need:
         if any(not pinned.isdisjoint(keys) for pinned in list(self.pinned.values())):
+            return Need.KEPT
+        if any(not image.chunk_keys.isdisjoint(keys) for image in self.irreplaceable):
             return Need.KEPT
         return Need.RUNNING if any(not image.chunk_keys.isdisjoint(keys) for image in self._open()) else Need.LOOSE
 

@@ -187,7 +187,7 @@ class Stats(msgspec.Struct):
     evicted_bytes: int
     errors: dict[str, int]
     """Always `store` (failed requests), `damaged` (chunks or files that failed their check), `disk` (failed cache
-    writes), `read` (reads answered with EIO) and `internal`."""
+    writes), `read` (reads answered with EIO), `gc` (gc removes an image in use) and `internal`."""
     cache: Usage
     memory: Usage
     snapshotter: dict[str, int]

@@ -1,7 +1,8 @@
 """One pass of gc: expire tags, delete what an earlier pass marked and nothing reaches, mark what has become
 unreachable, and repack what is mostly unused.
 
-The order of the steps is what makes it safe beside writers: see `indexer.gc.marks`.
+The order of the steps makes it safe beside writers (`indexer.gc.marks`), and the time between marking and deleting
+makes it safe beside nodes (`indexer.gc.notice`).
 """
 
 import collections
@@ -24,6 +25,7 @@ from indexer.format.names import Head, ImageRef
 from indexer.gc import marks
 from indexer.gc.compact import Compaction
 from indexer.gc.leases import EXPIRY, Lease, in_force
+from indexer.gc.notice import NOTICE
 from indexer.gc.reachability import Reachable, image_of_key, named_images, read_history
 from indexer.gc.retention import Policy, expire, expired_tags
 from indexer.gc.usage import Remains, Usage
@@ -124,6 +126,8 @@ class _Pass:
         self._grace = grace
         self._lease = lease
         self._now = lease.store_time() if lease else time.time()
+        self._notice = min(grace, NOTICE)
+        self._mark_ages: dict[int, float] = {}
 
     def _cutoff(self, age: float) -> float:
         # With an age of 0 every object is old enough, even if the store has rounded its time stamp up.
@@ -133,6 +137,7 @@ class _Pass:
         # Everything is read before the first change, so a document that cannot be read leaves the store as it was.
         try:
             old = marks.load_marks(self._store)
+            self._mark_ages = marks.mark_ages(self._store, old, self._now)
             judged = expired_tags(self._store, self._pool, policy, self._warn) if policy else {}
             survey = self._survey(judged)
         except Unsupported as error:
@@ -181,7 +186,8 @@ class _Pass:
     def _collect(self, old: marks.Marks, survey: _Survey, expired: list[str]) -> Report:
         objects, garbage = survey.objects, survey.garbage
         last_seen = min([old.passes, *(writer.seen for writer in survey.writers)])
-        due = {key: info for key, info in garbage.items() if old.keys.get(key, last_seen + 1) <= last_seen}
+        ripe = {number for number, age in self._mark_ages.items() if number <= last_seen and age >= self._notice}
+        due = {key: info for key, info in garbage.items() if old.keys.get(key) in ripe}
         waiting = {key: old.keys.get(key, old.passes + 1) for key in garbage.keys() - due.keys()}
         if self._lease:
             self._sweep(due, survey.old_events)
@@ -233,7 +239,7 @@ class _Pass:
         return old, written
 
     def _mark(self, passes: int, keys: dict[str, int]) -> None:
-        self._act(self._store.put, marks.MARKS_KEY, marks.MARKS.encode(marks.Marks(passes, keys)))
+        self._act(self._store.put, marks.MARKS_KEY, marks.MARKS.encode(marks.Marks(passes, keys, self._mark_ages)))
 
     def _list(self, kind: str, shape: str) -> Iterator[ObjectInfo]:
         return (info for info in self._store.list(f"{kind}/") if re.fullmatch(f"{kind}/{shape}", info.key))

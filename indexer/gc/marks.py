@@ -36,6 +36,8 @@ class Marks(msgspec.Struct, frozen=True):
     passes: int = 0
     keys: dict[str, int] = {}
     """Each unreachable object, with the number of the pass that first found it so."""
+    ages: dict[int, float] = {}
+    """For earlier passes, how many seconds their marks had stood before this document was written."""
 
     def packs(self) -> set[Digest]:
         return {bytes.fromhex(key.rpartition("/")[2]) for key in self.keys if key.startswith("packs/")}
@@ -60,6 +62,13 @@ def load_marks(store: Store) -> Marks:
         return Marks()
     except Damaged as error:
         raise Damaged(f"{error}; delete it while no gc runs, and the next gc marks afresh") from error
+
+
+def mark_ages(store: Store, marks: Marks, now: float) -> dict[int, float]:
+    """Return how many seconds the marks of each finished pass have stood, by the store's clock."""
+    numbers = {number for number in marks.keys.values() if number <= marks.passes}
+    since_written = max(now - store.stat(MARKS_KEY).modified, 0) if numbers else 0
+    return {number: marks.ages.get(number, 0) + since_written for number in numbers}
 
 
 def running_collectors(store: Store, now: float) -> set[str]:

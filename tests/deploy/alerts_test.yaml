@@ -7,6 +7,7 @@ tests:
       - {series: 'up{job="casfs", instance="good"}', values: 1x30}
       - {series: 'casfs_errors_total{instance="bad", kind="read"}', values: 0+1x30}
       - {series: 'casfs_errors_total{instance="bad", kind="damaged"}', values: 0+1x30}
+      - {series: 'casfs_errors_total{instance="bad", kind="gc"}', values: 0+1x30}
       - {series: 'casfs_errors_total{instance="bad", kind="disk"}', values: 0+1x30}
       - {series: 'casfs_errors_total{instance="bad", kind="store"}', values: 0+20x30}
       - {series: 'casfs_errors_total{instance="good", kind="read"}', values: 3x30}
@@ -28,4 +29,4 @@ tests:
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 30m
-        exp_samples: [{labels: '{instance="bad"}', value: 9}]
+        exp_samples: [{labels: '{instance="bad"}', value: 10}]

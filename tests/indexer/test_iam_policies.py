@@ -32,8 +32,8 @@ def test_each_policy_allows_its_job(minio, s3_store, node, tmp_path):
         listing = minio.client().list_objects_v2(Bucket=minio.bucket, Prefix=f"{place.partition('/')[2]}/{prefix}")
         return listing["KeyCount"]
 
-    reading, learning, *others = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
-    learning = reading.replace('"Statement": [', f'"Statement": [{learning},')
+    reading, learning, claiming, *others = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
+    learning = reading.replace('"Statement": [', f'"Statement": [{learning}, {claiming},')
     reader, learner, indexer, collector = map(role, [reading, learning, *others])
     source = busybox_image(tmp_path / "img")
     assert reader("index", source, "app", check=False).returncode

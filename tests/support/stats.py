@@ -84,7 +84,7 @@ def sample_stats():
         hedges=8,
         evictions=9,
         evicted_bytes=11_000,
-        errors={"store": 12, "damaged": 0, "disk": 0, "read": 0, "internal": 0},
+        errors={"store": 12, "damaged": 0, "disk": 0, "read": 0, "gc": 0, "internal": 0},
         cache=Usage(2 * 10**9, 50 * 10**9),
         memory=Usage(10**8, 256 * 10**6),
         snapshotter={"lazy": 13, "unindexed": 14, "store_unreachable": 0, "disabled": 0},

@@ -15,6 +15,12 @@ groups:
         annotations:
           summary: "Containers on {{ $labels.instance }} got I/O errors"
           description: The store was out of reach past the read time-out, or is damaged. Run `casfs doctor` and `casfs verify`.
+      - alert: CasfsImageInUseCollected
+        expr: increase(casfs_errors_total{kind="gc"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "gc is removing an image that {{ $labels.instance }} uses and cannot keep"
+          description: Give the image a name with `casfs tag` before gc deletes it. The daemon's log has the command.
       - alert: CasfsReadsStalled
         expr: casfs_waiting_reads > 0 unless ignoring (tier) rate(casfs_tier_hits_total{tier="store"}[2m]) > 0
         for: 1m

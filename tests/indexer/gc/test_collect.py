@@ -29,6 +29,7 @@ def add(store, tmp_path):
 
 def two_passes(store, **options):
     collect(store, **options)
+    age(store, 0.5)
     return collect(store, **options)
 
 
@@ -65,7 +66,7 @@ def test_the_grace_counts_from_the_loss_of_the_last_name(store, add, how):
         add("app", BASE, layer(file("a", noise(2))))
     else:
         names.remove_name(store, APP)
-    for days in (0, 29):
+    for days in (0, 28):
         age(store, days)
         assert two_passes(store).unnamed_images == 1
         assert not problems(store, old)
@@ -73,6 +74,19 @@ def test_the_grace_counts_from_the_loss_of_the_last_name(store, add, how):
     assert two_passes(store).deleted.images == 1
     assert not problems(store)
     assert len(keys(store, "history/")) == (how == "replaced")
+
+
+def test_a_mark_stands_for_half_a_day_however_often_gc_runs(store, add):
+    for name, seed in (("first", 1), ("second", 2)):
+        add(name, layer(file("a", noise(seed))))
+        names.remove_name(store, names.ImageRef(name))
+        age(store, 0.2)
+    age(store, 29.7)
+    deleted = []
+    for _ in range(6):
+        deleted.append(collect(store).deleted.images)
+        age(store, 0.2)
+    assert deleted == [0, 0, 0, 1, 1, 0]
 
 
 def test_pruning_a_history_changes_no_platform(store, add):

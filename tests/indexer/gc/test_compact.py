@@ -82,6 +82,7 @@ def test_repacking_does_not_lengthen_a_grace(sparse, tmp_path):
     assert collect(sparse).repacked.packs == 1
     age(sparse, 2)
     collect(sparse)
+    age(sparse, 1)
     collect(sparse)
     assert size(sparse, "packs/") == 13 + 20_000
     assert len(keys(sparse, "layers/")) == 1
