@@ -16,9 +16,10 @@ import pytest
 from cache_tiers.digest import digest_of
 from cache_tiers.stores.opener import open_store
 from casfs.control.client import Client
+from deploy.installer.containerd_api import connect, messages
 from tests.casfs.snapshotter.pods import pod
 from tests.casfs.snapshotter.pushed import push_layers
-from tests.support.indexing import index_into
+from tests.support.indexing import index_into, noise
 from tests.support.layers import busybox_layer, directory, file, hardlink, layer, opaque, symlink, whiteout
 from tests.support.node import Node
 from tools import cri, old_kernel, servers
@@ -130,6 +131,31 @@ def test_an_indexed_image_is_lazy_above_a_base_that_was_unpacked(host, overlayfs
     assert differences(app, overlayfs, host.containerd) == []
 
 
+def check_one_device(node, containerd, pushed):
+    """`du -x` counts every file in a container, and in a read-only view, of a lazy image and of a layer over it."""
+    base = busybox_layer(), unique(directory("usr"), directory("usr/lib"), file("usr/lib/a", noise(1 << 20)))
+    app, fork = pushed(*base), pushed(*base, layer(directory("usr"), file("usr/b", noise(1 << 20))))
+    index(node, app)
+    for image, megabytes in (app, 1), (fork, 2):
+        containerd.pull(image.reference)
+        script = "du -xk /usr | tail -1; find /usr | xargs stat -c %d | sort -u | wc -l"
+        size, _, devices = containerd.run(image.reference, "sh", "-c", script).split()
+        assert (int(size) // 1024, devices) == (megabytes, "1")
+        (point := node.directory / uuid.uuid4().hex).mkdir()
+        with connect(containerd.socket) as unleased, unleased.leased() as api, contextlib.ExitStack() as stack:
+            api.call(
+                "Snapshots.View", messages.Snapshot(snapshotter="casfs", key=point.name, parent=image.chain_ids[-1])
+            )
+            subprocess.run(containerd.snapshots("mounts", point, point.name), shell=True, check=True)
+            stack.callback(subprocess.run, ["umount", point], check=True)
+            assert int(subprocess.check_output(["du", "-xsk", point / "usr"]).split()[0]) // 1024 == megabytes
+            assert len({path.lstat().st_dev for path in point.rglob("*")}) == 1
+
+
+def test_files_are_on_the_device_of_their_directories(host, pushed):
+    check_one_device(*host, pushed)
+
+
 def test_a_kernel_without_erofs_gets_the_same_trees_through_fuse(make_node, short_path, overlayfs, pushed):
     node = make_node()
     layers = busybox_layer(), unique(file("deleted"), file("suid", "x", mode=0o4755, uid=7), file("motd", "hello"))
@@ -145,6 +171,7 @@ def test_a_kernel_without_erofs_gets_the_same_trees_through_fuse(make_node, shor
         assert fork.downloaded_by(containerd) == [False, False, True]
         with containerd.tree(app.chain_ids[-1]):
             assert {mount["mode"] for mount in Client(node.cache, start=False).call("mounts")} == {"fuse"}
+        check_one_device(node, containerd, pushed)
 
 
 def test_overlay_attributes_reach_no_other_image(host, pushed):
