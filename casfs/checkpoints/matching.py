@@ -9,6 +9,7 @@ from cache_tiers.digest import Digest, format_digest, parse_digest
 from cache_tiers.errors import NotFound
 from casfs.checkpoints.inputs import VolumeFiles
 from casfs.checkpoints.machine import describe_machine
+from casfs.containers.confinement import Confinement
 from casfs.containers.images import Images
 from casfs.containers.process import Process
 from casfs.containers.request import Request
@@ -17,6 +18,8 @@ from indexer.format.checkpoints import Checkpoint, Launch, Machine
 
 _IMAGE = "image@"
 """Begins the source of a volume that is an image. No host path begins so, so it can never match a -v."""
+
+_EARLIER = Confinement(Confinement().capabilities | {"NET_RAW"}, seccomp=False)
 
 
 def choose_checkpoint(
@@ -69,7 +72,21 @@ def describe_launch(runtime: str, process: Process, request: Request, images: Im
     volumes = [(volume.source, volume.target, volume.read_only) for volume in request.volumes]
     for volume, mount in images.volumes.items():
         volumes.append((image_source(mount.digest), volume.target, True))
-    return Launch(runtime, process.args, process.env, process.cwd, process.user, volumes, request.gpus or "")
+    # A restored process has the capabilities and the filter that it was saved with, whatever the runtime is told.
+    settings = _confinement_settings(request.confinement)
+    return Launch(runtime, process.args, process.env, process.cwd, process.user, volumes, request.gpus or "", settings)
+
+
+def _confinement_settings(confinement: Confinement) -> dict[str, str]:
+    return {
+        "capabilities": " ".join(sorted(confinement.capabilities)),
+        "seccomp": "builtin" if confinement.seccomp else "unconfined",
+    }
+
+
+def predates_confinement(launch: Launch) -> bool:
+    """Whether `casfs run` saved this before it had a seccomp filter."""
+    return not launch.settings
 
 
 def image_source(digest: str) -> str:
@@ -88,6 +105,9 @@ def volume_images(launch: Launch) -> dict[str, Digest]:
 def launch_differences(saved: Launch, now: Launch, ignored_env: Sequence[str] = ()) -> list[str]:
     """Each is a clause about the checkpoint. Values of variables may be secret, so only their names appear."""
     saved, now = without_env(saved, ignored_env), without_env(now, ignored_env)
+    # The command that made an older checkpoint still restores it, as does one that spells out its confinement.
+    if predates_confinement(saved) and now.settings in map(_confinement_settings, [Confinement(), _EARLIER]):
+        saved = replace(saved, settings=now.settings)
     settings = sorted({name for name, _ in saved.settings.items() ^ now.settings.items()})
     variables = sorted({name for name, _ in saved.env.items() ^ now.env.items()})
     changed = {target for _, target, _ in set(saved.volumes) ^ set(now.volumes)}

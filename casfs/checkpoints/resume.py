@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cache_tiers.errors import Error, NotFound
 from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
-from casfs.checkpoints.matching import choose_checkpoint, describe_launch
+from casfs.checkpoints.matching import choose_checkpoint, describe_launch, predates_confinement
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.sockets import format_address
 from casfs.containers.container import Container
@@ -57,6 +57,8 @@ def run_restored(
                 return 128 + container.interrupted
             raise RestoreFailed(f"checkpoint {checkpoint.id} did not restore: {error}") from error
         say(f"restored checkpoint {checkpoint.id}{network_note(checkpoint)}")
+        if predates_confinement(checkpoint.launch):
+            say("it was saved by an earlier release, so it has NET_RAW and no seccomp filter: create it again")
         streams.connect(stdin=0, stdout=1, stderr=2)
     return container.finish()
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import click
 
-from cache_tiers.errors import Error, NotFound
+from cache_tiers.errors import Denied, Error, NotFound
 from casfs.cli.options import cache_dir_option, store_option
 from casfs.cli.output import complain, warn
+from casfs.containers.confinement import parse_confinement
 from casfs.containers.images import Images, mounted_images, other_build, pin
 from casfs.containers.request import ImageVolume, Request, container_path, parse_env, parse_mounts, parse_volumes
 from casfs.containers.runtimes import RUNTIMES, Runtime, find_runtime
@@ -72,6 +73,11 @@ _OPTIONS = [
     click.option("--entrypoint", metavar="PROGRAM", help="Replace the image's entrypoint and drop its command."),
     click.option("-u", "--user", metavar="USER[:GROUP]", help="Names from the image, or numbers."),
     click.option("-w", "--workdir", metavar="PATH", help="The working directory."),
+    click.option("--cap-add", multiple=True, metavar="NAME", help="Add a capability, such as NET_RAW, or ALL."),
+    click.option("--cap-drop", multiple=True, metavar="NAME", help="Drop a capability, or ALL."),
+    click.option(
+        "--security-opt", multiple=True, metavar="seccomp=unconfined", help="Turn the filter of system calls off."
+    ),
     click.option(
         "--gpus",
         metavar="all|NAME,...",
@@ -95,15 +101,16 @@ def container_options(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def with_request(**given: Any) -> None:
-        fields = {name: given.pop(name) for name in Request._fields}
+        fields = {name: given.pop(name) for name in Request._fields if name != "confinement"}
         fields["ignore_env"] = tuple(" ".join(fields["ignore_env"]).replace(",", " ").split())
         try:
+            fields["confinement"] = parse_confinement(*map(given.pop, ["cap_add", "cap_drop", "security_opt"]))
             fields["env"] = parse_env(fields["env"])
             fields["volumes"] = parse_volumes(fields["volumes"])
             fields["mounts"] = parse_mounts(fields["mounts"], fields["volumes"])
             if fields["workdir"]:
                 fields["workdir"] = container_path(fields["workdir"], "the working directory")
-        except NotFound:
+        except (NotFound, Denied):
             raise
         except Error as error:
             raise click.UsageError(str(error)) from error

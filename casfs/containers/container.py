@@ -53,6 +53,8 @@ class Container:
         self._status: int | None = None
         self._resize: Callable[[], None] = lambda: None
         self._prefix = [runtime.path, f"--root={self._state}", *runtime.flags(checkpointed=notice is not None)]
+        if runtime.sandboxed and "NET_RAW" in request.confinement.capabilities:
+            self._prefix.append("--net-raw")  # Otherwise runsc takes the capability away.
         if request.gpus and runtime.sandboxed:
             if "version 0.0~" in self.control("--version").stdout:
                 raise Unsupported("Debian's runsc cannot do --gpus: use --runtime runc, or a release of gVisor's own")
@@ -108,7 +110,8 @@ class Container:
         identity = find_identity(self.process.user, self.tree)
         volumes = self._volumes()
         _check_mount_points(volumes, self.images)
-        spec = build_spec(self.name, str(self.root.path), self.process, identity, volumes, terminal)
+        root, confinement = str(self.root.path), self._request.confinement
+        spec = build_spec(self.runtime, self.name, root, self.process, identity, confinement, volumes, terminal)
         if self._request.gpus:
             from casfs.containers.gpus import add_gpus
 

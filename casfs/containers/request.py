@@ -7,6 +7,7 @@ import zlib
 from typing import NamedTuple
 
 from cache_tiers.errors import Error, NotFound
+from casfs.containers.confinement import Confinement
 
 _MOUNT_FORM = "type=image,src=IMAGE,dst=PATH"
 _MOUNT_ALIASES = {"source": "src", "destination": "dst", "target": "dst", "ro": "readonly"}
@@ -38,6 +39,7 @@ class Request(NamedTuple):
     mounts: tuple[ImageVolume, ...] = ()
     ignore_env: tuple[str, ...] = ()
     """Patterns for the variables that may differ between a checkpoint and its restore."""
+    confinement: Confinement = Confinement()
 
     @property
     def command_hash(self) -> int:

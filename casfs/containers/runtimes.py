@@ -1,12 +1,15 @@
 """The OCI runtimes that casfs drives, and where their command lines differ."""
 
 import os
+import re
 import shutil
+import subprocess
 from typing import NamedTuple
 
 from cache_tiers.errors import Denied, NotFound
 
 RUNTIMES = ("runc", "crun", "runsc")
+_RECURSIVE_READ_ONLY_SINCE = {"runc": (1, 1), "crun": (1, 8)}
 
 
 class Runtime(NamedTuple):
@@ -23,7 +26,15 @@ class Runtime(NamedTuple):
             return []
         # The root already has a writable layer. gVisor cannot save a container that uses the host's sockets.
         # It sets no limits and has its own devices, so a cgroup would only be one more thing to clear up.
-        return ["--overlay2=none", "--ignore-cgroups", "--network=none" if checkpointed else "--network=host"]
+        # Without --oci-seccomp it ignores the container's filter.
+        network = "--network=none" if checkpointed else "--network=host"
+        return ["--overlay2=none", "--ignore-cgroups", "--oci-seccomp", network]
+
+    def has_recursive_read_only(self) -> bool:
+        """Whether it knows the mount option `rro`. One that does not ignores the option in silence."""
+        answer = subprocess.run([self.path, "--version"], capture_output=True, errors="replace").stdout
+        version = re.match(r".* version v?(\d+)\.(\d+)", answer)
+        return version is not None and (int(version[1]), int(version[2])) >= _RECURSIVE_READ_ONLY_SINCE[self.name]
 
 
 def find_runtime(name: str | None) -> Runtime:

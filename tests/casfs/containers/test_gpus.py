@@ -5,8 +5,10 @@ from unittest import mock
 
 import pytest
 
+from casfs.containers.confinement import Confinement
 from casfs.containers.gpus import add_gpus
 from casfs.containers.process import Identity, Process
+from casfs.containers.runtimes import Runtime
 from casfs.containers.spec import build_spec
 
 
@@ -41,7 +43,8 @@ def test_a_checkpoint_leaves_out_the_hook_whose_mount_criu_cannot_save(cdi, tmp_
     text = (tmp_path / "vendor.yaml").read_text().replace("hooks: [{", f"hooks: [{hook}, {{")
     (tmp_path / "vendor.yaml").write_text(text)
     for checkpointed, count in [(False, 2), (True, 1)]:
-        spec = build_spec("box", "/", Process(["sh"], {}, "/", ""), Identity(0, 0, []), [], terminal=False)
+        process, root = Process(["sh"], {}, "/", ""), Identity(0, 0, [])
+        spec = build_spec(Runtime("runc", "runc"), "box", "/", process, root, Confinement(), [], terminal=False)
         with mock.patch.dict(os.environ, cdi):
             add_gpus(spec, "all", checkpointed)
         assert len(spec["hooks"]["createRuntime"]) == count

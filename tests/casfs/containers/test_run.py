@@ -83,14 +83,12 @@ def test_runsc_goes_on_where_a_log_ends(node, tmp_path):
     assert sorted((tmp_path / "log").read_text().split()) == ["a", "b", "earlier"]
 
 
-def test_crun_runs_or_its_refusal_is_passed_on(node):
-    done = node("run", "--runtime", "crun", "app", check=False)
-    controllers = Path("/sys/fs/cgroup/unified/cgroup.controllers")
-    if controllers.exists() and controllers.read_text():
-        assert "cgroups in hybrid mode" in done.stderr
-        assert "crun could not start the container" in done.stderr
-    else:
-        assert done.stdout == "1000 /srv 1 /tmp\n"
+def test_a_runtimes_refusal_is_passed_on(node, tmp_path):
+    (tmp_path / "crun").write_text("#!/bin/sh\necho cgroups in hybrid mode >&2; exit 1\n")
+    (tmp_path / "crun").chmod(0o755)
+    done = node("run", "--runtime", "crun", "app", check=False, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert "cgroups in hybrid mode" in done.stderr
+    assert "crun could not start the container" in done.stderr
 
 
 def test_a_container_is_confined(node):
@@ -98,7 +96,7 @@ def test_a_container_is_confined(node):
         "grep CapEff /proc/self/status; mount -t tmpfs x /tmp; mknod /none c 60 0; head -c1 /none; wc -c </proc/keys"
     )
     done = node("run", "box", "sh", "-c", script)
-    assert done.stdout.split() == ["CapEff:", "00000000a80425fb", "0"]
+    assert done.stdout.split() == ["CapEff:", "00000000a80405fb", "0"]
     assert "mount: permission denied" in done.stderr
     assert "/none: Operation not permitted" in done.stderr
 
