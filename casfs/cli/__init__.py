@@ -28,6 +28,7 @@ COMMANDS = {
     "rm": "maintenance",
     "gc": "maintenance",
     "deltas": "maintenance",
+    "recode": "recode",
     "verify": "maintenance",
     "mount": "mount",
     "umount": "mount",

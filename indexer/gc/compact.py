@@ -11,12 +11,25 @@ from msgspec.structs import replace
 
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.errors import NotFound
-from cache_tiers.locations import Locations, LocationTables
+from cache_tiers.locations import Locations
 from cache_tiers.packs import PACK_HEADER, PLANES_PACK_HEADER, Location, pack_key
 from cache_tiers.stores.base import ObjectInfo, Store
-from indexer.gc.usage import Remains, format_of
+from indexer.gc.usage import Remains, format_of, tables_of
 
 Put = Callable[[str, bytes], None]
+
+
+def repoint(store: Store, key: str, moved: Callable[[Location], Location], put: Put) -> None:
+    """Point a document at its chunks' new places. It is read afresh, as a writer may have replaced it meanwhile."""
+    kind = format_of(key)
+    try:
+        document = kind.decode(store.get(key), key)
+    except NotFound:
+        return
+    old = Locations(tables_of(document))
+    tables = Locations.of([moved(old[row]) for row in range(len(old))]).tables
+    if tables != old.tables:
+        put(key, kind.encode(tables if document is old.tables else replace(document, locations=tables)))
 
 
 class Compaction:
@@ -69,17 +82,7 @@ class Compaction:
             del self._moves[pack]
 
     def repoint(self, key: str) -> None:
-        """The document is read afresh, as a writer may have replaced it since the plan was made."""
-        kind = format_of(key)
-        try:
-            document = kind.decode(self._store.get(key), key)
-        except NotFound:
-            return
-        bare = isinstance(document, LocationTables)
-        old = Locations(document if bare else document.locations)
-        tables = Locations.of([self._moved(old[row]) for row in range(len(old))]).tables
-        if tables != old.tables:
-            self._put(key, kind.encode(tables if bare else replace(document, locations=tables)))
+        repoint(self._store, key, self._moved, self._put)
 
     def _moved(self, chunk: Location) -> Location:
         moves = self._moves.get(chunk.pack, [])

@@ -10,8 +10,8 @@ from cache_tiers.digest import Digest
 from cache_tiers.formats import Format
 from cache_tiers.locations import LOCATIONS, Locations, LocationTables
 from cache_tiers.packs import PACK_HEADER, PACK_SIZE
-from indexer.format.layers import LAYER
-from indexer.format.profiles import PROFILE
+from indexer.format.layers import LAYER, LayerRecord
+from indexer.format.profiles import PROFILE, Profile
 
 _MOST_UNUSED = 0.05
 """Of the bytes in use. Below this, only packs that are mostly unused are repacked."""
@@ -34,6 +34,10 @@ class Remains(NamedTuple):
 def format_of(key: str) -> Format[Any]:
     """For a document that points into packs: an image's locations, a layer record, or any profile."""
     return LAYER if key.startswith("layers/") else LOCATIONS if key.endswith("/locations") else PROFILE
+
+
+def tables_of(document: LocationTables | LayerRecord | Profile) -> LocationTables:
+    return document if isinstance(document, LocationTables) else document.locations
 
 
 class Usage:

@@ -19,7 +19,8 @@ _REPEATS_ONLY = zstandard.ZstdCompressionParameters(
 _WORTHWHILE = 0.9
 """An encoding must shrink a chunk to this share. A smaller gain is not worth the time that nodes spend decoding."""
 
-_LEAST_FOR_PLANES = 32 << 10
+LEAST_FOR_PLANES = 32 << 10
+"""Most files are smaller than this, and are spared the trial."""
 _SAMPLES = 128
 # Among 128 samples, a byte of a mantissa takes about 100 values. The byte with the sign and the exponent takes about 15
 # in bf16 and fp32, and 45 in fp16.
@@ -32,28 +33,34 @@ This keeps out the tables of addresses in programs. They would gain little, and 
 
 
 def encode_batch(chunks: list[tuple[Digest, Buffer]]) -> Encoded:
-    split = [_as_planes(data) for _, data in chunks]
+    split = [as_planes(data) for _, data in chunks]
     frames = iter(_compress([data for (_, data), stored in zip(chunks, split, strict=True) if stored is None]))
     encoded = []
-    for (digest, data), as_planes in zip(chunks, split, strict=True):
-        stored = as_planes or next(frames)
-        encoded.append((digest, stored if len(stored) < len(data) * _WORTHWHILE else bytes(data)))
+    for (digest, data), stored in zip(chunks, split, strict=True):
+        stored = stored or next(frames)
+        encoded.append((digest, stored if _is_worthwhile(stored, data) else bytes(data)))
     return encoded
 
 
-def _as_planes(data: Buffer) -> bytes | None:
-    """Return None unless the chunk holds floating-point numbers, and zstd would not do about as well."""
+def as_planes(data: Buffer) -> bytes | None:
+    """Return the chunk as byte planes, if it holds floating-point numbers and no other form would do about as well."""
     if not (width := _number_width(data)):
         return None
     stored = planes.encode(data, width)
+    if not _is_worthwhile(stored, data):
+        return None
     # Without repeats zstd is only an entropy coder, which does better on each plane than on their mixture.
     repeats = len(zstandard.ZstdCompressor(compression_params=_REPEATS_ONLY).compress(data)) < len(data) * 0.98
     return None if repeats and len(_compress([data])[0]) * _WORTHWHILE <= len(stored) else stored
 
 
+def _is_worthwhile(stored: bytes, data: Buffer) -> bool:
+    return len(stored) < len(data) * _WORTHWHILE
+
+
 def _number_width(data: Buffer) -> int | None:
     """Guess from a sample whether a chunk holds numbers of 2 or 4 bytes, each with an exponent after a mantissa."""
-    if len(data) < _LEAST_FOR_PLANES:
+    if len(data) < LEAST_FOR_PLANES:
         return None
     # An odd number of words, so that the samples do not all fall in one column of a matrix.
     step = 4 * (len(data) // (4 * _SAMPLES) - 1 | 1)
