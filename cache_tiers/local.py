@@ -8,8 +8,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-import structlog
-
 from cache_tiers.counters import Counters
 from cache_tiers.digest import Digest
 from cache_tiers.disk.tier import Disk
@@ -19,8 +17,6 @@ from cache_tiers.packs import decode_chunk
 
 InFile = tuple[Digest, int]
 """A whole file that has the chunk, if it is on the disk, and the chunk's offset in it."""
-
-log = structlog.get_logger()
 
 
 class LocalChunks:
@@ -64,9 +60,7 @@ class LocalChunks:
                 if isinstance(key, int):
                     self.drop(digest)
                     continue
-                log.warning("removed a damaged file from the cache", file=key.hex())
-                self._counters.errors["damaged"] += 1
-                self._disk.drop(key)
+                self._disk.drop_damaged(key)
         try:
             return decode_chunk(stored, digest, size) if (stored := self._memory.get_stored(digest)) else None
         except Damaged:

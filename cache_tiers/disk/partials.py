@@ -23,7 +23,7 @@ class Block(NamedTuple):
 class PartialFiles:
     def __init__(self, disk: "Disk") -> None:
         self._disk = disk
-        self._block_size = min(max(disk.limit // 64 >> 18 << 18, 256 << 10), 16 << 20)
+        self.block_size = min(max(disk.limit // 64 >> 18 << 18, 256 << 10), 16 << 20)
         self._blocks: dict[Digest, set[int]] = {}
         self._open: dict[Digest, PartialFile] = {}
 
@@ -40,7 +40,7 @@ class PartialFiles:
         return sum(self._disk.order.size(block) or 0 for block in self.blocks(digest))
 
     def touch(self, digest: Digest, offset: int) -> None:
-        self._disk.touch(Block(digest, offset // self._block_size))
+        self._disk.touch(Block(digest, offset // self.block_size))
 
     def has_room_for_copy(self, content: FileContent) -> bool:
         """Whether a file whose chunks are all here fits beside them, and beside the downloads under way."""
@@ -91,7 +91,7 @@ class PartialFiles:
 
     def count(self, digest: Digest, stretch: range) -> None:
         """Add written bytes to their blocks' sizes. Call with the disk's lock, as also the methods below."""
-        size, order = self._block_size, self._disk.order
+        size, order = self.block_size, self._disk.order
         start, end = stretch.start & ~4095, stretch.stop + 4095 & ~4095
         for number in range(start // size, -(-end // size)):
             more = min(end, (number + 1) * size) - max(start, number * size)
@@ -99,12 +99,12 @@ class PartialFiles:
             order.add(Block(digest, number), min((order.size(Block(digest, number)) or 0) + more, size))
 
     def punch(self, block: Block) -> None:
-        offset = block.number * self._block_size
+        offset = block.number * self.block_size
         if file := self._open.get(block.digest):
-            file.evict(offset, self._block_size)
+            file.evict(offset, self.block_size)
         else:
             with contextlib.suppress(OSError), open(self.path(block.digest), "r+b") as closed:
-                punch_hole(closed.fileno(), offset, self._block_size)
+                punch_hole(closed.fileno(), offset, self.block_size)
         self._blocks.get(block.digest, set()).discard(block.number)
         self._remove_if_empty(block.digest)
 

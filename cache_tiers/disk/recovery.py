@@ -1,37 +1,30 @@
-"""The slow work on the disk tier: counting it at start, making writes durable, and checking for rot."""
+"""Carries the disk tier from one process to the next: counts it at start, and makes writes and uses durable."""
 
 import contextlib
-import ctypes
 import itertools
 import os
 import random
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import structlog
-from blake3 import blake3
-
-from cache_tiers.digest import Digest, digest_of
+from cache_tiers.digest import Digest
+from cache_tiers.disk import checking, seals
 from cache_tiers.disk.partial import extents
 from cache_tiers.disk.partials import Block
 from cache_tiers.disk.segments import data_start, read_table
-from cache_tiers.disk.tier import SYNCED, Disk, Key, footprint
+from cache_tiers.disk.space import footprint
+from cache_tiers.disk.tier import Disk, Key
 from cache_tiers.errors import Damaged
-from cache_tiers.packs import unpack_unsized
-
-log = structlog.get_logger()
-
-_libc = ctypes.CDLL(None)
 
 
 def load(disk: Disk) -> None:
-    """Count what is on the disk. After a reboot, a whole file that was never synced stays only if it is sound."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-    last_boot = disk.root / "boot"
-    rebooted = not last_boot.exists() or last_boot.read_bytes() != boot
-    found = sorted([*_segments(disk), *_whole_files(disk, rebooted), *_documents(disk)], key=lambda item: item[0])
+    """Count what is on the disk. Whole files that may have changed or been lost in the meantime become suspects."""
+    mount, last_mount, stayed_mounted = disk.volume.identity(), disk.root / "boot", False
+    with contextlib.suppress(OSError):
+        stayed_mounted = last_mount.read_bytes() == mount
+    found = sorted([*_segments(disk), *_whole_files(disk, stayed_mounted), *_documents(disk)], key=lambda item: item[0])
     listed = {bytes.fromhex(name) for name, _ in _listed(disk.root / "chunks", "[0-9a-f]{64}")}
     for _, key, size in found:
         with disk.lock:
@@ -43,7 +36,7 @@ def load(disk: Disk) -> None:
     for digest in listed - disk.file_chunks.keys.keys():
         disk.drop(digest)
     with contextlib.suppress(OSError):
-        last_boot.write_bytes(boot)
+        last_mount.write_bytes(mount or b"")
     disk.numbers = itertools.count(max(disk.chunks.keys, default=0) + 1)
     disk.generation += 1
     disk.loaded = True
@@ -68,16 +61,14 @@ def _segments(disk: Disk) -> Iterator[tuple[int, Key, int]]:
             yield status.st_mtime_ns, number, status.st_size
 
 
-def _whole_files(disk: Disk, rebooted: bool) -> Iterator[tuple[int, Key, int]]:
+def _whole_files(disk: Disk, stayed_mounted: bool) -> Iterator[tuple[int, Key, int]]:
     for name, status in _listed(disk.files, "[0-9a-f]{64}"):
-        digest = bytes.fromhex(name)
-        if stat.S_IMODE(status.st_mode) != SYNCED:
-            if rebooted and not _file_is_sound(disk, digest):
-                log.warning("removed a cached file that was half written when the machine stopped", file=name)
-                disk.drop(digest)
-                continue
+        digest, synced = bytes.fromhex(name), stat.S_IMODE(status.st_mode) == seals.SYNCED
+        if not synced:
             disk.unsynced.add(digest)
-        yield status.st_mtime_ns, digest, status.st_size
+        if not (seals.is_sealed(status) and (synced or stayed_mounted)):
+            disk.suspect(digest)
+        yield status.st_atime_ns, digest, status.st_size
 
 
 def _load_partial_files(disk: Disk) -> None:
@@ -110,6 +101,7 @@ def forget_missing(disk: Disk) -> None:
     for key in disk.order.keys():  # noqa: SIM118
         with disk.lock:
             if disk.has(key) and not _is_there(disk, key):
+                disk.losses += 1
                 disk.partials.discard(key.digest) if isinstance(key, Block) else disk.drop(key)
 
 
@@ -117,67 +109,44 @@ def _is_there(disk: Disk, key: Key) -> bool:
     return os.path.exists(disk.partials.path(key.digest) if isinstance(key, Block) else disk.path(key))
 
 
-def sync(disk: Disk) -> None:
-    """One sync for a batch of whole files, since an fsync each would slow a start."""
+def sync(disk: Disk) -> list[Digest]:
+    """Sync a batch of whole files at once, since an fsync each would slow a start. Return those marked as synced."""
     with disk.lock:
-        batch, disk.unsynced = disk.unsynced, set()
+        batch, disk.unsynced = [*disk.unsynced - disk.suspects.keys()], disk.unsynced & disk.suspects.keys()
     if not batch:
-        return
-    directory = os.open(disk.root, os.O_RDONLY)
+        return []
+    synced = disk.volume.sync()
+    if disk.volume.has_lost_writes:
+        batch = [digest for digest in batch if checking.settle(disk, digest, direct=True)]
+    if not synced:
+        return []
     try:
-        if _libc.syncfs(directory) != 0:
-            return
+        folder = os.open(disk.files, os.O_RDONLY)
+    except FileNotFoundError:
+        return []
+    try:
+        # Another file system may have been mounted here, with files of the same names that were never synced.
+        return [digest for digest in batch if _mark_synced(disk, folder, digest)] if disk.volume.holds(folder) else []
     finally:
-        os.close(directory)
-    for digest in batch:
-        with disk.lock, contextlib.suppress(OSError):
-            # One that was evicted and written anew meanwhile is not covered by this sync.
-            if digest not in disk.unsynced:
-                os.chmod(disk.path(digest), SYNCED)
+        os.close(folder)
+
+
+def _mark_synced(disk: Disk, folder: int, digest: Digest) -> bool:
+    with disk.lock, contextlib.suppress(OSError):
+        # A file that was evicted and written anew meanwhile is not covered by the sync.
+        if digest not in disk.unsynced:
+            os.chmod(digest.hex(), seals.SYNCED, dir_fd=folder)
+            return True
+    return False
 
 
 def save_recency(disk: Disk) -> None:
-    """Keep the order of eviction across restarts, as modification times."""
+    """Keep the order of eviction across restarts, in the files' times."""
     with disk.lock:
         touched, disk.touched = disk.touched, {}
     for key, used in list(touched.items()):
         with contextlib.suppress(OSError):
-            if not isinstance(key, Block):
+            if isinstance(key, bytes):
+                seals.save_use(disk.path(key), used)
+            elif not isinstance(key, Block):
                 os.utime(disk.path(key), ns=(used, used))
-
-
-def verify(disk: Disk, advance: Callable[[int, int], None]) -> tuple[int, list[Key]]:
-    """Check every segment and whole file, and remove the damaged. Return how many were checked, and those removed."""
-    with disk.lock:
-        keys = [key for key in disk.order.keys() if isinstance(key, int | bytes)]  # noqa: SIM118
-    damaged: list[Key] = []
-    for done, key in enumerate(keys):
-        advance(done, len(keys))
-        sound = _file_is_sound(disk, key) if isinstance(key, bytes) else _segment_is_sound(disk, key)
-        if not sound and disk.drop(key):
-            damaged.append(key)
-    return len(keys), damaged
-
-
-def _file_is_sound(disk: Disk, digest: Digest) -> bool:
-    hasher = blake3()
-    try:
-        with disk.opened(digest) as descriptor:
-            while block := os.read(descriptor, 1 << 20):
-                hasher.update(block)
-    except OSError:
-        return False
-    return hasher.digest() == digest
-
-
-def _segment_is_sound(disk: Disk, number: int) -> bool:
-    try:
-        with disk.opened(number) as descriptor, open(descriptor, "rb", closefd=False) as file:
-            table = read_table(disk.path(number))
-            file.seek(data_start(len(table)))
-            chunks = ((digest, file.read(length)) for digest, length in table)
-            return all(
-                digest == digest_of(stored) or digest == digest_of(unpack_unsized(stored)) for digest, stored in chunks
-            )
-    except (Damaged, OSError):
-        return False

@@ -11,7 +11,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -19,22 +19,24 @@ import structlog
 
 from cache_tiers.counters import Counters
 from cache_tiers.digest import Digest
+from cache_tiers.disk import seals
 from cache_tiers.disk.eviction import EvictionOrder, Need
 from cache_tiers.disk.page_cache import read_cached
 from cache_tiers.disk.partials import Block, PartialFiles
 from cache_tiers.disk.segments import ChunkMap, chunk_key, data_start, decode_chunk_list, encode_segment
+from cache_tiers.disk.space import Room, footprint, room_above
+from cache_tiers.disk.volume import Volume
+from cache_tiers.disk.writing import write_new
 from cache_tiers.locations import FileContent
 
 Key = int | Digest | str | Block
 """A segment's number, a whole file's digest, a document's name, or a block."""
 
-UNSYNCED = 0o400
-SYNCED = 0o444
-"""A whole file's mode says whether its bytes are known to have reached the disk."""
 KEPT_SHARE = 0.75
 """Whole files that cannot be evicted stop here, which leaves room for the windows of images larger than the cache."""
 _MAX_RESERVE = 64 << 20
-_MAX_VECTOR = 1024
+_SPARE_INODES = 64
+"""Whole files leave this many above the floor, for the segments of running images and the records of mounts."""
 
 log = structlog.get_logger()
 
@@ -43,19 +45,11 @@ class Needs(Protocol):
     def of_file(self, digest: Digest) -> Need: ...
     def of_chunks(self, keys: Iterable[int]) -> Need: ...
     def of_document(self, name: str) -> Need: ...
+    def of_stretch(self, digest: Digest, offset: int, length: int) -> Need:
+        """The need for this part of a file that is not whole."""
+
     def disputes(self, digest: Digest, chunk_list: bytes) -> bool:
         """Whether an image in use lists other chunks for this file."""
-
-
-def footprint(size: int) -> int:
-    """Whole blocks, and a directory entry."""
-    return -(-size // 4096) * 4096 + 128
-
-
-def default_min_free(path: Path) -> int:
-    """More than kubelet wants free: it removes images below 15%, and evicts pods below 10%."""
-    space = os.statvfs(path)
-    return min(space.f_blocks * space.f_frsize // 5, 20 * 10**9)
 
 
 class Disk:
@@ -69,6 +63,9 @@ class Disk:
         if min_free and (space := os.statvfs(root.parent)).f_blocks:
             self.limit = min(max(space.f_blocks * space.f_frsize - min_free, 0), limit)
         self.files = root / "files"
+        self.damaged = root / "damaged"
+        """Damaged whole files that a mount may hold. They are not counted, as they soon go or come back."""
+        self.on_damaged: Callable[[], None] = lambda: None
         self.lock = threading.RLock()
         self.order: EvictionOrder[Key] = EvictionOrder(self._need)
         self.chunks: ChunkMap[int] = ChunkMap()
@@ -78,21 +75,27 @@ class Disk:
         self.loaded = False
         """Until what is there has been counted, nothing is added."""
         self.generation = 0
+        self.losses = 0
+        """Rises when data has gone that was not evicted."""
         self.touched: dict[Key, int] = {}
         self.unsynced: set[Digest] = set()
+        self.suspects: dict[Digest, int] = {}
+        """Whole files that must be hashed before they are trusted. Each has the time of the latest doubt."""
         self.own_opens: set[Digest] = set()
         """Whole files that we have just opened ourselves, which a watcher must not count as a container's opens."""
         self._needs = needs
         self._counters = counters
         self._booked = 0
+        self._files_evicted = 0
         self._recent: dict[Key, None] = {}
         """Uses that the order of eviction has yet to take in, oldest first."""
         self._needs_lessened = False
         self._readers: dict[Key, int] = {}
         """What is open is not evicted, as it would keep its blocks until it is closed."""
         self._spared: set[Key] = set()
-        self.folders = [root / name for name in ("files", "segments", "documents", "partial", "chunks")]
+        self.folders = [root / name for name in ("files", "segments", "documents", "partial", "chunks", "damaged")]
         self.make_folders()
+        self.volume = Volume(root)
 
     def make_folders(self) -> None:
         try:
@@ -136,7 +139,7 @@ class Disk:
         with self.lock:
             self._readers[key] = self._readers.get(key, 0) + 1
         try:
-            descriptor = os.open(self.path(key), os.O_RDONLY)
+            descriptor = os.open(self.path(key), os.O_RDONLY | os.O_NOATIME)
             try:
                 if isinstance(key, bytes):
                     self.own_opens.add(key)
@@ -158,7 +161,7 @@ class Disk:
                 data = os.pread(descriptor, os.fstat(descriptor).st_size if length is None else length, offset)
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.EIO, errno.EBADMSG, errno.EUCLEAN):
-                self.drop(key)
+                self.losses += self.drop(key) > 0
             return None
         self.touch(key)
         return data
@@ -207,11 +210,17 @@ class Disk:
         if self.order.kept + content.size > self.limit * KEPT_SHARE or self._needs.disputes(digest, chunk_list):
             return False
         self.chunk_list_path(digest).write_bytes(chunk_list)
-        os.chmod(path, UNSYNCED)
-        os.rename(path, self.path(digest))
-        self.unsynced.add(digest)
+        os.chmod(path, seals.UNSYNCED)
+        self._place_file(path, digest, content.size)
+        if os.stat(self.path(digest)).st_size != content.size:
+            self.suspect(digest)
         self.add_listed_file(digest, content.size, chunk_list)
         return True
+
+    def _place_file(self, path: str, digest: Digest, size: int) -> None:
+        seals.seal(path, size)
+        self.unsynced.add(digest)
+        os.rename(path, self.path(digest))
 
     def add_listed_file(self, digest: Digest, size: int, chunk_list: bytes) -> None:
         self.order.add(digest, footprint(size) + footprint(len(chunk_list)))
@@ -227,6 +236,25 @@ class Disk:
         """Nothing can be mounted without its documents, so they are written even past the limit."""
         return self._write(name, len(data), [data])
 
+    def suspect(self, digest: Digest) -> None:
+        """Have a whole file hashed before it is trusted again, by this process or the next."""
+        with self.lock:
+            self.suspects[digest] = time.monotonic_ns()
+            seals.break_seal(self.path(digest))
+
+    def drop_damaged(self, key: int | Digest) -> bool:
+        """Return False if it had gone already."""
+        with self.lock:
+            if found := os.path.lexists(path := self.path(key)):
+                log.warning("found a damaged file in the cache", file=path)
+                self._counters.errors["damaged"] += 1
+                if isinstance(key, bytes) and self._needs.of_file(key):
+                    with contextlib.suppress(OSError):
+                        os.rename(path, self.damaged / f"{key.hex()}.{os.stat(path).st_ino}")
+                        self.on_damaged()
+            self.losses += self.drop(key) > 0
+            return found
+
     def drop(self, key: Key) -> int:
         with self.lock:
             self.generation += 1
@@ -239,6 +267,7 @@ class Disk:
                 self.chunks.remove(key)
             elif isinstance(key, bytes):
                 self.file_chunks.remove(key)
+                self.suspects.pop(key, None)
                 with contextlib.suppress(OSError):
                     self.chunk_list_path(key).unlink()
                 if key in self.order:
@@ -246,6 +275,15 @@ class Disk:
             return self.order.remove(key) or 0
 
     def evict(self, down_to: int, up_to: Need = Need.LOOSE) -> bool:
+        return self._evict_while(lambda: self.used > down_to, up_to)
+
+    def free_inodes(self, count: int, up_to: Need, min_free: int = 0) -> bool:
+        """Evict until this many inodes are free above the floor that goes with `min_free`."""
+        # XFS frees inodes a moment later, so the files are counted here too.
+        enough = self._files_evicted + count - self._room(min_free).inodes
+        return self._evict_while(lambda: self._files_evicted < enough and self._room(min_free).inodes < count, up_to)
+
+    def _evict_while(self, short: Callable[[], bool], up_to: Need) -> bool:
         with self.lock:
             if self._needs_lessened:
                 self._needs_lessened = False
@@ -253,17 +291,18 @@ class Disk:
             for key in list(self._recent):
                 self._recent.pop(key, None)
                 self.order.touch(key)
-        while self.used > down_to:
+        while short():
             with self.lock:
                 if (victim := self.order.next_victim(up_to)) is None:
                     return False
                 self._counters.evicted_bytes += self.drop(victim)
                 self._counters.evictions += 1
+                self._files_evicted += not isinstance(victim, Block)
         return True
 
     def fit(self) -> None:
         """Evict down to the limit, which falls as others write to the file system."""
-        self._measure()
+        self._measure(0, Need.RUNNING)
         if self.used > self.limit:
             self.evict(self.limit, Need.RUNNING)
 
@@ -272,9 +311,9 @@ class Disk:
 
         A reserve is left, or the next small write would evict chunks of which there is no other copy.
         """
-        self._measure()
+        has_inodes = self._measure(_SPARE_INODES, Need.LOOSE)
         most = self.limit - min(self.limit // 20, _MAX_RESERVE) - space
-        return most >= 0 and self.evict(most)
+        return has_inodes and most >= 0 and self.evict(most)
 
     def reconsider(self) -> None:
         """Some of what was needed may no longer be."""
@@ -301,18 +340,27 @@ class Disk:
         if isinstance(key, int):
             return self._needs.of_chunks(self.chunks.keys[key]) if key in self.chunks.keys else Need.RUNNING
         if isinstance(key, Block):
-            return min(self._needs.of_file(key.digest), Need.RUNNING)
+            return self._needs.of_stretch(key.digest, key.number * (size := self.partials.block_size), size)
         if isinstance(key, str):
             return self._needs.of_document(key)
         # Another image may count on the chunks in this file.
         return self._needs.of_file(key) or self._needs.of_chunks(self.file_chunks.keys.get(key, [chunk_key(key)]))
 
-    def _measure(self) -> None:
-        if self.min_free and self.loaded:
-            with self.lock, contextlib.suppress(OSError):
-                space = os.statvfs(self.root)
-                room = self.order.used + space.f_bavail * space.f_frsize - self.min_free
-                self.limit = min(max(room, 0), self.size) if space.f_blocks else self.size
+    def _room(self, min_free: int) -> Room:
+        try:
+            return room_above(self.root, min_free)
+        except OSError:
+            return Room()
+
+    def _measure(self, inodes: int, up_to: Need) -> bool:
+        """Set `limit` by the free space, and evict for this many inodes. Return whether they are free."""
+        if not self.loaded:
+            return True
+        with self.lock:
+            room = self._room(self.min_free)
+            if self.min_free:
+                self.limit = int(min(max(self.order.used + room.bytes, 0), self.size))
+        return room.inodes >= inodes or self.free_inodes(inodes, up_to, self.min_free)
 
     def _book(self, key: Key, space: int) -> bool:
         while True:
@@ -321,7 +369,8 @@ class Disk:
                 if not (fits := self.make_spare_room(space)):
                     return False
             else:
-                self._measure()
+                if not self._measure(1, Need.RUNNING) and isinstance(key, int):
+                    return False
                 fits = self.evict(self.limit - space) or (
                     self.order.kept + space <= self.limit and self.evict(self.limit - space, Need.RUNNING)
                 )
@@ -336,16 +385,16 @@ class Disk:
         with self.booked(key, footprint(size)) as room:
             if not room:
                 return False
-            _write_new(partial := f"{self.root}/partial/{next(self.numbers)}", pieces)
+            write_new(partial := f"{self.root}/partial/{next(self.numbers)}", pieces, seals.UNSYNCED)
             with self.lock:
                 # A whole file is never replaced: the kernel may hold the old one, which would then go uncounted.
                 if isinstance(key, bytes) and key in self.order:
                     os.unlink(partial)
                 else:
-                    os.rename(partial, self.path(key))
+                    self._place_file(partial, key, size) if isinstance(key, bytes) else os.rename(
+                        partial, self.path(key)
+                    )
                     self.order.add(key, footprint(size))
-                    if isinstance(key, bytes):
-                        self.unsynced.add(key)
                 self.generation += 1
             return True
         return False
@@ -356,31 +405,3 @@ class Disk:
         self._counters.errors["disk"] += 1
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             self.evict(self.used - min(2 * space, 64 << 20))
-
-
-def _batches(pieces: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """Joining pieces would touch fresh memory, which costs as much as writing them."""
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece)
-        if size >= 2 << 20 or len(batch) == _MAX_VECTOR:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _write_new(path: str, pieces: Iterable[bytes]) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, UNSYNCED)
-    try:
-        for batch in _batches(pieces):
-            # Only a full disk makes a write short, and the second attempt then says so.
-            if (written := os.writev(descriptor, batch)) < sum(map(len, batch)):
-                rest = memoryview(b"".join(batch))[written:]
-                while rest:
-                    rest = rest[os.write(descriptor, rest) :]
-    except BaseException:
-        os.unlink(path)
-        raise
-    finally:
-        os.close(descriptor)

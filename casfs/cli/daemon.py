@@ -66,7 +66,9 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
 )
 @_setting("--cache-size", type=Size(), default="50G", show_default=True, help="The most disk that the cache takes.")
 @_setting(
-    "--min-free", type=Size(), help="Space to leave free on the cache's file system. Default: 20% of it, at most 20G."
+    "--min-free",
+    type=Size(),
+    help="Space to leave free on the cache's file system. Default: 20% of it; without a kubelet, at most 20G.",
 )
 @_setting("--memory-size", type=Size(), default="256M", show_default=True, help="The size of the memory tier.")
 @_setting(

@@ -7,7 +7,7 @@ import time
 import trio
 
 from cache_tiers.digest import format_digest
-from cache_tiers.disk import recovery
+from cache_tiers.disk import checking, recovery
 from cache_tiers.disk.tier import KEPT_SHARE
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.fetch.requests import Priority
@@ -15,6 +15,7 @@ from cache_tiers.locations import view_u32
 from cache_tiers.tasks import Progress, blocking
 from casfs.checkpoints.matching import volume_images
 from casfs.control.operations import CachedImage, CacheListing, NamedImage, Pruned, Verified, Warmed
+from casfs.daemon.pin_refill import lacking_files
 from casfs.mounts.mounts import Mounts
 from casfs.node.image import OpenImage
 from casfs.node.node import Node
@@ -23,6 +24,8 @@ from casfs.prefetch import warming
 from casfs.prefetch.profile import Plan, large_files, plan_of
 from indexer.format.checkpoints import decode_catalog
 from indexer.format.names import parse_image
+
+_MEND_SECONDS = 60
 
 
 class Caching:
@@ -56,26 +59,26 @@ class Caching:
                     volumes.append((volume, plan_of(profile)))
             images = list(dict.fromkeys([opened, *saved, *(volume for volume, _ in volumes)]))
             before = sum(each.timeline.fetched for each in images)
+            for each in images:
+                await node.integrity.check_suspects(each)
             if pin:
                 size = await blocking(lambda: sum(_space(each, everything or each is not opened) for each in images))
                 self._check_room(opened.store_url, name, size)
-            if everything:
-                found.warnings += await warming.warm_all(opened, Priority.WARM, progress)
-            else:
-                for plan in plans:
-                    await warming.warm_plan(opened, plan, progress)
-            for volume, plan in volumes:
+                # Other reads must not evict what has arrived before the pin is recorded.
+                held.callback(node.disk.reconsider)
+                held.enter_context(node.retention.pinning(await blocking(_chunk_keys, images)))
+            for each, plan in [*((opened, plan) for plan in (plans[:1] if everything else plans)), *volumes]:
                 if everything:
-                    found.warnings += await warming.warm_all(volume, Priority.WARM, progress)
+                    found.warnings += await warming.warm_all(each, Priority.WARM, progress)
                 else:
-                    await warming.warm_plan(volume, plan, progress)
+                    await warming.warm_plan(each, plan, progress)
             for other_image in saved:
                 found.warnings += await warming.warm_all(other_image, Priority.WARM, progress)
             if not (everything or opened.metadata.profile or saved):
                 found.warnings.append(f"{name} has no profile, so only its index was fetched: add --all, or record one")
             if pin:
                 rows = None if everything else sorted({row for plan in plans for row in plan.rows})
-                await node.pins.add(Pin(opened.store_url, name, [each.index.digest for each in images], size, rows))
+                await self._pin(opened, Pin(opened.store_url, name, [each.index.digest for each in images], size, rows))
             fetched = sum(each.timeline.fetched for each in images) - before
             return {**await self._describe(opened), "image": name, "fetched": fetched, "warnings": found.warnings}
 
@@ -135,16 +138,22 @@ class Caching:
                 trio.from_thread.run(progress, done, total, trio_token=token)
 
         token = trio.lowlevel.current_trio_token()
-        checked, damaged = await blocking(recovery.verify, self._node.disk, advance)
-        self._node.counters.errors["damaged"] += len(damaged)
-        files = [key for key in damaged if isinstance(key, bytes)]
+        checked, damaged = await blocking(checking.verify, self._node.disk, advance)
+        unmended = {key for key in damaged if isinstance(key, bytes)}
+        with trio.move_on_after(_MEND_SECONDS):
+            unmended = await self._node.mender.mend_all() | unmended & self._node.mender.beyond_repair
         remount = [
             mount.point
             for mount in self._mounts.live.values()
             if mount.image and mount.record.mode == "kernel"
-            if any(mount.image.index.find_content(digest) is not None for digest in files)
+            if any(mount.image.index.find_content(digest) is not None for digest in unmended)
         ]
         return {"checked": checked, "damaged": len(damaged), "remount": remount}
+
+    async def _pin(self, image: OpenImage, pin: Pin) -> None:
+        if await blocking(lacking_files, image, pin.rows):
+            raise Error(f"{pin.name} does not fit in the cache beside what is in use: {self._node.disk.how_to_grow}")
+        await self._node.pins.add(pin)
 
     def _check_room(self, store: str, name: str, size: int) -> None:
         others = sum(pin.size for key, pin in self._node.pins.pins.items() if key != (store, name))
@@ -161,6 +170,10 @@ class Caching:
             "mounts": len(self._mounts.of_image(image)),
             "pinned": image in self._node.retention.pinned,
         }
+
+
+def _chunk_keys(images: list[OpenImage]) -> dict[OpenImage, frozenset[int]]:
+    return {image: image.chunk_keys for image in images}
 
 
 def _space(image: OpenImage, everything: bool) -> int:

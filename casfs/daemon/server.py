@@ -29,6 +29,7 @@ from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
 from casfs.daemon.health import Health
 from casfs.daemon.lazy_images import SnapshotImages
 from casfs.daemon.mounting import Mounting
+from casfs.daemon.pin_refill import keep_pins_filled
 from casfs.daemon.pods import Pods
 from casfs.daemon.profiling import Profiling
 from casfs.daemon.reporting import Reporting
@@ -66,7 +67,8 @@ class Server:
             self._health.warn(f"the shared cache is not used: {error}")
         if config.listen != held.listen:
             self._health.warn(f"it could not listen on {config.listen}")
-        limits = Limits(config.cache_size, config.memory_size, config.read_timeout, config.min_free)
+        kubelet = bool(config.snapshotter) or os.path.isdir("/var/lib/kubelet")
+        limits = Limits(config.cache_size, config.memory_size, config.read_timeout, config.min_free, kubelet)
         self._node = Node(nursery, layout, limits, shared)
         large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
         self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large, held.served)
@@ -92,6 +94,8 @@ class Server:
         self._nursery.start_soon(mounts.keep_reconciled)
         self._nursery.start_soon(node.keep_floor)
         self._nursery.start_soon(Rescue(node, mounts).run)
+        self._nursery.start_soon(self._follow_volume)
+        self._nursery.start_soon(keep_pins_filled, node)
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
         self._nursery.start_soon(node.keep_flushed, 0.5 if self._config.snapshotter else 5)
         self._nursery.start_soon(keep_short, self._layout.log)
@@ -187,6 +191,11 @@ class Server:
             task_status.started()
             number = await anext(signals)
             await (self._end() if number == signal.SIGINT else self._hand_over())
+
+    async def _follow_volume(self) -> None:
+        await self._node.integrity.volume_replaced.wait()
+        if not self._ending:
+            await self._hand_over()
 
     async def shutdown(self, force: bool = False) -> None:
         await self._mounts.notice_unmounted()

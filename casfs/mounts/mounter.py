@@ -21,6 +21,7 @@ from casfs.node.image import OpenImage
 from casfs.node.node import Node
 
 _ROOM = 16 << 20
+_INODES = 32
 
 
 def check_target(target: Path, layout: CacheLayout) -> None:
@@ -75,6 +76,7 @@ class Mounter:
         disk, space = self._node.disk, os.statvfs(self._layout.root)
         if space.f_blocks and (short := _ROOM - space.f_bavail * space.f_frsize) > 0:
             disk.evict(disk.used - short, Need.RUNNING)
+        disk.free_inodes(_INODES, Need.RUNNING)
 
     def _prepare(self, record: MountRecord) -> None:
         if record.purpose == "mount":
@@ -100,6 +102,7 @@ class Mounter:
             if path.parent == directory:
                 await blocking(path.mkdir, exist_ok=True)
         if record.mode == "kernel":
+            await self._node.integrity.check_suspects(image)
             erofs = await blocking(image.metadata.erofs_path, image.index)
             data = [self._node.disk.files, self._slots.main.path(record.slot, "files")]
             if image.files.data_files and (large := self._slots.large):

@@ -9,14 +9,17 @@ import trio
 
 from cache_tiers.counters import Counters
 from cache_tiers.disk import recovery
-from cache_tiers.disk.tier import Disk, default_min_free
+from cache_tiers.disk.space import default_min_free
+from cache_tiers.disk.tier import Disk
 from cache_tiers.fetch.fetcher import Fetcher
 from cache_tiers.memory import Memory
 from cache_tiers.tasks import blocking
 from cache_tiers.tiers import Tiers
 from casfs.cache_layout import CacheLayout
 from casfs.node.catalogue import Catalogue
+from casfs.node.integrity import Integrity
 from casfs.node.logins import Logins
+from casfs.node.mending import Mender
 from casfs.node.open_images import OpenImages
 from casfs.node.opens import NativeOpens
 from casfs.node.pins import Pins
@@ -38,6 +41,7 @@ class Limits(NamedTuple):
     read_timeout: float
     min_free: int | None = 0
     """None is the default for the cache's file system."""
+    beside_kubelet: bool = False
 
 
 class Node:
@@ -45,7 +49,7 @@ class Node:
         self.nursery = nursery
         self.counters = Counters()
         self.retention = RetentionPolicy()
-        min_free = default_min_free(layout.root) if limits.min_free is None else limits.min_free
+        min_free = default_min_free(layout.root, limits.beside_kubelet) if limits.min_free is None else limits.min_free
         self.disk = Disk(layout.data, limits.cache_size, self.retention, self.counters, min_free)
         memory = Memory(limits.memory_size)
         fetcher = Fetcher(nursery, memory, self.disk, shared, self.counters)
@@ -56,6 +60,8 @@ class Node:
         self.resolver = Resolver(self.open_images, self.catalogue)
         self.pins = Pins(layout.pins, self.open_images, self.retention, self.disk)
         self.opens = NativeOpens(self.tiers, self.open_images.images.values())
+        self.integrity = Integrity(self.tiers, self.open_images.images.values())
+        self.mender = Mender(self.tiers, self.open_images, self.retention)
 
     async def load_cache(self) -> None:
         """Call once the mounts' images are open, so that nothing of theirs is evicted."""
@@ -64,7 +70,8 @@ class Node:
         self.tiers.loaded.set()
         await blocking(self.disk.fit)
         await blocking(self.catalogue.load)
-        self.nursery.start_soon(self.opens.follow)
+        for task in self.opens.follow, self.integrity.follow_changes, self.integrity.keep_scrubbing, self.mender.run:
+            self.nursery.start_soon(task)
 
     async def keep_floor(self) -> None:
         """Give way when others write to the cache's file system."""
@@ -83,7 +90,7 @@ class Node:
             if (quiet and self.disk.unsynced) or time.monotonic() > flushed + _FLUSH_AT_LEAST_EVERY:
                 try:
                     await blocking(recovery.save_recency, self.disk)
-                    await blocking(recovery.sync, self.disk)
+                    self.integrity.scrub.note_synced(await blocking(recovery.sync, self.disk))
                     await self.pins.restore(from_disk=False)
                 except Exception:
                     self.counters.errors["internal"] += 1

@@ -1,10 +1,11 @@
 """Tells the disk tier, from any thread, how much each thing in it is needed."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 
 from cache_tiers.digest import Digest
 from cache_tiers.disk.eviction import Need
-from cache_tiers.disk.segments import chunk_list
+from cache_tiers.disk.segments import chunk_key, chunk_list
 from casfs.node.image import OpenImage
 
 
@@ -18,6 +19,20 @@ class RetentionPolicy:
         """Images in use that gc is removing from their store. `Rescue` writes this."""
         self.kept_documents: frozenset[str] = frozenset()
         """The digests, in hex, of images that are not open but must stay mountable, for the snapshotter."""
+        self._coming: list[tuple[OpenImage, frozenset[int]]] = []
+
+    @contextlib.contextmanager
+    def pinning(self, keys: Mapping[OpenImage, frozenset[int]]) -> Iterator[None]:
+        """Keep chunks as if they were pinned, while a pin that is yet to be recorded is being fetched."""
+        entries = list(keys.items())
+        self._coming = [*self._coming, *entries]
+        try:
+            yield
+        finally:
+            self._coming = [each for each in self._coming if not any(each is entry for entry in entries)]
+
+    def _pins(self) -> list[tuple[OpenImage, frozenset[int]]]:
+        return [*list(self.pinned.items()), *self._coming]
 
     def _open(self) -> list[OpenImage]:
         return list(self.images.values())
@@ -27,8 +42,18 @@ class RetentionPolicy:
         held = any(image.index.find_content(digest) is not None for image in self._open())
         return Need.KEPT if held else Need.LOOSE
 
+    def of_stretch(self, digest: Digest, offset: int, length: int) -> Need:
+        # A download stays a partial file when other images' whole files fill their share of the cache.
+        for image, pinned in self._pins():
+            if (file_id := image.index.find_content(digest)) is not None:
+                content = image.index.content(file_id)
+                rows = (content.rows[position] for position in content.span(offset, length))
+                if not pinned.isdisjoint(map(chunk_key, map(image.index.chunks.digest, rows))):
+                    return Need.KEPT
+        return min(self.of_file(digest), Need.RUNNING)
+
     def of_chunks(self, keys: Iterable[int]) -> Need:
-        if any(not pinned.isdisjoint(keys) for pinned in list(self.pinned.values())):
+        if any(not pinned.isdisjoint(keys) for _, pinned in self._pins()):
             return Need.KEPT
         if any(not image.chunk_keys.isdisjoint(keys) for image in self.irreplaceable):
             return Need.KEPT

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +22,7 @@ from casfs.mounts.support import kernel_mode_obstacle, writable_layer_obstacle
 from casfs.support import fuse_obstacle
 
 LOW_SPACE = 2 * 10**9
+LOW_INODES = 100_000
 DAEMON_SECONDS = 10.0
 
 
@@ -66,6 +67,15 @@ def check_user_namespaces(cache_dir: Path) -> Finding:
     return Finding("userns", "ok", "pods in user namespaces get ID-mapped mounts")
 
 
+def _by_trial(name: str, check: Callable[[Path], Finding], cache_dir: Path) -> Finding:
+    """A trial mount needs a few files, for which a full or read-only file system has no place."""
+    try:
+        return check(cache_dir)
+    except OSError as error:
+        detail = f"not tried: cannot write to {_scratch(cache_dir)} ({error.strerror})"
+        return Finding(name, "warning", detail, "free some space and inodes there, and run `casfs doctor` again")
+
+
 def check_resend(reported: bool | None) -> Finding:
     """`reported` is what a running daemon says. One of an earlier release needed Linux 6.9 for this."""
     if reported is False:
@@ -94,8 +104,14 @@ def check_cache(cache_dir: Path) -> Finding:
             return Finding("cache", "failed", f"{cache_dir} is not empty and is not a casfs cache", elsewhere)
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         return Finding("cache", "failed", f"{existing} is not a directory that you can write to", elsewhere)
-    free = shutil.disk_usage(existing).free
+    space = os.statvfs(existing)
+    free = space.f_bavail * space.f_frsize
     detail = f"{cache_dir}{'' if existing == cache_dir else ' (not made yet)'} has {format_size(free)} free"
+    if space.f_files and space.f_favail < min(space.f_files // 20, LOW_INODES):
+        fix = f"delete some files on its file system, as with `casfs cache prune`, or {elsewhere}"
+        return Finding(
+            "cache", "warning" if space.f_favail else "failed", f"{detail}, but {space.f_favail} inodes", fix
+        )
     if free < LOW_SPACE:
         return Finding("cache", "warning", detail, f"free some space, as with `casfs cache prune`, or {elsewhere}")
     return Finding("cache", "ok", detail)
@@ -174,8 +190,8 @@ def check_daemon(cache_dir: Path) -> tuple[Finding, bool | None]:
 def examine(cache_dir: Path, store: str) -> Iterator[Finding]:
     daemon, resend = check_daemon(cache_dir)
     yield check_fuse()
-    yield check_kernel(cache_dir)
-    yield check_user_namespaces(cache_dir)
+    yield _by_trial("kernel", check_kernel, cache_dir)
+    yield _by_trial("userns", check_user_namespaces, cache_dir)
     yield check_resend(resend)
     yield check_runtimes()
     yield check_cache(cache_dir)

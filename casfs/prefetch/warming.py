@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from cache_tiers.disk.tier import KEPT_SHARE, footprint
+from cache_tiers.disk.space import footprint
+from cache_tiers.disk.tier import KEPT_SHARE
 from cache_tiers.errors import Error
 from cache_tiers.fetch.downloader import DOWNLOAD_FROM
 from cache_tiers.fetch.requests import Priority, Request

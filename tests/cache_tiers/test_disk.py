@@ -7,7 +7,7 @@ import zstandard
 
 from cache_tiers.counters import Counters
 from cache_tiers.digest import digest_of
-from cache_tiers.disk import recovery
+from cache_tiers.disk import checking, recovery, seals
 from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged
 from tests.support.tiers import Needs
@@ -66,8 +66,8 @@ def test_files_in_use_are_never_evicted_and_leave_room_for_windows(tmp_path):
 def test_contents_and_recency_survive_a_restart(tmp_path):
     disk = opened(tmp_path)
     chunk, old, used = add_segment(disk, 0), add_file(disk, 1), add_file(disk, 2)
-    os.utime(disk.path(used), (1, 1))
-    os.utime(disk.path(old), (2, 2))
+    seals.save_use(disk.path(used), 1)
+    seals.save_use(disk.path(old), 2)
     disk.touch(used)
     recovery.save_recency(disk)
     again = opened(tmp_path)
@@ -77,16 +77,28 @@ def test_contents_and_recency_survive_a_restart(tmp_path):
 
 
 @pytest.mark.root
-def test_after_a_reboot_only_files_that_were_not_synced_are_checked(tmp_path):
+def test_only_files_that_may_have_changed_are_suspects_until_they_are_checked(tmp_path):
     disk = opened(tmp_path)
-    synced = add_file(disk, 0)
+    synced, written_to, cut = (add_file(disk, seed) for seed in range(3))
     recovery.sync(disk)
-    sound, torn = add_file(disk, 1), add_file(disk, 2)
-    os.truncate(disk.path(torn), 4096)
-    (tmp_path / "boot").write_text("an earlier boot")
+    unsynced = add_file(disk, 3)
+    with open(disk.path(written_to), "r+b") as file:
+        file.write(b"rot!")
+    before = os.stat(disk.path(cut))
+    os.truncate(disk.path(cut), 4096)
+    os.utime(disk.path(cut), ns=(before.st_atime_ns, before.st_mtime_ns))
+    disk.touch(synced, written_to, cut)
+    recovery.save_recency(disk)
+    assert set(opened(tmp_path).suspects) == {written_to, cut} | (set() if disk.volume.identity() else {unsynced})
+    (tmp_path / "boot").write_text("an earlier mount")
+    for _ in range(2):
+        disk = opened(tmp_path)
+        recovery.sync(disk)
+        assert set(disk.suspects) == {written_to, cut, unsynced} and not disk.own_opens
+    assert [checking.settle(disk, digest) for digest in (written_to, cut, unsynced)] == [False, False, True]
+    recovery.sync(disk)
     again = opened(tmp_path)
-    assert [again.has(digest) for digest in (synced, sound, torn)] == [True, True, False]
-    assert again.own_opens == {sound, torn}
+    assert (set(again.order.keys()), again.suspects) == ({synced, unsynced}, {})
 
 
 def test_a_write_that_fails_leaves_nothing(tmp_path):
@@ -112,6 +124,6 @@ def test_verify_removes_what_has_rotted_and_a_cut_segment_is_dropped_at_start(tm
     for key in (disk.chunks.find(chunk)[0], file):
         path = Path(disk.path(key))
         path.write_bytes(path.read_bytes()[:-4] + b"rot!")
-    checked, damaged = recovery.verify(disk, lambda done, total: None)
+    checked, damaged = checking.verify(disk, lambda done, total: None)
     assert (checked, len(damaged)) == (3, 2)
     assert (chunk in disk.chunks, disk.has(file), digest_of(text) in disk.chunks) == (False, False, True)

@@ -17,5 +17,8 @@ class Needs:
     def disputes(self, digest, chunk_list):
         return False
 
+    def of_stretch(self, digest, offset, length):
+        return self.of_chunks([])
+
     def of_chunks(self, keys):
         return Need.RUNNING if self.in_use else Need.LOOSE

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from tools import servers
 from tools.bench.commands import CASFS, run
 from tools.faults import FaultyProxy, faulty_proxy
 from tools.stress.reader import expected
+from tools.stress.volumes import disk_use, file_system
 
 IMAGE = "noise"
 _REBUILT = "noise:rebuilt"
@@ -36,45 +36,6 @@ def index_noise(directory: Path, s3: servers.S3, size: int) -> str:
     run(*CASFS, "index", "--store", store, f"path:{folder}", _REBUILT, env=s3.env)
     run("rm", "-r", folder)
     return store
-
-
-@contextlib.contextmanager
-def file_system(point: Path, kind: str, size: int) -> Iterator[Path]:
-    """Mount a new ext4 or tmpfs."""
-    point.mkdir()
-    if kind == "tmpfs":
-        run("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", point)
-    else:
-        backing = point.with_suffix(".img")
-        run("mkfs.ext4", "-q", "-m0", "-b4096", "-Elazy_journal_init", backing, f"{size >> 10}k")
-        run("mount", "-o", "loop,noinit_itable", backing, point)
-        backing.unlink()
-    try:
-        yield point
-    finally:
-        run("umount", "--lazy", point)
-
-
-@contextlib.contextmanager
-def read_only(directory: Path) -> Iterator[None]:
-    """Refuse new writes below a directory, as a file system does after an error. Mounts inside it stay in view."""
-    # A mount with a file open for writing cannot turn read-only, so this one does so before anybody can reach it.
-    with tempfile.TemporaryDirectory() as aside, file_system(Path(aside, "private"), "tmpfs", 4096) as private:
-        run("mount", "--make-private", private)  # Nothing can be moved off a shared mount.
-        (view := private / "view").mkdir()
-        run("mount", "--rbind", directory, view)
-        run("mount", "-o", "remount,bind,ro", view)
-        run("mount", "--move", view, directory)
-    try:
-        yield
-    finally:
-        run("mount", "-o", "remount,bind,rw", directory)
-        run("umount", "--lazy", directory)
-
-
-def disk_use(point: Path) -> int:
-    space = os.statvfs(point)
-    return (space.f_blocks - space.f_bfree) * space.f_frsize
 
 
 class Site:

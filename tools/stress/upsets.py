@@ -10,7 +10,8 @@ from collections.abc import Callable
 from tools.bench.commands import CASFS
 from tools.servers import wait_until
 from tools.stress.readers import Readers
-from tools.stress.site import Site, read_only
+from tools.stress.site import Site
+from tools.stress.volumes import read_only
 
 
 def kill(site: Site, readers: Readers) -> None:

@@ -7,12 +7,13 @@ import shutil
 
 import pytest
 
+from cache_tiers.disk.space import default_min_free
 from indexer.format.large_files import LARGE
 from tests.casfs.daemon.nodes import content, fails_with, kill
 from tests.support.layers import file, layer, oci_image
 from tools.servers import wait_until
 from tools.stress.reader import expected
-from tools.stress.site import file_system
+from tools.stress.volumes import file_system, take_inodes
 
 SIZE = 4_000_000
 
@@ -86,6 +87,25 @@ def test_an_image_that_was_warmed_into_a_small_cache_never_evicts_its_own_chunks
     assert node.cached("files") and node.stats()["evictions"] == 0
 
 
+def test_a_model_that_is_pinned_beside_a_mounted_one_outlasts_a_third_and_a_wipe(make_node):
+    """The mounted model's whole file leaves no share of the cache for another, so the pinned one stays partial."""
+    node = make_node(env={"CASFS_CACHE_SIZE": str(LARGE * 5 // 2), "CASFS_MEMORY_SIZE": "0"})
+    for name in "abc":
+        (folder := node.directory / name).mkdir()
+        (folder / "model.safetensors").write_bytes(expected(name, 0, LARGE))
+        node("index", f"path:{folder}", name)
+    node("warm", "a", "--all")
+    node.mount("a")
+    node("cache", "prune")
+    node("warm", "b", "--all", "--pin")
+    assert len(node.cached("files")) == 1
+    assert (node.mount("c") / "model.safetensors").read_bytes() == expected("c", 0, LARGE)
+    assert whole_images(node) == "ab"
+    for path in [*node.cached("partial"), *node.cached("files")]:
+        path.unlink()
+    wait_until(lambda: "a" not in (whole := whole_images(node)) and "b" in whole, "the pin to be fetched again", 30)
+
+
 def fill_up(disk):
     with (disk / "filler").open("ab", buffering=0) as filler:
         fails_with(errno.ENOSPC, lambda: [filler.write(bytes(65536)) for _ in range(10_000)])
@@ -135,3 +155,30 @@ def test_by_default_a_fifth_of_the_disk_stays_free_also_when_others_write(node, 
             wait_until(lambda: free() > 5_900_000, "the cache to give way", 10)
     assert "--min-free" in node.refused("warm", "a", "--all")
     assert (mount / "medium").read_bytes() == content("medium")
+
+
+def test_inodes_are_counted_like_bytes(make_node):
+    node = make_node(env={"CASFS_MIN_FREE": ""})
+    files = {f"f{number}": expected(str(number), 0, 200) for number in range(600)}
+    node("index", oci_image(node.directory / "source", layer(*(file(*each) for each in files.items()))), "app")
+    with file_system(node.directory / "disk", "ext4", 100_000_000, "-N512") as disk:
+        node.move_cache(disk / "cache")
+        floor = os.statvfs(disk).f_files // 5 - 1
+        node("warm", "app", "--all")
+        assert os.statvfs(disk).f_favail >= floor and len(node.cached("files")) > 250
+        take_inodes(disk / "others", leave=20)
+        wait_until(lambda: os.statvfs(disk).f_favail >= floor, "the cache to give way")
+        mount = node.mount("app")
+        assert {name: (mount / name).read_bytes() for name in files} == files
+        node.settle()
+        node("cache", "prune")
+        take_inodes(disk / "others")
+        assert " inodes" in node("doctor", check=False).stdout
+        shutil.rmtree(disk / "others")
+        node("shutdown", "--force")
+
+
+def test_beside_a_kubelet_the_floor_is_above_its_thresholds_on_a_disk_of_any_size(tmp_path):
+    with file_system(tmp_path / "disk", "tmpfs", 4096 * 10**9) as disk:
+        assert default_min_free(disk, beside_kubelet=True) > 0.15 * 4096 * 10**9
+        assert default_min_free(disk, beside_kubelet=False) == 20 * 10**9

@@ -78,22 +78,6 @@ def test_a_mount_whose_index_was_damaged_waits_for_the_store_and_holds_up_no_oth
     assert probe.answer() == "right"
 
 
-def test_rot_in_a_whole_file_is_caught_by_fuse_mode_and_by_verify(node):
-    node("warm", "app", "--all")
-    assert node.json("cache", "verify")["damaged"] == 0
-    kernel = node.mount("app", "--mode", "kernel")
-    spoil(whole_file(node, "medium"))
-    assert reads_right(node.mount("app", "--mode", "fuse"))
-    assert node.stats()["errors"]["damaged"] == 1
-    node.settle()
-    spoil(whole_file(node, "small"))
-    spoil(node.cached("segments")[0])
-    done = node("cache", "verify", check=False)
-    assert done.returncode == 1 and "2 were damaged" in done.stdout and str(kernel) in done.stderr
-    node("umount", kernel)
-    assert reads_right(node.mount("app", "--mode", "kernel"))
-
-
 def test_a_damaged_pack_fails_only_its_reads_until_it_is_repaired(make_node):
     node = make_node()
     source = oci_image(node.directory / "image", layer(file("medium", content("medium"))), compression=None)

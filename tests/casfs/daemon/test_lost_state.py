@@ -15,7 +15,7 @@ import requests
 
 from tests.casfs.daemon.nodes import MIB, SIZES, content, is_gone, is_mounted, kill
 from tools.servers import free_port, wait_until
-from tools.stress.site import read_only
+from tools.stress.volumes import read_only
 
 STOP_DAEMONS = "import os, signal, sys\nif 'daemon' in sys.orig_argv: os.kill(os.getpid(), signal.SIGSTOP)\n"
 

@@ -17,7 +17,7 @@ from tests.casfs.daemon.nodes import MIB, content, fails_with, is_gone, is_mount
 from tests.support.node import COMMAND
 from tools import old_kernel
 from tools.servers import accepts, free_port, wait_until
-from tools.stress.site import read_only
+from tools.stress.volumes import read_only
 
 
 def both_modes(node, *options):

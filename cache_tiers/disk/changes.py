@@ -1,0 +1,70 @@
+"""Notices when another program writes to, cuts or replaces a whole file, and makes that file a suspect."""
+
+import contextlib
+import os
+import re
+import threading
+
+import inotify_simple
+import structlog
+from inotify_simple import flags
+
+from cache_tiers.digest import Digest
+from cache_tiers.disk import seals
+from cache_tiers.disk.tier import Disk
+
+_NAME = re.compile("[0-9a-f]{64}")
+_EVENTS = flags.MODIFY | flags.CREATE | flags.MOVED_TO | flags.MOVE_SELF | flags.EXCL_UNLINK
+_LOST_TRACK = flags.Q_OVERFLOW | flags.IGNORED | flags.MOVE_SELF
+
+log = structlog.get_logger()
+
+
+class Changes:
+    """Make it before the disk tier is loaded, which finds the changes that came earlier."""
+
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self._lock = threading.Lock()
+        self.events: inotify_simple.INotify | None = None
+        """Readable when `collect` has something to do. None if the kernel has no inotify instance to spare."""
+        try:
+            self.events = inotify_simple.INotify(nonblocking=True)
+        except OSError as error:
+            log.warning("mounts are slower: raise fs.inotify.max_user_instances", error=error.strerror)
+        self.found: set[Digest] = set()
+        """The suspects that were made here. The caller takes them out."""
+        self._watching = self._watch()
+
+    def _watch(self) -> bool:
+        with contextlib.suppress(OSError):
+            return self.events is not None and self.events.add_watch(self._disk.files, _EVENTS) >= 0
+        return False
+
+    def collect(self) -> None:
+        """When this returns, every file that was changed before the call is a suspect. It may wait for the disk."""
+        with self._lock:
+            for event in self.events.read(timeout=0) if self.events else ():
+                if event.mask & _LOST_TRACK:
+                    self._watching = False
+                elif _NAME.fullmatch(event.name):
+                    # The disk tier never writes in this folder. It renames new files into it, which are sealed.
+                    if event.mask & flags.MODIFY:
+                        self._suspect(bytes.fromhex(event.name))
+                    else:
+                        self._look_at(event.name)
+            if not self._watching:
+                self._watching = self._watch()
+                with contextlib.suppress(OSError):
+                    for name in filter(_NAME.fullmatch, os.listdir(self._disk.files)):
+                        self._look_at(name)
+
+    def _look_at(self, name: str) -> None:
+        digest = bytes.fromhex(name)
+        with contextlib.suppress(OSError):
+            if digest not in self._disk.suspects and not seals.is_sealed(os.stat(self._disk.path(digest))):
+                self._suspect(digest)
+
+    def _suspect(self, digest: Digest) -> None:
+        self._disk.suspect(digest)
+        self.found.add(digest)

@@ -1,0 +1,35 @@
+"""Writes a new file from many small pieces."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+_MAX_VECTOR = 1024
+
+
+def _batches(pieces: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Joining pieces would touch fresh memory, which costs as much as writing them."""
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece)
+        if size >= 2 << 20 or len(batch) == _MAX_VECTOR:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def write_new(path: str, pieces: Iterable[bytes], mode: int) -> None:
+    """A write that fails, or whose `pieces` raise, leaves no file."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        for batch in _batches(pieces):
+            # Only a full disk makes a write short, and the second attempt then says so.
+            if (written := os.writev(descriptor, batch)) < sum(map(len, batch)):
+                rest = memoryview(b"".join(batch))[written:]
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
+    except BaseException:
+        os.unlink(path)
+        raise
+    finally:
+        os.close(descriptor)

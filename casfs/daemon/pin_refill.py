@@ -1,0 +1,74 @@
+"""Fetches a pinned image's data again after the cache has lost it to a wipe, to damage or to a change of volume."""
+
+import time
+from collections.abc import Collection, Iterator
+
+import structlog
+import trio
+
+from cache_tiers.errors import Error
+from cache_tiers.fetch.requests import Priority
+from cache_tiers.tasks import blocking
+from casfs.node.image import OpenImage
+from casfs.node.node import Node
+from casfs.prefetch import warming
+from casfs.prefetch.profile import Plan
+
+_EVERY = 2
+_RETRY_SECONDS = 60
+
+log = structlog.get_logger()
+
+
+def lacking_files(image: OpenImage, rows: Collection[int] | None) -> list[int]:
+    """Return the files of which one of these chunks, or with None any chunk, is not on the disk. Slow."""
+    disk, index, on_disk = image.tiers.disk, image.index, image.tiers.local.is_on_disk
+    wanted, lacking = range(len(index.chunks)) if rows is None else set(rows), []
+    for file_id in range(index.content_count):
+        if not disk.has(digest := index.content_digest(file_id)):
+            content = index.content(file_id)
+            absent = (row in wanted and not on_disk(index.chunks.digest(row)) for row in content.rows)
+            if disk.partials.size(digest) < content.size and any(absent):
+                lacking.append(file_id)
+    return lacking
+
+
+async def keep_pins_filled(node: Node) -> None:
+    seen: object = None
+    retry = float("inf")
+    while True:
+        await trio.sleep(_EVERY)
+        if (now := (node.disk.losses, set(map(id, node.retention.pinned)))) == seen and time.monotonic() < retry:
+            continue
+        seen, retry = now, float("inf")
+        await node.mender.mend_all()
+        for image, rows in list(_pinned(node)):
+            try:
+                await _refill(node, image, rows)
+            except (Error, OSError) as error:
+                log.warning("cannot fetch what a pinned image has lost", image=image.name, error=str(error))
+                retry = time.monotonic() + _RETRY_SECONDS
+
+
+def _pinned(node: Node) -> Iterator[tuple[OpenImage, list[int] | None]]:
+    for pin in node.pins.pins.values():
+        # Of a checkpoint's volumes, a pin without --all brings only a part, which it does not record.
+        for digest in pin.digests if pin.rows is None else pin.digests[:1]:
+            if image := node.open_images.images.get((pin.store, digest)):
+                yield image, pin.rows
+
+
+async def _refill(node: Node, image: OpenImage, rows: list[int] | None) -> None:
+    if image not in node.retention.pinned:
+        return
+    with node.open_images.hold(image):
+        if lacking := await blocking(lacking_files, image, rows):
+            log.info("fetching what a pinned image has lost", image=image.name, files=len(lacking))
+            if rows is None:
+                await warming.warm_all(image, Priority.WARM, _no_progress)
+            else:
+                await warming.warm_plan(image, Plan(rows, lacking), _no_progress)
+
+
+async def _no_progress(done: int, total: int) -> None:
+    await trio.lowlevel.checkpoint()
