@@ -102,11 +102,12 @@ def test_gc_finishes_the_pass_that_marked_it(store):
     assert not problems(store)
 
 
-@pytest.mark.parametrize(("into", "layers_read"), [("empty", 2), ("store", 0)])
-def test_the_source_gives_the_same_digest(store, tmp_path, into, layers_read):
+@pytest.mark.parametrize("into", ["empty", "store"])
+def test_the_source_gives_the_same_digest(store, tmp_path, into):
     with open_source(f"oci:{GOLDEN / 'source'}", SourceOptions(all_platforms=True)) as source:
         digests, summary = index_source(DirectoryStore(tmp_path / into), source, NAME, warn=print)
-    assert (digests, summary.layers_read) == ({"linux/amd64": DIGEST}, layers_read)
+    assert digests == {"linux/amd64": DIGEST}
+    assert (summary.bytes_new == 0) == (into == "store")
 
 
 @pytest.mark.parametrize("mode", ["kernel", "fuse"])

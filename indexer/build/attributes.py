@@ -9,15 +9,12 @@ from msgspec.structs import replace
 
 from indexer.format import limits
 from indexer.format.entries import ACL_ACCESS, ACL_DEFAULT, ACL_HEADER, ACL_RULE, NO_ID, Entry, Kind
-
-CAPABILITY = b"security.capability"
+from indexer.format.xattrs import CAPABILITY, GROUP, MASK, OTHER, OWNER, USER, acl_rules, check_capability
 
 _LAST_SECOND = (2**63 - 1) // 10**9
-_OWNER, _USER, _OWNING_GROUP, _GROUP, _MASK, _OTHER = 1, 2, 4, 8, 16, 32
-_CAPABILITY_SIZES = {2: 20, 3: 24}
 
 
-class _Refused(Exception):
+class _Refused(ValueError):
     """Describes an xattr that is not kept."""
 
 
@@ -33,7 +30,7 @@ def as_unpacked(entry: Entry, warn: Callable[[str], None]) -> Entry:
         try:
             if (stored := _stored_value(entry, name, value)) is not None:
                 kept[name] = stored
-        except _Refused as refused:
+        except ValueError as refused:
             warn(f"dropped {refused}")
     return replace(entry, xattrs=tuple(sorted(kept.items())))
 
@@ -57,8 +54,7 @@ def _stored_value(entry: Entry, name: bytes, value: bytes) -> bytes | None:
 
 
 def _capability(value: bytes) -> bytes:
-    if len(value) < 4 or _CAPABILITY_SIZES.get(value[3]) != len(value) or value[0] > 1 or any(value[1:3]):
-        raise _Refused("a malformed file capability")
+    check_capability(value)
     if value[20:] == bytes(4):
         # The kernel reads a capability whose root is user 0 back in the older form, which names no root.
         return value[:3] + b"\2" + value[4:20]
@@ -70,31 +66,14 @@ def _acl(entry: Entry, name: bytes, value: bytes) -> bytes | None:
         return None
     if entry.kind is Kind.SYMLINK or (name == ACL_DEFAULT and entry.kind is not Kind.DIRECTORY):
         raise _Refused("an ACL that this kind of file cannot have")
-    rules = _acl_rules(value)
+    rules = acl_rules(value)
     from_mode = {}
     if name == ACL_ACCESS:
         if len(rules) == 3:
             return None
         # The mode is set last, and chmod rewrites these three rules.
-        from_mode = {_OWNER: entry.mode >> 6 & 7, _MASK: entry.mode >> 3 & 7, _OTHER: entry.mode & 7}
+        from_mode = {OWNER: entry.mode >> 6 & 7, MASK: entry.mode >> 3 & 7, OTHER: entry.mode & 7}
     return ACL_HEADER + b"".join(
-        ACL_RULE.pack(tag, from_mode.get(tag, rights), who if tag in (_USER, _GROUP) else NO_ID)
+        ACL_RULE.pack(tag, from_mode.get(tag, rights), who if tag in (USER, GROUP) else NO_ID)
         for tag, rights, who in rules
     )
-
-
-def _acl_rules(value: bytes) -> list[tuple[int, int, int]]:
-    if not value.startswith(ACL_HEADER) or len(value) % ACL_RULE.size != len(ACL_HEADER):
-        raise _Refused("a malformed ACL")
-    rules: list[tuple[int, int, int]] = list(ACL_RULE.iter_unpack(value[len(ACL_HEADER) :]))
-    tags = [tag for tag, _, _ in rules]
-    named = [who for tag, _, who in rules if tag in (_USER, _GROUP)]
-    needed = [_OWNER, _OWNING_GROUP, _MASK, _OTHER] if named or _MASK in tags else [_OWNER, _OWNING_GROUP, _OTHER]
-    if (
-        tags != sorted(tags)
-        or [tag for tag in tags if tag not in (_USER, _GROUP)] != needed
-        or NO_ID in named
-        or any(rights > 7 for _, rights, _ in rules)
-    ):
-        raise _Refused("a malformed ACL")
-    return rules

@@ -19,6 +19,8 @@ class Chain(msgspec.Struct, frozen=True):
     platform: str
     image: Digest | None = None
     """The newest index that has exactly these layers. gc may since have removed it."""
+    reader: int = 1
+    """`image` is known to come from this revision of the tar reader, or a later one."""
 
 
 CHAIN = Format("chain", 1, Chain)
@@ -60,7 +62,7 @@ def publish_chain(store: Store, chain: Chain) -> int:
         stored = lookup(store, chain_id)
     except (Damaged, NoStore):
         stored = None
-    if stored and chain.image in (None, stored.image):
+    if stored and chain.image in (None, stored.image) and chain.reader <= stored.reader:
         return 0
     data = CHAIN.encode(chain)
     store.put(chain_key(chain_id), data)

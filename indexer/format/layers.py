@@ -1,7 +1,7 @@
 """Layer records: a layer's entries, unmerged, and where their chunks lie. A recorded layer need not be read again."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
 
@@ -13,6 +13,9 @@ from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
 from indexer.format.entries import Entry
 
+READER = 2
+"""The revision of the rules by which tar headers become entries. Raise it when a layer can give other entries."""
+
 
 class LayerRecord(msgspec.Struct, frozen=True):
     diff_id: str
@@ -22,14 +25,19 @@ class LayerRecord(msgspec.Struct, frozen=True):
     """Each distinct chunk once, shadowed files' too."""
     chunk_sizes: bytes
     locations: LocationTables
+    reader: int = 1
+    """The `READER` that made the entries."""
+    file_hashes: dict[bytes, str] = {}
+    """By path, the source's own hash of each file, if it states them. Each was checked against the file's bytes."""
 
     @classmethod
-    def of(cls, diff_id: str, entries: Sequence[Entry], locate: Callable[[Digest], Location]) -> "LayerRecord":
+    def of(
+        cls, diff_id: str, entries: Sequence[Entry], locate: Callable[[Digest], Location], hashes: Mapping[bytes, str]
+    ) -> "LayerRecord":
         sizes = {digest: size for entry in entries if entry.content for digest, size in entry.content.chunks()}
         locations = Locations.of([locate(digest) for digest in sizes])
-        return cls(
-            diff_id, msgspec.msgpack.encode(entries), b"".join(sizes), pack_u32(sizes.values()), locations.tables
-        )
+        chunks = b"".join(sizes), pack_u32(sizes.values())
+        return cls(diff_id, msgspec.msgpack.encode(entries), *chunks, locations.tables, READER, dict(hashes))
 
     @property
     def chunks(self) -> ChunkTable:

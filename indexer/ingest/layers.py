@@ -16,16 +16,17 @@ from indexer.format import limits
 from indexer.format.entries import Entry
 from indexer.format.hooks import HOOK, HOOK_IMAGES, Hook, hook_key
 from indexer.format.index import Index
-from indexer.format.layers import WITNESS, LayerRecord, Witness, witness_key
+from indexer.format.layers import READER, WITNESS, LayerRecord, Witness, witness_key
 from indexer.format.metadata import ImageDocuments, decode_locations
 from indexer.ingest import repack
 from indexer.ingest.chunking import cut_file
 from indexer.ingest.dedup import ChunkFinder, Deduplicator
+from indexer.ingest.listed_files import FileFinder, file_hooks
 from indexer.ingest.packing import PackWriter
-from indexer.ingest.reuse import image_diff_ids
+from indexer.ingest.reuse import image_diff_ids, recorded_chunks
 from indexer.ingest.summary import Progress, Summary
 from indexer.repair.pack_check import PackChecker
-from indexer.sources.base import Layer, SourceImage
+from indexer.sources.base import Layer, ListedLayer, SourceImage
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Built:
     hooks: dict[str, bytes]
     witnesses: dict[str, bytes]
     summary: Summary
+    reader: int = 1
+    """The index is known to come from this revision of the tar reader."""
 
 
 class ImageIngest:
@@ -50,6 +53,7 @@ class ImageIngest:
         self._store = store
         self._pool = pool
         self._progress = progress
+        self._checker = checker
         self.places: dict[Digest, Location] = {}
         self._finder = ChunkFinder(store, checker)
         self._writer = PackWriter(store, pool, self.places, checker.marked)
@@ -72,9 +76,14 @@ class ImageIngest:
         for record in filter(None, reused):
             self._records[record.diff_id] = record
             self.places.update(record.placements())
-        for digest in similar if None in reused else ():
+        similar = list(similar) if None in reused else []
+        for digest in similar:
             self._dedup.consider(digest)
-        stack = self._read_layers(image.layers, reused)
+        pairs = list(zip(image.layers, reused, strict=True))
+        unread = [layer for layer, record in pairs if not record]
+        self.places.update(recorded_chunks(self._store, self._pool, self._checker, unread))
+        layers = [layer if record else self._without_stored_files(layer, similar) for layer, record in pairs]
+        stack = self._read_layers(layers, reused)
         _release_memory()
         documents = build_image(
             # Handed over one by one, so that each list is freed once it is merged.
@@ -86,7 +95,18 @@ class ImageIngest:
             warn=warn,
         )
         self._summary.bytes_new = self._dedup.bytes_new
-        return self._finish(documents, self._dedup.hooks)
+        hooks = [hook for layer in layers if isinstance(layer, ListedLayer) for hook in file_hooks(layer).values()]
+        built = self._finish(documents, self._dedup.hooks + hooks)
+        built.reader = READER
+        return built
+
+    def _without_stored_files(self, layer: Layer, similar: list[Digest]) -> Layer:
+        if not isinstance(layer, ListedLayer):
+            return layer
+        finder = FileFinder(self._store, self._pool, self._checker, layer)
+        finder.search(similar)
+        self.places.update(finder.places)
+        return layer.without(finder.contents)
 
     def _finish(self, documents: ImageDocuments, hooks: list[Digest]) -> Built:
         index = Index.decode(documents.index_data, documents.digest)
@@ -118,7 +138,9 @@ class ImageIngest:
         self._dedup.finish()
         for layer, entries in zip(layers, stack, strict=True):
             if layer.diff_id and layer.diff_id not in self._records:
-                self._records[layer.diff_id] = LayerRecord.of(layer.diff_id, entries, self.places.__getitem__)
+                files = layer.files if isinstance(layer, ListedLayer) else {}
+                hashes = {path: file.hash for path, file in files.items()}
+                self._records[layer.diff_id] = LayerRecord.of(layer.diff_id, entries, self.places.__getitem__, hashes)
                 self._unwritten.add(layer.diff_id)
         return stack
 

@@ -45,7 +45,7 @@ def publish_built(store: Store, pool: Executor, writer: Writer, built: Built, na
     added = 0 if existed.result() else sum(map(len, [*first.values(), *then.values()]))
     for objects in first, then:
         list(pool.map(store.put, objects, objects.values()))
-    return added + publish_chains(store, pool, built.index)
+    return added + publish_chains(store, pool, built.index, built.reader)
 
 
 def claim_reused(
@@ -57,13 +57,11 @@ def claim_reused(
     return not writer.claim(index.digest, [*needed, *base_keys(store, index.digest)], _chain_keys(index))
 
 
-def publish_chains(store: Store, pool: Executor, index: Index) -> int:
+def publish_chains(store: Store, pool: Executor, index: Index, reader: int = 1) -> int:
     """Return the bytes written."""
     diff_ids = index.tables.diff_ids
-    chains = [
-        Chain(diff_ids[:length], index.tables.platform, index.digest if length == len(diff_ids) else None)
-        for length in range(1, len(diff_ids) + 1)
-    ]
+    chains = [Chain(diff_ids[:length], index.tables.platform) for length in range(1, len(diff_ids))]
+    chains += [Chain(diff_ids, index.tables.platform, index.digest, reader)] if diff_ids else []
     return sum(pool.map(publish_chain, itertools.repeat(store), chains))
 
 

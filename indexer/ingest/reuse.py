@@ -1,13 +1,16 @@
 """Recognises layers, and whole images, that a store already has, so that they are not read again."""
 
+from collections.abc import Iterator
 from concurrent.futures import Executor
 
+from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.locations import Locations
+from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
 from indexer.format import chains
 from indexer.format.index import Index
-from indexer.format.layers import LayerRecord, load_layer, witness_key
+from indexer.format.layers import READER, LayerRecord, load_layer, witness_key
 from indexer.format.metadata import decode_locations, image_key, load_index
 from indexer.repair.pack_check import PackChecker
 from indexer.sources.base import Layer, SourceImage
@@ -27,6 +30,8 @@ def reusable_layers(
             record = load_layer(store, layer.diff_id)
         except (NotFound, Damaged):
             return None
+        if record.reader < layer.oldest_reader:
+            return None
         checker.check_soon(record.locations.packs)
         return record
 
@@ -34,6 +39,23 @@ def reusable_layers(
         record if record and checker.holds_all(Locations(record.locations)) else None
         for record in pool.map(load, layers)
     ]
+
+
+def recorded_chunks(
+    store: Store, pool: Executor, checker: PackChecker, layers: list[Layer]
+) -> Iterator[tuple[Digest, Location]]:
+    """Yield the usable chunks of layers that must be read although the store has a record of them."""
+
+    def load(diff_id: str) -> LayerRecord | None:
+        try:
+            record = load_layer(store, diff_id)
+        except (NotFound, Damaged):
+            return None
+        checker.check_soon(record.locations.packs)
+        return record
+
+    for record in filter(None, pool.map(load, {layer.diff_id for layer in layers if layer.diff_id})):
+        yield from (each for each in record.placements() if checker.holds(each[1]))
 
 
 def reusable_image(store: Store, pool: Executor, image: SourceImage) -> tuple[Index, Locations] | None:
@@ -45,7 +67,7 @@ def reusable_image(store: Store, pool: Executor, image: SourceImage) -> tuple[In
         return None
     try:
         chain = chains.lookup(store, chains.chain_ids(diff_ids)[-1])
-        if chain is None or chain.image is None:
+        if chain is None or chain.image is None or chain.reader < READER:
             return None
         data = pool.submit(store.get, image_key(chain.image, "locations"))
         index = load_index(store, chain.image)

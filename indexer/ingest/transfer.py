@@ -14,7 +14,7 @@ from cache_tiers.locations import LOCATIONS, Locations
 from cache_tiers.packs import PACK_HEADER, Location, decode_chunk, pack_key
 from cache_tiers.stores.base import Store
 from indexer.format.index import INDEX, Index
-from indexer.format.layers import LayerRecord, load_layer, placements
+from indexer.format.layers import READER, LayerRecord, load_layer, placements
 from indexer.format.metadata import EROFS, ImageDocuments, load_erofs, load_locations
 from indexer.ingest.dedup import Deduplicator
 from indexer.ingest.layers import Built, ImageIngest
@@ -51,7 +51,6 @@ class ImageTransfer(ImageIngest):
     def __init__(self, source: Store, store: Store, pool: Executor, checker: PackChecker) -> None:
         super().__init__(store, pool, checker, Progress())
         self._source = source
-        self._checker = checker
 
     def bring(self, index: Index, index_body: bytes, similar: Iterable[Digest]) -> Built:
         """Every pack is in the store when this returns."""
@@ -91,7 +90,8 @@ class ImageTransfer(ImageIngest):
 
         for record in filter(None, self._pool.map(ours, diff_ids)):
             if self._checker.holds_all(Locations(record.locations)):
-                self._records[record.diff_id] = record
+                if record.reader >= READER:  # Otherwise the other store may have read the layer better.
+                    self._records[record.diff_id] = record
                 self.places.update(record.placements())
         lacking = [diff_id for diff_id in dict.fromkeys(diff_ids) if diff_id not in self._records]
         return list(self._pool.map(lambda diff_id: load_layer(self._source, diff_id), lacking))

@@ -34,5 +34,5 @@ def _parse_rule(line: bytes) -> tuple[int, int, int]:
         return _OWN_TAGS[tag[:1]], NO_ID, rights
     account = account or (b"0" if name == b"root" else name)
     if not account.isdigit() or int(account) >= NO_ID:
-        raise ValueError(f"it names {quoted(name)} without an ID; write the layer with `tar --xattrs`")
+        raise ValueError(f"it names {quoted(name)} without an ID")
     return _NAMED_TAGS[tag[:1]], int(account), rights

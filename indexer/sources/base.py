@@ -1,12 +1,13 @@
 """What every source takes, and what it gives the indexer: images, as a config and a list of layers to stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from indexer.format.entries import Entry
+from indexer.format.entries import Content, Entry
+from indexer.format.layers import READER
 
 Warn = Callable[[str], None]
 Advance = Callable[[int], None]
@@ -44,6 +45,8 @@ class Layer(ABC):
     """`sha256:<hex>` of the bytes as the source holds them, when that is known before reading."""
     diff_id: str | None
     """`sha256:<hex>` of the plain tar, as the config states it. A folder has none."""
+    oldest_reader = READER
+    """A stored record of this layer is used only if at least this revision of the tar reader made it."""
 
     @abstractmethod
     def entries(self, advance: Advance) -> Iterator[tuple[Entry, Body | None]]:
@@ -51,6 +54,22 @@ class Layer(ABC):
 
         The iterator ends only once both digests have been checked against the bytes, and raises `Damaged` otherwise.
         """
+
+
+class HashedFile(NamedTuple):
+    hash: str
+    size: int
+
+
+class ListedLayer(Layer):
+    """A layer whose source states each file's hash beforehand, and can send any file by itself."""
+
+    oldest_reader = 1  # It is not a tar.
+    files: Mapping[bytes, HashedFile]
+
+    @abstractmethod
+    def without(self, known: Mapping[HashedFile, Content]) -> "ListedLayer":
+        """Return the same layer, in which the entries of these files have their content, and no body to read."""
 
 
 @dataclass

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from cache_tiers.errors import Damaged
 from indexer.format.entries import Entry
-from indexer.sources.base import Advance, Body, Layer, Warn
+from indexer.sources.base import Advance, Body, Layer
 from indexer.sources.blocks import Blocks, BlockStream, read_ahead
 from indexer.sources.compression import decompress, peek
 from indexer.sources.tar import TarReader
@@ -32,7 +32,6 @@ class BlobLayer(Layer):
     blob_digest: str | None
     diff_id: str | None
     read: Callable[[], Blocks]
-    warn: Warn
 
     def entries(self, advance: Advance) -> Iterator[tuple[Entry, Body | None]]:
         blob = self._sized(advance)
@@ -40,7 +39,7 @@ class BlobLayer(Layer):
             blob = _checked(blob, self.blob_digest, self.label)
         tar = read_ahead(self._decompressed(read_ahead(blob)))
         with contextlib.closing(read_ahead(_checked(tar, self.diff_id, f"the tar in {self.label}"))) as blocks:
-            yield from TarReader(BlockStream(blocks), self.label, self.warn).entries()
+            yield from TarReader(BlockStream(blocks), self.label).entries()
 
     def _sized(self, advance: Advance) -> Blocks:
         left = self.size

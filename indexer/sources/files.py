@@ -67,7 +67,7 @@ class Archive(Files):
         self._file = file
         self._members: dict[bytes, tuple[int, int]] = {}
         self._links: dict[bytes, bytes] = {}
-        for entry, _ in TarReader(stream, label, lambda message: None).entries():
+        for entry, _ in TarReader(stream, label, xattrs=False).entries():
             if entry.kind == Kind.FILE:
                 self._members[entry.path] = stream.position, entry.size
             elif entry.kind == Kind.HARDLINK:

@@ -1,17 +1,18 @@
 """The files of a hub's commit as one layer, streamed one after another and checked against the hub's hashes."""
 
 import contextlib
+import copy
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from cache_tiers.errors import Damaged
 from indexer.format import limits
-from indexer.format.entries import Entry, Kind
-from indexer.sources.base import Advance, Body, Layer
+from indexer.format.entries import Content, Entry, Kind
+from indexer.sources.base import Advance, Body, HashedFile, ListedLayer
 from indexer.sources.blocks import Blocks, BlockStream, read_ahead
 
 
@@ -22,6 +23,9 @@ class HubFile(NamedTuple):
     """In hex: the SHA-256 of a file in Git LFS, or else Git's ID of the blob."""
     in_lfs: bool
 
+    def hashed(self) -> HashedFile:
+        return HashedFile(f"{'sha256' if self.in_lfs else 'git'}:{self.checksum}", self.size)
+
 
 class _FileBody(NamedTuple):
     stream: BlockStream
@@ -31,7 +35,7 @@ class _FileBody(NamedTuple):
         return self.stream.read(min(size, self.end - self.stream.position))
 
 
-class HubLayer(Layer):
+class HubLayer(ListedLayer):
     """Owners, modes and times are fixed, so that the same files always give the same image."""
 
     def __init__(self, label: str, files: list[HubFile], read: Callable[[HubFile], Blocks]) -> None:
@@ -39,11 +43,20 @@ class HubLayer(Layer):
         self._files = sorted(files)
         self._entries = _describe(self._files, label)
         self._read = read
+        self._known: Mapping[HashedFile, Content] = {}
+        self.files = {file.path.encode(): file.hashed() for file in self._files}
         self.size = sum(file.size for file in files)
         # The listing fixes every byte, so its digest lets a store recognise the layer without reading it again.
         # What is hashed last is shorter than a tar header, so no layer of a container image has the same diff ID.
         listing = hashlib.sha256(msgspec.msgpack.encode(self._files)).digest()
         self.blob_digest = self.diff_id = "sha256:" + hashlib.sha256(b"casfs hub-listing 1\n" + listing).hexdigest()
+
+    def without(self, known: Mapping[HashedFile, Content]) -> "HubLayer":
+        layer = copy.copy(self)
+        layer._known = known
+        layer._files = [file for file in self._files if file.hashed() not in known]
+        layer.size = sum(file.size for file in layer._files)
+        return layer
 
     def entries(self, advance: Advance) -> Iterator[tuple[Entry, Body | None]]:
         def counted(blocks: Blocks) -> Blocks:
@@ -54,6 +67,9 @@ class HubLayer(Layer):
         with contextlib.closing(read_ahead(self._checked_blocks())) as blocks:
             stream = BlockStream(counted(blocks))
             for entry in self._entries:
+                if entry.size and (content := self._known.get(self.files[entry.path])):
+                    yield msgspec.structs.replace(entry, content=content), None
+                    continue
                 end = stream.position + entry.size
                 yield msgspec.structs.replace(entry), _FileBody(stream, end) if entry.size else None
                 stream.skip(end - stream.position)

@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 from cache_tiers.errors import Damaged, NotFound, Unsupported
 from indexer.format import limits, platforms
-from indexer.sources.base import Layer, SourceImage, SourceOptions, Warn
+from indexer.sources.base import Layer, SourceImage, SourceOptions
 from indexer.sources.blob_layer import BlobLayer, check_digest
 from indexer.sources.blocks import Blocks
 from indexer.sources.manifests import (
     Config,
     Descriptor,
     Manifest,
+    is_document,
+    is_file_system,
     is_layer,
     may_be_layer,
     parse,
@@ -55,7 +57,7 @@ class Offer(NamedTuple):
     load: Callable[[], SourceImage]
 
 
-def assemble(config: bytes, blobs: list[LayerBlob], label: str, warn: Warn) -> SourceImage:
+def assemble(config: bytes, blobs: list[LayerBlob], label: str) -> SourceImage:
     limits.LAYERS.check(len(blobs), label)
     parsed = parse(config, Config, f"the config of {label}")
     diff_ids = (parsed.rootfs and parsed.rootfs.diff_ids) or []
@@ -63,21 +65,32 @@ def assemble(config: bytes, blobs: list[LayerBlob], label: str, warn: Warn) -> S
     for place, (blob, diff_id) in enumerate(_paired(blobs, diff_ids, label), 1):
         valid_digest(diff_id, f"the config of {label}")
         name = f"layer {place} ({(blob.digest or diff_id)[:19]})"
-        layers.append(BlobLayer(name, blob.size, blob.digest, diff_id, blob.read, warn))
+        layers.append(BlobLayer(name, blob.size, blob.digest, diff_id, blob.read))
     return SourceImage(parsed.spelled(), config, layers)
 
 
 def _paired(blobs: list[LayerBlob], diff_ids: list[str], label: str) -> list[tuple[LayerBlob, str]]:
-    """Pass over blobs that are not layers, such as an SBOM. The config may give them diff IDs or not."""
-    if len(blobs) == len(diff_ids):
-        return [pair for pair in zip(blobs, diff_ids, strict=True) if may_be_layer(pair[0].media_type)]
+    """Pair layers with diff IDs. Documents, and blobs to which the config gives no diff ID, are passed over."""
+    for blob in blobs:
+        if is_file_system(blob.media_type):
+            raise _unreadable(blob, label)
+    listed = blobs
     for counts in (may_be_layer, is_layer):
-        layers = [blob for blob in blobs if counts(blob.media_type)]
-        others = {blob.digest for blob in blobs if not counts(blob.media_type)}
-        theirs = [diff_id for diff_id in diff_ids if diff_id not in others]
-        if len(layers) == len(theirs):
-            return list(zip(layers, theirs, strict=True))
-    raise Damaged(f"{label} has {len(layers)} layers but its config lists {len(theirs)}: build the image again")
+        if len(listed) != len(diff_ids):
+            listed = [blob for blob in blobs if counts(blob.media_type) or blob.digest in diff_ids]
+    if len(listed) != len(diff_ids):
+        raise Damaged(f"{label} has {len(listed)} layers but its config lists {len(diff_ids)}: build the image again")
+    for blob in listed:
+        if not may_be_layer(blob.media_type) and not is_document(blob.media_type):
+            raise _unreadable(blob, label)
+    return [pair for pair in zip(listed, diff_ids, strict=True) if may_be_layer(pair[0].media_type)]
+
+
+def _unreadable(blob: LayerBlob, label: str) -> Unsupported:
+    return Unsupported(
+        f"{label} has a layer of the type {str(blob.media_type)[:200]!r}, which casfs cannot read: "
+        "build the image with tar layers"
+    )
 
 
 def select(offers: Iterable[Offer], label: str, options: SourceOptions) -> list[SourceImage]:
@@ -93,6 +106,8 @@ def select(offers: Iterable[Offer], label: str, options: SourceOptions) -> list[
         held = f"is for {', '.join(sorted(others))}" if others else "holds no container image"
         raise Unsupported(f"{label} {held}: name a Linux container image")
     if options.all_platforms:
+        if len(linux) > 1:  # A name cannot have an image for any platform beside others.
+            linux.pop(platforms.ANY, None)
         if others:
             options.warn(f"skipping {', '.join(sorted(others))} in {label}: only Linux images can be mounted")
         return [offer.load() for offer in linux.values()]
@@ -121,16 +136,27 @@ class ManifestWalk:
     def images(self, top: Manifest) -> list[SourceImage]:
         return select(self._offers(top), self._label, self._options)
 
+    def holds_image(self, descriptor: Descriptor) -> bool:
+        """Read a manifest to tell it from a signature or an SBOM, which a layout may list just like an image."""
+        self._count_manifest()
+        if self._blobs.lacks(valid_digest(descriptor.digest, self._label)):
+            return True
+        manifest = self._manifest(descriptor)
+        return not manifest.subject and (manifest.is_image() or any(map(self.holds_image, manifest.children())))
+
+    def _count_manifest(self) -> None:
+        self._listed += 1
+        limits.MANIFESTS.check(self._listed, self._label)
+
     def _offers(self, manifest: Manifest) -> Iterator[Offer]:
         if manifest.schema_version != 2:
             raise Unsupported(f"{self._label} has a schema 1 manifest: push it again with a current Docker or skopeo")
         if manifest.is_image():
             image = self._image(manifest)
             yield Offer(image.platform, lambda: image)
-        for child in filter(Descriptor.may_be_image, manifest.manifests or []):
-            self._listed += 1
-            limits.MANIFESTS.check(self._listed, self._label)
-            if child.platform is None or not child.platform.architecture:
+        for child in manifest.children():
+            self._count_manifest()
+            if child.platform is None or child.platform.spelled() == platforms.ANY:
                 yield from self._offers(self._manifest(child))
             elif not self._blobs.lacks(valid_digest(child.digest, self._label)):
                 platform = child.platform.spelled()
@@ -152,7 +178,7 @@ class ManifestWalk:
     def _image(self, manifest: Manifest) -> SourceImage:
         assert manifest.config
         config = self._document(manifest.config, self._blobs.read_blob, limits.CONFIG_BYTES, "the config")
-        return assemble(config, list(map(self._layer, manifest.layers or [])), self._label, self._options.warn)
+        return assemble(config, list(map(self._layer, manifest.layers or [])), self._label)
 
     def _layer(self, layer: Descriptor) -> LayerBlob:
         read = functools.partial(self._blobs.read_blob, layer.digest, layer.size)

@@ -37,15 +37,27 @@ def may_be_layer(media_type: str | None) -> bool:
     return is_layer(media_type) or bool(re.search(r"\b(tar|gzip|zstd|octet-stream)\b", media_type or ""))
 
 
+def is_file_system(media_type: str | None) -> bool:
+    """These layers are mounted as they are. Their types often look like a tar layer's."""
+    return bool(re.search(r"erofs|squashfs|nydus|overlaybd", media_type or ""))
+
+
+def is_document(media_type: str | None) -> bool:
+    """An SBOM, a signature or an attestation, which adds no file to the image even if the config lists it."""
+    return bool(re.search(r"^text/|[/+.-](json|xml|yaml|spdx)\b", media_type or ""))
+
+
 class Platform(msgspec.Struct):
     os: str | None = None
     architecture: str | None = None
     variant: str | None = None
 
     def spelled(self) -> str:
-        if not self.architecture:
+        """Images of data alone are built with no architecture, or as `unknown/unknown`."""
+        if self.architecture in (None, "", "unknown"):
             return platforms.ANY
-        return platforms.normalise(f"{self.os or 'linux'}/{self.architecture}/{self.variant or ''}")
+        system = "linux" if self.os in (None, "", "unknown") else self.os
+        return platforms.normalise(f"{system}/{self.architecture}/{self.variant or ''}")
 
 
 class Descriptor(msgspec.Struct, rename="camel"):
@@ -65,8 +77,10 @@ class Descriptor(msgspec.Struct, rename="camel"):
             (not self.media_type or self.media_type in MANIFEST_TYPES)
             and (not self.artifact_type or self.artifact_type in CONFIG_TYPES)
             and self.annotation("vnd.docker.reference.type") is None
-            and (self.platform is None or self.platform.os != "unknown")
         )
+
+    def is_for_no_platform(self) -> bool:
+        return self.platform is not None and self.platform.os == "unknown"
 
 
 class Manifest(msgspec.Struct, rename="camel"):
@@ -76,12 +90,20 @@ class Manifest(msgspec.Struct, rename="camel"):
     config: Descriptor | None = None
     layers: list[Descriptor] | None = None
     manifests: list[Descriptor] | None = None
+    subject: Descriptor | None = None
+    """The image that this manifest signs or describes."""
+
+    def children(self) -> list[Descriptor]:
+        """Return those that may be images. Beside others, one for the platform `unknown` is an attestation."""
+        children = list(filter(Descriptor.may_be_image, self.manifests or []))
+        return [child for child in children if not child.is_for_no_platform()] or children
 
     def is_image(self) -> bool:
         """Signatures and Wasm modules can have an image's config too, but none of their blobs is a layer."""
         if not self.config or (self.config.media_type or CONFIG_TYPES[0]) not in CONFIG_TYPES:
             return False
-        return not self.layers or any(may_be_layer(blob.media_type) for blob in self.layers)
+        types = [blob.media_type for blob in self.layers or []]
+        return not types or any(may_be_layer(each) or is_file_system(each) for each in types)
 
 
 class RootFS(msgspec.Struct):

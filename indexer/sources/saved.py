@@ -47,17 +47,21 @@ class _Saved(msgspec.Struct, rename="pascal"):
 def layout_source(files: Files, tag: str | None, stem: str | None, options: SourceOptions) -> Source:
     """`stem` is the name to give an image of which the layout knows only the tag."""
     listed = parse(files.document(LAYOUT_LIST, limits.MANIFEST_BYTES), Manifest, f"{LAYOUT_LIST} in {files.label}")
-    found = [(_names(each), each) for each in listed.manifests or [] if each.may_be_image()]
+    candidates = filter(Descriptor.may_be_image, listed.manifests or []) if tag else listed.children()
+    found = [(_names(each), each) for each in candidates]
     if tag:
         found = [each for each in found if tag == each[1].digest or _is_named(each[0], tag)] or _missing(
             files.label, tag, [names for names, _ in found]
         )
+    blobs = _LayoutBlobs(files)
+    if 1 < len(found) <= limits.MANIFESTS.most:
+        found = [each for each in found if ManifestWalk(blobs, options).holds_image(each[1])] or found
     # Several unnamed images are one image if each is for its own platform.
     platforms = {each.platform.spelled() for _, each in found if each.platform}
     digests = {each.digest for _, each in found}
     if len(digests) > 1 and (len(platforms) < len(digests) or len({tuple(names) for names, _ in found}) > 1):
         raise _ambiguous(files.label, [names or [each.digest] for names, each in found])
-    images = ManifestWalk(_LayoutBlobs(files), options).images(Manifest(manifests=[each for _, each in found]))
+    images = ManifestWalk(blobs, options).images(Manifest(manifests=[each for _, each in found]))
     name = next(iter(found[0][0]), None)
     if name and re.search(r"[/:]", name):
         return Source(familiar_name(name), images)
@@ -84,7 +88,7 @@ def _offer(files: Files, saved: _Saved, options: SourceOptions) -> Offer:
     config = files.document(saved.config, limits.CONFIG_BYTES)
     stated = re.search(r"([0-9a-f]{64})(?:\.json)?$", saved.config)
     check_digest(hashlib.sha256(config).hexdigest(), stated and f"sha256:{stated[1]}", f"the config of {files.label}")
-    image = assemble(config, [_blob(files, name) for name in saved.layers or []], files.label, options.warn)
+    image = assemble(config, [_blob(files, name) for name in saved.layers or []], files.label)
     for layer in image.layers:
         # A plain tar's digest is its diff ID, and knowing it lets the indexer skip a layer that the store has.
         if layer.blob_digest is None and isinstance(layer, BlobLayer) and not compression.sniff(_start(layer.read)):

@@ -11,9 +11,9 @@ def with_data(entries):
     return [(entry, b"".join(iter(lambda b=body: b.read(70_000), b"")) if body else b"") for entry, body in entries]
 
 
-def read_tar(data, block=1 << 20, warn=print):
+def read_tar(data, block=1 << 20):
     blocks = (data[start : start + block] for start in range(0, len(data), block))
-    return with_data(TarReader(BlockStream(blocks), "layer 7", warn).entries())
+    return with_data(TarReader(BlockStream(blocks), "layer 7").entries())
 
 
 def read_layers(image):

@@ -36,7 +36,7 @@ def blob_layer(blob, tar=TAR, **stated):
         yield from (blob[:3], blob[3:])
 
     fields = {"size": len(blob), "blob_digest": sha256(blob), "diff_id": sha256(tar), **stated}
-    return BlobLayer("layer 7", read=read, warn=print, **fields)
+    return BlobLayer("layer 7", read=read, **fields)
 
 
 def read(blob, **options):
@@ -94,7 +94,7 @@ def test_an_abandoned_layer_stops_reading():
         finally:
             closed.set()
 
-    entries = BlobLayer("layer", 1 << 60, None, None, endless, print).entries(lambda count: None)
+    entries = BlobLayer("layer", 1 << 60, None, None, endless).entries(lambda count: None)
     next(entries)
     entries.close()
     assert closed.wait(30)

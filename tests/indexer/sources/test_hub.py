@@ -10,7 +10,7 @@ from indexer.format.entries import Kind
 from indexer.sources import download, registry
 from tests.indexer.sources.reading import describe, read_source
 from tests.support.hub import COMMIT, MODEL, listed, mock_hub
-from tests.support.indexing import MIB, files_of, noise
+from tests.support.indexing import MIB, files_of, index_into, noise
 from tools import servers
 
 FILES = {
@@ -62,6 +62,34 @@ def test_a_commit_gives_one_image_and_is_read_once(hub, make_node):
     assert all(path.startswith("/api/") for _, path, _ in hub.requests)
     node("index", SOURCE, "part", "--include", "*.json", "--include", "empty", "--exclude", "onnx/")
     assert files_of(open_store(node.store), "part") == {"config.json": b"{}"}
+
+
+def change(hub, files):
+    hub.files = files
+    hub.listing = list(map(listed, files, files.values()))
+
+
+@pytest.mark.parametrize("name", ["model", "another:tag"])
+def test_only_files_that_the_store_lacks_are_downloaded(hub, tmp_path, name):
+    store = open_store(str(tmp_path / "store"))
+    index_into(store, SOURCE, "model")
+    files = FILES | {"README.md": b"new", "config.json": b"[]\n", "moved.bin": FILES["model.safetensors"]}
+    change(hub, files)
+    hub.requests.clear()
+    digest, summary = index_into(store, SOURCE, name)
+    assert summary.bytes_read == 6
+    assert not [path for host, path, _ in hub.requests if host == "cdn"]
+    assert files_of(store, name) == {path: data for path, data in files.items() if data}
+    assert index_into(open_store(str(tmp_path / "fresh")), SOURCE)[0] == digest
+
+
+def test_a_file_whose_pack_is_gone_is_downloaded_again(hub, tmp_path):
+    store = open_store(str(tmp_path / "store"))
+    index_into(store, SOURCE)
+    store.delete(max(store.list("packs/"), key=lambda pack: pack.size).key)
+    change(hub, FILES | {"README.md": b"new"})
+    assert index_into(store, SOURCE)[1].bytes_read > 3 * MIB
+    assert files_of(store)["model.safetensors"] == FILES["model.safetensors"]
 
 
 def test_anyone_may_read_the_files(hub):

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import re
 import sys
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -298,6 +299,57 @@ def test_blobs_that_are_not_layers_are_passed_over(layout, tmp_path, others):
     assert read_source(with_other_blobs(layout, others)) == EXPECTED
     run("tar", "-cf", tmp_path / "a.tar", "-C", layout, ".")
     assert read_source(f"docker-archive:{tmp_path}/a.tar") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "media_type",
+    [
+        "application/vnd.erofs.layer.v1",
+        "application/vnd.erofs.layer.v1+zstd",
+        "application/vnd.oci.image.layer.v1.erofs",
+        "application/vnd.stacker.image.layer.squashfs+zstd+verity",
+        "application/x-some-later-format",
+    ],
+)
+@pytest.mark.parametrize("sbom", [[], [(4, "application/spdx+json", False)]])
+def test_a_layer_of_another_format_is_refused_by_name(layout, media_type, sbom):
+    with pytest.raises(Unsupported, match=re.escape(f"a layer of the type '{media_type}'")):
+        describe(with_other_blobs(layout, [(1, media_type, True), *sbom]))
+
+
+def write_artifact(layout, media_type, **fields):
+    descriptor = write_manifest(layout, b"{}", compression=None)
+    manifest = json.loads(blob_path(layout, descriptor).read_text()) | fields
+    manifest["layers"][0]["mediaType"] = media_type
+    return write_blob(layout, descriptor["mediaType"], manifest)
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_what_is_attached_to_a_layouts_one_image_is_passed_over(layout, image, named):
+    (own,) = json.loads((layout / "index.json").read_text())["manifests"]
+    signature = write_artifact(layout, "application/vnd.dev.cosign.simplesigning.v1+json")
+    referrer = write_artifact(layout, "application/octet-stream", subject=own)
+    others = [signature, referrer, write_blob(layout, INDEX, {"manifests": [referrer]})]
+    if named:
+        others = [each | {"annotations": {"org.opencontainers.image.ref.name": "sha256-0.sig"}} for each in others]
+    (layout / "index.json").write_text(json.dumps({"manifests": [*others, own]}))
+    assert read_source(f"oci:{layout}") == EXPECTED
+    assert describe(f"oci:{layout}")[0] == "img:v1"
+
+
+def test_an_image_for_the_platform_unknown_serves_every_platform(layout):
+    unknown = {"os": "unknown", "architecture": "unknown"}
+    descriptor = write_manifest(layout, LOWER)
+    manifest = json.loads(blob_path(layout, descriptor).read_text())
+    config = json.loads(blob_path(layout, manifest["config"]).read_text()) | unknown
+    manifest["config"] = write_blob(layout, manifest["config"]["mediaType"], config)
+    plain = write_blob(layout, descriptor["mediaType"], manifest)
+    labelled = plain | {"platform": unknown}
+    attestation = write_artifact(layout, "application/vnd.in-toto+json") | {"platform": unknown}
+    for top in plain, labelled, write_blob(layout, INDEX, {"manifests": [attestation, labelled]}):
+        source = write_tag(layout, "v1", top)
+        assert describe(source)[1] == describe(f"oci:{layout}")[1] == ["any"]
+        assert read_source(source) == [read_tar(LOWER)]
 
 
 @pytest.mark.parametrize("media_type", [None, "application/x-tar", "application/octet-stream"])

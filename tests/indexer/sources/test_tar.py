@@ -162,12 +162,33 @@ def test_acl_text_becomes_what_the_kernel_keeps(tmp_path, text):
         assert os.getxattr(tmp_path, name) == value
 
 
-def test_acls_that_say_nothing_or_name_no_id_are_dropped():
-    warnings = []
-    assert only(pax(**{"SCHILY.acl.access": "u::rw-,g::r--,o::r--"}), warn=warnings.append).xattrs == ()
-    assert only(pax(**{"SCHILY.acl.access": "u::rw-,u:lisa:r--,g::r,m::r,o::r"}), warn=warnings.append).xattrs == ()
-    assert len(warnings) == 1
-    assert "'lisa' without an ID" in warnings[0]
+def test_an_acl_that_says_no_more_than_the_mode_is_left_out():
+    assert only(pax(**{"SCHILY.acl.access": "u::rw-,g::r--,o::r--"})).xattrs == ()
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "problem"),
+    [
+        ("SCHILY.acl.access", "u::rw-,u:lisa:---,g::r,m::r,o::r", "'lisa' without an ID"),
+        ("SCHILY.acl.default", "u::rw-", "lacks a rule"),
+        ("SCHILY.acl.access", "nonsense", "is not a rule"),
+        ("SCHILY.acl.ace", "owner@:rwx::allow", "NFSv4 ACL"),
+        ("SCHILY.xattr.system.posix_acl_access", "u::rw-", "malformed ACL"),
+        ("SCHILY.xattr.security.capability", "cap_net_raw", "malformed file capability"),
+    ],
+)
+def test_rights_that_cannot_be_read_are_refused(key, value, problem):
+    with pytest.raises(Unsupported, match=f"^'f' in layer 7 has .*{problem}"):
+        read_tar(pax(**{key: value}))
+
+
+def test_a_file_system_is_not_taken_for_an_empty_tar(tmp_path):
+    (tmp_path / "tree").mkdir()
+    run("mkfs.erofs", tmp_path / "erofs", tmp_path / "tree")
+    images = {"EROFS": (tmp_path / "erofs").read_bytes(), "squashfs": b"hsqs" + bytes(999), "disk": bytes(5000) + b"x"}
+    for name, data in images.items():
+        with pytest.raises(Unsupported, match=f"layer 7 is an? {name}"):
+            read_tar(data)
 
 
 DAMAGED = {
@@ -186,8 +207,8 @@ DAMAGED = {
     "PAX record": lambda: pax(comment="x").replace(b"13 comment", b"99 comment"),
     "no valid target": lambda: layer(symlink("s", "")),
     "names no file": lambda: layer(file("a/.wh...")),
-    "does not fit": lambda: pax(**{"GNU.sparse.size": "9", "GNU.sparse.map": "0,5"}),
-    "out of order": lambda: pax(**{"GNU.sparse.size": "9", "GNU.sparse.map": "5,0,1,0"}),
+    "does not fit": lambda: pax(**{"GNU.sparse.size": "9", "GNU.sparse.numblocks": "1", "GNU.sparse.map": "0,5"}),
+    "out of order": lambda: pax(**{"GNU.sparse.size": "9", "GNU.sparse.numblocks": "2", "GNU.sparse.map": "5,0,1,0"}),
 }
 
 
@@ -208,8 +229,10 @@ TOO_MUCH = {
     "extended headers on one": lambda: header(type=b"x", size=1 << 32),
     "headers on one entry": lambda: header(type=b"g") * 33_000,
     "unpacked": lambda: header(size=1 << 50),
-    "bytes unpacked": lambda: pax(**{"GNU.sparse.size": str(1 << 50)}),
-    "after the end": lambda: bytes(65 << 20),
+    "bytes unpacked": lambda: pax(
+        **{"GNU.sparse.size": str(1 << 50), "GNU.sparse.numblocks": "1", "GNU.sparse.map": "0,0"}
+    ),
+    "after the end": lambda: bytes(66 << 20),
 }
 
 
