@@ -11,9 +11,24 @@ from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.signals import stop_promptly
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_ARGUMENTS = "casfs.index.arguments"
 
 
-@click.command(short_help="Store an image, so that nodes can start it lazily.")
+class _Index(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_ARGUMENTS] = list(args)
+        return super().parse_args(ctx, args)
+
+
+def _follows_pattern(image: str | None) -> bool:
+    """`hf download` takes several patterns after one option, and a shell expands an unquoted one into several."""
+    words = [part for word in click.get_current_context().meta[_ARGUMENTS] for part in word.split("=", 1)]
+    return any(
+        option in ("--include", "--exclude") and word == image for option, word in zip(words, words[2:], strict=False)
+    )
+
+
+@click.command(cls=_Index, short_help="Store an image, so that nodes can start it lazily.")
 @click.argument("source")
 @click.argument("image", required=False)
 @click.option("--platform", metavar="OS/ARCH[/VARIANT]", help="Which platform to index. Default: this machine's.")
@@ -21,8 +36,8 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--plain-http", is_flag=True, help="Speak HTTP to a registry that is not on loopback.")
 @click.option("--ca-file", type=_FILE, help="Also trust the authorities in this PEM file.")
 @click.option("--auth-file", type=_FILE, help="Registry credentials. Default: Podman's and Docker's own files.")
-@click.option("--include", multiple=True, metavar="GLOB", help="hf: only. Take only files that match one of these.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="hf: only. Leave out files that match one of these.")
+@click.option("--include", multiple=True, metavar="GLOB", help="hf: only. Take only the files that match. Repeatable.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="hf: only. Leave out the files that match. Repeatable.")
 @click.option("--dereference", is_flag=True, help="path: only. Store what symlinks lead to, in their place.")
 @click.option("--repair", is_flag=True, help="Check every pack that the image uses, and store again what is damaged.")
 @json_option
@@ -59,7 +74,17 @@ def index(
 
     target = open_store(store)
     options = SourceOptions(
-        platform, all_platforms, plain_http, ca_file, auth_file, warn, include, exclude, dereference, target.url
+        platform,
+        all_platforms,
+        plain_http,
+        ca_file,
+        auth_file,
+        warn,
+        include,
+        exclude,
+        dereference,
+        target.url,
+        image if _follows_pattern(image) else None,
     )
     done = indexing.index(target, source, image, options, repair, choose_progress())
     gc.freeze()  # Skips the slow garbage collection at exit.

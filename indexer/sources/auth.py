@@ -13,9 +13,10 @@ from cache_tiers.errors import Denied
 from indexer.format import limits
 from indexer.sources.base import SourceOptions
 from indexer.sources.credentials import Credential, find_credential
-from indexer.sources.manifests import parse, read_whole
+from indexer.sources.download import read_document
+from indexer.sources.manifests import parse
 from indexer.sources.reference import Reference
-from indexer.sources.transport import Transport, body_blocks, host_of
+from indexer.sources.transport import Transport, host_of
 
 # Registries leave out the quotes even around URLs, so a bare value runs to the next comma or space.
 _WORD = re.compile(r'([^\s,="]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))|(\s+(?=[^\s,]))?)')
@@ -112,7 +113,7 @@ class Authorizer:
         with self._transport.send(request) as response:
             if response.status_code != 200:
                 raise self.refusal()
-            answer = read_whole(body_blocks(response), limits.MANIFEST_BYTES, what)
+            answer = read_document(response, limits.MANIFEST_BYTES, what)
         granted = parse(answer, _Grant, what, "check the registry's configuration")
         if token := granted.token or granted.access_token:
             return token

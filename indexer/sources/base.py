@@ -29,6 +29,8 @@ class SourceOptions:
     dereference: bool = False
     store: str | None = None
     """Where the image goes. A folder must not hold it, or lead to it."""
+    name_after_pattern: str | None = None
+    """The image's name, if on the command line it directly follows a pattern, and so may be meant as another."""
 
 
 class Body(Protocol):

@@ -1,12 +1,17 @@
-"""A download of known size over HTTP, which goes on from where it broke off."""
+"""Bodies over HTTP: small documents, and downloads of known size that go on from where they broke off."""
 
+import contextlib
+import itertools
 from collections.abc import Callable
 
 import requests
 
-from cache_tiers.errors import Unavailable
+from cache_tiers.errors import Damaged, Unavailable
 from cache_tiers.retry import resuming
+from indexer.format.limits import Limit
 from indexer.sources.blocks import Blocks
+from indexer.sources.compression import decompress, peek
+from indexer.sources.manifests import read_whole
 from indexer.sources.transport import body_blocks, host_of, with_retries
 
 Get = Callable[[dict[str, str]], requests.Response]
@@ -16,8 +21,15 @@ RANGE_BYTES = 16 << 30
 """The most that one request asks for `in_ranges`: CDNs refuse to send some tens of gigabytes in one answer."""
 
 
-def download(get: Get, size: int, what: str, *, in_ranges: bool = False) -> Blocks:
-    """Stops once `size` bytes have come, or the server says that it has no more. The caller checks the size."""
+def read_document(response: requests.Response, limit: Limit, what: str) -> bytes:
+    return read_whole(_decoded(response, None, compressed=False), limit, what)
+
+
+def download(get: Get, size: int, what: str, *, in_ranges: bool = False, compressed: bool = False) -> Blocks:
+    """Stops once `size` bytes have come, or the server says that it has no more. The caller checks the size.
+
+    `compressed` says that the file itself is thought to be gzip or zstd.
+    """
 
     def read_from(position: int) -> Blocks:
         if position >= size:
@@ -31,7 +43,7 @@ def download(get: Get, size: int, what: str, *, in_ranges: bool = False) -> Bloc
             at = position if response.status_code == 206 else 0  # A server is free to ignore Range.
             if at and not response.headers.get("Content-Range", "").startswith(f"bytes {at}-"):
                 raise Unavailable(f"{host} answers with the wrong range of {what}: try again later")
-            for block in body_blocks(response):
+            for block in _decoded(response, (end if response.status_code == 206 else size) - at, compressed):
                 if fresh := block[max(0, position - at) :]:
                     yield fresh
                 at += len(block)
@@ -40,3 +52,26 @@ def download(get: Get, size: int, what: str, *, in_ranges: bool = False) -> Bloc
             raise Unavailable(f"{what} from {host} broke off at {at:,} of {size:,} bytes: try again later")
 
     return resuming(read_from, with_retries)
+
+
+def _decoded(response: requests.Response, size: int | None, compressed: bool) -> Blocks:
+    """Undo a `Content-Encoding` that a proxy applied, although we asked for none.
+
+    A storage service may instead put that header on a compressed file that it sends as it is, of `size` bytes.
+    """
+    encoding = response.headers.get("Content-Encoding", "").lower().removeprefix("x-")
+    length = response.headers.get("Content-Length")
+    with contextlib.closing(body_blocks(response)) as body:
+        if encoding not in ("gzip", "zstd") or length == str(size):
+            yield from body
+            return
+        found, blocks = peek(body)
+        try:
+            if found == encoding and compressed and length is None:
+                # With no length to go by, the encoding is a proxy's only if it hides a second compression.
+                blocks, trial = itertools.tee(blocks)
+                found = peek(decompress(found, trial, "the answer"))[0] and found
+                del trial  # It would keep every block.
+            yield from decompress(found if found == encoding else None, blocks, "the answer")
+        except Damaged:
+            raise Unavailable(f"the answer of {host_of(response.url)} is not valid {encoding}: try again") from None

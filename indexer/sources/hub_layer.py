@@ -96,10 +96,10 @@ def _describe(files: list[HubFile], label: str) -> list[Entry]:
     """Return the files in their order, each after the directories above it."""
     entries = {b"": Entry(b"", Kind.DIRECTORY, 0o755)}
     for file in files:
-        path = file.path.encode(errors="backslashreplace")
+        path = file.path.encode()
         names = path.split(b"/")
         what = f"{label} lists {limits.quoted(path)}"
-        if path.decode() != file.path or b"\0" in path or {b"", b".", b".."}.intersection(names):
+        if b"\0" in path or {b"", b".", b".."}.intersection(names):
             raise Damaged(f"{what}, which is not a path inside it: leave that out with --exclude")
         limits.check_path(path, label)
         if file.size not in range(1 << 63) or not re.fullmatch(

@@ -35,7 +35,8 @@ class Blobs(ABC):
     label: str
 
     @abstractmethod
-    def read_blob(self, digest: str, size: int) -> Blocks: ...
+    def read_blob(self, digest: str, size: int, compressed: bool = False) -> Blocks:
+        """`compressed` says that the blob's media type is not that of a document or a plain tar."""
 
     def read_manifest(self, digest: str, size: int) -> Blocks:
         return self.read_blob(digest, size)
@@ -181,7 +182,8 @@ class ManifestWalk:
         return assemble(config, list(map(self._layer, manifest.layers or [])), self._label)
 
     def _layer(self, layer: Descriptor) -> LayerBlob:
-        read = functools.partial(self._blobs.read_blob, layer.digest, layer.size)
+        compressed = not (layer.media_type or "").endswith("tar")
+        read = functools.partial(self._blobs.read_blob, layer.digest, layer.size, compressed)
         if not may_be_layer(layer.media_type):
             return LayerBlob(layer.size, layer.digest, read, layer.media_type)  # It is never read.
         if (layer.media_type or "").endswith("+encrypted"):

@@ -53,8 +53,8 @@ def _check_options(options: SourceOptions, on_hub: bool, in_folder: bool) -> Non
         raise Error("--include and --exclude choose among the files of hf:ORG/NAME only: leave them out")
     if options.dereference and not in_folder:
         raise Error("--dereference follows the links of path:DIR only: leave it out")
-    if on_hub and (options.ca_file or options.auth_file):
-        raise Error("--ca-file and --auth-file are for registries: for a hub, set SSL_CERT_FILE and HF_TOKEN")
+    if on_hub and options.auth_file:
+        raise Error("--auth-file is for registries: for a hub, set HF_TOKEN")
 
 
 def _open_folder(path: str, options: SourceOptions) -> Source:

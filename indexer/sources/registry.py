@@ -15,11 +15,11 @@ from indexer.sources.auth import Authorizer
 from indexer.sources.base import Source, SourceOptions
 from indexer.sources.blob_layer import check_digest
 from indexer.sources.blocks import Blocks
-from indexer.sources.download import download
+from indexer.sources.download import download, read_document
 from indexer.sources.images import Blobs, ManifestWalk
-from indexer.sources.manifests import MANIFEST_TYPES, Manifest, parse, read_whole
+from indexer.sources.manifests import MANIFEST_TYPES, Manifest, parse
 from indexer.sources.reference import DOCKER_HUB, Reference, canonical_host, is_loopback
-from indexer.sources.transport import NotTLS, Transport, body_blocks, host_of, origin_of, same_origin, with_retries
+from indexer.sources.transport import NotTLS, Transport, host_of, origin_of, same_origin, with_retries
 
 _MOST_CHALLENGERS = 4
 
@@ -62,13 +62,13 @@ class Repository(Blobs):
     def read_manifest(self, digest: str, size: int) -> Blocks:
         yield self._manifest(digest)
 
-    def read_blob(self, digest: str, size: int) -> Blocks:
-        return download(functools.partial(self._get, f"blobs/{digest}"), size, digest)
+    def read_blob(self, digest: str, size: int, compressed: bool = False) -> Blocks:
+        return download(functools.partial(self._get, f"blobs/{digest}"), size, digest, compressed=compressed)
 
     def _manifest(self, name: str) -> bytes:
         def fetch() -> bytes:
             response = self._get(f"manifests/{name}", {"Accept": ", ".join(MANIFEST_TYPES)})
-            return read_whole(body_blocks(response), limits.MANIFEST_BYTES, f"a manifest of {self.label}")
+            return read_document(response, limits.MANIFEST_BYTES, f"a manifest of {self.label}")
 
         return with_retries(fetch)
 

@@ -31,7 +31,7 @@ class _LayoutBlobs(Blobs):
         self.label = files.label
         self._files = files
 
-    def read_blob(self, digest: str, size: int) -> Blocks:
+    def read_blob(self, digest: str, size: int, compressed: bool = False) -> Blocks:
         return self._files.read(f"blobs/{digest.replace(':', '/')}")
 
     def lacks(self, digest: str) -> bool:

@@ -1,4 +1,4 @@
-"""HTTP to a registry and the hosts that it names: TLS, proxies, redirects, and which failures are tried again.
+"""HTTP to a registry or a hub and the hosts that it names: TLS, proxies, redirects, and which failures are tried again.
 
 URLs can hold signatures, and proxies' URLs passwords. So errors here name only a host, and chain to no other error.
 """
@@ -17,16 +17,18 @@ import requests
 import urllib3
 
 from cache_tiers.errors import Error, Unavailable
-from cache_tiers.retry import Patience, Throttled
+from cache_tiers.retry import Patience
 from cache_tiers.stores.http import ProxyAdapter
 from indexer.sources.base import SourceOptions
 from indexer.sources.blocks import Blocks, read_blocks
+from indexer.sources.exact_urls import ExactAdapter, set_url
 from indexer.sources.reference import is_loopback
+from indexer.sources.throttling import BUSY_STATUSES, Busy, wait_out
 
 T = TypeVar("T")
 
 PATIENCE = Patience(failing=125, first_wait=0.5, longest_wait=8, attempts=6)
-_LONGEST_PAUSE_SECONDS = 60
+"""For connections that fail. Answers that say "busy" are waited out apart from this."""
 _TIMEOUTS = (10, 30)
 _MOST_REDIRECTS = 10
 _CERTS_FOLDERS = ("/etc/docker/certs.d", "/etc/containers/certs.d", "~/.config/containers/certs.d")
@@ -37,7 +39,7 @@ class NotTLS(Error):
 
 
 def with_retries(action: Callable[[], T]) -> T:
-    return PATIENCE.retrying()(action)
+    return wait_out(lambda: PATIENCE.retrying()(action))
 
 
 def _tls_context(host: str, ca_file: Path | None) -> ssl.SSLContext:
@@ -56,7 +58,7 @@ def _tls_context(host: str, ca_file: Path | None) -> ssl.SSLContext:
     return context
 
 
-class _Adapter(ProxyAdapter):
+class _Adapter(ProxyAdapter, ExactAdapter):
     def __init__(self, context: ssl.SSLContext) -> None:
         super().__init__()
         self._context = context
@@ -71,6 +73,7 @@ class Transport:
 
     def __init__(self, host: str, options: SourceOptions) -> None:
         self._plain_http = options.plain_http
+        self._warn = options.warn
         self._adapter = _Adapter(_tls_context(host, options.ca_file))
 
     def close(self) -> None:
@@ -79,20 +82,23 @@ class Transport:
     def send(
         self, request: requests.Request, authorization: Callable[[str], str | None] = lambda url: None
     ) -> requests.Response:
-        """Make one attempt, and follow its redirects. The caller closes the response.
+        """Make one attempt, and follow its redirects. Call it through `with_retries`, and close the response.
 
         `Authorization` never follows a redirect to another origin: `authorization` gives that origin's own, if any.
         """
         with _translated(request.url):
             prepared = request.prepare()
+            if not request.params:
+                set_url(prepared, request.url)
             for _ in range(_MOST_REDIRECTS):
                 url = str(prepared.url)
                 response = self._send_one(prepared, url)
                 if not response.is_redirect:
                     return response
                 response.close()
-                target = urljoin(url, response.headers["Location"])
-                prepared.prepare_url(target, None)
+                # Headers are decoded as Latin-1, whatever their bytes are.
+                target = urljoin(url, response.headers["Location"].encode("latin-1").decode(errors="surrogateescape"))
+                set_url(prepared, target)
                 if not same_origin(url, target):
                     prepared.headers.pop("Authorization", None)
                     if header := authorization(str(prepared.url)):
@@ -100,26 +106,23 @@ class Transport:
                     prepared.prepare_method("GET")
                     prepared.body = None
                     prepared.headers.pop("Content-Length", None)
-        raise Error(f"{host_of(request.url)} redirects without end: check the registry's configuration")
+        raise Error(f"{host_of(request.url)} redirects without end: check the server's configuration")
 
     def _send_one(self, request: requests.PreparedRequest, url: str) -> requests.Response:
         local = is_loopback(host_of(url))
         if not (url.startswith("https://") or (url.startswith("http://") and (local or self._plain_http))):
-            raise Error(f"the registry sends us to {host_of(url)} without TLS: add --plain-http to allow that")
+            raise Error(f"the server sends us to {host_of(url)} without TLS: add --plain-http to allow that")
         request.headers.update({"User-Agent": "casfs", "Accept-Encoding": "identity"})
         with _translated(url):
             response = self._adapter.send(request, stream=True, timeout=_TIMEOUTS)
-        if response.status_code in (408, 429, 500, 502, 503, 504):
+        if response.status_code in BUSY_STATUSES:
             response.close()
-            asked = re.fullmatch(r"[0-9]{1,6}", response.headers.get("Retry-After", ""))
-            pause = min(int(asked[0]), _LONGEST_PAUSE_SECONDS) if asked else 0
-            advice = "log in for a higher rate limit, or wait" if response.status_code == 429 else "try again later"
-            raise Throttled(f"{host_of(url)} answers {response.status_code}: {advice}", pause)
+            raise Busy(host_of(url), response.status_code, response.headers, self._warn)
         return response
 
 
 def body_blocks(response: requests.Response) -> Blocks:
-    """Yield the body as it was sent: a gzip layer that is labelled `Content-Encoding: gzip` must stay compressed."""
+    """Yield the body as it was sent, whatever its `Content-Encoding` says."""
     with response, _translated(response.url):
         yield from read_blocks(response.raw)
 

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from indexer.sources import transport
+from indexer.sources import throttling, transport
 
 
 @pytest.fixture(autouse=True)
@@ -19,3 +19,11 @@ def _no_logins_and_no_pauses(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "run"))
     monkeypatch.setattr(transport, "PATIENCE", dataclasses.replace(transport.PATIENCE, first_wait=0))
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """The seconds that casfs has waited for busy servers, without any time passing."""
+    waits = []
+    monkeypatch.setattr(throttling, "sleep", waits.append)
+    return waits

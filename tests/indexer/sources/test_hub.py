@@ -1,3 +1,6 @@
+import gzip
+import json
+import os
 import socket
 import sys
 
@@ -31,8 +34,6 @@ def hub(monkeypatch, tmp_path):
             monkeypatch.delenv(name, raising=False)
         for name, value in {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path, "HF_HUB_DISABLE_TELEMETRY": 1}.items():
             monkeypatch.setenv(name, str(value))
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
@@ -114,6 +115,79 @@ def test_the_token_goes_to_the_hub_alone(hub, monkeypatch):
     assert sent == {("hub", "Bearer hf_secret"), ("cdn", None)}
 
 
+def change_answers(hub, change):
+    answer = hub.answer
+    hub.answer = lambda host, target, headers: change(target, *answer(host, target, headers))
+
+
+@pytest.mark.parametrize("path", ["/api/models/", "/elsewhere/"])
+def test_a_link_to_another_host_takes_no_token_there(hub, monkeypatch, path):
+    def link_away(target, status, headers, body):
+        if "Link" in headers:
+            headers["Link"] = headers["Link"].replace(f"{hub.url}/api/models/", other.url + path)
+        return status, headers, body
+
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    with mock_hub(FILES) as other:
+        answer = other.answer
+        other.answer = lambda host, target, headers: answer(host, target.replace(path, "/api/models/"), headers)
+        change_answers(hub, link_away)
+        if path == "/elsewhere/":
+            del other.listing[4:]
+            assert set(read_model()) == {"config.json", "empty", "model.safetensors"}
+        else:
+            assert read_model() == FILES
+    assert [headers["Authorization"] for _, _, headers in other.requests] == [None] * (path == "/elsewhere/")
+
+
+def test_a_listing_that_a_mirror_cuts_short_is_refused(hub):
+    def drop_link(target, status, headers, body):
+        commit = {"sha": COMMIT, "siblings": [{"rfilename": path} for path in FILES]}
+        return status, {}, json.dumps(commit).encode() if "/revision/" in target else body
+
+    change_answers(hub, drop_link)
+    with pytest.raises(Damaged, match=r"cuts its listing .* short, and omits 'empty'"):
+        describe(SOURCE)
+
+
+def test_pages_that_lead_in_a_circle_are_refused(hub):
+    change_answers(hub, lambda target, status, _, body: (status, {"Link": '<?cursor=2>; rel="next"'}, body))
+    with pytest.raises(Damaged, match="in a circle"):
+        describe(SOURCE)
+
+
+@pytest.mark.parametrize("part", ["/revision/", "cursor=", "/resolve/", "signature="])
+def test_the_hubs_rate_limit_is_waited_out(hub, waits, part):
+    limited = 429, {"RateLimit": '"api";r=0;t=290'}, b""
+    change_answers(hub, lambda target, *answer: limited if part in target and not waits else answer)
+    assert read_model() == FILES
+    assert waits == [290]
+
+
+def test_a_mirror_that_compresses_every_answer(hub):
+    def compress(target, status, headers, body):
+        return status, headers | {"Content-Encoding": "gzip"}, gzip.compress(body, 1)
+
+    change_answers(hub, compress)
+    assert read_model() == FILES
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--include config.json model.safetensors", "--exclude=empty onnx", "--include config.json absent.bin --json"],
+)
+def test_a_second_pattern_does_not_become_the_name(hub, node, words):
+    done = node("index", SOURCE, *words.split(), check=False)
+    assert done.returncode == 1
+    assert "repeat the option for each pattern" in done.stderr
+    assert not os.path.exists(node.store)
+
+
+@pytest.mark.parametrize("words", ["--include config.json llama-3.1", "config.json --include config.json"])
+def test_a_name_that_cannot_be_a_second_pattern_is_taken(hub, node, words):
+    assert node.json("index", SOURCE, *words.split())["bytes_read"] == 2
+
+
 def test_hidden_hashes_mean_a_gated_model(hub):
     hub.listing[3]["lfs"]["oid"] = "*" * 64
     with pytest.raises(Denied, match="is gated"):
@@ -149,7 +223,7 @@ def test_other_bytes_than_the_hub_states_are_refused(hub, path, kept):
         read_model()
 
 
-@pytest.mark.parametrize("path", ["../up", "/root", "a//b", "a/./b", "", "a\0", "\ud800", "empty", "empty/x", "onnx"])
+@pytest.mark.parametrize("path", ["../up", "/root", "a//b", "a/./b", "", "a\0", "empty", "empty/x", "onnx"])
 def test_a_hostile_name_is_refused_before_any_download(hub, path):
     hub.listing.append(listed(path, b"x"))
     with pytest.raises(Damaged, match=r"not a path inside|clashes with another"):
@@ -176,17 +250,23 @@ def test_what_is_wrong_is_said_in_one_line(hub, source, options, kind, words):
     assert "\n" not in str(caught.value)
 
 
+def test_a_listing_that_is_not_a_hubs_is_refused(hub):
+    hub.listing.append(listed("\ud800", b"x"))
+    with pytest.raises(Damaged, match="does not answer as a hub does"):
+        describe(SOURCE)
+
+
 def test_a_hub_that_is_down_is_named(hub, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{servers.free_port()}")
-    with pytest.raises(Unavailable, match=r"cannot ask 127.0.0.1:\d+ \(Connection refused\)"):
+    with pytest.raises(Unavailable, match=r"connection to 127.0.0.1:\d+ failed \(Connection refused\)"):
         describe(SOURCE)
 
 
 def test_a_silent_hub_is_given_up(hub, monkeypatch):
-    monkeypatch.setattr("indexer.sources.hub.TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr("indexer.sources.transport._TIMEOUTS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        with pytest.raises(Unavailable, match="Timeout"):
+        with pytest.raises(Unavailable, match="timed out"):
             describe(SOURCE)
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import gzip
 import http.client
 import http.server
 import json
@@ -15,8 +16,10 @@ import traceback
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+import zstandard
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
+from indexer.sources.throttling import stated_wait
 from tests.indexer.sources.reading import describe, read_source, read_tar, run, skopeo_copy
 from tests.indexer.sources.test_saved import write_list
 from tests.support.layers import file, layer, oci_image, push
@@ -375,13 +378,76 @@ def test_a_download_that_never_gets_further_fails(serve, upstream):
         read_source(f"{address}/sources/app:1")
 
 
-def test_throttling_is_waited_out(serve, upstream, monkeypatch):
-    pauses = []
-    monkeypatch.setattr("tenacity.nap.time.sleep", pauses.append)
-    failures = [(429, b"", {"Retry-After": "7"}), (503,)]
-    address = serve(lambda request: request.reply(*(failures.pop() if failures else upstream(request))))
-    assert read_source(f"{address}/sources/app:1") == EXPECTED
-    assert pauses == [0, 7]
+@pytest.mark.parametrize("part", ["/manifests/", "/blobs/"])
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (429, {"Retry-After": "300"}, 300),
+        (503, {"Retry-After": "21.5"}, 22),
+        (429, {"RateLimit": '"day";r=9;t=80000, "api";r=0;t=22'}, 22),
+        (429, {"RateLimit": "limit=5, remaining=0, reset=22"}, 22),
+        (429, {"RateLimit-Reset": "22"}, 22),
+    ],
+)
+def test_a_stated_wait_is_honoured(serve, upstream, waits, part, status, headers, seconds):
+    def respond(request):
+        request.reply(*((status, b"", headers) if part in request.path and len(waits) < 8 else upstream(request)))
+
+    warnings = []
+    assert read_source(f"{serve(respond)}/sources/app:1", warn=warnings.append) == EXPECTED
+    assert waits == [seconds] * 8
+    assert f"answers {status} and asks for a wait of" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    "header", [{"Retry-After": "Sun, 09 Sep 2001 01:47:10 GMT"}, {"X-RateLimit-Reset": "1000000030"}]
+)
+def test_a_stated_time_is_read_by_the_servers_clock(header):
+    assert stated_wait(429, header | {"Date": "Sun, 09 Sep 2001 01:46:40 GMT"}) == 30
+
+
+@pytest.mark.parametrize(
+    "answer", [(429,), (429, b"", {"Retry-After": "soon"}), (503, b"", {"RateLimit": "r=9;t=999"})]
+)
+def test_a_busy_server_that_states_no_wait_gets_two_minutes(serve, waits, answer):
+    with pytest.raises(Unavailable, match=f"answers {answer[0]}.*gave up"):
+        describe(f"{serve(lambda request: request.reply(*answer))}/app")
+    assert 120 <= sum(waits) < 140
+
+
+def test_a_wait_of_hours_is_reported_at_once(serve, waits):
+    with pytest.raises(Unavailable, match=r"a wait of 6 hours.*log in"):
+        describe(f"{serve(lambda request: request.reply(429, headers={'Retry-After': 21600}))}/app")
+    assert not waits
+
+
+@pytest.mark.parametrize("challenge", [False, True])
+def test_a_signed_redirect_is_followed_as_it_is_spelled(serve, upstream, tmp_path, challenge):
+    signed = "/a%7Eb/%2e/c%2fd?Signature=x%7E%3d~&b=[1]|%41"
+
+    def storage(request):
+        assert not [name for name in request.headers if "casfs" in name.lower()]
+        if challenge and request.headers["Authorization"] != BASIC:
+            return request.reply(401, headers={"WWW-Authenticate": 'Basic realm="test"'})
+        spelled, _, request.path = request.path.partition("&path=")
+        request.reply(*(upstream(request) if spelled == signed else (403,)))
+
+    other = serve(storage)
+    address = serve(lambda each: each.reply(307, headers={"Location": f"http://{other}{signed}&path={each.path}"}))
+    assert read_source(f"{address}/sources/app:1", auth_file=login(tmp_path, other)) == EXPECTED
+
+
+@pytest.mark.parametrize("stated_length", [True, False])
+@pytest.mark.parametrize(
+    ("encoding", "encode"), [("gzip", gzip.compress), ("zstd", zstandard.compress), ("gzip", bytes)]
+)
+def test_a_content_encoding_is_undone_unless_it_is_only_a_label(serve, upstream, stated_length, encoding, encode):
+    def respond(request):
+        status, body, headers = upstream(request)
+        headers |= {"Content-Encoding": encoding} | ({} if stated_length else {"Content-Length": None})
+        request.reply(status, encode(body), headers)
+
+    assert read_source(f"{serve(respond)}/sources/app:1") == EXPECTED
 
 
 def test_a_manifest_must_match_the_digest_asked_for(serve):
