@@ -19,6 +19,8 @@ from cache_tiers.digest import Digest, format_digest, parse_digest
 from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import NoStore, Store
+from indexer.format.data_images import holds_programs
+from indexer.format.metadata import load_index
 from indexer.format.platforms import ANY, choose, normalise, this_platform
 
 MAX_NAME = 250
@@ -109,9 +111,15 @@ def resolve(store: Store, ref: ImageRef, platform: str | None = None) -> Digest:
         return ref.digest
     offered = load_name(store, ref).platforms
     wanted = platform or this_platform()
-    if (chosen := choose(wanted, offered)) is None:
-        raise NotFound(f"{ref} is indexed for {', '.join(sorted(offered))}, not for {wanted}: index it with --platform")
-    return offered[chosen]
+    if chosen := choose(wanted, offered):
+        return offered[chosen]
+    if platform is None and len(offered) == 1:
+        # A builder labels an image of weights with its own platform, which then means nothing.
+        (only,) = offered.values()
+        with contextlib.suppress(NotFound):
+            if not holds_programs(load_index(store, only)):
+                return only
+    raise NotFound(f"{ref} is indexed for {', '.join(sorted(offered))}, not for {wanted}: index it with --platform")
 
 
 def list_names(store: Store) -> list[ImageRef]:
