@@ -1,6 +1,7 @@
-"""Makes a golden store, with every kind of object, and the OCI layout that it was indexed from.
+"""Makes golden stores: one with every kind of object and its source, or a small one whose chunks are byte planes.
 
     python -m tools.golden tests/golden/vN
+    python -m tools.golden tests/golden/planes-vN
 
 Make one for each new format version. Never make an old one again: it stands for the stores that users have.
 """
@@ -9,6 +10,8 @@ import gzip
 import hashlib
 import io
 import json
+import random
+import struct
 import sys
 import tarfile
 import tempfile
@@ -122,5 +125,24 @@ def make(directory: Path) -> Digest:
     return digest
 
 
+def make_planes(directory: Path) -> Digest:
+    dice = random.Random(0)
+    numbers = [struct.pack("<f", dice.gauss(0, 0.02)) for _ in range(17_000)]
+    files: list[Member] = [
+        ("bf16", b"odd" + b"".join(number[2:] for number in numbers), {}),
+        ("fp32", b"".join(numbers[:8500])[1:], {}),
+        ("raw", dice.randbytes(100), {}),
+        ("zstd", b"text " * 100, {}),
+    ]
+    directory.mkdir(parents=True)
+    store = open_store(str(directory / "store"))
+    with tempfile.TemporaryDirectory() as scratch:
+        digest = _index_as(store, _write_layout(Path(scratch), files), "weights")
+    index = load_index(store, digest)
+    add_reads(store, index, load_locations(store, index), [Read(b"/bf16", 0, 10)], ["/bin/tool"])
+    return digest
+
+
 if __name__ == "__main__":
-    print(format_digest(make(Path(sys.argv[1]))))
+    target = Path(sys.argv[1])
+    print(format_digest((make_planes if target.name.startswith("planes-") else make)(target)))
