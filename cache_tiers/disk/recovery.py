@@ -86,7 +86,7 @@ def _load_partial_files(disk: Disk) -> None:
 
 
 def _documents(disk: Disk) -> Iterator[tuple[int, Key, int]]:
-    return ((status.st_mtime_ns, name, status.st_size) for name, status in _listed(disk.root / "documents", ".+"))
+    return ((status.st_atime_ns, name, status.st_size) for name, status in _listed(disk.root / "documents", ".+"))
 
 
 def looks_whole(disk: Disk) -> bool:
@@ -146,7 +146,7 @@ def save_recency(disk: Disk) -> None:
         touched, disk.touched = disk.touched, {}
     for key, used in list(touched.items()):
         with contextlib.suppress(OSError):
-            if isinstance(key, bytes):
-                seals.save_use(disk.path(key), used)
-            elif not isinstance(key, Block):
+            if isinstance(key, int):
                 os.utime(disk.path(key), ns=(used, used))
+            elif not isinstance(key, Block):
+                seals.save_use(disk.path(key), used)

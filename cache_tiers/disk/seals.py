@@ -2,7 +2,7 @@
 
 The mode says whether the bytes have reached the disk. The modification time is a *seal*: a date before 2005 that
 follows from the size. Any write breaks it by setting the time, and a size that changes in any other way no longer fits
-it. The access time is the file's last use.
+it. The access time is the file's last use. Documents have the same two times.
 """
 
 import contextlib

@@ -211,16 +211,18 @@ class Disk:
             return False
         self.chunk_list_path(digest).write_bytes(chunk_list)
         os.chmod(path, seals.UNSYNCED)
-        self._place_file(path, digest, content.size)
+        self._place(path, digest, content.size)
         if os.stat(self.path(digest)).st_size != content.size:
             self.suspect(digest)
         self.add_listed_file(digest, content.size, chunk_list)
         return True
 
-    def _place_file(self, path: str, digest: Digest, size: int) -> None:
-        seals.seal(path, size)
-        self.unsynced.add(digest)
-        os.rename(path, self.path(digest))
+    def _place(self, path: str, key: int | Digest | str, size: int) -> None:
+        if not isinstance(key, int):
+            seals.seal(path, size)
+        os.rename(path, self.path(key))
+        if isinstance(key, bytes):
+            self.unsynced.add(key)
 
     def add_listed_file(self, digest: Digest, size: int, chunk_list: bytes) -> None:
         self.order.add(digest, footprint(size) + footprint(len(chunk_list)))
@@ -235,6 +237,12 @@ class Disk:
     def write_document(self, name: str, data: bytes) -> bool:
         """Nothing can be mounted without its documents, so they are written even past the limit."""
         return self._write(name, len(data), [data])
+
+    def is_unchanged(self, name: str) -> bool:
+        """Whether a document is here as it was written."""
+        with contextlib.suppress(OSError):
+            return self.has(name) and seals.is_sealed(os.stat(self.path(name)))
+        return False
 
     def suspect(self, digest: Digest) -> None:
         """Have a whole file hashed before it is trusted again, by this process or the next."""
@@ -391,9 +399,7 @@ class Disk:
                 if isinstance(key, bytes) and key in self.order:
                     os.unlink(partial)
                 else:
-                    self._place_file(partial, key, size) if isinstance(key, bytes) else os.rename(
-                        partial, self.path(key)
-                    )
+                    self._place(partial, key, size)
                     self.order.add(key, footprint(size))
                 self.generation += 1
             return True

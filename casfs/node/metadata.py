@@ -114,7 +114,7 @@ class Metadata:
             return None
 
     def erofs_path(self, index: Index) -> str:
-        if not self._erofs_checked or not self._disk.has(self.document("erofs")):
+        if not self._erofs_checked or not self._disk.is_unchanged(self.document("erofs")):
             try:
                 self._check_erofs(index)
             except NotFound:

@@ -57,8 +57,10 @@ def test_files_that_were_changed_are_neither_mounted_nor_counted_as_warm(node):
     assert node.json("warm", "app", "--all")["fetched"] > SIZES["big"] // 2
     mount = node.mount("app", "--mode", "kernel")
     assert wrong_files(mount) == [] and node.stats()["fuse_reads"] == 0
+    node.mount("app", "--mode", "fuse")  # It keeps the image open, with the EROFS image checked.
     node("umount", mount)
     spoil_each_in_its_own_way(node)
+    os.truncate(*node.cache.glob("data/documents/*erofs"), 2000)
     assert wrong_files(node.mount("app", "--mode", "kernel")) == []
     assert node.stats()["errors"]["damaged"] == 6
 
