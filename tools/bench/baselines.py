@@ -1,10 +1,12 @@
 """What casfs is compared with: a plain runtime on the unpacked image, and containerd's pull."""
 
+import contextlib
 import functools
 import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +16,14 @@ from tools.bench.programs import READ_ALL, TORCH, Command
 from tools.bench.rig import Rig, note
 
 
-def under_runc(
+@contextlib.contextmanager
+def runc_command(
     rig: Rig, tag: str, command: Command, root: Path | None = None, read_only: bool = True, volume: Path | None = None
-) -> Done:
-    """Run a command with plain runc, in a reference image's unpacked tree or in `root`, with `volume` on /mnt."""
+) -> Iterator[list[str]]:
+    """Give the words that run a command with plain runc, in an image's unpacked tree or in `root`.
+
+    `volume` is mounted on /mnt.
+    """
     bundle = rig.bundle(tag)
     spec = json.loads((bundle / "config.json").read_text())
     spec["process"].update(args=command, terminal=False, rlimits=[])
@@ -30,7 +36,14 @@ def under_runc(
     spec["linux"]["namespaces"] = [space for space in spec["linux"]["namespaces"] if space["type"] != "network"]
     with rig.scratch() as scratch:
         (scratch / "config.json").write_text(json.dumps(spec))
-        return run("runc", "--root", scratch / "state", "run", "--bundle", scratch, uuid.uuid4().hex)
+        yield ["runc", "--root", str(scratch / "state"), "run", "--bundle", str(scratch), uuid.uuid4().hex]
+
+
+def under_runc(
+    rig: Rig, tag: str, command: Command, root: Path | None = None, read_only: bool = True, volume: Path | None = None
+) -> Done:
+    with runc_command(rig, tag, command, root, read_only, volume) as words:
+        return run(*words)
 
 
 @functools.cache

@@ -98,12 +98,21 @@ def empty_node(
     daemon_env: Mapping[str, str] | None = None,
     kernel_lacks: Sequence[str] = (),
 ) -> Iterator[Node]:
-    """The store is MinIO, behind the reference link if `linked`, or else whatever `link` leads to."""
-    s3 = link.env if link else rig.store_env(linked=linked)
+    """The store is whatever `link` leads to, or else one of tools/bench/stores.py, behind the reference link.
+
+    Unless `linked`, a kept store is opened as the directory that it is, for a node that has to write much to it.
+    """
+    if link is None and store.startswith("s3://"):
+        counted, s3 = rig.minio_link, rig.minio_env(linked=linked)
+    else:
+        if link is None and linked:
+            store = f"s3://{Path(store).relative_to(rig.buckets)}"
+        counted = link = link or rig.reference_link
+        s3 = link.env
     with rig.scratch() as scratch:
         cache = scratch / "cache"
         env = {**s3, "CASFS_STORE": store, "CASFS_CACHE_DIR": str(cache)}
-        node = Node(link or rig.store_link, scratch, env)
+        node = Node(counted, scratch, env)
         daemon_env = {
             **env,
             **(daemon_env or {}),
@@ -127,6 +136,6 @@ def empty_node(
 
 
 def cold_start(rig: Rig, store: str, image: str, command: Command, *options: str) -> Start:
-    """Time `casfs run` whole, on an empty cache, behind the reference link."""
+    """Time `casfs run` whole, on an empty cache, over HTTPS and the reference link."""
     with empty_node(rig, store) as node:
         return node.start(image, command, *options)

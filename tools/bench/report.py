@@ -51,6 +51,10 @@ SELECTION = {
         Selected("SciPy, against warm", "first-start", f"scipy: {AGAINST_WARM}"),
         Selected("Compiling with g++, against warm", "first-start", f"g++: {AGAINST_WARM}"),
     ],
+    "A model server on an empty node, with a profile": [
+        Selected("Its first answer, against warm", "first-answer", "first answer, against warm"),
+        Selected("The first request alone, against warm", "first-answer", "the first request alone, against warm"),
+    ],
     "Pods on an empty node": [
         Selected("`import torch` on overlayfs, against casfs", "pod", "times faster than on overlayfs"),
         Selected("casfs, against a warm node", "pod", "time against the same pod on a warm node"),

@@ -78,7 +78,8 @@ class Rig(contextlib.ExitStack):
         return self.enter_context(servers.minio(self.directory / "stores"))
 
     @functools.cached_property
-    def store_link(self) -> servers.Link:
+    def minio_link(self) -> servers.Link:
+        """The reference link to MinIO, over plain HTTP, for the jobs that write a store."""
         return self.enter_context(servers.slowlink(self.directory / "links/store", self.minio.port))
 
     @property
@@ -109,10 +110,10 @@ class Rig(contextlib.ExitStack):
 
     @functools.cached_property
     def reference_link(self) -> StoreLink:
-        return self.enter_context(self.link(REFERENCE))
+        return self.enter_context(self.link(REFERENCE, "--writable"))
 
-    def store_env(self, *, linked: bool = True) -> dict[str, str]:
-        return servers.S3(self.store_link.port).env if linked else self.minio.env
+    def minio_env(self, *, linked: bool = True) -> dict[str, str]:
+        return servers.S3(self.minio_link.port).env if linked else self.minio.env
 
     @functools.cached_property
     def registry(self) -> servers.Server:

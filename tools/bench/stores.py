@@ -1,13 +1,20 @@
-"""Stores in the benchmark's MinIO: those that are kept between runs, and those that a job fills and drops."""
+"""The stores of the reference images.
+
+Those that are kept between runs are directories, which nodes read from tools/sendstore. Those that a job fills and
+drops are in MinIO.
+"""
 
 import contextlib
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tools.bench.commands import CASFS, run_for_peak
+from tools.bench.downloads import size_of
 from tools.bench.node import empty_node
 from tools.bench.programs import TORCH
 from tools.bench.rig import Rig
@@ -25,31 +32,27 @@ class Indexed(NamedTuple):
 
 
 def index(rig: Rig, store: str, source: str, image: str, *, linked: bool = False) -> Indexed:
-    env = rig.store_env(linked=linked)
+    env = rig.minio_env(linked=linked) if store.startswith(_ROOT) else {}
     done, peak = run_for_peak(*CASFS, "index", "--store", store, "--json", source, image, env=env)
     return Indexed(done.seconds, peak, json.loads(done.output))
 
 
-def object_sizes(rig: Rig, store: str) -> dict[str, int]:
+def store_size(rig: Rig, store: str) -> int:
+    if not store.startswith(_ROOT):
+        return size_of(Path(store))
     prefix = f"{store.removeprefix(_ROOT)}/"
     pages = rig.minio.client().get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
-    return {item["Key"].removeprefix(prefix): item["Size"] for page in pages for item in page.get("Contents", [])}
+    return sum(item["Size"] for page in pages for item in page.get("Contents", []))
 
 
-def store_size(rig: Rig, store: str) -> int:
-    return sum(object_sizes(rig, store).values())
-
-
-def copy_store(rig: Rig, source: str, target: str) -> None:
+def copy_store(rig: Rig, kept: str, target: str) -> None:
+    if not target.startswith(_ROOT):
+        shutil.copytree(kept, target, copy_function=os.link)  # An object is only ever replaced whole.
+        return
     client = rig.minio.client()
-    for key in object_sizes(rig, source):
-        origin = f"{source.removeprefix('s3://')}/{key}"
-        client.copy_object(Bucket=BUCKET, Key=f"{target.removeprefix(_ROOT)}/{key}", CopySource=origin)
-
-
-def _drop(rig: Rig, store: str) -> None:
-    # Behind MinIO's back: it keeps what is deleted through S3 in its trash for minutes, and the disk fills.
-    shutil.rmtree(rig.directory / "stores/data" / store.removeprefix("s3://"), ignore_errors=True)
+    for path in filter(Path.is_file, Path(kept).rglob("*")):
+        key = f"{target.removeprefix(_ROOT)}/{path.relative_to(kept)}"
+        client.put_object(Bucket=BUCKET, Key=key, Body=path.read_bytes())
 
 
 @contextlib.contextmanager
@@ -58,19 +61,13 @@ def scratch_store(rig: Rig) -> Iterator[str]:
     try:
         yield store
     finally:
-        _drop(rig, store)
+        # Behind MinIO's back: it keeps what is deleted through S3 in its trash for minutes, and the disk fills.
+        shutil.rmtree(rig.directory / "stores/data" / store.removeprefix("s3://"), ignore_errors=True)
 
 
 def kept_store(rig: Rig, name: str, fill: Callable[[str], object]) -> str:
-    """Return a store's URL, after calling `fill` on it unless an earlier run has. --reindex drops these."""
-    store = _ROOT + name
-
-    def refill(_: object) -> None:
-        _drop(rig, store)
-        fill(store)
-
-    rig.prepared(f"stores/{name}", refill)
-    return store
+    """Return a store's directory, after calling `fill` on it unless an earlier run has. --reindex drops these."""
+    return str(rig.prepared(f"stores/buckets/{BUCKET}/{name}", lambda path: fill(str(path))))
 
 
 def plain_store(rig: Rig) -> str:

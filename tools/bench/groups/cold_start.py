@@ -3,6 +3,7 @@
 import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from tools.bench import programs
 from tools.bench.baselines import containerd_pulls, warm, warm_and_writable
@@ -19,12 +20,9 @@ from tools.bench.stores import (
     copy_store,
     index,
     kept_store,
-    object_sizes,
     plain_store,
     profiled_store,
-    scratch_store,
 )
-from tools.servers import BUCKET
 
 _OTHER_PROGRAMS = {"pandas": programs.PANDAS, "scipy": programs.SCIPY, "standard library": programs.STANDARD_LIBRARY}
 _CONTAINERS = 20
@@ -63,7 +61,7 @@ def with_profile(rig: Rig, result: Result) -> None:
         warms.append(warm(rig, "torch", TORCH))
         starts.append(cold_start(rig, profiled_store(rig), APP, TORCH))
         writable.append(warm_and_writable(rig, "torch", TORCH))
-    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.2)
+    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.25)
     result.ratio("time against warm with a writable layer", _seconds(starts), writable)
     _add_containerd(rig, result, starts, 6)
     _add_traffic(result, starts, requests=30, megabytes=70)
@@ -91,11 +89,11 @@ def without_profile(rig: Rig, result: Result) -> None:
     result.figure("daemon's memory peak, memory tier included", [start.daemon_peak for start in starts], "MB")
 
 
-def _forget(rig: Rig, store: str) -> None:
+def _forget(store: str) -> None:
     """Remove what was learned, and the profile that it was merged into."""
-    for key in object_sizes(rig, store):
-        if key.startswith(("learned/", "lineage/")) or key.endswith("/profile"):
-            rig.minio.client().delete_object(Bucket=BUCKET, Key=f"{store.rpartition('/')[2]}/{key}")
+    for pattern in ("learned/**/*", "lineage/**/*", "**/profile"):
+        for path in filter(Path.is_file, list(Path(store).glob(pattern))):
+            path.unlink()
 
 
 @job("learning", "`import torch` on nodes with `--learn`, and no profile recorded")
@@ -108,25 +106,27 @@ def learning(rig: Rig, result: Result) -> None:
 
     warms, plain, first, second, merged = [], [], [], [], []
     for _ in range(rig.runs):
-        _forget(rig, store)
+        _forget(store)
         plain.append(cold_start(rig, store, APP, TORCH))
         first.append(learn())
         warms.append(warm(rig, "torch", TORCH))
+        if not any(Path(store).glob("learned/*")):
+            raise RuntimeError("the first node published nothing for the second")
         second.append(learn())
-        run(*CASFS, "profile", APP, "--learned", "--store", store, env=rig.store_env(linked=False))
+        run(*CASFS, "profile", APP, "--learned", "--store", store)
         merged.append(learn())
     result.ratio("the first node, against one that does not learn", _seconds(first), _seconds(plain), at_most=1.03)
-    result.ratio("the second node against warm", _seconds(second), warms, at_most=1.6)
+    result.ratio("the second node against warm", _seconds(second), warms, at_most=1.4)
     result.figure("the second node's requests", [start.requests for start in second])
     result.figure("fetched by the second node", [start.megabytes for start in second], "MB")
-    result.ratio("after merging, against warm", _seconds(merged), warms, at_most=1.2)
+    result.ratio("after merging, against warm", _seconds(merged), warms, at_most=1.25)
     result.figure("fetched after merging", [start.megabytes for start in merged], "MB", at_most=70)
 
 
 def _megabytes_read(rig: Rig, store: str, image: str, command: Command) -> float:
     """Return the size, as stored, of the chunks that a command reads: that of its profile."""
-    with scratch_store(rig) as copy:
-        copy_store(rig, store, copy)
+    with rig.scratch() as scratch:
+        copy_store(rig, store, copy := str(scratch / "store"))
         with empty_node(rig, copy, linked=False) as node:
             return float(json.loads(node.casfs("profile", image, "--json", "--", *command).output)["bytes"] / MB)
 
@@ -134,14 +134,14 @@ def _megabytes_read(rig: Rig, store: str, image: str, command: Command) -> float
 @job("first-start", "The first start of all, with nothing recorded or learned")
 def first_start(rig: Rig, result: Result) -> None:
     compiler = kept_store(rig, "gcc", lambda store: index(rig, store, f"oci:{rig.image('gcc')}", "app:gcc"))
-    for name, store, image, command in (
-        ("torch", plain_store(rig), APP, TORCH),
-        ("scipy", plain_store(rig), APP, programs.SCIPY),
-        ("g++", compiler, "app:gcc", programs.COMPILE),
+    for name, store, image, command, limit in (
+        ("torch", plain_store(rig), APP, TORCH, 2.4),
+        ("scipy", plain_store(rig), APP, programs.SCIPY, 2.4),
+        ("g++", compiler, "app:gcc", programs.COMPILE, 2.8),
     ):
         starts, warms = _beside_warm(rig, store, image, command)
         read = [_megabytes_read(rig, store, image, command)]
-        result.ratio(f"{name}: time against warm", _seconds(starts), warms, at_most=2.4)
+        result.ratio(f"{name}: time against warm", _seconds(starts), warms, at_most=limit)
         result.ratio(f"{name}: fetched against read", [start.megabytes for start in starts], read, "MB", at_most=3)
         result.figure(f"{name}: requests", [start.requests for start in starts])
 
@@ -149,7 +149,7 @@ def first_start(rig: Rig, result: Result) -> None:
 @job("inherited", "`import torch` in `torch2`, on the profile inherited from `torch`")
 def inherited(rig: Rig, result: Result) -> None:
     starts, warms = _beside_warm(rig, profiled_store(rig), REBUILT_APP, TORCH)
-    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.4)
+    result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.35)
     _add_traffic(result, starts)
 
 

@@ -47,7 +47,7 @@ def _rush(rig: Rig, store: str, kill_at: float | None = None) -> Rush:
             note(str(failure))
         for node in nodes:
             node.settle()
-        traffic = rig.store_link.take_counts()
+        traffic = rig.reference_link.take_counts()
     return Rush(NODES - len(failures), traffic.requests, traffic.bytes / MB)
 
 

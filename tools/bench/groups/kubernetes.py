@@ -147,10 +147,10 @@ def user_namespace(rig: Rig, result: Result) -> None:
 
 def _fetched_by(site: Site, replicas: int) -> float:
     with site.empty():
-        site.rig.store_link.take_counts()
+        site.rig.reference_link.take_counts()
         for name in [site.start() for _ in range(replicas)]:
             site.cluster.wait_for(name, "Succeeded", 300)
-        return site.rig.store_link.take_counts().bytes / MB
+        return site.rig.reference_link.take_counts().bytes / MB
 
 
 @job("pod-replicas", f"{_REPLICAS} such pods at once")

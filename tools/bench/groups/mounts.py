@@ -10,7 +10,7 @@ from tools.bench.node import Node, empty_node
 from tools.bench.programs import READ_ALL, READ_SMALL, TORCH
 from tools.bench.results import MB, Result
 from tools.bench.rig import Rig, note
-from tools.bench.stores import APP, index, plain_store
+from tools.bench.stores import APP, index, plain_store, scratch_store
 from tools.tree import tree_differences, tree_dump
 
 _MODES = ("kernel", "fuse")
@@ -79,10 +79,10 @@ def same_tree(rig: Rig, result: Result) -> None:
 
 @job("same-index", "The index of `torch`")
 def same_index(rig: Rig, result: Result) -> None:
-    with rig.scratch() as scratch:
+    with rig.scratch() as scratch, scratch_store(rig) as bucket:
         directory, source = str(scratch / "store"), f"oci:{rig.image('torch')}"
         digest = index(rig, directory, source, APP).summary["digest"]
-        in_s3 = index(rig, plain_store(rig), source, APP).summary["digest"]
+        in_s3 = index(rig, bucket, source, APP).summary["digest"]
         result.figure("distinct index digests in a directory and in S3", [len({digest, in_s3})], at_most=1)
 
         store = open_store(directory)

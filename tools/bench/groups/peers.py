@@ -126,6 +126,6 @@ def soci(rig: Rig, result: Result) -> None:
         plain.append(_on_casfs(rig, reference, plain_store(rig)))
         profiled.append(_on_casfs(rig, reference, profiled_store(rig)))
     seconds = [each for each, _ in theirs]
-    result.ratio(SOCI_NO_PROFILE, seconds, plain)
-    result.ratio(SOCI_PROFILE, seconds, profiled)
+    result.ratio(SOCI_NO_PROFILE, seconds, plain, at_least=2)
+    result.ratio(SOCI_PROFILE, seconds, profiled, at_least=3)
     result.figure("fetched by SOCI by the time it exits", [fetched for _, fetched in theirs], "MB")

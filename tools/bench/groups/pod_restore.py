@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tools import servers
+from tools.bench.answers import server_image
 from tools.bench.commands import CASFS, run
 from tools.bench.downloads import STORE, indexed, store_directory
-from tools.bench.groups.checkpoints import server_image
 from tools.bench.groups.kubernetes import NewNode, Site, pod_site
 from tools.bench.jobs import job
 from tools.bench.node import Node, empty_node

@@ -66,7 +66,7 @@ def lazy(rig: Rig, result: Result) -> None:
             seconds.append(_timed(containerd, reference, TORCH))
             registry_bytes.append(rig.registry_link.take_counts().bytes)
             layer_bytes.append(sum(layer["size"] for layer in layers if containerd.has_blob(layer["digest"])))
-            fetched.append(rig.store_link.take_counts().bytes / MB)
+            fetched.append(rig.reference_link.take_counts().bytes / MB)
             if expected and not found:
                 found = containerd.dump(top)
 

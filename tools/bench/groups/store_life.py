@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from tools.bench.commands import CASFS, run
+from tools.bench.downloads import size_of
 from tools.bench.jobs import job
 from tools.bench.node import cold_start, empty_node
 from tools.bench.programs import python
@@ -23,7 +24,7 @@ _DATA_FILES, _DATA_SIZE = 100, 500_000
 def _rebuild(rig: Rig, store: str) -> None:
     """Build 0 is profiled, and each later one changes a line. What each added is kept beside the store."""
     copy_store(rig, plain_store(rig), store)
-    run(*CASFS, "deltas", "on", "--store", store, env=rig.store_env(linked=False))  # as in a new store
+    run(*CASFS, "deltas", "on", "--store", store)  # as in a new store
     added = []
     with rig.scratch() as layout:
         copy_layout(rig.directory / "img", layout)
@@ -57,19 +58,19 @@ def rebuilds(rig: Rig, result: Result) -> None:
 
 @job("promotion", "`casfs copy` of those builds to another store")
 def promotion(rig: Rig, result: Result) -> None:
-    store = kept_store(rig, "rebuilt", lambda store: _rebuild(rig, store))
-    with scratch_store(rig) as target:
+    with scratch_store(rig) as store, scratch_store(rig) as target:
+        copy_store(rig, kept_store(rig, "rebuilt", lambda store: _rebuild(rig, store)), store)
         for name, build in ("into an empty store", _REBUILDS - 1), ("the next build", _REBUILDS):
             before = store_size(rig, target)
             done = run(
-                *CASFS, "copy", "--store", store, f"service:{build}", target, "service:prod", env=rig.store_env()
+                *CASFS, "copy", "--store", store, f"service:{build}", target, "service:prod", env=rig.minio_env()
             )
             result.figure(f"{name}: added", [(store_size(rig, target) - before) / MB], "MB")
             result.figure(f"{name}: time", [done.seconds], "s")
 
 
 def _size(store: Path) -> float:
-    return sum(path.stat().st_size for path in store.rglob("*") if path.is_file()) / MB
+    return size_of(store) / MB
 
 
 @job("retention", f"{_REBUILDS} builds that each replace a tenth of a 50 MB folder, of which gc keeps {_KEPT}")
