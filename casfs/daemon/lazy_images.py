@@ -11,8 +11,8 @@ import structlog
 import trio
 
 from cache_tiers.digest import digest_of
-from cache_tiers.errors import Error
-from cache_tiers.stores.base import Store
+from cache_tiers.errors import Damaged, Error, Unavailable
+from cache_tiers.stores.base import NoStore, Store
 from cache_tiers.tasks import blocking
 from casfs.daemon.starts import Starts
 from casfs.id_maps import IdMap
@@ -88,7 +88,8 @@ class SnapshotImages:
         self._lookups.add(answered := trio.Event())
         try:
             chain = await self._node.resolver.find_chain(store, chain_id)
-        except Error:
+        except (Unavailable, NoStore, Damaged):
+            # Not after a denial: an ordinary pull works, where uncached reads from the store would fail.
             if self._node.resolver.known(store, chain_id):
                 return True
             raise

@@ -157,6 +157,9 @@ class Metadata:
         except NotFound:
             self._disk.drop(self.document(part))
             return None
+        if not data.startswith(b"casfs "):
+            # A maintenance page must not take the place of the copy.
+            raise Damaged(f"{self._store.describe(key)} is not a casfs document: run `casfs verify`")
         if data != self.copy_of(part):
             self._disk.write_document(self.document(part), data)
         return data

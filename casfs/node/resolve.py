@@ -10,13 +10,14 @@ import structlog
 import trio
 
 from cache_tiers.digest import Digest
-from cache_tiers.errors import Denied, Error, NotFound, Unavailable
+from cache_tiers.errors import Error, NotFound, Unavailable
 from cache_tiers.stores.base import NoStore, Store
 from cache_tiers.tasks import blocking, together
 from casfs.node.catalogue import Catalogue
 from casfs.node.image import OpenImage
 from casfs.node.metadata import HASTY, PATIENT, Metadata, build_prefix, find_chain, persist
 from casfs.node.open_images import Hold, OpenImages
+from casfs.node.outages import check_tag
 from indexer.format import chains
 from indexer.format.checkpoints import catalog_key, checkpointed_build, profile_key
 from indexer.format.learned import fetch_records
@@ -24,7 +25,7 @@ from indexer.format.metadata import image_key
 from indexer.format.names import ImageRef, parse_image, resolve
 from indexer.format.profiles import Profile, decode_profile
 
-# How long a store that does not answer may delay an image that is here, and one that is not.
+# Seconds to wait for an answer that cannot change a container's files, such as a profile, and for one that can.
 _BRIEF = 2.5
 _LONG = 30.0
 
@@ -61,7 +62,7 @@ class Resolver:
         return found
 
     async def checkpointed_build(self, store_url: str, name: str) -> Digest | None:
-        """It only explains a boot, so it is asked for once, and not waited for long."""
+        """The answer only explains why a container booted, so it is asked for once, and not waited for long."""
         with trio.move_on_after(_BRIEF), contextlib.suppress(Error):
             return await blocking(
                 checkpointed_build, await self._open_images.store(store_url), name, os.uname().machine
@@ -160,12 +161,14 @@ class Resolver:
         return Found(hold, catalog, hold.image.metadata.set_profile(profile))
 
     async def _resolve(self, store: Store, ref: ImageRef, known: Digest | None, warnings: list[str]) -> Digest:
-        limit = _BRIEF if known else _LONG
+        """Only in an outage does a tag mean what it last meant. A slow answer is waited for, and a denial fails."""
         try:
-            with trio.move_on_after(limit):
-                return await blocking(persist, HASTY if known else PATIENT, lambda: resolve(store, ref))
-            raise Unavailable(f"the store {store.url} did not answer within {limit:g} s")
-        except (Unavailable, Denied, NoStore) as error:
+            with trio.move_on_after(_LONG):
+                if known:
+                    return await blocking(check_tag, store, ref, known)
+                return await blocking(persist, PATIENT, lambda: resolve(store, ref))
+            raise Unavailable(f"the store {store.url} did not answer within {_LONG:g} s")
+        except (Unavailable, NoStore) as error:
             if not known:
                 raise
             log.warning("could not check a tag", image=str(ref), error=str(error))

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from cache_tiers.digest import Digest
 from cache_tiers.errors import NotFound
-from cache_tiers.stores.base import NoStore, ObjectInfo, Store
+from cache_tiers.stores.base import ObjectInfo, Store
 from indexer.format.chains import chain_ids, chain_key
 from indexer.format.index import Index
 from indexer.format.layers import layer_key
@@ -53,9 +53,10 @@ class Notices:
     def _refresh(self) -> None:
         try:
             version = self._store.stat(marks.MARKS_KEY)
-        except NoStore:
-            raise
         except NotFound:
+            # gc never deletes its marks, so if they were there before, this answer may not be the store's.
+            if self._version:
+                raise
             return
         # A web server need not say when an object was modified.
         if version != self._version or not version.modified:

@@ -1,0 +1,46 @@
+"""Tells a store's own answer about a tag from an outage, for a node that could fall back on what the tag last meant."""
+
+import contextlib
+
+from cache_tiers.digest import Digest
+from cache_tiers.errors import Damaged, NotFound, Unreachable
+from cache_tiers.retry import Patience, Throttled
+from cache_tiers.stores.base import NoStore, Store
+from casfs.node.metadata import HASTY, PATIENT, persist
+from indexer.format import settings
+from indexer.format.metadata import image_key
+from indexer.format.names import ImageRef, resolve
+from indexer.gc.marks import MARKS_KEY
+
+_UNTIL_OUTAGE = Patience(failing=4, unreachable=1, first_wait=0.03, longest_wait=0.5)
+"""Long enough that a few failed requests start no outdated image, and short enough to start one in an outage."""
+_MAGIC = b"casfs "
+
+
+def check_tag(store: Store, ref: ImageRef, known: Digest) -> Digest:
+    """Return what the tag means now. Raise `Unavailable` or `NoStore` in an outage. This blocks."""
+    try:
+        try:
+            return persist(_UNTIL_OUTAGE, lambda: resolve(store, ref))
+        except Throttled:
+            # A store that asks us to slow down is up.
+            return persist(PATIENT, lambda: resolve(store, ref))
+    except NoStore:
+        raise
+    except (NotFound, Damaged) as error:
+        if _is_there(store, known):
+            raise
+        raise Unreachable(f"{store.url} answers, but shows nothing of the store that was there") from error
+
+
+def _is_there(store: Store, known: Digest) -> bool:
+    """A bare mount point, or a proxy without its backend, gives the same "not found" or the same text for every key.
+
+    The real store has the image that the node got from it, or the marks of the gc that deleted that image, or, if it
+    was made anew, its settings.
+    """
+    for key in (image_key(known, "locations"), MARKS_KEY, settings.KEY):
+        with contextlib.suppress(NotFound, Damaged):
+            if HASTY.retrying()(store.get, key, 0, len(_MAGIC)) == _MAGIC:
+                return True
+    return False
