@@ -65,7 +65,7 @@ class _Grace(Duration):
     default="30d",
     show_default=True,
     type=_Grace(),
-    help="Keep an image this long after it lost its last name.",
+    help="Keep an image this long after it lost its last name. With 0, nodes get no time to fetch it.",
 )
 @click.option("--keep-last", metavar="N", type=click.IntRange(1), help="Remove all but each name's N newest tags.")
 @click.option(

@@ -86,7 +86,15 @@ class Verifier:
         try:
             return [info.key for info in self._store.list(f"{checkpoints.PREFIX}{digest.hex()}/")]
         except Unsupported:
-            return []
+            # An HTTP store cannot be listed, so go by the catalog, as nodes do.
+            catalog = checkpoints.catalog_key(digest)
+            try:
+                saved = checkpoints.decode_catalog(self._store.get(catalog), digest)
+            except NotFound:
+                return []
+            except (Damaged, Unsupported):
+                saved = []  # `check` reads the catalog again, and reports it.
+            return [catalog, *(checkpoints.profile_key(digest, each.id) for each in saved)]
 
     def _check(self, digest: Digest, labels: list[str], more_profiles: list[str]) -> None:
         self.images.add(digest)

@@ -3,11 +3,14 @@ from pathlib import Path
 
 import pytest
 
+from cache_tiers.errors import Unsupported
 from cache_tiers.packs import pack_key
+from cache_tiers.stores.directory import DirectoryStore
 from cache_tiers.stores.opener import open_store
+from indexer.format.checkpoints import catalog_key, profile_key
 from indexer.format.metadata import image_key, load_index, load_locations
 from tests.support.layers import file, hardlink, layer, oci_image, whiteout
-from tests.support.maintenance import add_image, add_profile, keys, noise, problems
+from tests.support.maintenance import add_checkpoint, add_image, add_profile, keys, noise, problems
 from tools import servers
 from tools.faults import Fault, faulty_proxy
 
@@ -64,6 +67,24 @@ def test_verify_checks_every_document_and_hot_pack(node, tmp_path):
         data = store.get(key)
         store.put(key, data[:-1])
         assert list(problems(store)) == [key]
+        store.put(key, data)
+
+
+def test_verify_checks_checkpoints_in_a_store_that_cannot_be_listed(tmp_path):
+    class Unlisted(DirectoryStore):
+        def list(self, prefix):
+            raise Unsupported("as over HTTP")
+
+    store = DirectoryStore(tmp_path / "store")
+    digest = add_image(store, oci_image(tmp_path / "img", BASE), "app")
+    assert not problems(Unlisted(store.url), digest)
+    before = keys(store)
+    record = add_checkpoint(store, digest, oci_image(tmp_path / "saved", layer(file("pages", noise(3)))), b"/b")
+    needed = keys(store, "packs/") - before | {catalog_key(digest), profile_key(digest, record.id)}
+    for key in needed:
+        data = store.get(key)
+        store.put(key, data[:-1])
+        assert list(problems(Unlisted(store.url), digest)) == [key]
         store.put(key, data)
 
 
