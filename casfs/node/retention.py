@@ -32,7 +32,7 @@ class RetentionPolicy:
             self._coming = [each for each in self._coming if not any(each is entry for entry in entries)]
 
     def _pins(self) -> list[tuple[OpenImage, frozenset[int]]]:
-        return [*list(self.pinned.items()), *self._coming]
+        return [*list(self.pinned.items()), *self._coming, *((each, each.chunk_keys) for each in self.irreplaceable)]
 
     def _open(self) -> list[OpenImage]:
         return list(self.images.values())
@@ -54,8 +54,6 @@ class RetentionPolicy:
 
     def of_chunks(self, keys: Iterable[int]) -> Need:
         if any(not pinned.isdisjoint(keys) for _, pinned in self._pins()):
-            return Need.KEPT
-        if any(not image.chunk_keys.isdisjoint(keys) for image in self.irreplaceable):
             return Need.KEPT
         return Need.RUNNING if any(not image.chunk_keys.isdisjoint(keys) for image in self._open()) else Need.LOOSE
 

@@ -31,13 +31,13 @@ def store(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("policy", "expired"),
     [
-        (Policy(ALL, last=2), "app:b1 app:b2 app:prod"),
-        (Policy(ALL, within=8 * DAY), "app:b1 app:prod"),
-        (Policy(ALL, last=4, within=DAY), "app:prod"),
+        (Policy(match=ALL, last=2), "app:b1 app:b2 app:prod"),
+        (Policy(match=ALL, within=8 * DAY), "app:b1 app:prod"),
+        (Policy(match=ALL, last=4, within=DAY), "app:prod"),
         (Policy(match=["app:b*"]), "app:b1 app:b2 app:b3"),
         (Policy(match=["team/*"]), "team/x:1"),
         (Policy(last=2, match=["app"], keep_tags=["prod", "*4"]), "app:b1"),
-        (Policy(ALL, last=2, keep_tags=["app:prod", "team/*:1"]), "app:b1 app:b2"),
+        (Policy(match=ALL, last=2, keep_tags=["app:prod", "team/*:1"]), "app:b1 app:b2"),
         (Policy(match=["ap"]), ""),
         (Policy(match=["app:b*"], keep_tags=["prod"]), "app:b1 app:b2 app:b3"),
     ],
@@ -139,6 +139,6 @@ def test_a_marked_image_that_an_expiring_tag_is_rolled_back_to_during_the_pass_s
 def test_the_image_of_an_expired_tag_has_its_grace(store):
     digest = names.resolve(store, names.parse_image("app:b1"))
     for dry_run in (True, False, False):
-        report = collect(store, policy=Policy(ALL), dry_run=dry_run)
+        report = collect(store, policy=Policy(match=ALL), dry_run=dry_run)
         assert (report.unnamed_images, report.marked.objects) == (5, 0)
     assert not problems(store, digest)
