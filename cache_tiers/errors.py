@@ -18,7 +18,7 @@ class Unavailable(Error):
 
 
 class Unreachable(Unavailable):
-    """No connection could be made: more often a wrong address than a passing fault."""
+    """The other side was not reached, or something else answered for it: more often a wrong setting than an outage."""
 
 
 class Damaged(Error):

@@ -4,14 +4,14 @@ import contextlib
 import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import tenacity
 from tenacity import RetryCallState
 
 from cache_tiers.errors import Unavailable, Unreachable
 
-Pieces = Generator[bytes, None, None]
+P = TypeVar("P", bound=bytes | memoryview)
 
 
 class Throttled(Unavailable):
@@ -57,16 +57,18 @@ class Patience:
         return tenacity.Retrying(retry=retry, wait=wait, stop=stop, retry_error_callback=_give_up)
 
 
-def resuming(read_from: Callable[[int], Pieces], retry: Callable[[Callable[[], Any]], Any]) -> Pieces:
+def resuming(
+    read_from: Callable[[int], Generator[P, None, None]], retry: Callable[[Callable[[], Any]], Any]
+) -> Generator[P, None, None]:
     """Yield a stream that goes on where it broke off. `read_from` is given the count of bytes that have arrived.
 
     `retry` starts afresh after each attempt that brings a byte, so a long stream outlasts any number of breaks.
     """
     done = 0
 
-    def begin() -> tuple[bytes, Pieces]:
+    def begin() -> tuple[P | None, Generator[P, None, None]]:
         pieces = read_from(done)
-        return next(pieces, b""), pieces
+        return next(pieces, None), pieces
 
     while True:
         piece, pieces = retry(begin)
@@ -74,7 +76,7 @@ def resuming(read_from: Callable[[int], Pieces], retry: Callable[[Callable[[], A
             while piece:
                 done += len(piece)
                 yield piece
-                piece = next(pieces, b"")
+                piece = next(pieces, None)
             return
 
 

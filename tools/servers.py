@@ -28,6 +28,13 @@ if TYPE_CHECKING:
 ACCESS_KEY = "casfs-test"
 SECRET_KEY = "casfs-test-secret"
 BUCKET = "casfs"
+MINIO_ENV = {
+    "MINIO_ROOT_USER": ACCESS_KEY,
+    "MINIO_ROOT_PASSWORD": SECRET_KEY,
+    "MINIO_UPDATE": "off",
+    "MINIO_BROWSER": "off",
+    "MINIO_CALLHOME_ENABLE": "off",
+}
 
 
 def free_ports(count: int) -> list[int]:
@@ -159,14 +166,7 @@ def minio(directory: Path) -> Iterator[S3]:
     command = ["minio", "server", "--quiet", "--address", server.address, "--certs-dir", "certs", "data"]
     if _needs_stand_in("minio"):
         command = _moto(server)
-    env = {
-        "MINIO_ROOT_USER": ACCESS_KEY,
-        "MINIO_ROOT_PASSWORD": SECRET_KEY,
-        "MINIO_UPDATE": "off",
-        "MINIO_BROWSER": "off",
-        "MINIO_CALLHOME_ENABLE": "off",
-    }
-    with running(command, directory, server.takes_writes, env):
+    with running(command, directory, server.takes_writes, MINIO_ENV):
         yield server
 
 

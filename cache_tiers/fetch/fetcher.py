@@ -116,7 +116,9 @@ class Fetcher:
         """Whether a container waits for a request, or soon will."""
         return any(request.urgent or request.priority is Priority.PROFILE for request in self._links[store_url].active)
 
-    def stream(self, origin: Origin, span: Span, tally: Tally | None = None) -> Generator[bytes, None, None]:
+    def stream(
+        self, origin: Origin, span: Span, tally: Tally | None = None
+    ) -> Generator[bytes | memoryview, None, None]:
         """Yield a span's bytes, through the shared cache if there is one. Blocks."""
         key = pack_key(span.pack)
         if self.shared is None:
@@ -220,7 +222,7 @@ class Fetcher:
                 if (arrival := request.waiters.get(digest)) is not None:
                     self._token.run_sync_soon(arrival.set)
 
-    def _stream(self, request: Request, span: Span, second: bool) -> Generator[bytes, None, None]:
+    def _stream(self, request: Request, span: Span, second: bool) -> Generator[bytes | memoryview, None, None]:
         if request.direct:
             self.forget_shared(span)
         if request.direct or second:

@@ -80,7 +80,7 @@ class Range:
         last = self.parts[-1].location
         return last.pack == part.location.pack and 0 <= part.location.offset - last.offset - last.length <= GAP
 
-    def receive(self, pieces: Generator[bytes, None, None]) -> Generator[Batch, None, None]:
+    def receive(self, pieces: Generator[bytes | memoryview, None, None]) -> Generator[Batch, None, None]:
         """Yield the chunks that each piece of the span completes. A raw chunk stays a view of its piece. Blocks."""
         sizes, rows = self.origin.chunks.sizes, self.download.rows(self.origin)
         with contextlib.closing(pieces):

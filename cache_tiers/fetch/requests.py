@@ -99,12 +99,12 @@ class Request:
         return [part for part in self.span.parts if part.digest not in self.arrived]
 
 
-def split(span: Span, pieces: Iterable[bytes]) -> Iterator[tuple[Digest, bytes]]:
+def split(span: Span, pieces: Iterable[bytes | memoryview]) -> Iterator[tuple[Digest, bytes]]:
     """Yield each chunk of a span as soon as the pieces of its range have brought it."""
     return ((digest, bytes(stored)) for chunks in split_pieces(span, pieces) for digest, stored in chunks)
 
 
-def split_pieces(span: Span, pieces: Iterable[bytes]) -> Iterator[list[tuple[Digest, memoryview]]]:
+def split_pieces(span: Span, pieces: Iterable[bytes | memoryview]) -> Iterator[list[tuple[Digest, memoryview]]]:
     """For each piece, yield the chunks that end in it. Only one that began in an earlier piece is copied."""
     parts = iter(span.parts)
     part = next(parts, None)

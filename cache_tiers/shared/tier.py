@@ -14,7 +14,7 @@ from typing import TypeVar
 from cache_tiers.counters import Tally
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.shared.valkey import Command, Valkey, parse_url
-from cache_tiers.stores.base import Store
+from cache_tiers.stores.base import Pieces, Store
 
 T = TypeVar("T")
 
@@ -56,9 +56,7 @@ class SharedTier:
     def outages(self) -> int:
         return self._server.outages
 
-    def stream(
-        self, store: Store, key: str, start: int, length: int, *, known_size: int, tally: Tally
-    ) -> Generator[bytes, None, None]:
+    def stream(self, store: Store, key: str, start: int, length: int, *, known_size: int, tally: Tally) -> Pieces:
         """Yield a range of an immutable object, as `Store.stream` does.
 
         The object has at least `known_size` bytes. The last block is filled only that far, as a store refuses a range
@@ -104,7 +102,7 @@ class _Read:
     tally: Tally
     renewed: float = field(default_factory=time.monotonic)
 
-    def direct(self, offsets: range) -> Generator[bytes, None, None]:
+    def direct(self, offsets: range) -> Pieces:
         self.tally.store_requests += 1
         with closing(self.store.stream(self.key, offsets.start, len(offsets))) as pieces:
             for piece in pieces:

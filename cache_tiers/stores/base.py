@@ -1,7 +1,11 @@
 """The interface of a store. A backend makes one attempt and classifies its failure; it never retries.
 
-Failures are `NotFound`, `Denied`, `Unavailable` (worth another attempt) or a plain `Error`. Methods block, and are safe
-to call from many threads. There is no conditional write: a `put` replaces the object whole, and the last one wins.
+Failures are `NotFound`, `Denied`, `Unavailable` or a plain `Error`. The first two are the store's own answers. An
+outage of any kind is `Unavailable`, and is worth another attempt: that includes a certificate that is not trusted, a
+maintenance page, and a share that is no longer mounted.
+
+Methods block, and are safe to call from many threads.
+There is no conditional write: a `put` replaces the object whole, and the last one wins.
 """
 
 import re
@@ -10,6 +14,9 @@ from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 from cache_tiers.errors import Error, NotFound
+
+Piece = bytes | memoryview
+Pieces = Generator[Piece, None, None]
 
 PIECE = 256 << 10
 _PART = r"(?!\.\.?(?:/|\Z))[^/\x00-\x1f]+"
@@ -27,8 +34,12 @@ class Store(ABC):
     """What `--store` names, without any secret."""
 
     @abstractmethod
-    def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
-        """Yield the range in pieces as they arrive. An object that ends inside the range raises `Damaged`."""
+    def stream(self, key: str, start: int = 0, length: int | None = None) -> Pieces:
+        """Yield the range in pieces as they arrive: small ones on a slow link, and large ones on a fast one.
+
+        A piece is never empty, and is the caller's to keep. Closing the generator drops the request. An object that
+        ends inside the range raises `Damaged`.
+        """
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         return b"".join(self.stream(key, start, length))
@@ -57,11 +68,17 @@ class Store(ABC):
 
     @abstractmethod
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
-        """Yield every object under `prefix`, which is empty or ends in a slash."""
+        """Yield every object under `prefix`, which is empty or ends in a slash.
+
+        A listing that is not known to be whole raises before it yields anything, since gc deletes on its word.
+        """
 
 
 class NoStore(NotFound):
-    """The bucket or the directory itself is missing. The first `put` makes a directory, but never a bucket."""
+    """The bucket is missing, or the directory is missing or empty, so nothing is known about the key.
+
+    The store may be new, or on a share that is not mounted. The first `put` makes a directory, but never a bucket.
+    """
 
 
 def piece_size(length: int | None) -> int:

@@ -8,23 +8,25 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
-from cache_tiers.stores.base import NoStore, ObjectInfo, Store, check_key, check_prefix, piece_size
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable, Unreachable
+from cache_tiers.stores.base import NoStore, ObjectInfo, Pieces, Store, check_key, check_prefix, piece_size
 
 STAGING = "tmp"
 """Holds objects while they are written. It is listed only when asked for by name, as gc does."""
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _TRANSIENT = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOTCONN}
+_TRANSIENT |= {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ECONNABORTED, errno.ECONNRESET, errno.ENODEV}
 
 
 class DirectoryStore(Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.url = os.path.abspath(path)
+        self._was_there = False
 
-    def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
+    def stream(self, key: str, start: int = 0, length: int | None = None) -> Pieces:
         with self._classified("read", key), self._file(key) as (file, status):
             end = max(start, status.st_size) if length is None else start + length
             while start < end:
@@ -41,6 +43,8 @@ class DirectoryStore(Store):
         *parents, name = check_key(key).split("/")
         staged = os.urandom(16).hex()
         with self._classified("write", key):
+            if self._was_there and self._is_vacant():
+                raise self._gone()
             os.makedirs(self.url, exist_ok=True)
             with self._folder([STAGING], make=True) as staging:
                 try:
@@ -52,6 +56,7 @@ class DirectoryStore(Store):
                         file.flush()
                         os.fsync(file.fileno())
                     self._place(staging, staged, parents, name)
+                    self._was_there = True
                 except BaseException:
                     with contextlib.suppress(OSError):
                         os.unlink(staged, dir_fd=staging)
@@ -62,7 +67,7 @@ class DirectoryStore(Store):
             try:
                 with self._folder(parents, make=True) as folder:
                     os.rename(staged, name, src_dir_fd=staging, dst_dir_fd=folder)
-                    return os.fsync(folder)
+                    return _sync_folder(folder)
             except FileNotFoundError:
                 # Unless the staged file itself is gone, a `delete` has just removed the folder because it was empty.
                 os.stat(staged, dir_fd=staging, follow_symlinks=False)
@@ -72,7 +77,7 @@ class DirectoryStore(Store):
         with contextlib.suppress(NotFound), self._classified("delete", key), self._folder(parts[:-1]) as folder:
             os.unlink(parts[-1], dir_fd=folder)
             # The order of gc's deletions must outlast a power cut.
-            os.fsync(folder)
+            _sync_folder(folder)
         with contextlib.suppress(OSError):
             for depth in range(len(parts) - 2, 0, -1):
                 with self._folder(parts[:depth]) as folder:
@@ -80,8 +85,12 @@ class DirectoryStore(Store):
 
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
         with self._classified("list", prefix or "/"):
-            os.stat(self.url)
-            yield from self._walk(check_prefix(prefix))
+            before = os.stat(self.url)
+            found = [*self._walk(check_prefix(prefix))]
+            # A folder that vanishes is passed over, which is right unless the whole share went with it.
+            if not os.path.samestat(before, os.stat(self.url)) or (self._was_there and self._is_vacant()):
+                raise self._gone()
+        yield from found
 
     def _walk(self, prefix: str) -> Iterator[ObjectInfo]:
         found = []
@@ -119,6 +128,7 @@ class DirectoryStore(Store):
                 raise FileNotFoundError
             if not stat.S_ISREG(status.st_mode):
                 raise Damaged(f"{key} in the store {self.url} is not a plain file")
+            self._was_there = True
             yield file, status
         finally:
             os.close(file)
@@ -139,12 +149,39 @@ class DirectoryStore(Store):
         if os.path.exists(self.url) and not os.path.isdir(self.url):
             return Error(f"the store {self.url} is not a directory: check --store")
         if isinstance(error, FileNotFoundError) and verb != "write":
-            if os.path.isdir(self.url):
-                return NotFound(f"{key} is not in the store {self.url}")
-            return NoStore(f"the store directory {self.url} does not exist: check --store, or run `casfs index` first")
+            return self._absence(key)
         if error.errno in (errno.ELOOP, errno.ENOTDIR) and os.path.isdir(self.url):
             return Damaged(f"cannot {verb} {key} in the store {self.url}: a symlink or a file is in its way")
         return Error(message)
+
+    def _absence(self, key: str) -> Error:
+        if not self._is_vacant():
+            return NotFound(f"{key} is not in the store {self.url}")
+        if self._was_there:
+            return self._gone()
+        state = "is empty" if os.path.isdir(self.url) else "does not exist"
+        return NoStore(f"the store directory {self.url} {state}: check --store, or run `casfs index` first")
+
+    def _is_vacant(self) -> bool:
+        """Tell whether the directory looks as it does when its share is not mounted. gc never empties a store so."""
+        try:
+            return all(name.startswith(".") or name == "lost+found" for name in os.listdir(self.url))
+        except PermissionError:
+            return False
+        except OSError:
+            return True
+
+    def _gone(self) -> Unreachable:
+        return Unreachable(f"the store directory {self.url} is now empty or gone: check that its share is mounted")
+
+
+def _sync_folder(folder: int) -> None:
+    try:
+        os.fsync(folder)
+    except OSError as error:
+        # Some network file systems cannot sync a directory. Their server has made the change when the call returns.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
 
 
 def _enter(parent: int, name: str, make: bool) -> int:
@@ -155,7 +192,7 @@ def _enter(parent: int, name: str, make: bool) -> int:
             raise
     with contextlib.suppress(FileExistsError):
         os.mkdir(name, dir_fd=parent)
-    os.fsync(parent)
+    _sync_folder(parent)
     folder = os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=parent)
     _give_to_owner(folder, parent)
     return folder

@@ -1,31 +1,19 @@
 """A read-only store behind a web server, a caching proxy or a CDN."""
 
+import base64
 import email.utils
-import os
-from collections.abc import Generator, Iterator
-from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+import http.client
+from collections.abc import Iterator
+from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
-import requests
-import urllib3
-from requests.adapters import HTTPAdapter
-
-from cache_tiers.errors import Error, Unsupported
+from cache_tiers.errors import Error, Unavailable, Unsupported
 from cache_tiers.stores import ranges
-from cache_tiers.stores.base import ObjectInfo, Store, check_key
-from cache_tiers.stores.proxies import Proxies
+from cache_tiers.stores.base import ObjectInfo, Pieces, Store, check_key
+from cache_tiers.stores.transport import Transport
+from cache_tiers.stores.transport.base import ConnectionFailed, Response, origin
 
-
-class ProxyAdapter(HTTPAdapter):
-    """Chooses the proxy for each request, since a redirect may lead to a host for which the choice differs."""
-
-    def __init__(self) -> None:
-        super().__init__(pool_maxsize=ranges.CONNECTIONS)
-        self._proxies = Proxies()
-
-    def send(self, request: requests.PreparedRequest, *args: Any, **options: Any) -> requests.Response:
-        options["proxies"] = {"all": proxy} if (proxy := self._proxies.for_url(str(request.url))) else {}
-        return super().send(request, *args, **options)
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_REDIRECTS = 10
 
 
 class HttpStore(Store):
@@ -38,45 +26,49 @@ class HttpStore(Store):
             valid = False
         if not valid:
             raise Error("the store's URL has no valid host and port: expected http(s)://HOST[:PORT]/PATH")
-        self._server = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        self.url = self._server + parts.path.rstrip("/")
+        self.url = origin(url) + parts.path.rstrip("/")
         self._query = parts.query and f"?{parts.query}"
-        self._session = session = requests.Session()
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, ProxyAdapter())
-        session.headers["Accept-Encoding"] = "identity"
+        self._login = {}
         if parts.username:
-            session.auth = (unquote(parts.username), unquote(parts.password or ""))
-        # Read the environment once: doing so for each request would double its cost.
-        session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
-        session.trust_env = False
+            login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+            self._login["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        # A login stays with its host, and may follow a redirect to HTTPS there.
+        self._login_origins = {origin(url).lower(), f"https://{parts.hostname}", f"https://{parts.hostname}:443"}
+        self._transport = Transport()
+        self._pace = ranges.Pace()
 
-    def _request(self, method: str, key: str, headers: dict[str, str]) -> requests.Response:
-        url = f"{self.url}/{quote(check_key(key))}{self._query}"
-        timeout = (ranges.CONNECT_TIMEOUT, ranges.READ_TIMEOUT)
-        try:
-            response = self._session.request(method, url, headers=headers, stream=method == "GET", timeout=timeout)
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise ranges.connection_failure(error, "read", self.describe(key), self._server) from None
-        if response.status_code not in (200, 206):
-            # Reading a short answer to its end keeps the connection, and many starts ask for an absent profile.
-            if response.raw.length_remaining and response.raw.length_remaining < 1 << 16:
-                response.raw.drain_conn()
-            response.close()
-            raise ranges.status_failure(response.status_code, response.reason, "read", self.describe(key))
-        return response
+    def _request(self, method: str, key: str, headers: dict[str, str]) -> Response:
+        url, what = f"{self.url}/{quote(check_key(key))}{self._query}", self.describe(key)
+        for _ in range(_MOST_REDIRECTS):
+            login = self._login if origin(url).lower() in self._login_origins else {}
+            try:
+                response = self._transport.send(method, url, headers | login)
+                if response.status in (200, 206):
+                    return response
+                # Reading a short answer to its end keeps the connection, and many starts ask for an absent profile.
+                response.content(ranges.LONGEST_ERROR_BODY)
+            except ConnectionFailed as error:
+                raise ranges.connection_failure(error, "read", what, origin(url)) from None
+            if response.status not in _REDIRECTS or not (target := _redirect_target(url, response)):
+                reason = http.client.responses.get(response.status, "")
+                pause = response.headers.get("Retry-After", "")
+                raise ranges.status_failure(response.status, reason, "read", what, pause)
+            url = target
+        raise Unavailable(f"cannot read {what}: the server redirected {_MOST_REDIRECTS} times")
 
-    def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
+    def stream(self, key: str, start: int = 0, length: int | None = None) -> Pieces:
         response = self._request("GET", key, ranges.range_header(start, length))
-        yield from ranges.read_range(response.raw, start, length, self.describe(key))
+        yield from ranges.read_range(response, start, length, self.describe(key), self._pace)
 
     def stat(self, key: str) -> ObjectInfo:
-        headers = self._request("HEAD", key, {}).headers
-        size = headers.get("Content-Length", "")
-        modified = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
+        response = self._request("HEAD", key, {})
+        response.content(1)
+        size = response.headers.get("Content-Length", "")
+        modified = email.utils.parsedate_tz(response.headers.get("Last-Modified", ""))
         return ObjectInfo(
             key,
-            int(size) if size.isdecimal() else len(self.get(key)),
+            # Only the body tells a maintenance page from an object that is labelled as HTML.
+            int(size) if size.isdecimal() and not ranges.is_html(response.headers) else len(self.get(key)),
             email.utils.mktime_tz(modified) if modified else 0,
         )
 
@@ -91,3 +83,11 @@ class HttpStore(Store):
 
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
         raise self._refusal("list")
+
+
+def _redirect_target(url: str, response: Response) -> str | None:
+    try:
+        target = urlsplit(urljoin(url, response.headers["Location"]))
+        return target.geturl() if target.scheme in ("http", "https") and target.hostname and target.port != 0 else None
+    except (KeyError, ValueError):
+        return None

@@ -1,10 +1,10 @@
 """A store that counts the requests made of it and the bytes that they bring."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 
 from cache_tiers.counters import Counters
-from cache_tiers.stores.base import ObjectInfo, Store
+from cache_tiers.stores.base import ObjectInfo, Pieces, Store
 
 
 class MeteredStore(Store):
@@ -17,7 +17,7 @@ class MeteredStore(Store):
         self._counters.store_requests += 1
         return self._store
 
-    def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
+    def stream(self, key: str, start: int = 0, length: int | None = None) -> Pieces:
         with contextlib.closing(self._request().stream(key, start, length)) as pieces:
             for piece in pieces:
                 self._counters.store.bytes += len(piece)

@@ -1,16 +1,39 @@
 """What the S3 and HTTP stores share: asking for a range, checking the answer, and classifying failures."""
 
+import contextlib
 import re
-from collections.abc import Generator, Mapping
-
-import urllib3
+import time
+from collections.abc import Mapping
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable, Unreachable
-from cache_tiers.stores.base import piece_size
+from cache_tiers.retry import Throttled
+from cache_tiers.stores.base import Piece, Pieces
+from cache_tiers.stores.transport.base import ConnectionFailed, Response
 
-CONNECTIONS = 160
-CONNECT_TIMEOUT = 5.0
-READ_TIMEOUT = 15.0
+LONGEST_ERROR_BODY = 64 << 10
+_LONGEST_PAUSE = 30
+
+_PIECE_SECONDS = 0.1
+_SMALLEST_PIECE = 8 << 10
+_FIRST_PIECE = 64 << 10
+_LARGEST_PIECE = 1 << 20
+
+
+class Pace:
+    """Sizes a store's pieces so that one takes about a tenth of a second to arrive, whatever the link's speed."""
+
+    def __init__(self) -> None:
+        self.latest = _FIRST_PIECE
+
+    def first(self) -> int:
+        """A reader may be waiting for the first bytes, and a new connection may be slower than the others."""
+        return min(self.latest, _FIRST_PIECE)
+
+    def after(self, size: int, seconds: float) -> int:
+        # Bytes that had been buffered arrive in no time, so one quick piece proves little.
+        wanted = min(size * _PIECE_SECONDS / max(seconds, 1e-6), 2 * size, _LARGEST_PIECE)
+        self.latest = size = max(int(wanted), _SMALLEST_PIECE)
+        return size
 
 
 def range_header(start: int, length: int | None) -> dict[str, str]:
@@ -31,35 +54,58 @@ def _offset_of_body(status: int, headers: Mapping[str, str], start: int, what: s
     raise Unavailable(f"cannot read {what}: the server answered with another range than was asked for")
 
 
-def read_range(
-    response: urllib3.BaseHTTPResponse, start: int, length: int | None, what: str
-) -> Generator[bytes, None, None]:
+def read_range(response: Response, start: int, length: int | None, what: str, pace: Pace) -> Pieces:
     """Yield the range from a 200 or 206 answer. A server that ignored `Range` is read past what was not asked for."""
     try:
-        position, size = _offset_of_body(response.status, response.headers, start, what)
-        end = size if length is None else start + length
-        if length and size is not None and start + length > size:
-            raise Damaged(f"{what} ends before byte {end}")
-        most = piece_size(length)
-        while end is None or position < end:
-            limit = start if position < start else end
-            piece = response.read(most if limit is None else min(most, limit - position), decode_content=False)
-            if not piece:
-                if end is None:
-                    return
-                raise Unavailable(f"cannot read {what}: the body broke off")
-            position += len(piece)
-            if position > start:
-                yield piece
-    except (urllib3.exceptions.HTTPError, OSError) as error:
-        raise Unavailable(f"cannot read {what}: the body broke off") from error
-    finally:
-        # urllib3 has taken the connection back if the body was read to its end. Otherwise this drops it.
-        response.close()
-        response.release_conn()
+        with contextlib.closing(response):
+            body = _without_web_page(response, what)
+            position, size = _offset_of_body(body.status, body.headers, start, what)
+            end = size if length is None else start + length
+            if length and size is not None and start + length > size:
+                raise Damaged(f"{what} ends before byte {end}")
+            most = pace.first()
+            while end is None or position < end:
+                limit = start if position < start else end
+                began = time.monotonic()
+                piece = body.read(most if limit is None else min(most, limit - position))
+                if not piece:
+                    if end is None:
+                        return
+                    raise Unavailable(f"cannot read {what}: the body broke off")
+                if len(piece) == most:
+                    most = pace.after(most, time.monotonic() - began)
+                position += len(piece)
+                if position > start:
+                    yield piece
+    except ConnectionFailed as error:
+        raise Unavailable(f"cannot read {what}: the body broke off ({error})") from None
 
 
-def status_failure(status: int, detail: str, action: str, what: str) -> Error:
+def is_html(headers: Mapping[str, str]) -> bool:
+    return "html" in headers.get("Content-Type", "").lower()
+
+
+def _without_web_page(response: Response, what: str) -> Response:
+    """Refuse a maintenance or login page. The label alone proves nothing: servers guess it from the key's ending."""
+    if not is_html(response.headers) or response.status != 200:
+        return response
+    opening = bytes(response.read(256))
+    if opening.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
+        raise web_page_failure("read", what)
+
+    def read(size: int) -> Piece:
+        nonlocal opening
+        piece, opening = opening[:size], opening[size:]
+        return piece or response.read(size)
+
+    return Response(response.status, response.headers, read, response.close)
+
+
+def web_page_failure(action: str, what: str) -> Unavailable:
+    return Unreachable(f"cannot {action} {what}: the server sent a web page, as for maintenance or a proxy's login")
+
+
+def status_failure(status: int, detail: str, action: str, what: str, retry_after: str = "") -> Error:
     message = f"cannot {action} {what}: the server answered {status} {detail}".rstrip()
     if status in (404, 410):
         return NotFound(f"{what} does not exist")
@@ -67,22 +113,17 @@ def status_failure(status: int, detail: str, action: str, what: str) -> Error:
         return Damaged(f"{what} ends before the range that was asked for")
     if status in (401, 403):
         return Denied(f"{message}; check the credentials and their rights (a missing object can also answer so)")
+    if status in (429, 503) and retry_after.isdecimal():
+        return Throttled(message, min(int(retry_after), _LONGEST_PAUSE))
     if status in (408, 409, 429) or (status >= 500 and status != 501):
         return Unavailable(message)
     return Error(message)
 
 
-def connection_failure(error: BaseException, action: str, what: str, server: str) -> Error:
-    """Name the innermost cause. The libraries' own messages hold whole URLs, which may carry secrets."""
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    root = chain[-1]
-    reason = "timed out" if isinstance(root, TimeoutError) else getattr(root, "strerror", None) or type(root).__name__
-    if verdict := getattr(root, "verify_message", None):
-        advice = "name its CA in AWS_CA_BUNDLE for S3, or in REQUESTS_CA_BUNDLE"
-        return Error(f"the TLS certificate of {server} is not trusted ({verdict}): {advice}")
-    # A refused connection and an unknown host are both subclasses of this.
-    if any(isinstance(link, urllib3.exceptions.ConnectTimeoutError) for link in chain):
-        return Unreachable(f"cannot connect to {server} for {what}: {reason}; check the address and that it is up")
-    return Unavailable(f"cannot {action} {what}: {reason}")
+def connection_failure(error: ConnectionFailed, action: str, what: str, server: str) -> Unavailable:
+    if error.untrusted:
+        advice = "name its CA in AWS_CA_BUNDLE for S3, or in SSL_CERT_FILE"
+        return Unreachable(f"the TLS certificate of {server} is not trusted ({error}): {advice}")
+    if not error.connected:
+        return Unreachable(f"cannot connect to {server} for {what}: {error}; check the address and that it is up")
+    return Unavailable(f"cannot {action} {what}: {error}")

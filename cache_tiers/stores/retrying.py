@@ -1,11 +1,11 @@
 """A store that tries again when the one inside it is `Unavailable`, and resumes a body that broke off."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from cache_tiers.errors import NotFound
 from cache_tiers.retry import Patience, resuming
-from cache_tiers.stores.base import ObjectInfo, Store
+from cache_tiers.stores.base import ObjectInfo, Pieces, Store
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class RetryingStore(Store):
         self._answered = True
         return result
 
-    def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
+    def stream(self, key: str, start: int = 0, length: int | None = None) -> Pieces:
         return resuming(lambda done: self._inner.stream(key, start + done, length and length - done), self._call)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:

@@ -3,23 +3,30 @@
 import base64
 import contextlib
 import hashlib
+import os
+import re
 import threading
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import botocore.exceptions as boto
 from botocore.parsers import ResponseParserError
-from urllib3.exceptions import HTTPError
 
-from cache_tiers.errors import Denied, Error, NotFound, Unavailable
+from cache_tiers.errors import Denied, Error, NotFound, Unavailable, Unreachable
 from cache_tiers.stores import ranges
-from cache_tiers.stores.base import NoStore, ObjectInfo, Store, check_key, check_prefix
-from cache_tiers.stores.s3_client import BucketClient
+from cache_tiers.stores.base import NoStore, ObjectInfo, Pieces, Store, check_key, check_prefix
+from cache_tiers.stores.s3_client import BucketClient, NotS3
+from cache_tiers.stores.s3_listing import list_objects
+from cache_tiers.stores.transport.base import ConnectionFailed
 
-# The answer to a HEAD has no body, so there an expired token is a bare 400.
-_EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId", "InvalidAccessKeyId", "400"}
-_TRANSIENT = {"RequestTimeout", "SlowDown", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
+_EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId", "InvalidAccessKeyId"}
+_TRANSIENT = re.compile(
+    "Throttl|SlowDown|TooManyRequests|(Request|Bandwidth|Rate|Qps)LimitExceeded|RequestTimeout|PriorRequestNotComplete"
+    "|IncompleteBody|BadDigest|XAmzContentSHA256Mismatch|IDPCommunicationError"
+)
+"""Codes that are worth another attempt, whatever their status. KMS and STS throttle with 400."""
+_ENCRYPTIONS = ("AES256", "aws:kms", "aws:kms:dsse")
 # The names of S3 Express's directory buckets, and of their access points, end so.
 _EXPRESS = ("--x-s3", "--xa-s3")
 
@@ -34,16 +41,19 @@ class S3Store(Store):
         self.url = f"s3://{bucket}/{self._prefix}".rstrip("/")
         self._lock = threading.Lock()
         self._client: BucketClient | None = None
+        self._metadata_was_slow = False
+        self._encryption = _encryption()
+        self._pace = ranges.Pace()
 
-    def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
+    def stream(self, key: str, start: int = 0, length: int | None = None) -> Pieces:
         with self._attempt("read", key) as client:
             response = client.get(self._path(key), ranges.range_header(start, length))
-        yield from ranges.read_range(response, start, length, self.describe(key))
+        yield from ranges.read_range(response, start, length, self.describe(key), self._pace)
 
     def put(self, key: str, data: bytes) -> None:
-        checksum = self._checksum(data)
+        options: dict[str, Any] = self._checksum(data) | self._encryption
         with self._attempt("write", key) as client:
-            client.api.put_object(Bucket=self._bucket, Key=self._path(key), Body=data, **checksum)
+            client.api.put_object(Bucket=self._bucket, Key=self._path(key), Body=data, **options)
 
     def _checksum(self, data: bytes) -> dict[str, Any]:
         """Directory buckets refuse MD5, which is the only checksum that all other servers know."""
@@ -62,23 +72,28 @@ class S3Store(Store):
 
     def stat(self, key: str) -> ObjectInfo:
         with self._attempt("read", key) as client:
-            head = client.api.head_object(Bucket=self._bucket, Key=self._path(key))
+            try:
+                head = client.api.head_object(Bucket=self._bucket, Key=self._path(key))
+            except boto.ClientError as error:
+                # The answer to a HEAD has no body, so only a GET tells a throttle from an expired token.
+                if error.response.get("Error", {}).get("Code") != "400":
+                    raise
+                client.get(self._path(key), {}).close()
+                raise Unavailable(f"cannot read {self.describe(key)}: the server answered 400") from None
+            if "ContentLength" not in head or "LastModified" not in head:
+                raise NotS3
+        if "html" in head.get("ContentType", ""):
+            self.get(key)  # Only the body tells a maintenance page from an object that is labelled as HTML.
         return ObjectInfo(key, head["ContentLength"], head["LastModified"].timestamp())
 
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
         """In the order of the keys, which a directory bucket does not keep by itself."""
-        found = self._list(prefix)
-        yield from sorted(found) if self._bucket.endswith(_EXPRESS) else found
-
-    def _list(self, prefix: str) -> Iterator[ObjectInfo]:
         with self._attempt("list", prefix or "/") as client:
-            pages = client.api.get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix + check_prefix(prefix)):
-                for item in page.get("Contents", []):
-                    # Consoles make empty objects to stand for folders.
-                    if not item["Key"].endswith("/"):
-                        key = item["Key"].removeprefix(self._prefix)
-                        yield ObjectInfo(key, item["Size"], item["LastModified"].timestamp())
+            found = list_objects(
+                client.api, self._bucket, self._prefix + check_prefix(prefix), self.describe(prefix or "/")
+            )
+        # Consoles make empty objects to stand for folders.
+        yield from (info._replace(key=info.key.removeprefix(self._prefix)) for info in found if info.key[-1] != "/")
 
     def _path(self, key: str) -> str:
         return self._prefix + check_key(key)
@@ -86,7 +101,8 @@ class S3Store(Store):
     def _connect(self, stale: BucketClient | None = None) -> BucketClient:
         with self._lock:
             if self._client is None or self._client is stale or not self._client.credentials:
-                self._client = BucketClient(self._bucket)
+                self._client = BucketClient(self._bucket, wait_for_metadata=self._metadata_was_slow)
+                self._metadata_was_slow = self._client.metadata_timed_out
             return self._client
 
     @contextlib.contextmanager
@@ -98,24 +114,42 @@ class S3Store(Store):
                 yield client
             except boto.ClientError as error:
                 raise self._refusal(client, error, action, key) from None
-        except (boto.ConnectionError, boto.HTTPClientError, ResponseParserError, HTTPError) as error:
-            server = client.server if client else "the source of credentials"
-            raise ranges.connection_failure(error, action, self.describe(key), server) from None
-        except (boto.NoCredentialsError, boto.PartialCredentialsError):
-            advice = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
-            raise Denied(f"no credentials for the store {self.url}: {advice}") from None
-        except (boto.CredentialRetrievalError, RuntimeError):
-            # RuntimeError says that renewed credentials have expired too. Messages here can quote a helper's output.
-            raise Unavailable(f"cannot get fresh credentials for the store {self.url}: check their source") from None
-        except boto.ClientError as error:
-            code = error.response.get("Error", {}).get("Code")
-            raise Denied(f"cannot get credentials for the store {self.url}: their source answered {code}") from None
-        except boto.BotoCoreError as error:
-            raise Error(f"cannot use the store {self.url}: {' '.join(str(error).split())}") from None
+        except ConnectionFailed as error:
+            raise ranges.connection_failure(
+                error, action, self.describe(key), client.server if client else ""
+            ) from None
+        except NotS3:
+            raise ranges.web_page_failure(action, self.describe(key)) from None
+        except ResponseParserError:
+            raise Unavailable(f"cannot {action} {self.describe(key)}: the answer is not valid XML") from None
+        except (boto.BotoCoreError, boto.ClientError, RuntimeError) as error:
+            raise self._credentials_failure(error) from None
+
+    def _credentials_failure(self, error: Exception) -> Error:
+        """boto3's own connections go only to the sources of credentials."""
+        problem = f"cannot get credentials for the store {self.url}"
+        match error:
+            case boto.NoCredentialsError() | boto.PartialCredentialsError():
+                advice = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+                if self._metadata_was_slow:
+                    return Unreachable(f"{problem}: the metadata service did not answer; outside EC2, {advice}")
+                return Denied(f"no credentials for the store {self.url}: {advice}")
+            case boto.ConnectionError() | boto.HTTPClientError():
+                return Unavailable(f"{problem}: their source did not answer ({type(error).__name__})")
+            case boto.CredentialRetrievalError() | RuntimeError():
+                # RuntimeError says that renewed credentials have expired too. Messages can quote a helper's output.
+                return Unavailable(f"cannot get fresh credentials for the store {self.url}: check their source")
+            case boto.ClientError():
+                code, status = _code_and_status(error)
+                passing = _TRANSIENT.search(code) or status == 429 or status >= 500
+                return (Unavailable if passing else Denied)(f"{problem}: their source answered {code}")
+        return Error(f"cannot use the store {self.url}: {' '.join(str(error).split())}")
 
     def _refusal(self, client: BucketClient, error: boto.ClientError, action: str, key: str) -> Error:
-        code = error.response.get("Error", {}).get("Code", "")
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        if error.operation_name.startswith(("Assume", "GetRoleCredentials", "CreateToken")):
+            # boto3 asks STS or SSO for credentials when it first signs with them.
+            return self._credentials_failure(error)
+        code, status = _code_and_status(error)
         if code == "NoSuchBucket":
             return NoStore(f"the bucket {self._bucket} does not exist at {client.server}: create it, or check --store")
         if code in _EXPIRED:
@@ -123,8 +157,29 @@ class S3Store(Store):
             old, new = client.credentials, self._connect(stale=client).credentials
             if old and new and old.get_frozen_credentials() != new.get_frozen_credentials():
                 return Unavailable(f"the credentials for the store {self.url} had expired ({code})")
-            if code != "400":
-                return Denied(f"the credentials for the store {self.url} are unknown or expired ({code}): renew them")
-        if code in _TRANSIENT:
-            return Unavailable(f"cannot {action} {self.describe(key)}: the server answered {status} {code}")
-        return ranges.status_failure(status, "" if code == str(status) else code, action, self.describe(key))
+            return Denied(f"the credentials for the store {self.url} are unknown or expired ({code}): renew them")
+        message = f"cannot {action} {self.describe(key)}: the server answered {status} {code}"
+        if _TRANSIENT.search(code) and status not in (429, 503):
+            return Unavailable(message)
+        if action == "write" and code == "AccessDenied" and not self._encryption:
+            return Denied(f"{message}; check the rights, and set CASFS_S3_ENCRYPTION if the bucket demands encryption")
+        pause = error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("retry-after", "")
+        return ranges.status_failure(status, "" if code == str(status) else code, action, self.describe(key), pause)
+
+
+def _code_and_status(error: boto.ClientError) -> tuple[str, int]:
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+    return error.response.get("Error", {}).get("Code") or "", status
+
+
+def _encryption() -> dict[str, str]:
+    """Return the arguments of a PUT that ask for server-side encryption."""
+    key = os.environ.get("CASFS_S3_KMS_KEY", "").strip()
+    typed = os.environ.get("CASFS_S3_ENCRYPTION", "").strip() or (key and "aws:kms")
+    if not typed:
+        return {}
+    if not (kind := {each.lower(): each for each in _ENCRYPTIONS}.get(typed.lower())):
+        raise Error(f"CASFS_S3_ENCRYPTION is {typed!r}: expected one of {', '.join(_ENCRYPTIONS)}")
+    if key and kind == "AES256":
+        raise Error("CASFS_S3_KMS_KEY does not go with CASFS_S3_ENCRYPTION=AES256: use aws:kms, or unset the key")
+    return {"ServerSideEncryption": kind} | ({"SSEKMSKeyId": key} if key else {})

@@ -7,7 +7,7 @@ while a mistyped one fails only its own command.
 
 import contextlib
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ import msgspec
 from cache_tiers.digest import digest_of
 from cache_tiers.errors import Denied
 from cache_tiers.formats import Format
-from cache_tiers.stores.base import ObjectInfo, Store
+from cache_tiers.stores.base import ObjectInfo, Piece, Pieces, Store
 from cache_tiers.stores.opener import open_store
 from casfs import records
 
@@ -82,14 +82,15 @@ class _WebStore(Store):
             raise refusal
         return request(self._store)
 
-    def stream(self, key: str, start: int = 0, length: int | None = None) -> Generator[bytes, None, None]:
-        def begin(store: Store) -> tuple[bytes, Generator[bytes, None, None]]:
+    def stream(self, key: str, start: int = 0, length: int | None = None) -> Pieces:
+        def begin(store: Store) -> tuple[Piece, Pieces]:
             pieces = store.stream(key, start, length)
             return next(pieces, b""), pieces
 
         first, rest = self._ask(begin)
         with contextlib.closing(rest):
-            yield first
+            if first:
+                yield first
             yield from rest
 
     def stat(self, key: str) -> ObjectInfo:

@@ -18,10 +18,10 @@ import urllib3
 
 from cache_tiers.errors import Error, Unavailable
 from cache_tiers.retry import Patience
-from cache_tiers.stores.http import ProxyAdapter
 from indexer.sources.base import SourceOptions
 from indexer.sources.blocks import Blocks, read_blocks
 from indexer.sources.exact_urls import ExactAdapter, set_url
+from indexer.sources.proxy_adapter import ProxyAdapter
 from indexer.sources.reference import is_loopback
 from indexer.sources.throttling import BUSY_STATUSES, Busy, wait_out
 

@@ -77,9 +77,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
-    do_PUT = do_DELETE = do_GET
+    do_PUT = do_DELETE = do_HEAD = do_POST = do_GET
 
     def log_message(self, *args):
         pass

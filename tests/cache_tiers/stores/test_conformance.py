@@ -19,7 +19,8 @@ def test_reads(reader_and_writer):
     for start, length in [(0, 1), (5, 0), (1, PIECE), (PIECE - 1, PIECE + 2), (len(DATA) - 1, 1), (0, len(DATA))]:
         assert store.get("packs/a", start, length) == DATA[start : start + length]
     assert store.get("packs/a", 1000) == DATA[1000:]
-    assert [len(piece) for piece in store.stream("packs/a")] == [PIECE, PIECE, PIECE, 17]
+    pieces = list(store.stream("packs/a"))
+    assert len(pieces) > 1 and all(pieces) and b"".join(pieces) == DATA
     info = store.stat("packs/a")
     assert (info.key, info.size) == ("packs/a", len(DATA))
     assert abs(info.modified - time.time()) < 120

@@ -1,7 +1,8 @@
-import socket
+import base64
 
 import pytest
 
+from cache_tiers.errors import Error
 from cache_tiers.stores.opener import open_store
 from cache_tiers.stores.proxies import Proxies
 
@@ -45,33 +46,45 @@ def test_upper_case_wins_unless_it_is_empty_and_each_scheme_has_its_own(monkeypa
 
 @pytest.fixture
 def port(mock_server, monkeypatch):
-    """Every name and address leads to loopback. What a store reads tells whether it came through the proxy."""
-    resolve = socket.getaddrinfo
-    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *args, **options: resolve("127.0.0.1", *args, **options))
+    """The port of a proxy that is also the store. What a store reads tells whether it came through the proxy."""
 
     def respond(request):
-        if request.path.endswith("/moved"):
-            return 302, b"", {"Location": f"http://cdn.test:{port}/a"}
-        return 200, b"proxied" if request.path.startswith("http://") else b"direct", {}
+        if "/moved/" in request.path:
+            return 302, b"", {"Location": f"http://{request.path.rpartition('/')[2]}:{port}/a"}
+        if not request.path.startswith("http://"):
+            return 200, b"direct", {}
+        if request.headers["Proxy-Authorization"] != "Basic " + base64.b64encode(b"user:p@ss").decode():
+            return 407, b"", {}
+        return 200, b"proxied" * (request.command == "GET"), {}
 
     port = mock_server(respond)
-    monkeypatch.setenv("HTTP_PROXY", f"127.0.0.1:{port}")
+    monkeypatch.setenv("HTTP_PROXY", f"user:p%40ss@127.0.0.1:{port}")
     return port
 
 
 @pytest.mark.parametrize("kind", ["http", "s3"])
 @pytest.mark.parametrize(
+    # 0.0.0.0 leads to this machine, and is not exempt as loopback is.
     ("host", "way"),
-    [("a.corp.test", b"direct"), ("corp.test", b"proxied"), ("192.0.2.1", b"direct"), ("127.0.0.1", b"direct")],
+    [("corp.test", b"proxied"), ("0.0.0.0", b"direct"), ("127.0.0.1", b"direct")],
 )
 def test_stores_follow_the_variables(port, monkeypatch, kind, host, way):
-    monkeypatch.setenv("NO_PROXY", "*.corp.test,192.0.2.0/24")
+    monkeypatch.setenv("NO_PROXY", "*.corp.test,0.0.0.0/24")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{host}:{port}")
     store = open_store("s3://bucket" if kind == "s3" else f"http://{host}:{port}", retry=False)
     assert [store.get("a"), store.get("a")] == [way, way]
 
 
-@pytest.mark.parametrize(("exempt", "way"), [("store.test", b"proxied"), ("cdn.test", b"direct")])
-def test_a_redirect_is_judged_by_its_own_host(port, monkeypatch, exempt, way):
-    monkeypatch.setenv("NO_PROXY", exempt)
-    assert open_store(f"http://store.test:{port}", retry=False).get("moved") == way
+def test_a_write_goes_through_the_proxy(port, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://corp.test:{port}")
+    open_store("s3://bucket", retry=False).put("a", b"1")
+    monkeypatch.setenv("HTTP_PROXY", f"127.0.0.1:{port}")
+    with pytest.raises(Error, match="407"):
+        open_store("s3://bucket", retry=False).put("a", b"1")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "way"), [("127.0.0.1", "cdn.test", b"proxied"), ("store.test", "127.0.0.1", b"direct")]
+)
+def test_a_redirect_is_judged_by_its_own_host(port, first, second, way):
+    assert open_store(f"http://{first}:{port}", retry=False).get(f"moved/{second}") == way
