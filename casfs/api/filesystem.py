@@ -10,13 +10,14 @@ from typing import Any, NoReturn
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem, make_instance
 from fsspec.utils import stringify_path
 
-from cache_tiers.digest import format_digest
+from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import NotFound
 from cache_tiers.stores.base import NoStore
 from casfs.api.catalog import open_image
 from casfs.api.reader import ImageReader, failure
 from casfs.api.store import Place, Store, address_of
 from indexer.format.index import Inode
+from indexer.format.names import parse_image
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
 
@@ -34,8 +35,14 @@ def split_path(path: str) -> tuple[str, str]:
     return image, "/".join(["", *filter(None, inside.split("/"))])
 
 
+class _File(AbstractBufferedFile):  # type: ignore[misc]  # fsspec has no types.
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        data: bytes = self.fs.cat_file(self.path, start, end)
+        return data
+
+
 class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no types.
-    """A tag is looked up once for each instance, so that all of its reads are of one image."""
+    """A tag is looked up once for an instance and its pickled copies, so that all their reads are of one image."""
 
     protocol = "casfs"
     cachable = False  # Or a notebook would never see a tag move.
@@ -45,11 +52,12 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
         self._source = Store(address_of(store))
         self._platform = platform
         self._readers: dict[str, ImageReader] = {}
+        self._digests: dict[str, Digest] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """fsspec would pickle the arguments as they were given, and another process may have another default store."""
         options = {**self.storage_options, "store": self._source, "platform": self._platform}
-        return make_instance, (type(self), (), options)
+        return make_instance, (type(self), (), options), {"_digests": dict(self._digests)}
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -60,13 +68,16 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
     def _locate(self, path: str, *, follow: bool = True) -> tuple[ImageReader, Inode]:
         image, inside = split_path(stringify_path(path))
         if image not in self._readers:
+            known = self._digests.get(image)
+            wanted = str(parse_image(image)._replace(digest=known)) if known else image
             try:
-                index = open_image(self._source._store, image, self._platform)
+                index = open_image(self._source._store, wanted, self._platform)
             except NoStore:
                 raise
             except NotFound as error:
                 raise _NoImage(str(error)) from error
-            self._readers.setdefault(image, ImageReader(lambda: self._source._store, index))
+            reader = self._readers.setdefault(image, ImageReader(lambda: self._source._store, index))
+            self._digests[image] = reader.index.digest
         try:
             return self._readers[image], self._readers[image].find(inside, follow=follow)
         except OSError as error:
@@ -133,7 +144,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
         if mode != "rb":
             self._refuse(path)
         self._locate_file(path)
-        return AbstractBufferedFile(self, path, mode, **options)
+        return _File(self, path, mode, **options)
 
     def _refuse(self, path: str, *_: Any, **__: Any) -> NoReturn:
         raise failure(errno.EROFS, path)

@@ -53,7 +53,7 @@ class Store:
         auth_file: Place | None = None,
         include: Sequence[str] = (),
         exclude: Sequence[str] = (),
-        dereference: bool = False,
+        dereference: bool | None = None,
         repair: bool = False,
     ) -> indexing.Indexed:
         """Store `source` under the name `image`, as `casfs index` does."""

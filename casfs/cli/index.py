@@ -38,7 +38,12 @@ def _follows_pattern(image: str | None) -> bool:
 @click.option("--auth-file", type=_FILE, help="Registry credentials. Default: Podman's and Docker's own files.")
 @click.option("--include", multiple=True, metavar="GLOB", help="hf: only. Take only the files that match. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="hf: only. Leave out the files that match. Repeatable.")
-@click.option("--dereference", is_flag=True, help="path: only. Store what symlinks lead to, in their place.")
+@click.option(
+    "--dereference/--no-dereference",
+    default=None,
+    help="path: only. Store what symlinks lead to, or the links themselves. "
+    "One of these is needed if a link leads to data outside DIR.",
+)
 @click.option("--repair", is_flag=True, help="Check every pack that the image uses, and store again what is damaged.")
 @json_option
 @store_option
@@ -52,7 +57,7 @@ def index(
     auth_file: Path | None,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
-    dereference: bool,
+    dereference: bool | None,
     repair: bool,
     as_json: bool,
     store: str,

@@ -26,7 +26,8 @@ class SourceOptions:
     warn: Warn = lambda message: None
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    dereference: bool = False
+    dereference: bool | None = None
+    """Whether to follow a folder's links. With None they are kept, unless that would lose data."""
     store: str | None = None
     """Where the image goes. A folder must not hold it, or lead to it."""
     name_after_pattern: str | None = None

@@ -8,6 +8,21 @@ from pathlib import PurePosixPath
 from cache_tiers.errors import Error
 from indexer.format import limits
 
+# An absolute link into these means the container's own file, as `etc/mtab` and a virtual environment's Python do.
+_SYSTEM_FOLDERS = (
+    b"/bin",
+    b"/dev",
+    b"/etc",
+    b"/lib",
+    b"/lib64",
+    b"/proc",
+    b"/run",
+    b"/sbin",
+    b"/sys",
+    b"/usr",
+    b"/var/run",
+)
+
 
 class Links:
     """Keeps every link as it is written. One serves one walk of a folder."""
@@ -36,8 +51,8 @@ class Links:
         return limits.quoted(self._first) + (f" and {self._count - 1:,} more" if self._count > 1 else "")
 
 
-class ReportedLinks(Links):
-    """Keeps every link, and reports those that will lead nowhere in the image."""
+class CheckedLinks(Links):
+    """Keeps every link, but refuses one that leads to data outside the folder, which the image would lack."""
 
     def resolve(self, path: bytes, location: bytes, trail: Sequence[bytes]) -> None:
         target = os.readlink(location)
@@ -46,13 +61,18 @@ class ReportedLinks(Links):
             leaves = not os.path.lexists(location.removesuffix(path) + target)
         else:
             leaves = os.path.normpath(os.path.join(os.path.dirname(path), target)).split(b"/")[0] == b".."
+        if leaves and os.path.exists(location) and not any(_is_inside(target, each) for each in _SYSTEM_FOLDERS):
+            raise Error(
+                f"the link {limits.quoted(path)} leads out of the folder, so the image would lack its file: "
+                "add --dereference to store the file, or --no-dereference to store the link"
+            )
         if leaves:
             self._note(path)
 
     def warning(self, label: str) -> str | None:
         if not self._count:
             return None
-        return f"links lead out of {label} ({self._noted()}), so the image lacks their files: add --dereference"
+        return f"links lead out of {label} ({self._noted()}), so they work only where their targets exist"
 
 
 class FollowedLinks(Links):

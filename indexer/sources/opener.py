@@ -11,7 +11,7 @@ from cache_tiers.errors import Error, NotFound, Unsupported
 from indexer.sources.base import Source, SourceOptions
 from indexer.sources.files import STANDARD_INPUT, Directory, Files, open_archive
 from indexer.sources.folder import folder_source
-from indexer.sources.links import FollowedLinks, ReportedLinks
+from indexer.sources.links import CheckedLinks, FollowedLinks, Links
 from indexer.sources.reference import match_reference, parse_reference
 from indexer.sources.saved import DOCKER_LIST, LAYOUT_LIST, docker_source, layout_source
 
@@ -60,7 +60,9 @@ def _check_options(options: SourceOptions, on_hub: bool, in_folder: bool) -> Non
 def _open_folder(path: str, options: SourceOptions) -> Source:
     if options.store and Path(options.store).is_relative_to(os.path.realpath(path)):
         raise Error(f"the store {options.store} lies inside {path}, and would index itself: give a --store outside it")
-    return folder_source(path, options.warn, FollowedLinks(options.store) if options.dereference else ReportedLinks())
+    if options.dereference is None:
+        return folder_source(path, options.warn, CheckedLinks())
+    return folder_source(path, options.warn, FollowedLinks(options.store) if options.dereference else Links())
 
 
 def _open_hub(text: str, options: SourceOptions) -> contextlib.AbstractContextManager[Source]:

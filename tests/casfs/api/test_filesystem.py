@@ -181,3 +181,12 @@ def test_a_pickle_keeps_its_store(store, monkeypatch):
     monkeypatch.setenv("CASFS_STORE", f"{store.url}-other")
     assert pickle.loads(pickled).cat_file(f"{IMAGE}:/blobs/w") == TENSORS
     assert pickle.loads(pickle.dumps(casfs.Store("s3://bucket/a"))).url == "s3://bucket/a"
+
+
+def test_a_pickled_copy_reads_the_same_image_after_the_tag_moves(store, tmp_path):
+    files = casfs.FileSystem(store)
+    files.ls(f"{IMAGE}:/data")
+    pickled = pickle.dumps(files)
+    store.index(oci_image(tmp_path / "next", layer(file("blobs/w", "next"))), IMAGE)
+    with pickle.loads(pickled).open(f"{IMAGE}:/blobs/w") as opened:
+        assert opened.read() == TENSORS

@@ -76,6 +76,14 @@ def test_a_folder_that_holds_the_store_is_refused(node):
     assert not os.path.exists(node.store)
 
 
+def test_a_link_to_data_outside_the_folder_needs_a_choice(node, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (tmp_path / "blob").write_text("weights")
+    (folder / "model.bin").symlink_to("../blob")
+    assert "--dereference" in node.refused("index", f"path:{folder}")
+    assert node.json("index", f"path:{folder}", "--no-dereference")["bytes_read"] == 0
+
+
 def test_a_store_that_cannot_be_reached_gets_one_line(make_node, source):
     absent = servers.S3(servers.free_port())
     done = make_node("s3://bucket", absent.env)("index", source, check=False, timeout=30)

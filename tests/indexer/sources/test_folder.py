@@ -76,10 +76,11 @@ def hub_cache(tmp_path):
     return model
 
 
-def test_a_snapshot_needs_dereference_and_one_warning_says_so(hub_cache):
-    held, (warning,) = read_folder(hub_cache / "snapshots/c1")
-    assert held["model.bin"] == (Kind.SYMLINK, b"../../blobs/aa")
-    assert "'model.bin' and 1 more" in warning and "--dereference" in warning
+def test_links_to_data_outside_are_refused_unless_the_user_chooses(hub_cache):
+    with pytest.raises(Error, match=r"'model.bin' leads out of the folder.*--dereference.*--no-dereference"):
+        read_folder(hub_cache / "snapshots/c1")
+    held, warnings = read_folder(hub_cache / "snapshots/c1", dereference=False)
+    assert (held["model.bin"], warnings) == ((Kind.SYMLINK, b"../../blobs/aa"), [])
     held, warnings = read_folder(hub_cache / "snapshots/c1", dereference=True)
     assert held == {"model.bin": b"weights", "sub": (Kind.DIRECTORY, b""), "sub/config.json": b"config"}
     assert not warnings
@@ -95,8 +96,12 @@ def test_an_absolute_link_leaves_unless_the_folder_has_its_target(tmp_path):
     (tmp_path / "busybox").touch()
     (tmp_path / "sh").symlink_to("/busybox")
     assert read_folder(tmp_path)[1] == []
+    (tmp_path / "mtab").symlink_to("/proc/mounts")
+    (tmp_path / "nowhere").symlink_to("../absent")
+    assert "('mtab' and 1 more)" in read_folder(tmp_path)[1][0]
     (tmp_path / "by-host-path").symlink_to(tmp_path / "busybox")
-    assert "('by-host-path')" in read_folder(tmp_path)[1][0]
+    with pytest.raises(Error, match="'by-host-path' leads out"):
+        read_folder(tmp_path)
 
 
 def test_links_to_folders_are_followed_and_those_that_dangle_or_loop_stay(tmp_path):
