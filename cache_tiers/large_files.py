@@ -1,6 +1,7 @@
 """Reading a large file from its download, and seeing downloads through to the end."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,11 +11,16 @@ import trio
 from cache_tiers.counters import Counters
 from cache_tiers.disk.partial import Slice
 from cache_tiers.disk.tier import Disk
+from cache_tiers.fetch.download import Download
 from cache_tiers.fetch.downloader import Downloader
-from cache_tiers.fetch.ranges import Download
+from cache_tiers.fetch.origin import Origin
+from cache_tiers.fetch.ranges import Job
 from cache_tiers.fetch.readahead import Advice
-from cache_tiers.fetch.requests import Origin, Priority
+from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import FileContent
+
+Found = bytes | bytearray | Slice | list[memoryview]
+"""A file's bytes, or where they lie in its download, or the pieces of them that are in memory."""
 
 _FAR = 2 << 20
 _TAKEOVERS = 3
@@ -25,7 +31,20 @@ def _is_near(download: Download, positions: range) -> bool:
     """Whether none of these chunks lies far down a range, where a request of its own would bring it sooner."""
     behind = download.content.span(max(download.content.start(positions.start) - _FAR, 0), 1).start
     earlier = download.ranges.get(behind)
-    return bool(download.file.present[behind]) or not earlier or earlier not in map(download.ranges.get, positions)
+    return download.holds(behind) or not earlier or earlier not in map(download.ranges.get, positions)
+
+
+async def _gather(download: Download, positions: range, offset: int, length: int) -> list[memoryview] | None:
+    """Return a read of which some chunks wait in memory, or None if one of the others has been evicted."""
+    content, pieces = download.content, []
+    for position in positions:
+        if (piece := download.unwritten.read(position, offset, length)) is None:
+            start, end = max(content.start(position), offset), min(content.ends[position], offset + length)
+            if (data := await Slice(download.file, start, end - start).read()) is None:
+                return None
+            piece = memoryview(data)
+        pieces.append(piece)
+    return pieces
 
 
 class LargeFiles:
@@ -40,7 +59,7 @@ class LargeFiles:
 
     async def read(
         self, origin: Origin, content: FileContent, offset: int, length: int, advice: Advice
-    ) -> Slice | None:
+    ) -> Found | None:
         """Have the download bring these bytes and those ahead. None says to read chunk by chunk instead."""
         start, positions, ahead = time.monotonic(), content.span(offset, length), advice.ahead
         async with self._downloader.opened(origin, content) as download:
@@ -48,23 +67,29 @@ class LargeFiles:
                 return None
             if ahead:
                 self._downloader.want(download, origin, content.span(ahead.start, len(ahead)), Priority.READAHEAD)
+            if advice.streaming:
+                download.note_stream(self._downloader.nursery)
             file, missed = download.file, False
-            if not file.has(positions):
+            if not download.has(positions):
                 if download.failures or download.no_room or not (advice.sequential or _is_near(download, positions)):
                     return None
-                missed = not all(file.present[each] or file.unchecked[each] for each in positions)
+                missed = not all(download.holds(each) or file.unchecked[each] for each in positions)
                 with origin.timeline.waiting(self._counters):
                     await self._downloader.wait(download, origin, positions)
-            if not file.has(positions):
+            if not download.has(positions):
                 return None
             length = min(length, content.size - offset)
+            in_file = file.has(positions)
+            found = Slice(file, offset, length) if in_file else await _gather(download, positions, offset, length)
+            if found is None:
+                return None
             self._count(missed, len(positions), length, time.monotonic() - start)
             if used := min(origin.unused.get(content.digest, 0), length):
                 origin.unused[content.digest] -= used
                 self._counters.prefetch_used += used
             download.read_early += length - used if download.ranges else 0
             self._disk.partials.touch(content.digest, offset)
-            return Slice(file, offset, length)
+            return found
 
     async def download(
         self,
@@ -74,29 +99,35 @@ class LargeFiles:
         advanced: Callable[[int], Awaitable[None]] = lambda fetched: trio.lowlevel.checkpoint(),
     ) -> None:
         """Bring all of these files, in this order, as far as they fit. `advanced` is told the bytes fetched."""
-        before, want = origin.timeline.fetched, self._downloader.want
+        before, keeps = origin.timeline.fetched, priority in (Priority.WARM, Priority.FILL)
         async with contextlib.AsyncExitStack() as stack:
             jobs = []
             for content in contents:
                 if download := await stack.enter_async_context(self._downloader.opened(origin, content)):
-                    jobs.append(want(download, origin, range(len(content.rows)), priority))
+                    if keeps:
+                        stack.enter_context(download.kept_whole())
+                    jobs.append(self._downloader.want(download, origin, range(len(content.rows)), priority))
             for job in jobs:
-                download, file = job.download, job.download.file
-                evictions, missing, takeovers = file.evictions, math.inf, _TAKEOVERS
-                while True:
-                    while job.left or download.ranges:
-                        with trio.move_on_after(1):
-                            await download.changed.wait()
-                        if not job.left and takeovers:
-                            takeovers -= self._downloader.take_over_stalled(job)
-                        await advanced(origin.timeline.fetched - before)
-                    if not 0 < file.missing < missing or download.no_room or file.evictions != evictions:
-                        break
-                    # A range failed. Getting one of its chunks rides out the fault, or says why that cannot be done.
-                    missing = file.missing
-                    await self._ensure(origin, download.rows(origin)[file.present.find(0)])
-                    download.failures = 0
-                    job = want(download, origin, range(len(file.present)), priority)
+                await self._see_through(job, lambda: advanced(origin.timeline.fetched - before))
+
+    async def _see_through(self, job: Job, advanced: Callable[[], Awaitable[None]]) -> None:
+        download, origin, file = job.download, job.origin, job.download.file
+        evictions, missing, takeovers = file.evictions, math.inf, _TAKEOVERS
+        again = functools.partial(self._downloader.want, download, origin, range(len(file.present)), job.priority)
+        while True:
+            while job.queued or download.ranges or download.unwritten:
+                with trio.move_on_after(1):
+                    await download.changed.wait()
+                if not job.queued and takeovers and await self._downloader.take_over(download.ranges.values(), origin):
+                    takeovers, job = takeovers - 1, again()
+                await advanced()
+            given_up = download.no_room or file.evictions != evictions
+            if not 0 < file.missing < missing or given_up or (any(download.unwritten.skipped) and not download.keepers):
+                return
+            # A range failed. Getting one of its chunks rides out the fault, or says why that cannot be done.
+            missing = file.missing
+            await self._ensure(origin, download.rows(origin)[file.present.find(0)])
+            download.failures, job = 0, again()
 
     def _count(self, missed: bool, chunks: int, size: int, seconds: float) -> None:
         counters = self._counters

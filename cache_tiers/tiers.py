@@ -11,15 +11,16 @@ from collections.abc import Iterable, Sequence
 import trio
 
 from cache_tiers.counters import Counters
-from cache_tiers.disk.partial import Slice
 from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
 from cache_tiers.fetch.downloader import DOWNLOAD_FROM, Downloader
-from cache_tiers.fetch.fetcher import Fetcher
+from cache_tiers.fetch.fetcher import Fetcher, SpanRequest
+from cache_tiers.fetch.network import Network
+from cache_tiers.fetch.origin import Origin
 from cache_tiers.fetch.readahead import Advice
-from cache_tiers.fetch.requests import Origin, Priority, Request
+from cache_tiers.fetch.requests import Priority
 from cache_tiers.fetch.spans import Part, gather, window_rows
-from cache_tiers.large_files import LargeFiles
+from cache_tiers.large_files import Found, LargeFiles
 from cache_tiers.local import InFile, LocalChunks
 from cache_tiers.locations import FileContent
 from cache_tiers.memory import Memory
@@ -40,22 +41,21 @@ _READAHEAD_REQUEST = 7 << 20
 
 
 class Tiers:
-    def __init__(self, memory: Memory, disk: Disk, fetcher: Fetcher, counters: Counters, patience: float) -> None:
+    def __init__(self, memory: Memory, disk: Disk, network: Network, counters: Counters, patience: float) -> None:
         self.memory = memory
         self.disk = disk
-        self.fetcher = fetcher
+        self.network = network
+        self.fetcher = Fetcher(network, memory, disk)
         self.counters = counters
         self.patience = patience
         """Seconds for which a read keeps trying."""
         self.loaded = trio.Event()
         """Set once the disk tier knows what it holds."""
         self.local = LocalChunks(memory, disk, counters)
-        self.downloader = Downloader(fetcher, disk, self.local, counters)
+        self.downloader = Downloader(network, self.fetcher, memory, disk, self.local, counters)
         self.large = LargeFiles(self.downloader, disk, counters, self.ensure)
 
-    async def read(
-        self, origin: Origin, content: FileContent, offset: int, length: int, advice: Advice
-    ) -> bytes | Slice:
+    async def read(self, origin: Origin, content: FileContent, offset: int, length: int, advice: Advice) -> Found:
         """Return a file's bytes or, in a large file's download, where they lie."""
         ahead = advice.ahead
         if content.size >= DOWNLOAD_FROM and not self.disk.loaded:
@@ -124,6 +124,11 @@ class Tiers:
         """Return a chunk for background work, which is no container's read."""
         return (await self._obtain(origin, row, False, min(self.patience, _BACKGROUND_SECONDS)))[0]
 
+    def call_off(self, origin: Origin) -> None:
+        """An image is no longer mounted: forget its prefetches that have not started, and close its downloads."""
+        self.network.call_off_prefetch(origin)
+        self.downloader.close_soon(origin)
+
     def holds_all(self, origin: Origin, content: FileContent) -> bool:
         return all(map(self.local.holds, map(origin.chunks.digest, content.rows)))
 
@@ -133,7 +138,7 @@ class Tiers:
 
     def fetch(
         self, origin: Origin, rows: Iterable[int], priority: Priority, sizes: Iterable[int] = ()
-    ) -> list[Request]:
+    ) -> list[SpanRequest]:
         """Ask for those of the chunks that are neither here nor on their way."""
         return self.fetcher.fetch(origin, gather(self.lacking(origin, map(origin.part, rows)), sizes), priority)
 
@@ -185,7 +190,7 @@ class Tiers:
             await blocking(self.local.drop, digest)
             raise Damaged(f"{error} in {pack_key(request.span.pack)}: run `casfs verify`") from error
 
-    def _request(self, origin: Origin, row: int, window: bool, direct: bool) -> Request:
+    def _request(self, origin: Origin, row: int, window: bool, direct: bool) -> SpanRequest:
         wanted = origin.part(row)
         parts = self.lacking(origin, map(origin.part, window_rows(origin.locations, row))) if window else []
         # A reader waits for whatever lies before its chunk in the request, so a long way there is asked for separately.

@@ -43,24 +43,23 @@ install_packages() {
   as_root bash -c "$(declare -f install_without_services); install_without_services \"\$@\"" install "${missing[@]}"
 }
 
-# install_build_packages [MORE...]: Python 3.11 or later, and what pyfuse3 needs to compile and mount.
-install_build_packages() {
-  local packages=(ca-certificates gcc libc6-dev pkg-config fuse3 libfuse3-dev python3 python3-venv python3-dev)
-  install_packages "${packages[@]}" "$@"
+# install_base_packages [MORE...]: Python 3.11 or later, and fusermount3.
+install_base_packages() {
+  install_packages ca-certificates fuse3 python3 python3-venv "$@"
   if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
     install_packages python3.11 python3.11-venv python3.11-dev
     python=python3.11
   fi
 }
 
-# install_project EXTRAS: casfs, editable, in .venv, with the versions in the lock file.
+# install_project [EXTRAS]: casfs, editable, in .venv, with the versions in the lock file.
 install_project() {
   local stamp
-  stamp=$checkout/.venv/installed-$(cat - "$checkout"/{pyproject.toml,requirements.lock} <<<"$1" | sha256sum | cut -c-16)
+  stamp=$checkout/.venv/installed-$(cat - "$checkout"/{pyproject.toml,requirements.lock} <<<"${1:-}" | sha256sum | cut -c-16)
   [ -e "$stamp" ] && return
-  say "installing casfs[$1] into .venv"
+  say "installing casfs${1:+[$1]} into .venv"
   [ -x "$checkout/.venv/bin/pip" ] || "$python" -m venv "$checkout/.venv"
-  "$checkout/.venv/bin/pip" install -q --disable-pip-version-check -c "$checkout/requirements.lock" -e "${checkout}[$1]"
+  "$checkout/.venv/bin/pip" install -q --disable-pip-version-check -c "$checkout/requirements.lock" -e "$checkout${1:+[$1]}"
   touch "$stamp"
 }
 

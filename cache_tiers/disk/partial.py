@@ -13,12 +13,12 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from cache_tiers.digest import Buffer
-from cache_tiers.disk.page_cache import is_cached, read_cached_into
+from cache_tiers.digest import Buffer, Digest, digest_of
+from cache_tiers.disk.page_cache import read_cached_into
 from cache_tiers.locations import FileContent
 from cache_tiers.tasks import blocking
 
-_PUNCH_HOLE = 0x03
+_KEEP_SIZE, _PUNCH_HOLE = 0x01, 0x03
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -51,8 +51,16 @@ def punch_hole(descriptor: int, offset: int, length: int) -> None:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
 
 
+def _overlaps(stretch: range, others: list[range]) -> bool:
+    return any(other.start < stretch.stop and stretch.start < other.stop for other in others)
+
+
 class PartialFile:
-    """Chunks are named by their position in `content.rows`. Any thread may call any method."""
+    """The only user of its descriptor. Chunks are named by their position in `content.rows`.
+
+    Any thread may call any method. No lock is held during I/O. Instead each read or write names the bytes that it
+    works on, and eviction and closing wait until nothing works on theirs.
+    """
 
     def __init__(self, path: str, content: FileContent) -> None:
         self.content = content
@@ -61,13 +69,14 @@ class PartialFile:
         self.unchecked = bytearray(len(content.rows))
         """Chunks that an earlier process seems to have written."""
         self.evictions = 0
-        self.discarded = False
-        self._lock = threading.Lock()
-        self._reading: set[threading.Lock] = set()
-        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self.closed = False
+        self._changed = threading.Condition()
+        self._in_use: list[range] = []
+        self._evicting: list[range] = []
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            os.ftruncate(self.descriptor, content.size)
-            for extent in extents(self.descriptor):
+            os.ftruncate(self._descriptor, content.size)
+            for extent in extents(self._descriptor):
                 for position in content.span(extent.start, len(extent)):
                     self.unchecked[position] = (
                         content.start(position) in extent and content.ends[position] <= extent.stop
@@ -77,9 +86,14 @@ class PartialFile:
             raise
 
     def close(self) -> None:
-        self.discard()
-        self._await_readers()
-        os.close(self.descriptor)
+        """Stop serving the file, and return when nothing reads it and its descriptor is closed. Blocks."""
+        with self._changed:
+            self.closed = True
+            self._forget(range(len(self.present)))
+            self._changed.wait_for(lambda: not self._in_use and not self._evicting)
+            if self._descriptor >= 0:
+                os.close(self._descriptor)
+                self._descriptor = -1
 
     def has(self, positions: range) -> bool:
         return self.present.find(0, positions.start, positions.stop) < 0
@@ -89,68 +103,129 @@ class PartialFile:
         gap = self.present.find(0, bisect.bisect_right(self.content.ends, offset))
         return max((self.content.size if gap < 0 else self.content.start(gap)) - offset, 0)
 
+    def read(self, offset: int, length: int, wait: bool = True) -> bytearray | None:
+        """Return None unless all these bytes are present. Without `wait`, they must be in the page cache too."""
+        data, count = bytearray(length), -1
+        with self._reading(offset, length) as present, contextlib.suppress(OSError):
+            if not present:
+                return None
+            descriptor = self._descriptor
+            count = os.preadv(descriptor, [data], offset) if wait else read_cached_into(descriptor, data, offset)
+            if count == length and self._has_its_size():
+                return data
+        if wait:
+            self.close()
+        return None
+
     @contextlib.contextmanager
-    def held(self, offset: int, length: int) -> Iterator[bool]:
-        """Give whether these bytes are present. If so, no hole is punched in them until the block ends. Never waits."""
-        with (reading := threading.Lock()):
-            self._reading.add(reading)
-            try:
-                yield self.has(self.content.span(offset, length))
-            finally:
-                self._reading.remove(reading)
+    def spliced_into(self, pipe: int, offset: int, length: int) -> Iterator[bool]:
+        """Give whether all these bytes went into the pipe. It shares their pages, so empty it within the block."""
+        with self._reading(offset, length) as present:
+            yield present and os.splice(self._descriptor, pipe, length, offset) == length and self._has_its_size()
 
-    def write(self, chunks: Mapping[int, Buffer]) -> None:
-        """The caller has checked them. Raises `OSError`."""
-        if os.fstat(self.descriptor).st_size != self.content.size:
-            self.discard()  # Something else has truncated it, and a write would fill the gap with zeros.
-        with self._lock:
-            for run in runs(position for position in chunks if not self.present[position]):
-                self._write_run([chunks[position] for position in run], self.content.start(run.start))
-                self.present[run.start : run.stop] = b"\1" * len(run)
-                self.missing -= len(run)
+    def write(self, chunks: Mapping[int, Buffer]) -> list[range]:
+        """Write checked chunks, and return the stretches of bytes that are new. Raises `OSError`."""
+        new: list[range] = []
+        for run in runs(position for position in chunks if not self.present[position]):
+            with self._adding(run) as stretch:
+                if stretch and self._write([chunks[position] for position in run], stretch):
+                    new += map(self._bytes_of, runs(self._mark_present(run)))
+                    continue
+            self.close()
+            break
+        return new
 
-    def confirm(self, position: int, evictions: int) -> None:
-        """An unchecked chunk was found right, by a read that began when `self.evictions` had this value."""
-        with self._lock:
-            if evictions == self.evictions and not (self.present[position] or self.discarded):
-                self.present[position] = 1
-                self.missing -= 1
+    def confirm(self, position: int, digest: Digest) -> None:
+        """Take an unchecked chunk as present if its bytes have this digest. Blocks."""
+        with self._adding(run := range(position, position + 1)) as stretch, contextlib.suppress(OSError):
+            self.unchecked[position] = 0
+            if stretch and digest_of(os.pread(self._descriptor, len(stretch), stretch.start)) == digest:
+                self._mark_present(run)
 
-    def evict(self, offset: int, length: int) -> None:
-        """Free a stretch of the file. Every chunk that touches it is then missing."""
-        with self._lock:
-            for position in self.content.span(offset, length):
-                self.missing += self.present[position]
-                self.present[position] = self.unchecked[position] = 0
-            self._await_readers()
-            with contextlib.suppress(OSError):
-                punch_hole(self.descriptor, offset, length)
+    def evict(self, offset: int, length: int) -> bool:
+        """Free a stretch of the file. Every chunk that touches it is then missing. Blocks.
+
+        Return False if the descriptor is closed. Nothing reads the file then, so the caller may punch the hole.
+        """
+        stretch, positions = range(offset, offset + length), self.content.span(offset, length)
+        with self._changed:
+            if self._descriptor < 0:
+                return False
+            self._evicting.append(stretch)
+            self._forget(positions)
+            self._changed.wait_for(lambda: not _overlaps(stretch, self._in_use))
+            self._forget(positions)  # A write that was under way may have marked some again.
             self.evictions += 1
+        with contextlib.suppress(OSError):
+            punch_hole(self._descriptor, offset, length)
+        self._leave(self._evicting, stretch)
+        return True
 
-    def discard(self) -> None:
-        """The file is no longer the cache's, or cannot be read, so stop serving it."""
-        with self._lock:
-            self.discarded = True
-            self.present[:] = self.unchecked[:] = bytes(len(self.present))
-            self.missing = len(self.present)
+    @contextlib.contextmanager
+    def _reading(self, offset: int, length: int) -> Iterator[bool]:
+        """Give whether these bytes are present. If so, they stay until the block ends. Never waits."""
+        stretch, positions = range(offset, offset + length), self.content.span(offset, length)
+        with self._changed:
+            present = not self.closed and self.has(positions) and not _overlaps(stretch, self._evicting)
+            if present:
+                self._in_use.append(stretch)
+        try:
+            yield present
+        finally:
+            if present:
+                self._leave(self._in_use, stretch)
 
-    def _await_readers(self) -> None:
-        for reading in list(self._reading):
-            with reading:
-                pass
+    @contextlib.contextmanager
+    def _adding(self, positions: range) -> Iterator[range | None]:
+        """Give the bytes of these chunks, in which no hole is punched until the block ends, or None once closed."""
+        stretch = self._bytes_of(positions)
+        with self._changed:
+            self._changed.wait_for(lambda: not _overlaps(stretch, self._evicting))
+            self._in_use.append(stretch)
+        try:
+            yield None if self.closed else stretch
+        finally:
+            self._leave(self._in_use, stretch)
 
-    def _write_run(self, pieces: Sequence[Buffer], offset: int) -> None:
-        if self.discarded:
-            raise OSError(errno.ESTALE, "the file was removed from the cache")
-        size = sum(map(len, pieces))
+    def _leave(self, stretches: list[range], stretch: range) -> None:
+        with self._changed:
+            stretches.remove(stretch)
+            self._changed.notify_all()
+
+    def _bytes_of(self, positions: range) -> range:
+        return range(self.content.start(positions.start), self.content.ends[positions.stop - 1])
+
+    def _mark_present(self, positions: range) -> list[int]:
+        """Return those that were missing."""
+        with self._changed:
+            new = [] if self.closed else [position for position in positions if not self.present[position]]
+            for position in new:
+                self.present[position] = 1
+            self.missing -= len(new)
+        return new
+
+    def _forget(self, positions: range) -> None:
+        start, stop = positions.start, positions.stop
+        self.missing += self.present.count(1, start, stop)
+        self.present[start:stop] = self.unchecked[start:stop] = bytes(len(positions))
+
+    def _has_its_size(self) -> bool:
+        """If something else has truncated the file, a later write has filled the gap with zeros."""
+        return os.fstat(self._descriptor).st_size == self.content.size
+
+    def _write(self, pieces: Sequence[Buffer], stretch: range) -> bool:
+        """Return False if the file was found truncated."""
+        if not self._has_its_size():
+            return False
         # Only for speed: ext4 would otherwise reserve each page by itself.
-        _libc.fallocate(self.descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
-        if os.pwritev(self.descriptor, pieces, offset) < size:
+        _libc.fallocate(self._descriptor, _KEEP_SIZE, ctypes.c_int64(stretch.start), ctypes.c_int64(len(stretch)))
+        if os.pwritev(self._descriptor, pieces, stretch.start) < len(stretch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return self._has_its_size()
 
 
 class Slice(NamedTuple):
-    """Bytes of a partial file that were present a moment ago."""
+    """Bytes of a partial file that were present a moment ago. Reading gives None if they have been evicted since."""
 
     file: PartialFile
     offset: int
@@ -158,25 +233,22 @@ class Slice(NamedTuple):
     reach: int = 0
     """A sequential reader's next reads, up to this offset, have been accounted for, and need not be reported."""
 
-    def held(self) -> contextlib.AbstractContextManager[bool]:
-        return self.file.held(self.offset, self.length)
+    def followed_by(self, offset: int, length: int) -> "Slice | None":
+        """Return a later read, if it lies within the reach and is still present."""
+        within = self.offset < offset and offset + length <= self.reach
+        present = within and self.file.has(self.file.content.span(offset, length))
+        return Slice(self.file, offset, length) if present else None
 
-    def in_memory(self) -> bool:
-        return is_cached(self.file.descriptor, self.offset, self.length)
+    def spliced_into(self, pipe: int) -> contextlib.AbstractContextManager[bool]:
+        return self.file.spliced_into(pipe, self.offset, self.length)
+
+    def read_cached(self) -> bytearray | None:
+        """Never waits for the disk."""
+        return self.file.read(self.offset, self.length, wait=False)
+
+    def read_now(self) -> bytearray | None:
+        """Blocks."""
+        return self.file.read(self.offset, self.length)
 
     async def read(self) -> bytearray | None:
-        """Return None if it has been evicted since, or cannot be read."""
-        return self._read(wait=False) or await blocking(self._read, wait=True)
-
-    def _read(self, wait: bool) -> bytearray | None:
-        data = bytearray(self.length)
-        with contextlib.suppress(OSError), self.held() as present:
-            if not present:
-                return None
-            descriptor, offset = self.file.descriptor, self.offset
-            count = os.preadv(descriptor, [data], offset) if wait else read_cached_into(descriptor, data, offset)
-            if count == self.length:
-                return data
-        if wait:
-            self.file.discard()
-        return None
+        return self.read_cached() or await blocking(self.read_now)

@@ -55,6 +55,8 @@ class PartialFiles:
         with self._disk.lock:
             if not self._disk.loaded or self._disk.has(content.digest):
                 return None
+            if earlier := self._open.get(content.digest):
+                earlier.close()
             try:
                 file = self._open[content.digest] = PartialFile(self.path(content.digest), content)
             except OSError as error:
@@ -63,30 +65,30 @@ class PartialFiles:
             return file
 
     def close(self, file: PartialFile) -> None:
+        file.close()  # First, as a hole is punched in a file that is not listed as open with no regard for readers.
         with self._disk.lock:
             if self._open.get(digest := file.content.digest) is file:
                 del self._open[digest]
                 self._remove_if_empty(digest)
-        file.close()
 
     def write(self, file: PartialFile, chunks: Mapping[int, Buffer], chunk_list: bytes) -> bool:
-        """Write checked chunks. With the last, the file becomes a whole file. Return False if there is no room."""
+        """Write checked chunks. With the last, the file becomes a whole file. Return False if they were not kept."""
         disk, content = self._disk, file.content
         stretches = [range(content.start(run.start), content.ends[run.stop - 1]) for run in runs(chunks)]
         # Each may touch part of a page at both ends.
         with disk.booked(Block(content.digest, 0), sum(map(len, stretches)) + 8192 * len(stretches)) as room:
             if not room:
                 return False
-            file.write(chunks)
+            written = file.write(chunks)
             with disk.lock:
                 if self._open.get(content.digest) is file and not disk.has(content.digest):
-                    for stretch in stretches:
+                    for stretch in written:
                         self.count(content.digest, stretch)
                     if not file.missing and disk.adopt_file(self.path(content.digest), content, chunk_list):
                         for number in self._blocks.pop(content.digest, ()):
                             disk.order.remove(Block(content.digest, number))
                 disk.generation += 1
-            return True
+            return not file.closed
         return False
 
     def count(self, digest: Digest, stretch: range) -> None:
@@ -100,9 +102,7 @@ class PartialFiles:
 
     def punch(self, block: Block) -> None:
         offset = block.number * self.block_size
-        if file := self._open.get(block.digest):
-            file.evict(offset, self.block_size)
-        else:
+        if not ((file := self._open.get(block.digest)) and file.evict(offset, self.block_size)):
             with contextlib.suppress(OSError), open(self.path(block.digest), "r+b") as closed:
                 punch_hole(closed.fileno(), offset, self.block_size)
         self._blocks.get(block.digest, set()).discard(block.number)
@@ -111,7 +111,7 @@ class PartialFiles:
     def discard(self, digest: Digest) -> None:
         """The whole file has been dropped, or was written another way: its download has nothing more to give."""
         if file := self._open.pop(digest, None):
-            file.discard()
+            file.close()
         for block in self.blocks(digest):
             self._disk.drop(block)
         self._remove_if_empty(digest)

@@ -1,77 +1,55 @@
-"""One large file's download, cut into long ranges, and the work of a range's thread: check once, write once."""
+"""Cuts a large file's download into long ranges, and does the work of a range's thread: check once, write once."""
 
 import contextlib
-import os
-import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Iterator
+from typing import Protocol
 
-import trio
-
-from cache_tiers.digest import Buffer, Digest, digest_of
-from cache_tiers.disk.partial import PartialFile
+from cache_tiers.digest import Buffer, Digest
 from cache_tiers.errors import Damaged
-from cache_tiers.fetch.requests import Origin, Priority, split_pieces
-from cache_tiers.fetch.spans import GAP, Part, Span
-from cache_tiers.packs import decode_chunk
-
-Batch = dict[int, Buffer]
-"""Checked chunks, by their position in the file."""
+from cache_tiers.fetch.download import Download
+from cache_tiers.fetch.origin import Origin
+from cache_tiers.fetch.requests import Attempt, Chunks, Priority, Request, Work
+from cache_tiers.fetch.spans import GAP, Part
+from cache_tiers.local import LocalChunks
+from cache_tiers.packs import MAX_CHUNK, decode_chunk, decode_chunk_into
 
 _MOST_SPANS = 4
 _COPY_BATCH = 2 << 20
+_SCRATCH = 2 * MAX_CHUNK
+
+_spare_scratch: deque[memoryview] = deque(maxlen=16)
+"""Chunks on their way to the disk are decoded here, as fresh memory costs more than the decoding."""
 
 
-class Download:
-    """A partial file, and the work on it. The trio thread changes it, but for `no_room`, which ranges set."""
+class Owner(Protocol):
+    local: LocalChunks
 
-    def __init__(self, file: PartialFile, chunk_list: bytes) -> None:
-        self.file = file
-        self.content = file.content
-        """As the first origin to open it lists it. Its rows mean nothing to another origin: use `rows`."""
-        self.chunk_list = chunk_list
-        self.ranges: dict[int, Range] = {}
-        """The range under way for each chunk that has one."""
-        self.awaited: dict[int, int] = {}
-        """How many reads wait for each chunk."""
-        self.changed = trio.Event()
-        self.users = 0
-        self.idle = trio.CancelScope()
-        """At its deadline the download is closed, unless it has users."""
-        self.failures = 0
-        """Ranges that have failed since one succeeded."""
-        self.no_room = False
-        self.read_early = 0
-        """Bytes that were read before their range had ended and been counted as prefetched."""
-
-    def rows(self, origin: Origin) -> Sequence[int]:
-        """Return the file's chunks as rows of an origin that has opened this download."""
-        return origin.downloads[self]
-
-    def is_all_local(self, origin: Origin, holds: Callable[[Digest], bool]) -> bool:
-        """Whether it can be finished without the network. Slow."""
-        chunks = zip(self.rows(origin), self.file.present, self.file.unchecked, strict=True)
-        return all(present or unchecked or holds(origin.chunks.digest(row)) for row, present, unchecked in chunks)
-
-    def wake(self) -> None:
-        self.changed.set()
-        self.changed = trio.Event()
+    def is_here_soon(self, origin: Origin, digest: Digest) -> bool: ...
+    async def await_chunk(self, origin: Origin, digest: Digest) -> None: ...
+    def had_wrong_bytes(self, each: "Range") -> None: ...
+    def ended(self, each: "Range") -> None: ...
 
 
-@dataclass(eq=False)
-class Range:
-    """What one thread brings: a span of a pack or, with no `parts`, chunks that are on this node already."""
+class Range(Request):
+    """Chunks of a download that lie together in one pack."""
 
-    download: Download
-    origin: Origin
-    priority: Priority
-    parts: list[Part] = field(default_factory=list)
-    positions: dict[Digest, list[int]] = field(default_factory=dict)
-    size: int = 0
-    received: int = 0
-    damaged: int = 0
-    progressed: float = field(default_factory=time.monotonic)
-    abandoned: bool = False
+    bulk = True
+
+    def __init__(self, job: "Job") -> None:
+        super().__init__(job.origin, job.priority)
+        self.download = job.download
+        self.parts: list[Part] = []
+        self.positions: dict[Digest, list[int]] = {}
+        self.damaged = 0
+        self._owner = job.owner
+        self._arrived: dict[Digest, int] = {}
+
+    def add(self, part: Part, position: int) -> None:
+        if part.digest not in self.positions:
+            self.parts.append(part)
+            self.left += part.location.length
+        self.positions.setdefault(part.digest, []).append(position)
 
     def each_position(self) -> Iterator[int]:
         return (position for positions in self.positions.values() for position in positions)
@@ -80,92 +58,162 @@ class Range:
         last = self.parts[-1].location
         return last.pack == part.location.pack and 0 <= part.location.offset - last.offset - last.length <= GAP
 
-    def receive(self, pieces: Generator[bytes | memoryview, None, None]) -> Generator[Batch, None, None]:
-        """Yield the chunks that each piece of the span completes. A raw chunk stays a view of its piece. Blocks."""
-        sizes, rows = self.origin.chunks.sizes, self.download.rows(self.origin)
-        with contextlib.closing(pieces):
-            for chunks in split_pieces(Span(self.parts), pieces):
-                batch: Batch = {}
-                for digest, stored in chunks:
-                    self.received += len(stored)
-                    positions = self.positions[digest]
-                    try:
-                        batch |= dict.fromkeys(positions, decode_chunk(stored, digest, sizes[rows[positions[0]]]))
-                    except Damaged:
-                        self.damaged += 1
-                yield batch
+    def rest(self) -> list[Part]:
+        return [part for part in self.parts if part.digest not in self._arrived]
 
-    def copy(self, local: Callable[[Digest, int], bytes | None]) -> Generator[Batch, None, None]:
-        """Yield the chunks that lie elsewhere on this node, and check those that lie in the file already. Blocks."""
-        batch: Batch = {}
+    def bring(self, attempt: Attempt) -> None:
+        download = self.download
+        with contextlib.closing(attempt.receive()) as pieces:
+            for chunks in pieces:
+                self._store(chunks)
+                self._arrived.update((digest, len(stored)) for digest, stored in chunks)
+                if download.no_room:
+                    break
+        if self.damaged:
+            self._owner.had_wrong_bytes(self)
+
+    def brought(self) -> dict[Digest, int]:
+        return {self.download.content.digest: sum(self._arrived.copy().values())}
+
+    def already_used(self, digest: Digest, size: int) -> int:
+        used = min(self.download.read_early, size)
+        self.download.read_early -= used
+        return used
+
+    def close(self) -> None:
+        self._owner.ended(self)
+        self.done.set()
+
+    def _size(self, position: int) -> int:
+        return self.download.content.ends[position] - self.download.content.start(position)
+
+    def _store(self, chunks: Chunks) -> None:
+        if self.download.passes_the_disk():
+            return self.download.store(self._decode(deque(chunks), None), in_memory=True)
+        try:
+            scratch = _spare_scratch.pop()
+        except IndexError:
+            scratch = memoryview(bytearray(_SCRATCH))
+        waiting = deque(chunks)
+        while waiting:
+            self.download.store(self._decode(waiting, scratch))
+        _spare_scratch.append(scratch)
+
+    def _decode(self, chunks: deque[tuple[Digest, memoryview]], scratch: memoryview | None) -> dict[int, Buffer]:
+        """Take and check as many chunks as fit in `scratch`. Without it, take all, each into memory of its own."""
+        checked: dict[int, Buffer] = {}
+        while chunks:
+            positions = self.positions[chunks[0][0]]
+            size = self._size(positions[0])
+            if scratch is not None and size > len(scratch) and checked:
+                break
+            digest, stored = chunks.popleft()
+            try:
+                if scratch is None or len(stored) == size or size > len(scratch):
+                    data: Buffer = decode_chunk(stored, digest, size)
+                else:
+                    decode_chunk_into(stored, digest, size, scratch)
+                    data, scratch = scratch[:size], scratch[size:]
+            except Damaged:
+                self.damaged += 1
+            else:
+                checked |= dict.fromkeys(positions, data)
+        return checked
+
+
+class Copy(Range):
+    """Chunks of a download that lie elsewhere on this node, or unchecked in the file itself."""
+
+    uses_store = False
+
+    def rest(self) -> list[Part]:
+        return []
+
+    async def prepare(self) -> None:
+        for digest in self.positions:
+            await self._owner.await_chunk(self.origin, digest)
+
+    def bring(self, attempt: Attempt) -> None:
+        download, file = self.download, self.download.file
+        batch: dict[int, Buffer] = {}
         for digest, positions in self.positions.items():
-            size = self.origin.chunks.sizes[self.download.rows(self.origin)[positions[0]]]
-            lacking = [position for position in positions if not self._confirm(position, digest, size)]
-            if lacking and (data := local(digest, size)):
+            for position in positions:
+                if file.unchecked[position]:
+                    file.confirm(position, digest)
+            lacking, size = [position for position in positions if not file.present[position]], self._size(positions[0])
+            if lacking and (data := self._owner.local.get(digest, size)):
                 batch |= dict.fromkeys(lacking, data)
             if not batch or len(batch) * size >= _COPY_BATCH:
-                yield batch
+                download.store(batch)
                 batch = {}
-        yield batch
-
-    def _confirm(self, position: int, digest: Digest, size: int) -> bool:
-        file = self.download.file
-        if file.unchecked[position]:
-            file.unchecked[position], evictions = 0, file.evictions
-            with contextlib.suppress(OSError):
-                if digest_of(os.pread(file.descriptor, size, file.content.start(position))) == digest:
-                    file.confirm(position, evictions)
-        return bool(file.present[position])
+            if download.no_room or attempt.dropped:
+                return
+        download.store(batch)
 
 
-@dataclass(eq=False)
-class Job:
-    """A stretch of a file that is wanted. It is cut into ranges only as connections come free."""
+class Job(Work):
+    """A stretch of a file that is wanted. It is cut into ranges only as the link has room."""
 
-    download: Download
-    origin: Origin
-    priority: Priority
-    next: int
-    stop: int
+    bulk = True
+
+    def __init__(self, owner: Owner, download: Download, origin: Origin, positions: range, priority: Priority) -> None:
+        self.owner = owner
+        self.download = download
+        self.origin = origin
+        self.priority = priority
+        self.urgent = priority is Priority.DEMAND
+        self._next, self._stop = positions.start, positions.stop
+        download.users += bool(self.queued)
 
     @property
-    def left(self) -> int:
+    def queued(self) -> int:
         content = self.download.content
-        return content.ends[self.stop - 1] - content.start(self.next) if self.next < self.stop else 0
+        return content.ends[self._stop - 1] - content.start(self._next) if self._next < self._stop else 0
 
-    def cut(self, size: int, is_local: Callable[[Digest], bool]) -> list[Range]:
-        """Take about `size` bytes of what is neither present nor under way."""
-        download, origin, file = self.download, self.origin, self.download.file
-        rows, local = download.rows(origin), Range(download, origin, self.priority)
+    def take(self, size: int) -> list[Range]:
+        ranges = self._cut(size)
+        self.download.users += len(ranges)
+        if not self.queued:
+            self.call_off()
+        return ranges
+
+    def call_off(self) -> None:
+        self._next = self._stop
+        self.download.users -= 1
+        self.download.wake()
+
+    def _cut(self, size: int) -> list[Range]:
+        """Take about `size` bytes of what is neither here nor on its way."""
+        download, origin = self.download, self.origin
+        rows, copy = download.rows(origin), Copy(self)
         remote: list[Range] = []
         chosen: dict[Digest, Range] = {}
         taken = 0
         while taken < size and (position := self._next_missing()) is not None:
-            part = origin.part(row := rows[position])
-            if file.unchecked[position] or is_local(part.digest):
-                target = local
-            elif part.digest in chosen:
-                target = chosen[part.digest]
+            part = origin.part(rows[position])
+            if download.file.unchecked[position] or self.owner.is_here_soon(origin, part.digest):
+                target: Range | None = copy
             else:
-                if not any(each.reaches(part) for each in remote):
-                    # Where a pack ends, so does the range, unless it would be a sliver.
-                    if remote and (len(remote) == _MOST_SPANS or taken >= size // 4):
-                        break
-                    remote.append(Range(download, origin, self.priority))
-                target = chosen[part.digest] = next(each for each in remote if not each.parts or each.reaches(part))
-                target.parts.append(part)
-            target.positions.setdefault(part.digest, []).append(position)
-            target.size += origin.chunks.sizes[row]
-            taken += origin.chunks.sizes[row]
-            download.ranges[position] = target
-            self.next += 1
-        return [each for each in (*remote, local) if each.positions]
+                target = chosen.get(part.digest) or next((each for each in remote if each.reaches(part)), None)
+            if target is None:
+                # Where a pack ends, so does the range, unless it would be a sliver.
+                if remote and (len(remote) == _MOST_SPANS or taken >= size // 4):
+                    break
+                remote.append(target := Range(self))
+            target.add(part, position)
+            chosen[part.digest] = download.ranges[position] = target
+            taken += part.location.length
+            self._next += 1
+        return [each for each in (*remote, copy) if each.positions]
 
     def _next_missing(self) -> int | None:
-        while (position := self.download.file.present.find(0, self.next, self.stop)) >= 0:
-            if position not in self.download.ranges:
-                self.next = position
+        download, unwritten = self.download, self.download.unwritten
+        # A guess that the file will be read has come true for the chunks that a reader took from memory.
+        is_guess = self.priority in (Priority.PROFILE, Priority.GUESS)
+        while (position := download.file.present.find(0, self._next, self._stop)) >= 0:
+            if not (position in download.ranges or position in unwritten or (is_guess and unwritten.skipped[position])):
+                self._next = position
                 return position
-            self.next = position + 1
-        self.next = self.stop
+            self._next = position + 1
+        self._next = self._stop
         return None

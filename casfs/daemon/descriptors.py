@@ -14,7 +14,8 @@ from casfs.cache_layout import CacheLayout
 from casfs.control import protocol
 from casfs.daemon import systemd
 from casfs.daemon.config import Held
-from casfs.fuse import device, wire
+from casfs.fuse import device
+from casfs.fuse.journal import create_journal
 
 LARGE, JOURNAL = "-large", "-journal"
 """The suffixes of the names under which systemd stores the FUSE connection for large files, and the journal."""
@@ -64,7 +65,7 @@ def connect(layout: CacheLayout, held: Held) -> None:
     if held.fuse is None:
         held.fuse = _mount(layout.fuse, held.session, spliced=False)
     if held.journal is None:
-        held.journal = wire.create_journal()
+        held.journal = create_journal()
         systemd.notify(f"FDSTORE=1\nFDNAME={held.session}{JOURNAL}", held.journal)
     if held.large_fuse is None:
         # A failure is not fatal: large files then go through the first connection, more slowly.

@@ -56,7 +56,7 @@ class Reporting:
         images = [await self._image(image) for image in mounted]
         node.opens.drain()
         tiers = {"memory": _tier(counters.memory), "disk": _tier(counters.disk, counters.native_opens)}
-        if node.tiers.fetcher.shared:
+        if node.tiers.network.shared:
             tiers["shared"] = _tier(counters.shared)
         return report.Stats(
             used=report.Used.of(counters.used),

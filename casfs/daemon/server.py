@@ -37,12 +37,10 @@ from casfs.daemon.rescue import Rescue
 from casfs.daemon.starts import Starts
 from casfs.daemon.upkeep import Upkeep
 from casfs.fuse.handlers import Handlers
-from casfs.fuse.journal import Journal
+from casfs.fuse.journal import Journal, create_journal
 from casfs.fuse.kernel_readahead import KernelReadahead
 from casfs.fuse.session import Session
 from casfs.fuse.slots import Slots, Top
-from casfs.fuse.splicing import SplicingSession
-from casfs.fuse.wire import create_journal
 from casfs.logs import configure_logs, flush_logs, keep_short
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Limits, Node, open_shared
@@ -125,17 +123,15 @@ class Server:
         # A holder of an earlier release has no journal, until it is reloaded.
         memory = create_journal() if self._held.journal is None else self._held.journal
         if large := self._slots.large:
-            splicing = SplicingSession(Journal(large.descriptor, memory, 1), self._handlers(large), self._node.counters)
-            self._nursery.start_soon(splicing.serve)
+            self._nursery.start_soon(Session(Journal(large.descriptor, memory, 1), self._handlers(large)).serve)
         await Session(Journal(self._held.fuse, memory), self._handlers(self._slots.main)).serve(task_status)
         if not self._ending:
             log.error("the FUSE connection was aborted or unmounted, so every mount is dead; shutting down")
             await self._end()
 
     def _handlers(self, top: Top) -> Handlers:
-        handlers = Handlers(top.view_of, self._node.counters.errors, self._config.read_timeout)
+        handlers = Handlers(top.descriptor, top.view_of, self._node.counters, self._config.read_timeout)
         handlers.set_long_readahead = KernelReadahead(top.mountpoint).set_long
-        self._nursery.start_soon(handlers.free_the_killed)
         return handlers
 
     async def _start_services(self, reporting: Reporting) -> None:

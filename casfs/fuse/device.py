@@ -1,7 +1,6 @@
 """Opens a FUSE connection and answers the kernel's INIT, so that any process that is given the descriptor can serve it.
 
-libfuse expects to do this itself, once in a connection's life. Each serving process feeds it a made-up INIT instead,
-and throws its answer away: the terms agreed here are the ones that hold.
+libfuse cannot take up a connection that another process began, which is why casfs speaks the protocol itself.
 """
 
 import errno
@@ -12,13 +11,12 @@ import struct
 import subprocess
 from pathlib import Path
 
+from cache_tiers.digest import Buffer
 from cache_tiers.errors import Error
 from casfs import syscalls
-from casfs.fuse.wire import IN_HEADER, OUT_HEADER
+from casfs.fuse.wire import IN_HEADER, OUT_HEADER, UNANSWERED, reply_header
 
-_INIT = 26
-UNANSWERED = {2, 36, 42}  # FORGET, INTERRUPT, BATCH_FORGET
-_NOTIFY_INVALIDATE_ENTRY, _NOTIFY_RESEND = 3, 7
+_NOTIFY_INVALIDATE_INODE, _NOTIFY_INVALIDATE_ENTRY, _NOTIFY_STORE, _NOTIFY_RESEND = 2, 3, 4, 7
 _MAJOR, _MINOR = 7, 31
 _ASYNC_READ, _READDIRPLUS, _ASYNC_DIO, _PARALLEL_DIROPS = 1 << 0, 1 << 13, 1 << 15, 1 << 18
 _POSIX_ACL, _MAX_PAGES, _CACHE_SYMLINKS = 1 << 20, 1 << 22, 1 << 23
@@ -67,15 +65,10 @@ def is_connected(descriptor: int) -> bool:
     return not poll.poll(0)
 
 
-def made_up_init() -> bytes:
-    body = struct.pack("<IIII48x", _MAJOR, _MINOR, 128 << 10, _FLAGS)
-    return IN_HEADER.pack(IN_HEADER.size + len(body), _INIT, 2, 0, 0, 0, 0, 0) + body
-
-
 def resend(descriptor: int) -> bool:
     """Have the kernel queue again the requests that were read but not answered. Return False before Linux 6.9."""
     try:
-        os.write(descriptor, OUT_HEADER.pack(OUT_HEADER.size, _NOTIFY_RESEND, 0))
+        _notify(descriptor, _NOTIFY_RESEND)
     except OSError:
         return False
     return True
@@ -85,13 +78,26 @@ def fail_request(descriptor: int) -> None:
     """Take one request, and answer it with EIO."""
     _, operation, unique, *_ = IN_HEADER.unpack_from(os.read(descriptor, 1 << 16))
     if operation not in UNANSWERED:
-        os.write(descriptor, OUT_HEADER.pack(OUT_HEADER.size, -errno.EIO, unique))
+        os.write(descriptor, reply_header(unique, 0, errno.EIO))
 
 
 def invalidate_entry(descriptor: int, parent: int, name: bytes) -> None:
     """Have the kernel forget a name, and what is unused below it. Blocks. Raises `OSError` if it had none such."""
-    body = struct.pack("<QI4x", parent, len(name)) + name + b"\0"
-    os.write(descriptor, OUT_HEADER.pack(OUT_HEADER.size + len(body), _NOTIFY_INVALIDATE_ENTRY, 0) + body)
+    _notify(descriptor, _NOTIFY_INVALIDATE_ENTRY, struct.pack("<QI4x", parent, len(name)), name + b"\0")
+
+
+def invalidate_attributes(descriptor: int, inode: int) -> None:
+    """Have the kernel ask for an inode's attributes again. Raises `OSError` if it does not hold that inode."""
+    _notify(descriptor, _NOTIFY_INVALIDATE_INODE, struct.pack("<Qqq", inode, -1, 0))
+
+
+def store_pages(descriptor: int, inode: int, offset: int, data: Buffer) -> None:
+    """Put bytes into a file's page cache. Blocks. Raises `OSError` if the kernel does not hold that inode."""
+    _notify(descriptor, _NOTIFY_STORE, struct.pack("<QQI4x", inode, offset, len(data)), data)
+
+
+def _notify(descriptor: int, code: int, *pieces: Buffer) -> None:
+    os.writev(descriptor, [OUT_HEADER.pack(OUT_HEADER.size + sum(map(len, pieces)), code, 0), *pieces])
 
 
 def _answer_init(descriptor: int, wanted: int, max_pages: int = 256) -> None:
@@ -100,4 +106,4 @@ def _answer_init(descriptor: int, wanted: int, max_pages: int = 256) -> None:
     _, _, readahead, offered = struct.unpack_from("<IIII", request, IN_HEADER.size)
     limits = MAX_BACKGROUND, MAX_BACKGROUND, 4096, 1, max_pages
     body = struct.pack("<IIIIHHIIH34x", _MAJOR, _MINOR, readahead, wanted & offered, *limits)
-    os.write(descriptor, OUT_HEADER.pack(OUT_HEADER.size + len(body), 0, unique) + body)
+    os.write(descriptor, reply_header(unique, len(body)) + body)

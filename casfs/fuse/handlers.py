@@ -1,29 +1,35 @@
-"""The FUSE requests, handed to views. Some wait for data, and a failure fails its own request alone."""
+"""Answers each kind of FUSE request from a view. Some have to wait, and a failure fails its own request alone."""
 
 import contextlib
 import errno
 import functools
 import os
+import struct
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from collections import deque
+from collections.abc import Callable, Coroutine
+from types import CoroutineType
+from typing import Any
 
-import pyfuse3
 import structlog
 import trio
-from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, RequestContext
 
+from cache_tiers.counters import Counters
+from cache_tiers.disk.partial import Slice
 from cache_tiers.errors import Error, Unavailable
+from cache_tiers.large_files import Found
+from casfs.fuse import device, wire
 from casfs.fuse.killed import process_of, stuck_dying
-from casfs.fuse.views import View, attributes
+from casfs.fuse.views import View
+from casfs.fuse.wire import Opcode, Request
 
-P = ParamSpec("P")
-T = TypeVar("T")
+Reply = Found | int
+"""What to send, or an error number."""
+Later = Coroutine[Any, Any, Reply]
 
 INODE_BITS = 46
 """A handle is its inode number, with the low bits of its opener's process ID above. So it outlives us."""
 _OPENER_MASK = (1 << 64 - INODE_BITS) - 1
-_INODE_MASK = (1 << INODE_BITS) - 1
 
 log = structlog.get_logger()
 
@@ -36,45 +42,46 @@ class NotYet(Unavailable):
         self.ready = ready
 
 
-def _contained(
-    handler: Callable[Concatenate["Handlers", P], Awaitable[T]],
-) -> Callable[Concatenate["Handlers", P], Coroutine[Any, Any, T]]:
-    @functools.wraps(handler)
-    async def contained(self: "Handlers", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            try:
-                return await handler(self, *args, **kwargs)
-            except NotYet as pending:
-                with trio.move_on_after(self.patience):
-                    await pending.ready.wait()
-            return await handler(self, *args, **kwargs)
-        except FUSEError:
-            raise
-        except Exception as error:
-            self.report(handler.__name__, error)
-            raise FUSEError(errno.EIO) from None
-
-    return contained
-
-
-class Handlers(pyfuse3.Operations):
-    supports_dot_lookup = False
-
-    def __init__(self, view_of: Callable[[int], View], errors: dict[str, int], patience: float = 0) -> None:
-        super().__init__()
-        self.patience = patience
+class Handlers:
+    def __init__(
+        self, connection: int, view_of: Callable[[int], View], counters: Counters, patience: float = 0
+    ) -> None:
+        """A request waits `patience` seconds for a view that is on its way."""
         self.set_long_readahead: Callable[[bool], None] = lambda long: None
+        self._connection = connection
         self._view_of = view_of
-        self._errors = errors
+        self._counters = counters
+        self._patience = patience
         self._reading: dict[trio.CancelScope, int] = {}
+        """The handle of each read that waits."""
+        self._streams: deque[tuple[int, Slice]] = deque(maxlen=16)
+        """The last reads that had a `reach`, with their inodes."""
         self._reported = 0.0
+        # Others get ENOSYS, and the kernel does not ask again. So it opens directories unasked, and caches them.
+        self._operations: dict[int, Callable[[Request], Reply | Later]] = {
+            Opcode.LOOKUP: self._lookup,
+            Opcode.GETATTR: lambda request: view_of(request.inode).attributes(request.inode).for_getattr(),
+            Opcode.READLINK: lambda request: view_of(request.inode).target(request.inode),
+            Opcode.OPEN: self._open,
+            Opcode.READ: self._read,
+            Opcode.RELEASE: lambda request: b"",
+            Opcode.STATFS: lambda request: wire.STATFS,
+            Opcode.GETXATTR: self._get_xattr,
+            Opcode.LISTXATTR: self._list_xattrs,
+            Opcode.READDIRPLUS: self._list,
+        }
 
-    def report(self, request: str, error: Exception) -> None:
-        expected = isinstance(error, Error)
-        self._errors["read" if expected else "internal"] += 1
-        if time.monotonic() > self._reported + 1:
-            self._reported = time.monotonic()
-            log.error("answered EIO", request=request, error=str(error), exc_info=None if expected else error)
+    def answer(self, request: Request, waited: bool = False) -> Reply | Later:
+        """Most requests are answered at once, which spares them a task."""
+        if (operation := self._operations.get(request.opcode)) is None:
+            return errno.ENOSYS
+        try:
+            reply = operation(request)
+        except NotYet as pending:
+            return self._failed(request, pending) if waited else self._answer_when(pending.ready, request)
+        except Exception as error:
+            return self._failed(request, error)
+        return self._contained(request, reply) if isinstance(reply, CoroutineType) else reply
 
     async def free_the_killed(self) -> None:
         """A process that is killed in a synchronous read cannot die until that read is answered."""
@@ -89,85 +96,90 @@ class Handlers(pyfuse3.Operations):
                     if opener in dying:
                         scope.cancel()
 
-    def has_view(self, inode: int) -> bool:
+    async def _answer_when(self, ready: trio.Event, request: Request) -> Reply:
+        with trio.move_on_after(self._patience):
+            await ready.wait()
+        reply = self.answer(request, waited=True)
+        return await reply if isinstance(reply, Coroutine) else reply
+
+    async def _contained(self, request: Request, reply: Later) -> Reply:
+        try:
+            return await reply
+        except Exception as error:
+            return self._failed(request, error)
+
+    def _failed(self, request: Request, error: Exception) -> int:
+        expected = isinstance(error, Error)
+        self._counters.errors["read" if expected else "internal"] += 1
+        if time.monotonic() > self._reported + 1:
+            self._reported, name = time.monotonic(), Opcode(request.opcode).name.lower()
+            log.error("answered EIO", request=name, error=str(error), exc_info=None if expected else error)
+        return errno.EIO
+
+    def _lookup(self, request: Request) -> Reply | Later:
+        if len(name := request.body.rstrip(b"\0")) > 255:
+            return errno.ENAMETOOLONG
+        view = self._view_of(request.inode)
+        if not (entry := view.lookup(request.inode, name)):
+            return wire.NO_SUCH_NAME
+        if not (is_in_next_layer := view.is_in_next_layer) or (file_id := view.content(entry.inode)) is None:
+            return entry.for_lookup()
+
+        async def unless_in_next_layer() -> Reply:
+            return errno.ENOENT if await is_in_next_layer(file_id) else entry.for_lookup()
+
+        return unless_in_next_layer()
+
+    def _open(self, request: Request) -> Reply:
+        if wire.U32.unpack_from(request.body)[0] & os.O_ACCMODE != os.O_RDONLY:
+            return errno.EROFS
+        inode = request.inode
         with contextlib.suppress(Error):
-            self._view_of(inode)
-            return True
-        return False
+            push = functools.partial(device.store_pages, self._connection, inode)
+            self.set_long_readahead(self._view_of(inode).opened(inode, push))
+        return wire.opened(inode | (process_of(request.thread) & _OPENER_MASK) << INODE_BITS)
 
-    @_contained
-    async def view(self, inode: InodeT) -> View:
-        return self._view_of(inode)
+    def _read(self, request: Request) -> Reply | Later:
+        handle, offset, length = wire.READ_IN.unpack_from(request.body)
+        view = self._view_of(request.inode)
+        for inode, earlier in self._streams:
+            if inode == request.inode and (following := earlier.followed_by(offset, length)):
+                self._counters.fuse_reads += 1
+                return following
+        return self._read_view(view, request.inode, handle, offset, length)
 
-    @_contained
-    async def lookup(self, parent_inode: InodeT, name: bytes, ctx: RequestContext) -> EntryAttributes:
-        if len(name) > 255:
-            raise FUSEError(errno.ENAMETOOLONG)
-        view = self._view_of(parent_inode)
-        if not (entry := view.lookup(parent_inode, name)):
-            return attributes(0)
-        file_id = view.content(entry.st_ino) if view.is_in_next_layer else None
-        if view.is_in_next_layer and file_id is not None and await view.is_in_next_layer(file_id):
-            raise FUSEError(errno.ENOENT)
-        return entry
-
-    @_contained
-    async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
-        return self._view_of(inode).attributes(inode)
-
-    @_contained
-    async def readlink(self, inode: InodeT, ctx: RequestContext) -> bytes:
-        return self._view_of(inode).target(inode)
-
-    async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
-        return FileHandleT(inode)
-
-    @_contained
-    async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        view = self._view_of(fh)
-        for following, (name, inode) in enumerate(view.entries(fh, start_id), start_id + 1):
-            if not pyfuse3.readdir_reply(token, name, view.attributes(inode), following):
-                return
-
-    async def releasedir(self, fh: FileHandleT) -> None:
-        pass
-
-    async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> pyfuse3.FileInfo:
-        if flags & os.O_ACCMODE != os.O_RDONLY:
-            raise FUSEError(errno.EROFS)
-        with contextlib.suppress(Error):
-            self.set_long_readahead(self._view_of(inode).opened(inode))
-        handle = inode | (process_of(ctx.pid) & _OPENER_MASK) << INODE_BITS
-        return pyfuse3.FileInfo(fh=FileHandleT(handle), keep_cache=True)
-
-    @_contained
-    async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
-        inode = fh & _INODE_MASK
+    async def _read_view(self, view: View, inode: int, handle: int, offset: int, length: int) -> Reply:
         with trio.CancelScope() as scope:
-            self._reading[scope] = fh
+            self._reading[scope] = handle
             try:
-                # pyfuse3 takes any buffer. Only the views of the splicing session give a `Slice`.
-                return cast(bytes, await self._view_of(inode).read(inode, off, size))
+                found = await view.read(inode, offset, length)
             finally:
                 del self._reading[scope]
-        raise FUSEError(errno.EINTR)
+            if isinstance(found, Slice) and found.reach:
+                self._streams.appendleft((inode, found))
+            return found
+        return errno.EINTR
 
-    async def release(self, fh: FileHandleT) -> None:
-        pass
+    def _get_xattr(self, request: Request) -> Reply:
+        value = dict(self._view_of(request.inode).xattrs(request.inode)).get(request.body[8:].rstrip(b"\0"))
+        return errno.ENODATA if value is None else _sized(value, request)
 
-    @_contained
-    async def getxattr(self, inode: InodeT, name: bytes, ctx: RequestContext) -> bytes:
-        for key, value in self._view_of(inode).xattrs(inode):
-            if key == name:
-                return value
-        raise FUSEError(errno.ENODATA)
+    def _list_xattrs(self, request: Request) -> Reply:
+        return _sized(b"".join(name + b"\0" for name, _ in self._view_of(request.inode).xattrs(request.inode)), request)
 
-    @_contained
-    async def listxattr(self, inode: InodeT, ctx: RequestContext) -> Sequence[bytes]:
-        return [name for name, _ in self._view_of(inode).xattrs(inode)]
+    def _list(self, request: Request) -> Reply:
+        _, skip, room = wire.READ_IN.unpack_from(request.body)
+        view, rows = self._view_of(request.inode), []
+        for following, (name, inode) in enumerate(view.entries(request.inode, skip), skip + 1):
+            row = view.attributes(inode).for_listing(name, following)
+            if (room := room - len(row)) < 0:
+                break
+            rows.append(row)
+        return b"".join(rows)
 
-    async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
-        totals = pyfuse3.StatvfsData()
-        totals.f_bsize = totals.f_frsize = 4096
-        totals.f_namemax = 255
-        return totals
+
+def _sized(value: bytes, request: Request) -> Reply:
+    """A request for extended attributes that leaves no room for them asks for their size."""
+    if not (room := wire.U32.unpack_from(request.body)[0]):
+        return struct.pack("<I4x", len(value))
+    return errno.ERANGE if room < len(value) else value

@@ -1,4 +1,4 @@
-"""Tells whether a process has been killed and is held up in the kernel. pyfuse3 does not pass FUSE's interrupts on."""
+"""Tells whether a process has been killed and is held up in the kernel."""
 
 import contextlib
 import os

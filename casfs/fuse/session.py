@@ -1,56 +1,86 @@
-"""Serves a FUSE connection that another process may have served before."""
+"""Serves a FUSE connection that another process may have served before: reads requests, and sends their replies."""
 
 import errno
-import os
-import socket
+import functools
+from collections.abc import Callable
 
-import pyfuse3
 import trio
 
-from casfs.fuse import device
-from casfs.fuse.direct import Direct
-from casfs.fuse.handlers import Handlers
+from cache_tiers.disk.partial import Slice
+from casfs.fuse.handlers import Handlers, Later, Reply
 from casfs.fuse.journal import Journal
+from casfs.fuse.replies import Replies
+from casfs.fuse.wire import UNANSWERED, Request
+
+_SHORT = 128 << 10
+"""The kernel copies a reply as it is written. A longer one than this gets a thread, so that copies use every core."""
 
 
 class Session:
     """The process may end at any moment: the requests in hand are resent by the kernel, or else kept in the journal."""
 
+    _nursery: trio.Nursery
+
     def __init__(self, journal: Journal, handlers: Handlers) -> None:
         self._journal = journal
-        self._descriptor = journal.connection
         self._handlers = handlers
+        self._replies = Replies(journal.connection)
+        self._token = trio.lowlevel.current_trio_token()
 
     async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Return when the file system is unmounted."""
-        await self._attach()  # Notifications go through libfuse in either case.
-        resent = device.resend(self._descriptor)
-        task_status.started()
-        if not resent:
-            direct = Direct(self._descriptor, self._handlers)
-            return await self._journal.serve(direct.answer, direct.answer_at_once)
-        # A request that is withdrawn between poll and read would block the whole process until the next one comes.
-        # Not blocking ends pyfuse3's loop instead, and the requests that it had are resent.
-        os.set_blocking(self._descriptor, False)
-        ended = False
-        while not ended:
+        async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self._handlers.free_the_killed)
+            for slot in self._journal.take_over():
+                self._answer(slot)
+            task_status.started()
             try:
-                await pyfuse3.main(min_tasks=8, max_tasks=2 * device.MAX_BACKGROUND)
-                ended = True
-            except* OSError as group:
-                if any(getattr(error, "errno", None) != errno.EAGAIN for error in group.exceptions):
+                while True:
+                    await trio.lowlevel.wait_readable(self._journal.connection)
+                    for slot in self._journal.read():
+                        self._answer(slot)
+            except OSError as error:
+                # Any other failure ends this process, so that the next one answers those who wait.
+                if error.errno not in (errno.ENODEV, errno.ECONNABORTED):
                     raise
-                device.resend(self._descriptor)
+            self._nursery.cancel_scope.cancel()
 
-    async def _attach(self) -> None:
-        """libfuse answers EIO until it has seen INIT, so start it on a socket, and then swap in the real descriptor."""
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with ours:
-            number = theirs.detach()
-            pyfuse3.init(self._handlers, f"/dev/fd/{number}", set())
-            ours.send(device.made_up_init())
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(pyfuse3.main)
-                await trio.lowlevel.wait_readable(ours)
-                nursery.cancel_scope.cancel()
-            os.dup2(self._descriptor, number, inheritable=False)
+    def _answer(self, slot: memoryview) -> None:
+        request = Request.decode(slot)
+        if request.opcode in UNANSWERED:
+            self._journal.release(slot)
+        else:
+            self._send(slot, request.unique, self._handlers.answer(request))
+
+    async def _send_later(self, slot: memoryview, unique: int, reply: Later) -> None:
+        self._send(slot, unique, await reply)
+
+    def _send(self, slot: memoryview, unique: int, reply: Reply | Later) -> None:
+        if isinstance(reply, bytes | bytearray):
+            self._replies.send(unique, [reply])
+        elif isinstance(reply, int):
+            self._replies.send(unique, error=reply)
+        elif isinstance(reply, list):
+            return self._in_thread(slot, functools.partial(self._send_pieces, unique, reply))
+        elif isinstance(reply, Slice):
+            if not (reply.length <= _SHORT and (data := reply.read_cached())):
+                return self._in_thread(slot, functools.partial(self._replies.send_slice, unique, reply))
+            self._replies.send(unique, [data])
+        else:
+            return self._nursery.start_soon(self._send_later, slot, unique, reply)
+        self._journal.release(slot)
+
+    def _send_pieces(self, unique: int, pieces: list[memoryview]) -> bool:
+        self._replies.send(unique, pieces)
+        return True
+
+    def _in_thread(self, slot: memoryview, send: Callable[[], bool]) -> None:
+        """This loop hears of it again only if `send` could not answer, and then starts the request afresh."""
+
+        def run() -> None:
+            if send():
+                self._journal.release(slot)
+            else:
+                self._token.run_sync_soon(self._answer, slot)
+
+        trio.lowlevel.start_thread_soon(run, lambda outcome: outcome.unwrap())

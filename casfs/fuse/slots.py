@@ -12,15 +12,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import pyfuse3
 import trio
-from pyfuse3 import ROOT_INODE
 
 from cache_tiers.errors import NotFound
 from cache_tiers.tasks import blocking
 from casfs.fuse import device
 from casfs.fuse.handlers import INODE_BITS, NotYet
 from casfs.fuse.views import View
+from casfs.fuse.wire import ROOT_INODE, Attributes
 
 _VIEW_BITS = 22
 _SLOTS = 1 << INODE_BITS - _VIEW_BITS - 1
@@ -55,7 +54,7 @@ class Top(View):
                 raise NotYet(ready) from None
             raise NotFound("the file belongs to an image that is no longer mounted") from None
 
-    def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
+    def lookup(self, parent: int, name: bytes) -> Attributes | None:
         match = re.fullmatch(rb"([1-9]\d*)\.(tree|files)", name)
         view = self.views.get(2 * int(match[1]) + (match[2] == b"files")) if match else None
         return view.attributes(view.root) if view else None
@@ -126,7 +125,7 @@ class Slots:
                 device.invalidate_entry(self.main.descriptor, ROOT_INODE, path.name.encode())
         for kind in _KINDS:
             with contextlib.suppress(OSError):
-                pyfuse3.invalidate_inode(pyfuse3.InodeT(root_inode(slot, kind)), attr_only=True)
+                device.invalidate_attributes(self.main.descriptor, root_inode(slot, kind))
                 # This gives the directories their names back.
                 return any([os.path.exists(path) for path in paths])  # noqa: C419
         return False

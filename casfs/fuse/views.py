@@ -1,37 +1,23 @@
 """What FUSE shows of an image: its tree, or its files by digest. Inode numbers follow from the index alone."""
 
-import functools
 import itertools
 import os
 import stat
 from collections.abc import Awaitable, Callable, Iterator
 
-import pyfuse3
-
-from cache_tiers.disk.partial import Slice
+from cache_tiers.large_files import Found
+from casfs.fuse.wire import Attributes
 from casfs.id_maps import IdMap
 from indexer.format.index import ROOT, Index
 
-Reader = Callable[[int, int, int], Awaitable[bytes | bytearray | Slice]]
+Reader = Callable[[int, int, int], Awaitable[Found]]
 """Takes a file id, an offset and a length."""
 
-Opener = Callable[[int, Callable[[int, memoryview], None]], bool]
-"""Takes a file id, and a function that puts bytes at an offset into the opened file's page cache.
-Returns whether the kernel should read that file in long strides."""
+Push = Callable[[int, memoryview], None]
+"""Puts bytes at an offset into an opened file's page cache."""
 
-_FOREVER = 365 * 86400.0
-
-
-def attributes(inode: int, mode: int = 0, size: int = 0) -> pyfuse3.EntryAttributes:
-    """Inode 0 tells the kernel to remember that a name does not exist."""
-    entry = pyfuse3.EntryAttributes()
-    entry.st_ino = pyfuse3.InodeT(inode)
-    entry.st_mode = pyfuse3.ModeT(mode)
-    entry.st_size = size
-    entry.st_blksize = 128 << 10 if stat.S_ISREG(mode) else 4096
-    entry.st_blocks = -(-size // 512)
-    entry.entry_timeout = entry.attr_timeout = _FOREVER
-    return entry
+Opener = Callable[[int, Push], bool]
+"""Takes a file id. Returns whether the kernel should read that file in long strides."""
 
 
 class View:
@@ -46,10 +32,10 @@ class View:
         self.is_in_next_layer: Callable[[int], Awaitable[bool]] | None = None
         """Asked, with its file id, whether a file that is looked up should be reported missing instead."""
 
-    def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
-        return attributes(inode, stat.S_IFDIR | 0o700)
+    def attributes(self, inode: int) -> Attributes:
+        return Attributes(inode, stat.S_IFDIR | 0o700)
 
-    def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
+    def lookup(self, parent: int, name: bytes) -> Attributes | None:
         return None
 
     def entries(self, directory: int, skip: int) -> Iterator[tuple[bytes, int]]:
@@ -58,10 +44,10 @@ class View:
     def content(self, inode: int) -> int | None:
         return None
 
-    def opened(self, inode: int) -> bool:
+    def opened(self, inode: int, push: Push) -> bool:
         if self.on_open is None or (file_id := self.content(inode)) is None:
             return False
-        return self.on_open(file_id, functools.partial(pyfuse3.notify_store, pyfuse3.InodeT(inode)))
+        return self.on_open(file_id, push)
 
     def target(self, inode: int) -> bytes:
         return b""
@@ -69,7 +55,7 @@ class View:
     def xattrs(self, inode: int) -> list[tuple[bytes, bytes]]:
         return []
 
-    async def read(self, inode: int, offset: int, length: int) -> bytes | bytearray | Slice:
+    async def read(self, inode: int, offset: int, length: int) -> Found:
         if self._reader is None or (file_id := self.content(inode)) is None:
             return b""
         if self.before_read:
@@ -87,12 +73,12 @@ class FilesView(View):
         self._shows = shows
         self._index = index
 
-    def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
+    def attributes(self, inode: int) -> Attributes:
         if inode == self.root:
             return super().attributes(inode)
-        return attributes(inode, stat.S_IFREG | 0o400, self._index.content(inode - self.root - 1).size)
+        return Attributes(inode, stat.S_IFREG | 0o400, self._index.content(inode - self.root - 1).size)
 
-    def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
+    def lookup(self, parent: int, name: bytes) -> Attributes | None:
         try:
             file_id = self._index.find_content(bytes.fromhex(name.decode()))
         except ValueError:
@@ -109,17 +95,14 @@ class TreeView(View):
         self._ids = ids
         self._index = index
 
-    def attributes(self, inode: int) -> pyfuse3.EntryAttributes:
+    def attributes(self, inode: int) -> Attributes:
         node = self._index.inode(inode - self.root)
-        entry = attributes(inode, node.mode, 4096 if stat.S_ISDIR(node.mode) else node.size)
-        entry.st_uid, entry.st_gid = self._ids.owner(node.uid, node.gid) if self._ids else (node.uid, node.gid)
-        entry.st_nlink = node.nlink
-        entry.st_atime_ns = entry.st_ctime_ns = entry.st_mtime_ns = node.mtime * 10**9 + node.mtime_nsec
-        if stat.S_ISCHR(node.mode) or stat.S_ISBLK(node.mode):
-            entry.st_rdev = os.makedev(node.first, node.second)
-        return entry
+        size = 4096 if stat.S_ISDIR(node.mode) else node.size
+        uid, gid = self._ids.owner(node.uid, node.gid) if self._ids else (node.uid, node.gid)
+        device = os.makedev(node.first, node.second) if stat.S_ISCHR(node.mode) or stat.S_ISBLK(node.mode) else 0
+        return Attributes(inode, node.mode, size, node.nlink, uid, gid, device, node.mtime, node.mtime_nsec)
 
-    def lookup(self, parent: int, name: bytes) -> pyfuse3.EntryAttributes | None:
+    def lookup(self, parent: int, name: bytes) -> Attributes | None:
         number = self._index.lookup(self._index.inode(parent - self.root), name)
         return None if number is None else self.attributes(self.root + number)
 

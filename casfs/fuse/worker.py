@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 from cache_tiers.errors import Error
-from casfs.fuse import device, wire
+from casfs.fuse import device
+from casfs.fuse.journal import create_journal
 
 
 def start(cache_dir: Path, mount_id: str, index_path: str, digest: str, target: Path) -> None:
@@ -38,7 +39,7 @@ def stop(target: Path, lazily: bool) -> str | None:
 
 
 def _hold(descriptor: int, arguments: list[str]) -> None:
-    failures, journal = 0, wire.create_journal()
+    failures, journal = 0, create_journal()
     while device.is_connected(descriptor) and failures < 3:
         if (child := os.fork()) == 0:
             from casfs.fuse.remote import serve

@@ -2,12 +2,11 @@
 
 import contextlib
 import json
-from collections import Counter
 from pathlib import Path
 
 import trio
-from pyfuse3 import ROOT_INODE
 
+from cache_tiers.counters import Counters
 from cache_tiers.errors import Error, Unavailable
 from casfs.cache_layout import CacheLayout
 from casfs.control import protocol
@@ -17,7 +16,7 @@ from casfs.fuse.handlers import Handlers
 from casfs.fuse.journal import Journal
 from casfs.fuse.session import Session
 from casfs.fuse.views import TreeView
-from casfs.fuse.wire import create_journal
+from casfs.fuse.wire import ROOT_INODE
 from casfs.logs import configure_logs
 from indexer.format.index import Index
 
@@ -76,20 +75,10 @@ class _Daemon:
                 return stream
 
 
-def serve(
-    descriptor: int, cache_dir: str, mount_id: str, index_path: str, digest: str, journal: int | None = None
-) -> None:
-    """A holding process of an earlier release has no `journal`."""
-    memory = create_journal() if journal is None else journal
+def serve(descriptor: int, cache_dir: str, mount_id: str, index_path: str, digest: str, journal: int) -> None:
+    """The holding process may be of the last release, so these arguments must not change."""
     configure_logs("text")
     index = Index.decode(Path(index_path).read_bytes(), bytes.fromhex(digest))
     view = TreeView(ROOT_INODE, index, _Daemon(Path(cache_dir), mount_id).read)
-    handlers = Handlers(lambda inode: view, Counter())
-
-    async def main() -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(handlers.free_the_killed)
-            await Session(Journal(descriptor, memory), handlers).serve()
-            nursery.cancel_scope.cancel()
-
-    trio.run(main)
+    handlers = Handlers(descriptor, lambda inode: view, Counters())
+    trio.run(lambda: Session(Journal(descriptor, journal), handlers).serve())

@@ -105,7 +105,7 @@ class Mounter:
             await self._node.integrity.check_suspects(image)
             erofs = await blocking(image.metadata.erofs_path, image.index)
             data = [self._node.disk.files, self._slots.main.path(record.slot, "files")]
-            if image.files.data_files and (large := self._slots.large):
+            if image.prefetch.data_files and (large := self._slots.large):
                 data[1:1] = large.path(record.slot, "files"), await blocking(self.table.late_files, record.id)
             covered = record.writable or record.purpose == "snapshot"
             try:

@@ -282,9 +282,10 @@ class Mounts:
 
     def _fill_slot(self, slots: Slots, record: MountRecord, image: OpenImage) -> None:
         ids = record.ids if record.has_own_slot else None
-        tree = TreeView(root_inode(record.slot, "tree"), image.index, image.files.read, ids)
-        files = FilesView(root_inode(record.slot, "files"), image.index, image.files.read)
-        large = FilesView(files.root, image.index, image.files.locate, image.files.expects_long_reads)
+        read = image.files.read if record.recording else image.files.locate  # A recording must see every read.
+        tree = TreeView(root_inode(record.slot, "tree"), image.index, read, ids)
+        files = FilesView(root_inode(record.slot, "files"), image.index, read)
+        large = FilesView(files.root, image.index, read, image.prefetch.expects_long_reads)
         if record.recording:
             tree.before_read = self.recording(record.id).note
         else:

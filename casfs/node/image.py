@@ -5,11 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from cache_tiers.disk.segments import chunk_key
-from cache_tiers.fetch.requests import Origin
+from cache_tiers.fetch.origin import Origin
 from cache_tiers.tiers import Tiers
 from cache_tiers.timeline import Timeline
-from casfs.node.files import FileReader, PrefetchState
+from casfs.node.files import FileReader
 from casfs.node.metadata import Metadata
+from casfs.node.policy import PrefetchPolicy
 from indexer.format.index import INODE, Index, Inode
 from indexer.format.large_files import shard_sets
 
@@ -20,7 +21,7 @@ class OpenImage:
     index: Index
     origin: Origin
     metadata: Metadata
-    prefetch: PrefetchState
+    prefetch: PrefetchPolicy
     files: FileReader
 
     @property

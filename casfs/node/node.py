@@ -11,7 +11,7 @@ from cache_tiers.counters import Counters
 from cache_tiers.disk import recovery
 from cache_tiers.disk.space import default_min_free
 from cache_tiers.disk.tier import Disk
-from cache_tiers.fetch.fetcher import Fetcher
+from cache_tiers.fetch.network import Network
 from cache_tiers.memory import Memory
 from cache_tiers.tasks import blocking
 from cache_tiers.tiers import Tiers
@@ -52,8 +52,8 @@ class Node:
         min_free = default_min_free(layout.root, limits.beside_kubelet) if limits.min_free is None else limits.min_free
         self.disk = Disk(layout.data, limits.cache_size, self.retention, self.counters, min_free)
         memory = Memory(limits.memory_size)
-        fetcher = Fetcher(nursery, memory, self.disk, shared, self.counters)
-        self.tiers = Tiers(memory, self.disk, fetcher, self.counters, limits.read_timeout)
+        network = Network(nursery, shared, self.counters)
+        self.tiers = Tiers(memory, self.disk, network, self.counters, limits.read_timeout)
         self.logins = Logins(layout.logins)
         self.open_images = OpenImages(self.tiers, self.retention, self.logins)
         self.catalogue = Catalogue(self.disk)

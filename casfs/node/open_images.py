@@ -11,15 +11,16 @@ from cache_tiers.digest import Digest
 from cache_tiers.disk.segments import chunk_list
 from cache_tiers.errors import Damaged
 from cache_tiers.fetch.downloader import DOWNLOAD_FROM
-from cache_tiers.fetch.requests import Origin
+from cache_tiers.fetch.origin import Origin
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.metered import MeteredStore
 from cache_tiers.tasks import blocking, together
 from cache_tiers.tiers import Tiers
-from casfs.node.files import FileReader, PrefetchState
+from casfs.node.files import FileReader
 from casfs.node.image import OpenImage
 from casfs.node.logins import Logins
 from casfs.node.metadata import Metadata
+from casfs.node.policy import PrefetchPolicy
 from casfs.node.retention import RetentionPolicy
 from indexer.format.index import Index
 
@@ -54,7 +55,7 @@ class OpenImages:
         return self._stores[url]
 
     def metadata(self, store: Store, digest: Digest, name: str = "") -> Metadata:
-        return Metadata(self._tiers.disk, self._tiers.fetcher.shared, store, digest, name)
+        return Metadata(self._tiers.disk, self._tiers.network.shared, store, digest, name)
 
     async def open(self, store: Store, digest: Digest, name: str, erofs: bool = False) -> Hold:
         """With `erofs`, the EROFS image is fetched beside the index."""
@@ -63,13 +64,14 @@ class OpenImages:
         async with self._locks.setdefault(key, trio.Lock()):
             if key in self.images:
                 return self.hold(self.images[key])
-            metadata, prefetch = self.metadata(store, digest, name), PrefetchState()
+            metadata = self.metadata(store, digest, name)
             loads: list[Callable[[], object]] = [metadata.index, metadata.locations, *[metadata.fetch_erofs] * erofs]
             index, locations, *_ = await together(*(functools.partial(blocking, load) for load in loads))
             if len(locations) != len(index.chunks):
                 await blocking(tiers.disk.drop, metadata.document("locations"))
                 raise Damaged(f"the locations of {name} belong to another image: run `casfs index --repair`")
             origin = Origin(store, index.chunks, locations, metadata.fresh_locations)
+            prefetch = PrefetchPolicy(tiers, index, origin)
             files = FileReader(tiers, index, origin, metadata, prefetch)
             self.images[key] = OpenImage(tiers, index, origin, metadata, prefetch, files)
             hold = self.hold(self.images[key])

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import trio
 
 from cache_tiers.counters import Counters, Used
-from cache_tiers.fetch.requests import Origin
+from cache_tiers.fetch.origin import Origin
 from cache_tiers.locations import FileContent
 from cache_tiers.timeline import Stopwatch
 

@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 def check_fuse() -> Finding:
     if obstacle := fuse_obstacle():
         return Finding("fuse", "failed", obstacle, "nothing can be mounted until that is fixed; indexing works")
-    return Finding("fuse", "ok", "pyfuse3 and /dev/fuse are usable")
+    return Finding("fuse", "ok", "/dev/fuse is usable")
 
 
 def _scratch(cache_dir: Path) -> Path:

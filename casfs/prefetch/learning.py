@@ -51,7 +51,7 @@ def _withdraw(store: Store, image: Digest, when: float) -> None:
 
 
 def _is_large_program(image: OpenImage, content: FileContent) -> bool:
-    is_data = image.index.find_content(content.digest) in image.files.data_files
+    is_data = image.index.find_content(content.digest) in image.prefetch.data_files
     return not is_data and stored_size(image, content) > WHOLE_PROGRAM
 
 
@@ -67,7 +67,7 @@ def _reads(image: OpenImage, start: Start, uses: Sequence[tuple[int, int]]) -> l
     reads = []
     for file_id, position in uses:
         content = image.index.content(file_id)
-        if file_id in image.files.data_files and 2 * counts[file_id] >= len(content.rows):
+        if file_id in image.prefetch.data_files and 2 * counts[file_id] >= len(content.rows):
             reads.append(Read(paths[file_id], 0, content.size))
         # A start uses a small part of a large library, and which part was not seen.
         elif content.size <= LARGE or file_id not in start.opened_whole or content.rows[position] in start.fetched_rows:

@@ -7,7 +7,7 @@ maps large libraries, those trips are most of what is left of the cost.
 import itertools
 import mmap
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 from cache_tiers.locations import FileContent
 from cache_tiers.tasks import blocking
@@ -28,15 +28,11 @@ def runs(positions: Sequence[int]) -> list[list[int]]:
 
 
 async def push_pages(image: OpenImage, file_id: int, positions: Sequence[int], push: Push) -> None:
-    overtaken = image.prefetch.pushing.setdefault(file_id, set())
-    try:
+    with image.prefetch.pages.pushing(file_id) as overtaken:
         await _push(image, file_id, positions, overtaken, push)
-    finally:
-        image.prefetch.pushing.pop(file_id, None)
-        image.prefetch.push_ended.unpark_all()
 
 
-async def _push(image: OpenImage, file_id: int, positions: Sequence[int], overtaken: set[int], push: Push) -> None:
+async def _push(image: OpenImage, file_id: int, positions: Sequence[int], overtaken: Set[int], push: Push) -> None:
     tiers, chunks, content = image.tiers, image.index.chunks, image.index.content(file_id)
     pager = Pager(image, content, push)
     for batch in _batches([position for run in runs(positions) for position in run]):
@@ -47,7 +43,7 @@ async def _push(image: OpenImage, file_id: int, positions: Sequence[int], overta
         # Reads of these pages will not be seen, so they count as used now.
         image.files.start.use(file_id, content, (position for position in batch if position not in overtaken))
         # Where a reader keeps up with the link, pushing behind it would only do its work over again.
-        if len(overtaken.intersection(batch)) > len(batch) // 2:
+        if sum(position in overtaken for position in batch) > len(batch) // 2:
             batch = [position for position in batch if position not in overtaken]
         try:
             await blocking(pager.push, batch)

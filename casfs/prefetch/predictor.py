@@ -60,7 +60,7 @@ class Predictor:
     async def first_read(self, file_id: int) -> bool:
         """Start fetching what follows from a file. Return True if a miss in it need not bring its neighbours."""
         image, content = self._image, self._image.index.content(file_id)
-        if file_id in image.files.data_files or (content.head and self._has_come(content)):
+        if file_id in image.prefetch.data_files or (content.head and self._has_come(content)):
             return False
         async with self._loading:
             related = self._related = self._related or await blocking(Related, image.index)

@@ -50,12 +50,12 @@ class Prefetcher:
 
     @property
     def busy(self) -> bool:
-        return bool(self._tasks) or self._node.tiers.fetcher.busy or self._node.tiers.downloader.busy
+        return bool(self._tasks) or self._node.tiers.network.busy
 
     def mounted(self, image: OpenImage) -> None:
         image.files.mounted = True
         predictor = Predictor(image, functools.partial(self.spawn, image))
-        image.prefetch.on_first_read = image.prefetch.on_first_read or predictor.first_read
+        image.prefetch.predict_with(predictor.first_read)
         image.files.on_demanded = functools.partial(self.spawn, image, "complete", lambda: self._complete(image))
 
     def unmounted(self, image: OpenImage) -> None:
@@ -65,13 +65,12 @@ class Prefetcher:
         for (owner, _), task in self._tasks.items():
             if owner is image:
                 task.scope.cancel()
-        tiers.fetcher.call_off(image.origin)
-        tiers.downloader.call_off(image.origin)
+        tiers.call_off(image.origin)
         tiers.counters.prefetch_wasted += sum(image.origin.unused.values())
-        for state in (image.origin.unused, image.prefetch.downloading, image.timeline.warnings):
-            state.clear()
-        files.last_read, files.on_demanded, image.prefetch.on_stray = 0, None, None
-        files.mounted, image.prefetch.on_first_read = False, None
+        image.origin.unused.clear()
+        image.timeline.warnings.clear()
+        image.prefetch.unmounted()
+        files.last_read, files.on_demanded, files.mounted = 0, None, False
         files.start.ended.set()
         if files.demanded:
             self.spawn(image, "complete", lambda: self._complete(image))
@@ -98,7 +97,7 @@ class Prefetcher:
         async def take(choose: Callable[[], Plan | None]) -> None:
             async with choosing:
                 if plan := await blocking(choose):
-                    image.prefetch.planned.update(plan.rows)
+                    image.prefetch.add_plan(plan.source, plan.rows, ())
                     self.prefetch(image, plan)
 
         def next_job() -> Plan | None:
@@ -109,25 +108,25 @@ class Prefetcher:
             while strays and jobs.any_left:
                 await take(next_job)
             if not jobs.any_left:
-                image.prefetch.on_stray = None
+                image.prefetch.report_strays(None)
 
         def on_stray(row: int) -> None:
             if not image.tiers.local.holds(image.index.chunks.digest(row)):
                 strays.append(row)
                 self.spawn(image, "strays", follow_strays)
 
-        image.prefetch.on_stray = on_stray
+        image.prefetch.report_strays(on_stray)
         self.spawn(image, f"learned {command}", lambda: take(lambda: jobs.first(command)))
 
     def opened(self, image: OpenImage, file_id: int, push: Push | None) -> bool:
         """A file has been opened through FUSE. Return whether the kernel should read it in long strides."""
-        state = image.prefetch
-        if push and (positions := state.to_push.pop(file_id, None)):
+        policy = image.prefetch
+        if push and (positions := policy.pages.take(file_id)):
             self.spawn(image, f"pages {file_id}", lambda: push_pages(image, file_id, positions, push))
-        if not image.files.expects_long_reads(file_id):
+        if not policy.expects_long_reads(file_id):
             return False
         # A profile that has some shards of a set knows better than to fetch the others.
-        if not state.downloading or (file_id not in state.downloading and not image.metadata.profile):
+        if not policy.downloading or (file_id not in policy.downloading and not image.metadata.profile):
             self.spawn(image, f"shards {file_id}", lambda: fetch_other_shards(image, file_id))
         return True
 

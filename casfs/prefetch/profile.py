@@ -8,7 +8,8 @@ import structlog
 
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
-from cache_tiers.fetch.requests import Priority, Request
+from cache_tiers.fetch.fetcher import SpanRequest
+from cache_tiers.fetch.requests import Priority
 from cache_tiers.fetch.spans import Part, gather
 from cache_tiers.locations import FileContent, Locations, view_u32
 from cache_tiers.packs import pack_key
@@ -51,11 +52,11 @@ def plan_of_reads(image: OpenImage, reads: list[Read]) -> Plan:
 
 def large_files(image: OpenImage, plan: Plan) -> list[int]:
     """Return the plan's files that are downloaded whole, in first-use order."""
-    whole = downloaded_whole(image.index, set(plan.rows)) if image.files.data_files else set()
+    whole = downloaded_whole(image.index, set(plan.rows)) if image.prefetch.data_files else set()
     return [file_id for file_id in plan.contents if file_id in whole]
 
 
-def request_plan(image: OpenImage, plan: Plan, priority: Priority, large: Collection[int]) -> list[Request]:
+def request_plan(image: OpenImage, plan: Plan, priority: Priority, large: Collection[int]) -> list[SpanRequest]:
     """Ask for the plan's chunks that the node lacks, from hot packs where they are in one, but for `large` files."""
     tiers, origin, chunks = image.tiers, image.origin, image.index.chunks
     whole = (
@@ -72,17 +73,15 @@ def request_plan(image: OpenImage, plan: Plan, priority: Priority, large: Collec
 
 
 async def prefetch(image: OpenImage, plan: Plan) -> None:
-    image.prefetch.planned.update(plan.rows)
-    image.prefetch.sources.add(plan.source)
     large = large_files(image, plan)
-    image.prefetch.downloading.update(large)
+    image.prefetch.add_plan(plan.source, plan.rows, set(plan.contents) - set(large))
+    image.prefetch.add_downloads(large)
     await together(
         lambda: _prefetch_chunks(image, plan, set(large)), lambda: fetch_whole(image, large, Priority.PROFILE)
     )
 
 
 async def _prefetch_chunks(image: OpenImage, plan: Plan, large: set[int]) -> None:
-    image.prefetch.profiled |= frozenset(plan.contents) - large
     began = time.monotonic()
     requests = request_plan(image, plan, Priority.PROFILE, large)
     writer = await blocking(
@@ -96,15 +95,14 @@ async def _prefetch_chunks(image: OpenImage, plan: Plan, large: set[int]) -> Non
         if lost or request.wrong or _brought(requests, damaged):
             log.warning("a profile is damaged", image=image.name, pack=pack_key(request.span.pack))
             image.timeline.warn(f"the profile of {image.name} is damaged, so starts are slower: run `casfs verify`")
-            image.prefetch.profiled = frozenset()
+            image.prefetch.distrust_plans()
     image.timeline.mark("profile fetched")
     while not await blocking(writer.advance):
-        if image.prefetch.pushing:
-            await image.prefetch.push_ended.park()
+        await image.prefetch.pages.one_ends()
     image.timeline.mark("profile's files ready")
 
 
-def _brought(requests: list[Request], digests: set[Digest]) -> bool:
+def _brought(requests: list[SpanRequest], digests: set[Digest]) -> bool:
     return bool(digests) and any(part.digest in digests for request in requests for part in request.span.parts)
 
 
@@ -124,15 +122,14 @@ class _FileWriter:
                 self._pending.append((turn, content))
             else:
                 wanted = sorted((rank[row], position) for position, row in enumerate(content.rows) if row in rank)
-                earlier = image.prefetch.to_push.get(file_id, [])
-                image.prefetch.to_push[file_id] = list(dict.fromkeys(earlier + [position for _, position in wanted]))
+                image.prefetch.pages.add(file_id, [position for _, position in wanted])
 
     def advance(self) -> bool:
         """Make the files whose chunks have arrived. Return False if some were put off for more urgent work. Blocks."""
         waiting: list[tuple[int, FileContent]] = []
         for done, (turn, content) in enumerate(self._pending):
             # While the container is loading a large file, the cores are better spent on that than on what comes later.
-            loading = [self._order[each] for each in list(self._image.prefetch.pushing) if each in self._order]
+            loading = [self._order[each] for each in self._image.prefetch.pages.being_pushed() if each in self._order]
             if loading and turn > max(loading) + _LEAD:
                 self._pending = waiting + self._pending[done:]
                 return False

@@ -7,7 +7,8 @@ from cache_tiers.disk.space import footprint
 from cache_tiers.disk.tier import KEPT_SHARE
 from cache_tiers.errors import Error
 from cache_tiers.fetch.downloader import DOWNLOAD_FROM
-from cache_tiers.fetch.requests import Priority, Request
+from cache_tiers.fetch.fetcher import SpanRequest
+from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import FileContent
 from cache_tiers.tasks import Progress, blocking
 from casfs.node.image import OpenImage
@@ -83,7 +84,7 @@ async def warm_all(image: OpenImage, priority: Priority, progress: Progress) -> 
     done, total = await blocking(lambda: (_stored(image, large), _stored(image, contents)))
     await progress(0, total)
     await image.tiers.large.download(image.origin, large, priority, lambda fetched: progress(min(fetched, done), total))
-    requests: list[list[Request]] = []
+    requests: list[list[SpanRequest]] = []
     for position, batch in enumerate(batches):
         await progress(done, total)
         # The link works two batches ahead of the disk.

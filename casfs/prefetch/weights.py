@@ -70,6 +70,6 @@ async def fetch_other_shards(image: OpenImage, file_id: int) -> None:
     """A program that opens one shard of a numbered set is about to load them all, from that one on."""
     for shards in await blocking(lambda: image.shard_sets):
         if file_id in shards and file_id not in image.prefetch.downloading:
-            image.prefetch.downloading.update(shards)
+            image.prefetch.add_downloads(shards)
             first = shards.index(file_id)
             await fetch_whole(image, shards[first:] + shards[:first], Priority.GUESS)

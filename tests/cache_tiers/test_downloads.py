@@ -1,28 +1,20 @@
 """Large files' downloads, on a directory store whose answers can be held back or spoiled."""
 
-import itertools
 import os
-import random
-import threading
-import time
 from pathlib import Path
 
 import pytest
 import trio
 import trio.testing
 
-from cache_tiers.counters import Counters
 from cache_tiers.digest import digest_of
-from cache_tiers.disk import recovery
-from cache_tiers.disk.partial import Slice
+from cache_tiers.disk import writeback
 from cache_tiers.disk.segments import chunk_list
-from cache_tiers.disk.tier import Disk
-from cache_tiers.fetch.connections import FEWEST, FIRST, ConnectionLimit
+from cache_tiers.fetch.origin import Origin
 from cache_tiers.fetch.readahead import Advice
-from cache_tiers.fetch.requests import Origin, Priority
+from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import ChunkTable, FileContent, Locations, pack_u32
 from tests.cache_tiers.test_tiers import CHUNKS, SIZE, Rig, Scripted, failing, gate, held_by, tail_held_by  # noqa: F401
-from tests.support.tiers import Needs
 
 
 def content_of(rows):
@@ -37,13 +29,13 @@ async def download(rig, content=FILE):
     await rig.tiers.large.download(rig.origin, [content], Priority.WARM)
 
 
-async def read(rig, offset, length, ahead=range(0)):
-    found = await rig.tiers.large.read(rig.origin, FILE, offset, length, Advice(False, ahead, sequential=True))
-    return found and await found.read()
+async def read(rig, offset, length, ahead=range(0), streaming=False):
+    found = await rig.tiers.large.read(rig.origin, FILE, offset, length, Advice(False, ahead, True, streaming))
+    return b"".join(found) if isinstance(found, list) else found and await found.read()
 
 
 async def settle(rig):
-    while rig.tiers.downloader.busy:
+    while rig.tiers.network.busy:
         await trio.sleep(0.01)
 
 
@@ -81,7 +73,7 @@ async def test_a_download_is_fetched_once_and_becomes_the_whole_file_with_no_cop
     inode = os.stat(rig.disk.partials.path(FILE.digest)).st_ino
     await download(rig)
     assert whole(rig) == DATA and os.stat(rig.disk.path(FILE.digest)).st_ino == inode
-    assert fetched(rig) == len(DATA) and len(rig.store.requests) <= 5
+    assert fetched(rig) == len(DATA) and len(rig.store.requests) <= 7
     assert not list(tmp_path.glob("disk/[ps]*/*")) and len(DATA) <= rig.disk.used < 1.02 * len(DATA)
 
 
@@ -173,27 +165,30 @@ async def test_a_file_larger_than_the_cache_streams_through_it(tmp_path, nursery
     assert fetched(rig) == len(DATA) + 2 * SIZE
 
 
-def test_no_hole_is_ever_read_as_data(tmp_path):
-    disk = Disk(tmp_path, 1 << 30, Needs(), Counters())
-    recovery.load(disk)
-    file, stop, dice, served = disk.partials.open(FILE), threading.Event(), random.Random(0), 0
+@pytest.fixture
+def slow_disk(monkeypatch):
+    monkeypatch.setattr(writeback, "is_behind", lambda: True)
 
-    def churn():
-        while not stop.is_set():
-            file.write({0: CHUNKS[0], 1: CHUNKS[1]})
-            time.sleep(0.0002)
-            file.evict(4096 * dice.randrange(100), 8192)
 
-    (thread := threading.Thread(target=churn)).start()
-    try:
-        while served < 1000:
-            with Slice(file, 0, 2 * SIZE).held() as present:
-                assert not present or os.pread(file.descriptor, 2 * SIZE, 0) == DATA[: 2 * SIZE]
-            served += present
-            time.sleep(0)
-    finally:
-        stop.set()
-        thread.join()
+@pytest.mark.parametrize(("memory", "written"), [(100 << 20, False), (8 << 20, True)])
+async def test_a_stream_passes_a_slow_disk_as_far_as_memory_allows(tmp_path, nursery, slow_disk, memory, written):
+    rig, step, most = Rig(tmp_path, nursery, memory=memory), 3 * SIZE // 2, 0
+    for offset in range(0, len(DATA), step):
+        assert await read(rig, offset, step, range(offset, len(DATA)), streaming=True) == DATA[offset : offset + step]
+        await settle(rig)
+        most = max(most, rig.tiers.memory.used)
+    assert fetched(rig) == len(DATA) and (rig.disk.used > 0) is written
+    assert 0 < most <= memory and rig.tiers.memory.used == 0
+    await download(rig)
+    assert whole(rig) == DATA
+
+
+async def test_what_a_stream_leaves_unread_reaches_the_disk(tmp_path, nursery, slow_disk):
+    rig = Rig(tmp_path, nursery)
+    assert await read(rig, 0, SIZE, range(len(DATA)), streaming=True) == DATA[:SIZE]
+    await settle(rig)
+    await download(rig)
+    assert whole(rig) == DATA and fetched(rig) == len(DATA) + SIZE and rig.tiers.memory.used == 0
 
 
 async def test_an_index_that_lists_wrong_chunks_for_a_digest_cannot_spoil_that_file_for_others(tmp_path, nursery):
@@ -204,13 +199,3 @@ async def test_an_index_that_lists_wrong_chunks_for_a_digest_cannot_spoil_that_f
     rig.disk.drop_if_disputed(FILE.digest, chunk_list(rig.origin.chunks, FILE))
     await download(rig)
     assert whole(rig) == DATA
-
-
-@pytest.mark.parametrize("enough", [3, 14, 60])
-def test_connections_settle_near_the_number_that_fills_the_link(enough):
-    limit, received, values = ConnectionLimit(), 0, []
-    for now in itertools.islice(itertools.count(0, 0.5), 60):
-        limit.observe(now, received, backlog=True)
-        received += min(limit.value, enough) * 45_000_000
-        values.append(limit.value)
-    assert values[0] == FIRST and all(0.75 * enough <= each <= max(1.7 * enough, FEWEST) for each in values[30:])

@@ -11,7 +11,7 @@ from cache_tiers.digest import digest_of
 from cache_tiers.disk.eviction import EvictionOrder, Need
 from cache_tiers.errors import Damaged, Unsupported
 from cache_tiers.fetch.readahead import MAX_AHEAD, Readahead
-from cache_tiers.fetch.requests import split
+from cache_tiers.fetch.requests import split_pieces
 from cache_tiers.fetch.spans import GAP, WINDOW, Part, Span, gather, window_rows
 from cache_tiers.formats import Format
 from cache_tiers.locations import Locations
@@ -55,7 +55,8 @@ def test_split_gives_each_chunk_however_the_bytes_arrive(shape, piece):
     span = Span(parts)
     data = pack[span.start : span.start + span.size]
     pieces = [data[start : start + piece] for start in range(0, len(data), piece)]
-    assert list(split(span, pieces)) == [(digest, pack[at : at + length]) for digest, (_, at, length, _) in parts]
+    found = [(digest, bytes(stored)) for each in split_pieces(span, pieces) for digest, stored in each]
+    assert found == [(digest, pack[at : at + length]) for digest, (_, at, length, _) in parts]
 
 
 def test_a_sequential_read_is_fetched_ahead_once_and_within_bounds():

@@ -11,8 +11,9 @@ from cache_tiers.digest import digest_of
 from cache_tiers.disk import recovery
 from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged, NotFound, Unavailable
-from cache_tiers.fetch.fetcher import Fetcher
-from cache_tiers.fetch.requests import Origin, Priority
+from cache_tiers.fetch.network import Network
+from cache_tiers.fetch.origin import Origin
+from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import ChunkTable, Locations, pack_u32
 from cache_tiers.memory import Memory
 from cache_tiers.packs import PackBuilder, pack_key
@@ -44,8 +45,7 @@ class Rig:
         self.disk = Disk(directory / "disk", disk, Needs(), self.counters)
         recovery.load(self.disk)
         memory = Memory(memory)
-        fetcher = Fetcher(nursery, memory, self.disk, None, self.counters)
-        self.tiers = Tiers(memory, self.disk, fetcher, self.counters, patience)
+        self.tiers = Tiers(memory, self.disk, Network(nursery, None, self.counters), self.counters, patience)
         table = ChunkTable(b"".join(map(digest_of, CHUNKS)), pack_u32([SIZE] * len(CHUNKS)))
         self.origin = Origin(self.store, table, self.pack(CHUNKS))
 

@@ -179,9 +179,6 @@ def test_what_the_machine_lacks_is_named_with_its_fix(node):
         assert done.returncode == 1 and done.stderr.count("\n") == 1, done
         return done.stderr
 
-    without_pyfuse3 = "import sys; sys.modules['pyfuse3'] = None; from casfs.cli import main; main()"
-    message = last_line(sys.executable, "-c", without_pyfuse3)
-    assert "apt-get install -y fuse3 libfuse3-dev" in message and f"{sys.executable} -m pip install" in message
     empty_dev = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs tmpfs /dev && exec "$@"', "sh"]
     assert "there is no /dev/fuse" in last_line(*empty_dev, sys.executable, "-m", "casfs")
     assert not node.cache.exists()

@@ -3,8 +3,10 @@ import os
 
 import pytest
 
-from casfs.fuse.journal import Journal
-from casfs.fuse.wire import create_journal
+from cache_tiers.counters import Counters
+from casfs.fuse.handlers import Handlers
+from casfs.fuse.journal import Journal, create_journal
+from casfs.fuse.session import Session
 
 
 async def serve_until_reading_fails(number, monkeypatch):
@@ -16,7 +18,7 @@ async def serve_until_reading_fails(number, monkeypatch):
     os.write(other_end, b"x")
     monkeypatch.setattr(os, "readv", readv)
     try:
-        await Journal(connection, memory).serve(None, None)
+        await Session(Journal(connection, memory), Handlers(connection, None, Counters())).serve()
     finally:
         for descriptor in (connection, other_end, memory):
             os.close(descriptor)

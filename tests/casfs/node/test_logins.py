@@ -54,7 +54,7 @@ async def test_a_pin_follows_a_new_password_across_a_restart_and_ignores_a_wrong
         await node.resolver.by_name(url("hunter4"), "other")
     await read_the_pinned(node, "small")
 
-    while node.tiers.fetcher.busy:
+    while node.tiers.network.busy:
         await trio.sleep(0.01)
     for segment in (node.disk.root / "segments").iterdir():
         segment.unlink()
