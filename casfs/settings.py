@@ -9,7 +9,7 @@ from typing import Any
 from cache_tiers.errors import Error
 
 _HALF_URL = r"(?i)(s3|https?):(?!//)"
-_PATHS = ("store", "cache_dir", "snapshotter", "snapshotter_root")
+_PATHS = ("store", "cache_dir", "state_dir", "snapshotter", "snapshotter_root")
 
 
 def config_path() -> Path | None:
@@ -40,7 +40,7 @@ def from_file() -> dict[str, Any]:
         if name in _PATHS and isinstance(value, str) and (value := value.strip()) and not re.match(r"\w+:", value):
             # Commands run in any directory, and must all mean the same place.
             value = str(path.absolute().parent / os.path.expanduser(value))
-        if name in ("store", "cache_dir") and not (value and isinstance(value, str)):
+        if name in ("store", "cache_dir", "state_dir") and not (value and isinstance(value, str)):
             raise Error(f"{path} gives {key!r} no place: give one in quotes, or remove the line for the default")
         found[name] = value
     return found
@@ -61,6 +61,26 @@ def store_url(given: str | None) -> str:
 
 
 def cache_dir(given: str | None) -> Path:
-    # Not under a cache folder, which cleaners may empty: writable layers live here too.
+    # Not under a cache folder, which cleaners may empty: the state directory lies beside this one.
     path = given or from_file().get("cache_dir") or ("/var/lib/casfs" if os.geteuid() == 0 else _data_dir() / "node")
     return Path(os.path.realpath(os.path.expanduser(str(path))))
+
+
+def state_dir(cache: Path) -> Path | None:
+    """Return the state directory if one is set. The file's is for the file's own cache, as a machine may have more."""
+    path = os.environ.get("CASFS_STATE_DIR")
+    if not path and "state_dir" in from_file() and cache_dir(None) == cache:
+        path = from_file()["state_dir"]
+    if not path:
+        return None
+    if (state := Path(os.path.realpath(os.path.expanduser(path)))).is_relative_to(cache) or cache.is_relative_to(state):
+        raise Error(f"state-dir {state} and cache-dir {cache} must lie apart: neither may contain the other")
+    return state
+
+
+def user_state_dir(cache: Path) -> Path:
+    """Where a user who cannot write beside the cache keeps its state."""
+    import hashlib
+
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(home, "casfs", f"{cache.name}-{hashlib.sha256(bytes(cache)).hexdigest()[:16]}")

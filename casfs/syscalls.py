@@ -128,6 +128,12 @@ def mount_options(point: str) -> list[str]:
     return [_unescaped(option) for options in found[-1:] for option in options.split(",")]
 
 
+def file_system_type(path: Path) -> str:
+    """`path` must be absolute and free of symbolic links."""
+    types = {_unescaped(fields[4]): fields[fields.index("-", 6) + 1] for fields in _mount_table("self")}
+    return next((types[str(each)] for each in (path, *path.parents) if str(each) in types), "")
+
+
 def _mount_table(process: str) -> list[list[str]]:
     return [line.split(" ") for line in os.fsdecode(Path(f"/proc/{process}/mountinfo").read_bytes()).split("\n")[:-1]]
 

@@ -1,4 +1,4 @@
-"""Measuring and deleting directory trees, with coreutils. All of it blocks.
+"""Measuring, copying and deleting directory trees, with coreutils. All of it blocks.
 
 A walk in Python would hold the interpreter that answers page faults, and a container can nest its folders deeper than
 Python recurses or a path may be long.
@@ -25,6 +25,13 @@ def _total(tree: Path, unit: str) -> int:
 def disk_usage(tree: Path) -> tuple[int, int]:
     """Return allocated bytes and inodes. A file with many names counts once."""
     return _total(tree, "--block-size=1"), _total(tree, "--inodes")
+
+
+def copy_tree(tree: Path, copy: Path) -> None:
+    """Copy with owners, hard links, devices and extended attributes, and wait until the copy is on the disk."""
+    for command in ("cp", "--archive", "--preserve=xattr", "-T", "--", tree, copy), ("sync", "-f", "--", copy):
+        if (done := _run(*command)).returncode:
+            raise Error(f"cannot copy {tree} to {copy}: {done.stderr[:200]!r}")
 
 
 def remove_tree(tree: Path) -> None:

@@ -16,13 +16,13 @@ import click
 
 from cache_tiers.errors import Error, Unavailable
 from casfs import settings
-from casfs.cache_layout import CacheLayout
+from casfs.cache_layout import CacheLayout, find_state, nearest_existing
 from casfs.cli.options import Duration, Size, cache_dir_option, store_option
 from casfs.cli.output import complain
 from casfs.control.client import Client, NoDaemon
 from casfs.control.operations import Operations
 from casfs.daemon import systemd
-from casfs.daemon.config import Config
+from casfs.daemon.config import RELOADING, Config
 from casfs.snapshotter import DEFAULT_ROOT
 
 _MIN_CACHE = 1_000_000
@@ -40,7 +40,7 @@ class _WithFile(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         values = settings.from_file()
-        known = {option.name for option in self.params} - {"reload", "check"}
+        known = {option.name for option in self.params} - {"reload", "check"} | {"state_dir"}
         for key, value in values.items():
             if key not in known or isinstance(value, list | dict):
                 names = ", ".join(sorted(str(name).replace("_", "-") for name in known))
@@ -109,6 +109,9 @@ def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
     Each setting can also stand in /etc/casfs/config.toml (without root: ~/.config/casfs/config.toml), or in the file
     that CASFS_CONFIG names. The store is the snapshotter's: other requests name their own. Credentials are always the
     daemon's.
+
+    Writable layers, pins and mounts are kept in a state directory, by default the cache's path with `-state` added. To
+    choose another, set `state-dir` in that file, or CASFS_STATE_DIR for every command.
     """
     if reload:
         _refuse_options(options, check)
@@ -126,7 +129,25 @@ def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
     from casfs.node.node import open_shared
 
     open_shared(config.shared_cache)
-    click.echo(config.cache_dir)
+    layout = CacheLayout(cache_dir, find_state(cache_dir))
+    if CacheLayout(cache_dir).needs_upgrade:
+        _check_upgrade(layout)
+    click.echo(f"{cache_dir}\n{layout.state}" if RELOADING in os.environ else cache_dir)
+
+
+def _check_upgrade(layout: CacheLayout) -> None:
+    """A running daemon must learn before it is replaced that its state cannot be moved."""
+    with contextlib.suppress(NoDaemon, TimeoutError, Unavailable):
+        if "failures" not in Client(layout.root, start=False, timeout=2).ask(Operations.ping):
+            raise Error(
+                "the running daemon is more than one release old, and cannot be upgraded live: "
+                "stop its containers, run `casfs shutdown`, and start this release"
+            )
+    if not os.access(layout.root, os.W_OK):
+        raise Error(f"cannot move the state out of the cache {layout.root}, which is read-only")
+    layout.check()
+    if not os.access(nearest_existing(layout.state), os.W_OK):
+        raise Error(f"cannot make the state directory {layout.state}: set `state-dir` to a place that can be written")
 
 
 def _check(config: Config) -> None:
@@ -141,6 +162,9 @@ def _check(config: Config) -> None:
 def _check_optional(config: Config) -> None:
     from casfs.daemon.descriptors import split_address
 
+    cache = Path(config.cache_dir)
+    if (state := settings.state_dir(cache)) and state != (found := find_state(cache)):
+        raise Error(f"the state of {cache} is in {found}: run `casfs shutdown`, and move that to {state}")
     if config.listen:
         split_address(config.listen)
     if config.snapshotter and os.geteuid() != 0:
@@ -168,7 +192,7 @@ def _read_pid_file(layout: CacheLayout) -> int | None:
     with contextlib.suppress(FileNotFoundError, ValueError):
         layout.check_owner()
         pid = int(layout.pid.read_text())
-        # The pid may have been reused, so check that the process has the cache's lock open.
+        # The pid may have been reused, so check that the process has the daemon's lock open.
         if any(os.path.realpath(link) == str(layout.lock) for link in Path(f"/proc/{pid}/fd").iterdir()):
             return pid
     return None
@@ -180,21 +204,19 @@ def _holder_pid(layout: CacheLayout) -> int:
         return pid
     with contextlib.suppress(TimeoutError):
         Client(layout.root, start=False, timeout=1).ask(Operations.ping)
-    if pid := _read_pid_file(layout):  # The ping has waited while an emptied cache was repaired.
-        return pid
     raise Error("the daemon's holder has died, so it cannot reload: run `casfs shutdown` when you can")
 
 
 def _reload(client: Client) -> None:
-    holder, failure = _holder_pid(client.layout), client.layout.reload_error
+    holder = _holder_pid(client.layout)
     asked, deadline = time.time(), time.monotonic() + 120
-    failure.unlink(missing_ok=True)
+    client.layout.reload_error.unlink(missing_ok=True)
     os.kill(holder, signal.SIGHUP)
     while time.monotonic() < deadline:
         now = None
         with contextlib.suppress(TimeoutError, Unavailable):
             now = client.ask(Operations.ping)
-        if failure.exists():
+        if (failure := client.layout.reload_error).exists():
             time.sleep(0.05)
             raise Error(failure.read_text() or "the daemon was not reloaded: see its log")
         if now and now["started"] > asked:
@@ -220,7 +242,8 @@ def shutdown(cache_dir: Path, force: bool) -> None:
                 "the service has stopped, and its mounts are waiting for it: to end them, add --force"
             ) from None
         client.layout.set_supervised(False)
-        Client(cache_dir).ask(Operations.shutdown, force=force)
+        client = Client(cache_dir)
+        client.ask(Operations.shutdown, force=force)
     deadline = time.monotonic() + 60
     with client.layout.lock.open() as lock:
         while time.monotonic() < deadline:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from cache_tiers.errors import NotFound, Unsupported
+from cache_tiers.errors import NotFound
 from casfs.cli.options import cache_dir_option, json_option
 from casfs.cli.output import print_json, printable, size
 from casfs.control.client import Client
@@ -31,8 +31,6 @@ def explain(image: str | None, cache_dir: Path, as_json: bool) -> None:
     from casfs.observe.report import StartStats
 
     document = Client(cache_dir, start=False).ask(Operations.stats)
-    if "starts" not in document:
-        raise Unsupported("the daemon is older than this command: run `casfs daemon --reload`")
     starts = msgspec.convert(document["starts"], list[StartStats])
     if not (found := [start for start in starts if image is None or _is_of(start, image)]):
         known = ", ".join(dict.fromkeys(start.image for start in starts))

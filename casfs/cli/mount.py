@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from cache_tiers.errors import Error, NotFound
+from casfs.cache_layout import CacheLayout
 from casfs.cli.options import cache_dir_option, json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, warn
 from casfs.control import mounting
@@ -73,7 +74,7 @@ def umount(directory: str, force: bool, discard: bool, cache_dir: Path, as_json:
     from casfs import syscalls
 
     target = _target(directory)
-    client = Client(cache_dir, start=cache_dir.exists())
+    client = Client(cache_dir, start=cache_dir.exists() or CacheLayout(cache_dir).state.exists())
     mounted = target in syscalls.our_mounts()
     if not mounted and not discard:
         raise NotFound(f"{target} is not a casfs mount: see `casfs mounts`")
@@ -91,8 +92,8 @@ def umount(directory: str, force: bool, discard: bool, cache_dir: Path, as_json:
             ) from None
         reply = {"kept": None, "in_use": False}
     if as_json:
-        return print_json({"target": target, "kept": reply["kept"], "in_use": reply.get("in_use", False)})
-    if reply.get("in_use"):
+        return print_json({"target": target, "kept": reply["kept"], "in_use": reply["in_use"]})
+    if reply["in_use"]:
         complain(f"{target} is unmounted, and is served on for whatever still uses its image")
     if reply["kept"]:
         complain(f"the changes are kept in {reply['kept']}, until `casfs umount --discard`")

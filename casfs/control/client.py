@@ -68,13 +68,13 @@ class Client:
         **options: Unpack[MountOptions],
     ) -> Iterator["ContainerRoot"]:
         """Mount a root for one container. If this process dies, its lease file is unlocked and the daemon cleans up."""
-        self.layout.claim()
+        self._connect().close()  # A daemon that starts may move the leases' folder.
         self.layout.mounts.mkdir(mode=0o700, exist_ok=True)
         mount_id = os.urandom(8).hex()
         options["rw"] = writable
         with (self.layout.mounts / f"{mount_id}.lease").open("w") as lease:
             fcntl.flock(lease, fcntl.LOCK_EX)
-            if command is not None:  # Not in the request, which an older daemon would refuse.
+            if command is not None:
                 with contextlib.suppress(OSError):
                     os.write(lease.fileno(), b"%d" % command)
             try:
@@ -101,15 +101,15 @@ class Client:
         return self._await_restart() or self._start_daemon()
 
     def _await_socket(self) -> socket.socket | None:
-        """A daemon makes its socket again when that has been deleted."""
+        """A daemon locks the cache a moment before it makes its socket."""
         deadline = time.monotonic() + protocol.SOCKET_SECONDS
         while self.layout.has_daemon():
             if connection := self._try_connect():
                 return connection
             if time.monotonic() > deadline:
                 raise Unavailable(
-                    f"the daemon of {self.layout.root} runs, but has no control socket: "
-                    "unless it is shutting down, its file system is read-only or full"
+                    f"the daemon of {self.layout.root} runs, but has no control socket in {self.layout.state}: "
+                    "give the same `state-dir` as the daemon has or, if the socket was deleted, reload the daemon"
                 )
             time.sleep(0.01)
         return None
@@ -125,10 +125,12 @@ class Client:
         return None
 
     def _try_connect(self) -> socket.socket | None:
+        if self.layout.needs_upgrade:
+            self.layout = CacheLayout(self.layout.root)
+        self.layout.check_owner()
         connection = socket.socket(socket.AF_UNIX)
         try:
-            self.layout.check_owner()
-            with protocol.socket_address(self.layout.root) as address:
+            with protocol.socket_address(self.layout.state) as address:
                 connection.connect(address)
         except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
             connection.close()
@@ -143,7 +145,7 @@ class Client:
         if obstacle := fuse_obstacle():
             raise Error(obstacle)
         self.layout.claim()
-        with (self.layout.root / "start.lock").open("w") as starting, self.layout.log.open("a+b") as log:
+        with (self.layout.state / "start.lock").open("w") as starting, self.layout.log.open("a+b") as log:
             fcntl.flock(starting, fcntl.LOCK_EX)
             if connection := self._try_connect():
                 return connection
@@ -152,8 +154,9 @@ class Client:
             command = [sys.executable, "-P", "-m", "casfs", "daemon", "--cache-dir", str(self.layout.root)]
             # If the caller is a systemd service, the daemon must not take itself for that service.
             environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
-            if path := environment.get("CASFS_CONFIG"):
-                environment["CASFS_CONFIG"] = os.path.abspath(path)
+            for name in ("CASFS_CONFIG", "CASFS_STATE_DIR"):
+                if path := environment.get(name):
+                    environment[name] = os.path.abspath(os.path.expanduser(path))
             daemon = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -167,11 +170,6 @@ class Client:
             while daemon.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(NoDaemon):
                     Client(self.layout.root, start=False).ask(Operations.ping)
-                    # A daemon whose cache was removed takes it back, perhaps just as we start one.
-                    with contextlib.suppress(OSError):
-                        if self.layout.has_other_holder(daemon.pid):
-                            daemon.kill()  # It waits for the lock, and would take it after a `casfs shutdown`.
-                            daemon.wait()
                     return self._connect()
                 time.sleep(0.01)
             if connection := self._try_connect():
@@ -193,7 +191,7 @@ class ContainerRoot:
         self.warnings = reply["warnings"]
         self.checkpoints = bytes.fromhex(reply["checkpoints"]) if reply["checkpoints"] else None
         """The image's catalog of checkpoints, if asked for. If there is one, the daemon has not begun to prefetch."""
-        self.checkpointed = reply.get("checkpointed")
+        self.checkpointed = reply["checkpointed"]
         """The digest of another build of the same name that has a checkpoint."""
         self.late_warnings: list[str] = []
         """What went wrong while it was mounted; set once it is released."""

@@ -19,7 +19,7 @@ VERSION = 1
 LENGTHS = struct.Struct("<II")
 MAX_FRAME = 256 << 20
 SOCKET_SECONDS = 5
-"""Time for a daemon whose cache was emptied to make its socket again."""
+"""How long to wait for the socket of a daemon that is starting."""
 
 
 def _kinds() -> dict[str, type[Error]]:
@@ -55,9 +55,9 @@ def result_of(reply: dict[str, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def socket_address(cache_dir: Path) -> Iterator[str]:
+def socket_address(state_dir: Path) -> Iterator[str]:
     """Name the control socket through a descriptor, since a socket's path may be only 107 bytes long."""
-    directory = os.open(cache_dir, os.O_PATH | os.O_DIRECTORY)
+    directory = os.open(state_dir, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{directory}/control.sock"
     finally:

@@ -9,6 +9,9 @@ from typing import Any
 _CONFIG = "CASFS_INTERNAL_CONFIG"
 _HELD = "CASFS_INTERNAL_HELD"
 
+RELOADING = "CASFS_INTERNAL_RELOADING"
+"""Set by the holder for its `--check`, which then prints the state directory after the cache."""
+
 FAILED = 3
 """The serving process's exit status when it could not start, and has said why."""
 REPLACE_ME = 75
@@ -33,9 +36,9 @@ class Config:
     snapshotter_root: str
     lazy: bool
     log_format: str
-    save_checkpoints: bool = False
-    learn: bool = False
-    min_free: int | None = None
+    save_checkpoints: bool
+    learn: bool
+    min_free: int | None
 
     def environment(self) -> dict[str, str]:
         return {_CONFIG: json.dumps(dataclasses.asdict(self))}
@@ -48,7 +51,7 @@ class Config:
 
 @dataclass
 class Held:
-    """The holder's descriptors and state. It passes from one release to the next, so fields are only ever added."""
+    """The holder's descriptors and state. It passes from one release to the next, so a new field needs a default."""
 
     lock: int
     control: int
@@ -70,16 +73,15 @@ class Held:
     From then on there may be mounts, so no failure ends the daemon.
     """
     directory: int | None = None
-    """The cache directory, locked. A holder that an earlier release started has only `lock`."""
+    """The cache directory, locked."""
     socket_inode: int | None = None
-    """Tells whether the socket in the cache is still `control`."""
-    to_holder: int | None = None
-    from_server: int | None = None
-    """The ends of a socket pair, on which the serving process sends a control socket that it has made anew."""
+    """Tells whether the socket in the state directory is still `control`. It is 0 if that has no name."""
+    state: str | None = None
+    """The state directory. It is None while the state is still in a version 1 cache."""
 
     def descriptors(self) -> list[int]:
         numbers = self.lock, self.directory, self.control, self.fuse, self.large_fuse, self.journal, self.http
-        return [number for number in (*numbers, self.to_holder, self.from_server) if number is not None]
+        return [number for number in numbers if number is not None]
 
     def environment(self) -> dict[str, str]:
         return {_HELD: json.dumps(dataclasses.asdict(self))}

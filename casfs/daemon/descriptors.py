@@ -1,4 +1,4 @@
-"""Opens what the holder holds: the cache's lock, the FUSE connections, the control socket and the HTTP port."""
+"""Opens what the holder holds: the locks, the FUSE connections, the control socket and the HTTP port."""
 
 import contextlib
 import errno
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cache_tiers.errors import Error
 from casfs import syscalls
-from casfs.cache_layout import CacheLayout
+from casfs.cache_layout import CacheLayout, find_state
 from casfs.control import protocol
 from casfs.daemon import systemd
 from casfs.daemon.config import Held
@@ -27,13 +27,14 @@ def acquire(layout: CacheLayout) -> Held:
     # The processes of a daemon that was just killed or shut down take a moment to go.
     directory = _lock(layout, layout.root, seconds=3)
     held = Held(_lock(layout, layout.lock, seconds=3), -1, os.urandom(8).hex(), os.getpid(), directory=directory)
+    held.state = None if layout.needs_upgrade else str(layout.state)
     _adopt(layout, held, dict(stored))
     try:
         held.control = open_control(layout, held)
     except OSError:
         if not held.served:
             raise
-        # Reads matter more than commands. Until the cache can be written, this socket has a name that nobody knows.
+        # Reads matter more than commands. Until the state can be written, this socket has a name that nobody knows.
         with socket.create_server("", family=socket.AF_UNIX) as nameless:
             held.control, held.socket_inode = nameless.detach(), 0
     # On a full disk the daemon must start all the same.
@@ -42,24 +43,41 @@ def acquire(layout: CacheLayout) -> Held:
     return held
 
 
-def reclaim(layout: CacheLayout, held: Held) -> None:
+def leave_cache(old: CacheLayout, held: Held) -> CacheLayout:
+    """Move the state, the lock and the control socket out of a version 1 cache. Return the new layout."""
+    from casfs.daemon.upgrade import move_state
+
+    new = CacheLayout(old.root, find_state(old.root))
+    new.claim()
+    with contextlib.ExitStack() as undo:
+        undo.callback(os.close, lock := _lock(new, new.lock))
+        undo.callback(os.close, control := open_control(new, held))
+        _sign(new)
+        move_state(old, new)
+        undo.pop_all()
+    os.close(held.lock)
+    os.close(held.control)
+    held.lock, held.control, held.state = lock, control, str(new.state)
+    return new
+
+
+def keep_cache(layout: CacheLayout, held: Held) -> None:
     """Lock and mark the cache again if it has been emptied or removed."""
-    if _is_at(held.lock, layout.lock) and layout.marker.exists() and _is_signed(layout):
-        return
-    layout.root.mkdir(mode=0o700, exist_ok=True)
-    if held.directory is not None and not _is_at(held.directory, layout.root):
+    if held.directory is None or not _is_at(held.directory, layout.root):
+        layout.root.mkdir(mode=0o700, exist_ok=True)
+        layout.root.chmod(0o700)
         gone, held.directory = held.directory, _lock(layout, layout.root)
-        os.close(gone)
+        if gone is not None:
+            os.close(gone)
     if not layout.marker.exists():
-        layout.mark()
-    if not _is_at(held.lock, layout.lock):
-        gone, held.lock = held.lock, _lock(layout, layout.lock)
-        os.close(gone)
-    _sign(layout)
+        layout.mark_cache()
+    # Workers and containers that began under a version 1 cache look for the socket here.
+    if not os.path.lexists(link := layout.root / layout.socket.name):
+        link.symlink_to(layout.socket)
 
 
 def connect(layout: CacheLayout, held: Held) -> None:
-    """Open the FUSE connections that are not held yet. A holder that an earlier release started has only the first."""
+    """Open the FUSE connections that are not held yet."""
     if os.geteuid() != 0:
         return
     if held.fuse is None:
@@ -74,17 +92,18 @@ def connect(layout: CacheLayout, held: Held) -> None:
 
 
 def release(layout: CacheLayout) -> None:
-    with contextlib.suppress(OSError):  # The cache may have turned read-only.
+    with contextlib.suppress(OSError):  # The file system may have turned read-only.
         layout.socket.unlink(missing_ok=True)
         layout.pid.unlink(missing_ok=True)
         layout.set_supervised(False)
+        (layout.root / layout.socket.name).unlink(missing_ok=True)
     syscalls.detach(layout.fuse)
     syscalls.detach(layout.large_fuse)
 
 
 def open_control(layout: CacheLayout, held: Held) -> int:
     layout.socket.unlink(missing_ok=True)
-    with socket.socket(socket.AF_UNIX) as control, protocol.socket_address(layout.root) as address:
+    with socket.socket(socket.AF_UNIX) as control, protocol.socket_address(layout.state) as address:
         control.bind(address)
         layout.socket.chmod(0o600)
         control.listen(4096)
@@ -92,33 +111,10 @@ def open_control(layout: CacheLayout, held: Held) -> int:
         return control.detach()
 
 
-def open_pair(held: Held) -> None:
-    if held.to_holder is None:
-        pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-        held.to_holder, held.from_server = (end.detach() for end in pair)
-
-
-def send_control(held: Held, control: int) -> None:
-    """Give the holder a new control socket. It could not make one for the next serving process on a read-only cache."""
-    if held.to_holder is not None:
-        with socket.socket(fileno=os.dup(held.to_holder)) as end, contextlib.suppress(BlockingIOError):
-            socket.send_fds(end, [str(held.socket_inode).encode()], [control])
-
-
-def receive_control(held: Held) -> None:
-    assert held.from_server is not None
-    with socket.socket(fileno=os.dup(held.from_server)) as end, contextlib.suppress(BlockingIOError):
-        while True:
-            inode, (control,), _, _ = socket.recv_fds(end, 32, 1)
-            os.set_inheritable(control, False)
-            os.close(held.control)
-            held.control, held.socket_inode = control, int(inode)
-
-
 def has_control(layout: CacheLayout, held: Held) -> bool:
     """Whether commands reach the socket that this process opened last, or inherited."""
     try:
-        return held.socket_inode in (layout.socket.stat().st_ino, None)
+        return held.socket_inode == layout.socket.stat().st_ino
     except OSError:
         return False
 
@@ -168,10 +164,6 @@ def _is_at(descriptor: int, path: Path) -> bool:
 def _sign(layout: CacheLayout) -> None:
     layout.pid.write_text(f"{os.getpid()}\n")
     layout.set_supervised(systemd.supervised())
-
-
-def _is_signed(layout: CacheLayout) -> bool:
-    return layout.pid.exists() and layout.pid.read_bytes() == b"%d\n" % os.getpid()
 
 
 def _adopt(layout: CacheLayout, held: Held, stored: dict[str, int]) -> None:

@@ -14,14 +14,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cache_tiers.errors import Error
-from casfs.cache_layout import CacheLayout
+from casfs.cache_layout import CacheLayout, find_state
 from casfs.daemon import descriptors, refusals, systemd
-from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
+from casfs.daemon.config import FAILED, RELOADING, REPLACE_ME, Config, Held
 from casfs.text import printable
 
 READY = signal.SIGUSR1
 """The serving process sends this. The holder sends it SIGTERM to exit with mounts in place, or SIGINT to unmount."""
 _SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, READY}
+_OTHER_PLACES = (
+    "a reload cannot change the cache or state directory, or go back to a release that has no state directory"
+)
 # Downloads allocate and free large buffers from many threads. These keep glibc from hoarding them, and from mapping
 # and unmapping each one.
 _MALLOC = {
@@ -34,8 +37,11 @@ _MALLOC = {
 def hold(config: Config) -> int:
     """Return the daemon's exit status."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    layout = CacheLayout(Path(config.cache_dir))
-    return _Holder(config, layout, Held.inherit() or descriptors.acquire(layout)).run()
+    cache = Path(config.cache_dir)
+    if held := Held.inherit():
+        return _Holder(config, CacheLayout(cache, Path(held.state or cache)), held).run()
+    layout = CacheLayout(cache)
+    return _Holder(config, layout, descriptors.acquire(layout)).run()
 
 
 def _own_command() -> list[str]:
@@ -59,9 +65,9 @@ class _Holder:
 
     def run(self) -> int:
         reloading = self._held.server is not None
-        descriptors.open_pair(self._held)
         self._stop_server(signal.SIGTERM)
         try:
+            self._upgrade()
             descriptors.connect(self._layout, self._held)
             self._listen()
         except Error as error:
@@ -91,20 +97,39 @@ class _Holder:
             else:
                 self._recover()
 
+    def _upgrade(self) -> None:
+        if self._layout.needs_upgrade:
+            try:
+                self._layout = descriptors.leave_cache(self._layout, self._held)
+            except OSError as error:
+                raise Error(f"cannot move the state out of the cache {self._layout.root}: {error}") from error
+
     def _recover(self) -> None:
-        """Get back what was deleted from the cache, and the HTTP port if that was taken."""
-        self._reclaim()
-        if self._config.listen and self._held.http is None and not self._starting:
+        """Get back the cache if it was removed, and the control socket or HTTP port if one could not be opened."""
+        self._keep_cache()
+        if self._starting:
+            return
+        regained = self._held.socket_inode == 0 and self._renew_control()
+        if self._config.listen and self._held.http is None:
             with contextlib.suppress(Error):
                 self._listen()
-                self._stop_server(signal.SIGTERM)
-                self._spawn()
+                regained = True
+        if regained:
+            self._stop_server(signal.SIGTERM)
+            self._spawn()
 
-    def _reclaim(self) -> None:
-        descriptors.receive_control(self._held)
+    def _keep_cache(self) -> None:
         with contextlib.suppress(Error, OSError):
-            descriptors.reclaim(self._layout, self._held)
+            descriptors.keep_cache(self._layout, self._held)
             self._layout.reopen_log()
+
+    def _renew_control(self) -> bool:
+        try:
+            gone, self._held.control = self._held.control, descriptors.open_control(self._layout, self._held)
+        except OSError:
+            return False
+        os.close(gone)
+        return True
 
     def _listen(self) -> None:
         held, wanted = self._held, self._config.listen
@@ -122,16 +147,18 @@ class _Holder:
             raise
 
     def _spawn(self) -> None:
-        self._reclaim()
+        self._starting, self._held.server = True, None
+        try:
+            self._upgrade()
+        except Error as error:
+            return say(f"error: {error}")
+        self._keep_cache()
         if not descriptors.has_control(self._layout, self._held):
-            with contextlib.suppress(OSError):
-                gone, self._held.control = self._held.control, descriptors.open_control(self._layout, self._held)
-                os.close(gone)
+            self._renew_control()
         environment = _MALLOC | os.environ | self._config.environment() | self._held.environment()
+        environment["CASFS_STATE_DIR"] = str(self._layout.state)  # Workers must not depend on the settings file.
         environment.pop("NOTIFY_SOCKET", None)
-        self._starting = True
         command = [sys.executable, "-P", "-m", "casfs.daemon"]
-        self._held.server = None
         try:
             with self._descriptors_inheritable():
                 # In its own process group, it is not reached by a Ctrl-C that is meant for us.
@@ -180,8 +207,6 @@ class _Holder:
         while self._server_status() is None:
             if time.monotonic() > deadline:
                 os.kill(server, signal.SIGKILL)
-            if number == signal.SIGTERM:  # It needs the cache, to leave its records there.
-                self._reclaim()
             signal.sigtimedwait({signal.SIGCHLD}, 0.05)
         self._held.server = None
 
@@ -189,19 +214,27 @@ class _Holder:
         """Execute our own command line again, which may now be a new release, if it first passes `--check`."""
         command = _own_command()
         try:
-            trial = subprocess.run([*command, "--check"], capture_output=True, text=True, errors="replace", timeout=60)
-            if trial.returncode == 0 and trial.stdout.strip() == self._config.cache_dir:
+            places = f"{self._layout.root}\n{self._held.state or find_state(self._layout.root)}\n"
+            trial = subprocess.run(
+                [*command, "--check"],
+                env=os.environ | {RELOADING: "1"},
+                capture_output=True,
+                text=True,
+                errors="surrogateescape",
+                timeout=60,
+            )
+            if trial.returncode == 0 and trial.stdout == places:
                 with self._descriptors_inheritable():
                     os.execvpe(command[0], command, os.environ | self._held.environment())
-            reason = (trial.stderr.strip().splitlines() or ["the cache directory cannot change in a reload"])[-1]
-        except (OSError, subprocess.TimeoutExpired) as error:
+            reason = (trial.stderr.strip().splitlines() or [_OTHER_PLACES])[-1]
+        except (Error, OSError, subprocess.TimeoutExpired) as error:
             reason = str(error)
         self._fail_reload(f"the daemon was not reloaded: {reason.removeprefix('casfs: error: ')}")
 
     def _fail_reload(self, message: str) -> None:
         say(message)
         with contextlib.suppress(OSError):
-            self._layout.reload_error.write_text(message)
+            self._layout.reload_error.write_text(printable(message))
 
     def _release(self) -> int:
         for suffix in ("", descriptors.LARGE, descriptors.JOURNAL):

@@ -19,7 +19,6 @@ from casfs.mounts.table import MountRecord
 from casfs.node.node import Node
 from casfs.node.open_images import Hold
 from casfs.node.resolve import Found
-from casfs.trees import remove_tree
 
 
 class Mounting:
@@ -102,8 +101,9 @@ class Mounting:
                     f"{target} is unmounted, but nothing was discarded, as a container or process still uses it"
                 )
             own = [path for path in layers.at(key) if not record or path == layers.path(key, record.digest)]
-            for path in own if discard or record is None else []:
-                await blocking(remove_tree, path)
+            if discard or record is None:
+                async with self._mounts.locked_layers(key):
+                    await blocking(layers.discard, key, record.digest if record else None)
         kept = own and record and record.writable and not discard
         return {"kept": str(own[0] / "upper") if kept else None, "in_use": in_use}
 

@@ -30,11 +30,10 @@ def _tier(counters: TierCounters, more_hits: int = 0) -> report.TierStats:
 
 
 class Reporting:
-    def __init__(
-        self, node: Node, mounts: Mounts, starts: Starts, held: Held, resend: bool | None, health: Health
-    ) -> None:
+    def __init__(self, node: Node, mounts: Mounts, starts: Starts, held: Held, health: Health) -> None:
         self.snapshotter: Counter[str] = Counter(dict.fromkeys(get_args(Outcome), 0))
         self.pods: Counter[str] = Counter(dict.fromkeys(get_args(PodOutcome), 0))
+        resend = True if mounts.privileged else None
         self.daemon = report.DaemonStats(__version__, os.getpid(), held.holder, time.time(), held.restarts, resend)
         self._health = health
         self._node = node

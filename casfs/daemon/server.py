@@ -23,7 +23,7 @@ from cache_tiers.tasks import blocking
 from casfs import __version__
 from casfs.cache_layout import CacheLayout
 from casfs.control.server import serve_control
-from casfs.daemon import descriptors, holder
+from casfs.daemon import descriptors, holder, upgrade
 from casfs.daemon.caching import Caching
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
 from casfs.daemon.health import Health
@@ -37,7 +37,7 @@ from casfs.daemon.rescue import Rescue
 from casfs.daemon.starts import Starts
 from casfs.daemon.upkeep import Upkeep
 from casfs.fuse.handlers import Handlers
-from casfs.fuse.journal import Journal, create_journal
+from casfs.fuse.journal import Journal
 from casfs.fuse.kernel_readahead import KernelReadahead
 from casfs.fuse.session import Session
 from casfs.fuse.slots import Slots, Top
@@ -51,10 +51,11 @@ log = structlog.get_logger()
 
 class Server:
     def __init__(self, config: Config, held: Held, nursery: trio.Nursery) -> None:
+        assert held.state is not None
         self._config = config
         self._held = held
         self._nursery = nursery
-        self._layout = layout = CacheLayout(Path(config.cache_dir))
+        self._layout = layout = CacheLayout(Path(config.cache_dir), Path(held.state))
         self._health = Health()
         try:
             shared = open_shared(config.shared_cache)
@@ -74,8 +75,7 @@ class Server:
         self.starts = Starts(self._node, config.learn)
         self._services = contextlib.ExitStack()
         self._snapshotter = self._services.enter_context(contextlib.ExitStack())
-        self._upkeep = Upkeep(layout, held, self._node, self._mounts, self._health)
-        self._upkeep_scope = trio.CancelScope()
+        self._upkeep = Upkeep(layout, self._node, self._mounts.prefetcher, self._health)
         self._ending = False
 
     async def run(self) -> None:
@@ -87,9 +87,11 @@ class Server:
         await self._nursery.start(self._obey_signals)
         await node.load_cache()
         await mounts.clear(stale)
-        resend = self._held.journal is not None if self._slots else None
-        reporting = Reporting(node, mounts, self.starts, self._held, resend, self._health)
+        reporting = Reporting(node, mounts, self.starts, self._held, self._health)
         self._nursery.start_soon(mounts.keep_reconciled)
+        self._nursery.start_soon(mounts.bring_layers_over)
+        self._nursery.start_soon(upgrade.clear_old_mounts, self._layout)
+        self._nursery.start_soon(self._upkeep.run)
         self._nursery.start_soon(node.keep_floor)
         self._nursery.start_soon(Rescue(node, mounts).run)
         self._nursery.start_soon(self._follow_volume)
@@ -100,28 +102,20 @@ class Server:
         # Importing the S3 client now speeds up the first mount. Skip it when existing mounts are waiting for us.
         if not mounts.live:
             await blocking(preload)
-        operations = _Operations(self, reporting, node, mounts, self._layout)
+        operations = _Operations(self, reporting, node, mounts, self._layout, self._upkeep)
         operations.serve_pods(Pods(node.resolver, mounts, reporting.pods, self._config.save_checkpoints))
-        self._nursery.start_soon(self._serve_control, operations)
+        self._nursery.start_soon(serve_control, self._held.control, operations, node.counters.errors)
         await self._start_services(reporting)
         gc.freeze()
         log.info("ready", version=__version__, pid=os.getpid(), cache=self._config.cache_dir, mounts=len(mounts.live))
         if os.getppid() == self._held.holder:
             os.kill(self._held.holder, holder.READY)
 
-    async def _serve_control(self, operations: "_Operations") -> None:
-        def serve(descriptor: int) -> None:
-            self._nursery.start_soon(serve_control, descriptor, operations, self._node.counters.errors)
-
-        serve(self._held.control)
-        with self._upkeep_scope:
-            await self._upkeep.run(serve)
-
     async def _serve_fuse(self, task_status: trio.TaskStatus[None]) -> None:
         if self._held.fuse is None or self._slots is None:
             return task_status.started()
-        # A holder of an earlier release has no journal, until it is reloaded.
-        memory = create_journal() if self._held.journal is None else self._held.journal
+        memory = self._held.journal
+        assert memory is not None
         if large := self._slots.large:
             self._nursery.start_soon(Session(Journal(large.descriptor, memory, 1), self._handlers(large)).serve)
         await Session(Journal(self._held.fuse, memory), self._handlers(self._slots.main)).serve(task_status)
@@ -205,7 +199,6 @@ class Server:
 
     async def _stop_services(self) -> None:
         self._ending = True
-        self._upkeep_scope.cancel()
         self._node.opens.drain()
         with trio.move_on_after(1):
             await self.starts.finished()
@@ -216,9 +209,6 @@ class Server:
 
     async def _hand_over(self) -> None:
         await self._stop_services()
-        # The cache may have been emptied since upkeep last looked.
-        with trio.move_on_after(2), contextlib.suppress(Error, OSError):
-            await self._upkeep.save_records()
         _exit(REPLACE_ME)
 
     async def _end(self) -> None:
@@ -241,17 +231,19 @@ class Server:
 class _Operations:
     """Gathers the control socket's handlers, so that mypy checks them against `casfs.control.operations`."""
 
-    def __init__(self, server: Server, reporting: Reporting, node: Node, mounts: Mounts, layout: CacheLayout) -> None:
+    def __init__(
+        self, server: Server, reporting: Reporting, node: Node, mounts: Mounts, layout: CacheLayout, upkeep: Upkeep
+    ) -> None:
         mounting, profiling, caching = (
             Mounting(node, mounts, server.starts, layout),
             Profiling(node, mounts),
             Caching(node, mounts),
         )
         self.ping, self.stats, self.shutdown = reporting.ping, reporting.stats, server.shutdown
-        self.mount, self.umount, self.release = mounting.mount, mounting.umount, mounting.release
+        self.mount, self.umount, self.release = upkeep.after_check(mounting.mount), mounting.umount, mounting.release
         self.mounts, self.read = mounting.mounts, mounting.read
         self.recorded, self.publish_profile = profiling.recorded, profiling.publish_profile
-        self.prefetch, self.warm, self.unpin = profiling.prefetch, caching.warm, caching.unpin
+        self.prefetch, self.warm, self.unpin = profiling.prefetch, upkeep.after_check(caching.warm), caching.unpin
         self.cache_list, self.cache_prune = caching.cache_list, caching.cache_prune
         self.cache_verify = caching.cache_verify
 
@@ -277,6 +269,10 @@ async def _main(config: Config, held: Held) -> None:
 def main() -> None:
     config, held = Config.inherit(), Held.inherit()
     assert held is not None
+    if held.state is None:
+        # casfs was upgraded in place, and the holder still runs the last release. A reload moves the state.
+        os.kill(held.holder, signal.SIGHUP)
+        sys.exit(FAILED)
     configure_logs(config.log_format)
     os.chdir("/")
     os.umask(0o022)

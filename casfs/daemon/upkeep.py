@@ -1,24 +1,26 @@
-"""Watches the cache directory from the serving process: writes again what is deleted, and says when it cannot."""
+"""Watches the cache from the serving process: notices what others delete from it, and reports when it is read-only."""
 
 import contextlib
 import errno
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
 
 import structlog
 import trio
 
 from cache_tiers.disk import recovery
-from cache_tiers.errors import Error
 from cache_tiers.tasks import blocking
 from casfs.cache_layout import CacheLayout
-from casfs.daemon import descriptors
-from casfs.daemon.config import Held
 from casfs.daemon.health import Health
-from casfs.mounts.mounts import Mounts
 from casfs.node.image import OpenImage
 from casfs.node.node import Node
+from casfs.prefetch.prefetcher import Prefetcher
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _EVERY = 0.5
 
@@ -31,75 +33,61 @@ async def _fetch_documents(image: OpenImage) -> None:
     await blocking(image.metadata.locations)
 
 
-class Upkeep:
-    def __init__(self, layout: CacheLayout, held: Held, node: Node, mounts: Mounts, health: Health) -> None:
-        self._layout = layout
-        self._held = held
-        self._node = node
-        self._mounts = mounts
-        self._health = health
-        self._folders = [layout.mounts, layout.layers, layout.pins]
+def _write_error(directory: Path, folders: list[Path]) -> str | None:
+    # After an error, ext4 refuses writes while it still shows as mounted read-write.
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            os.close(os.open(directory / "format", os.O_WRONLY))
+    except OSError as error:
+        return error.strerror
+    return None if all(os.access(each, os.W_OK) or not each.exists() for each in folders) else os.strerror(errno.EROFS)
 
-    async def run(self, serve_control: Callable[[int], None]) -> None:
-        """`serve_control` is given each new control socket."""
+
+class Upkeep:
+    def __init__(self, layout: CacheLayout, node: Node, prefetcher: Prefetcher, health: Health) -> None:
+        self._layout = layout
+        self._node = node
+        self._prefetcher = prefetcher
+        self._health = health
+        self._checking = trio.Lock()
+
+    async def run(self) -> None:
         while True:
-            failure = None
-            try:
-                if not await blocking(self._is_whole):
-                    await self._restore(serve_control)
+            await self._notice_deletions()
+            with contextlib.suppress(OSError):
                 await blocking(self._layout.reopen_log)
-                await blocking(self._check_writable)
-            except (Error, OSError) as error:
-                reason = error.strerror if isinstance(error, OSError) else error
-                failure = (
-                    f"cannot write to the cache {self._layout.root} ({reason}), so reads are not kept and new mounts "
-                    "fail: repair its file system"
-                )
-            self._health.report("cache", failure)
+            self._health.report("cache", await blocking(self._failure))
             await trio.sleep(_EVERY)
 
-    def _is_whole(self) -> bool:
-        paths = [*self._folders, *self._node.pins.paths(), *self._mounts.record_paths()]
-        return (
-            all(map(os.path.exists, paths))
-            and descriptors.has_control(self._layout, self._held)
-            and recovery.looks_whole(self._node.disk)
-        )
+    def after_check(self, operation: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any, R]]:
+        """Wrap an operation that needs the cache, which may have been emptied since `run` last looked."""
 
-    async def save_records(self) -> None:
-        """Write again what the next serving process could not get from the store."""
-        node, layout = self._node, self._layout
-        # The holder claims the directory again, unless it has been removed and another daemon was quicker.
-        with trio.move_on_after(1), contextlib.suppress(OSError):
-            while not layout.pid.exists():
-                await trio.sleep(0.05)
-        if layout.has_other_holder(self._held.holder):
-            raise Error("another daemon has taken it")
-        for folder in self._folders:
-            await blocking(folder.mkdir, mode=0o700, exist_ok=True)
-        layout.reopen_log()
-        await self._mounts.save_records()
-        await node.pins.save_records()
-        await blocking(node.logins.save)
+        async def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+            await self._notice_deletions()
+            return await operation(*args, **kwargs)
 
-    async def _restore(self, serve_control: Callable[[int], None]) -> None:
-        node, layout = self._node, self._layout
-        await self.save_records()
-        await blocking(recovery.forget_missing, node.disk)
-        node.opens.watch()
-        for image in list(node.open_images.images.values()):
-            if not image.metadata.is_here():
-                self._mounts.prefetcher.spawn(image, "documents", functools.partial(_fetch_documents, image))
-        await trio.lowlevel.checkpoint_if_cancelled()  # A daemon that is ending has removed its socket itself.
-        if not descriptors.has_control(layout, self._held):
-            control = descriptors.open_control(layout, self._held)
-            descriptors.send_control(self._held, control)
-            serve_control(control)
-        log.warning("files in the cache were deleted; what the daemon needs is back", cache=str(layout.root))
+        return checked
 
-    def _check_writable(self) -> None:
-        # After an error, ext4 refuses writes while it still shows as mounted read-write.
-        with contextlib.suppress(FileNotFoundError):
-            os.close(os.open(self._layout.marker, os.O_WRONLY))
-        if not all(os.access(folder, os.W_OK) or not folder.exists() for folder in self._node.disk.folders):
-            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+    async def _notice_deletions(self) -> None:
+        node = self._node
+        async with self._checking:
+            with contextlib.suppress(OSError):
+                if await blocking(recovery.looks_whole, node.disk):
+                    return
+                await blocking(recovery.forget_missing, node.disk)
+                node.opens.watch()
+                for image in list(node.open_images.images.values()):
+                    if not image.metadata.is_here():
+                        self._prefetcher.spawn(image, "documents", functools.partial(_fetch_documents, image))
+                self._layout.reopen_log()
+                log.warning("files in the cache were deleted, and will be fetched again", cache=str(self._layout.root))
+
+    def _failure(self) -> str | None:
+        cache, state = self._layout.root, self._layout.state
+        if reason := _write_error(cache, self._node.disk.folders):
+            what = f"the cache {cache} ({reason}), so reads are not kept and new mounts fail"
+        elif reason := _write_error(state, []):
+            what = f"the state directory {state} ({reason}), so new mounts fail"
+        else:
+            return None
+        return f"cannot write to {what}: repair its file system"

@@ -63,7 +63,7 @@ class _Daemon:
         """All reads share one deadline, so that they fail at once when the daemon has been gone for a while."""
         while True:
             try:
-                with protocol.socket_address(self._cache_dir) as address:
+                with protocol.socket_address(CacheLayout(self._cache_dir).state) as address:
                     stream = await trio.open_unix_socket(address)
             except OSError as error:
                 self._give_up_at = self._give_up_at or trio.current_time() + protocol.SOCKET_SECONDS

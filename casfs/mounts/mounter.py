@@ -26,8 +26,9 @@ _INODES = 32
 
 def check_target(target: Path, layout: CacheLayout) -> None:
     """Blocks."""
-    if target.is_relative_to(layout.root):
-        raise Error(f"cannot mount on {target}, which is inside the cache: choose another directory")
+    for name, directory in ("cache", layout.root), ("state directory", layout.state):
+        if target.is_relative_to(directory):
+            raise Error(f"cannot mount on {target}, which is inside the {name}: choose another directory")
     if str(target) in syscalls.mount_points():
         raise Error(f"{target} is busy: something is mounted there already; unmount it, or choose another directory")
     try:
@@ -44,12 +45,12 @@ def check_target(target: Path, layout: CacheLayout) -> None:
 
 class Mounter:
     def __init__(self, node: Node, layout: CacheLayout, slots: Slots | None) -> None:
-        self.table = MountTable(layout.mounts)
-        self.layers = WritableLayers(layout.layers)
+        self.table = MountTable(layout.mounts, layout.late)
+        self.layers = WritableLayers(layout.layers, layout.root / "layers")
         self._node = node
         self._layout = layout
         self._slots = slots
-        self.id_map_obstacle = functools.cache(lambda: kernel_mode_obstacle(layout.root, mapped=True))
+        self.id_map_obstacle = functools.cache(lambda: kernel_mode_obstacle(layout.state, mapped=True))
         """Why kernel mode cannot serve a container in a user namespace, if it cannot. Blocks."""
 
     def check_allowed(self, mode: str, writable: bool, user_mount: bool) -> None:
@@ -128,7 +129,7 @@ class Mounter:
         try:
             await blocking(self.table.save, record)
         except OSError as error:
-            raise Error(f"cannot write to the cache {self._layout.root} ({error.strerror}): free some space") from error
+            raise Error(f"cannot write to {self._layout.state} ({error.strerror}): free some space") from error
 
     def unmount(self, point: str, force: bool) -> None:
         """Blocks. Leaves alone whatever else may have been mounted at the same place since."""

@@ -6,7 +6,6 @@ import os
 import weakref
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import structlog
 import trio
@@ -173,23 +172,16 @@ class Mounts:
                         if record.shows in (points.pop(point), ""):
                             await blocking(self.mounter.unmount, point, True)
             if record.purpose != "container" or record.session == self.session:
-                with contextlib.suppress(OSError):  # The cache may have turned read-only.
+                with contextlib.suppress(OSError):  # The file system may have turned read-only.
                     await blocking(self.table.remove, record.id)
 
-    def record_paths(self) -> list[Path]:
-        """Return the files that the next serving process needs. Any thread may call this."""
-        served = [mount.record for mount in list(self.live.values()) if mount.standing or mount.record.detached]
-        return [self.table.record_path(each.id) for each in served] + ([self._slots.counter] if self._slots else [])
-
-    async def save_records(self) -> None:
-        """Write again those that something else has deleted."""
-        if self._slots:
-            await blocking(self._slots.save_counter)
-        for mount_id, mount in list(self.live.items()):
-            if (mount.standing or mount.record.detached) and not self.table.record_path(mount_id).exists():
-                async with self.locked(mount_id):
-                    if self.live.get(mount_id) is mount:
-                        await blocking(self.table.save, mount.record)
+    async def bring_layers_over(self) -> None:
+        """Copy the writable layers that are still in a version 1 cache. One that is in use follows at its unmount."""
+        layers = self.mounter.layers
+        for layer in await blocking(layers.in_cache):
+            async with self.locked_layers(layer.target):
+                if self.writer_at(layer.target) is None:
+                    await blocking(layers.bring_over, layer.target, layer.digest)
 
     async def keep_reconciled(self) -> None:
         """Mounts and leases can go without a word to us, so look every second."""
@@ -344,3 +336,4 @@ class Mounts:
                 if self.writer_at(record.target) is None:
                     layers = self.mounter.layers
                     await blocking(layers.drop_if_unchanged, layers.path(record.target, record.digest))
+                    await blocking(layers.bring_over, record.target, record.digest)

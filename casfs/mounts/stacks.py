@@ -94,12 +94,12 @@ def mount_writable(lower: Path, layer: Path, target: Path, flags: int, disposabl
             os.chown(upper, 0, 0)
             upper.chmod(0o755)
         work.mkdir(exist_ok=True)
-        # Without `volatile`, unmounting waits until all that is dirty on the cache's file system has been written.
+        # Without `volatile`, unmounting waits until all that is dirty on the layer's file system has been written.
         syscalls.mount(SOURCE, target, "overlay", flags, options + (",volatile" if disposable else ""))
     except OSError as error:
         raise Error(
             f"cannot put a writable layer in {layer} ({error.strerror}): "
-            "it needs a cache on ext4, XFS, Btrfs or tmpfs with free space"
+            "it needs a state directory on ext4, XFS, Btrfs or tmpfs with free space"
         ) from error
     finally:
         syscalls.detach(lower)

@@ -61,34 +61,35 @@ MOUNT = Format("mount", 1, MountRecord)
 
 
 class MountTable:
-    """All of it blocks."""
+    """Every method does disk I/O, so call it from a worker thread."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, late: Path) -> None:
+        """`late` is on the file system of the cached files, so that it can hold hard links to them."""
         directory.mkdir(mode=0o700, exist_ok=True)
         self._directory = directory
+        self._late = late
 
     def directory(self, mount_id: str) -> Path:
         return self._directory / mount_id
-
-    def record_path(self, mount_id: str) -> Path:
-        return self.directory(mount_id) / "record"
 
     def load(self) -> list[MountRecord]:
         return list(records.load_all(self._directory.glob("*/record"), MOUNT))
 
     def save(self, record: MountRecord) -> None:
         self.directory(record.id).mkdir(mode=0o700, exist_ok=True)
-        records.save(self.record_path(record.id), MOUNT, record)
+        records.save(self.directory(record.id) / "record", MOUNT, record)
 
     def late_files(self, mount_id: str) -> Path:
         """The data layer below the large files' FUSE view, with links to those that became whole during their open."""
-        (path := self.directory(mount_id) / "late").mkdir(mode=0o700, exist_ok=True)
+        self._late.mkdir(mode=0o700, exist_ok=True)
+        (path := self._late / mount_id).mkdir(mode=0o700, exist_ok=True)
         return path
 
     def link_late_file(self, mount_ids: list[str], path: str) -> bool:
+        """This fails once the cache has been emptied. A folder that was made again would not be the overlay's."""
         try:
             for mount_id in mount_ids:
-                os.link(path, self.late_files(mount_id) / os.path.basename(path))
+                os.link(path, self._late / mount_id / os.path.basename(path))
         except OSError:
             return False
         return True
@@ -98,6 +99,8 @@ class MountTable:
         for name in ("root", "lower", "meta", "meta"):  # An ID-mapped tree is two mounts in one place.
             syscalls.detach(directory / name)
         remove_tree(directory)
+        if (late := self._late / mount_id).exists():
+            remove_tree(late)
 
     def strays(self, known: set[str]) -> set[str]:
         """Return the directories and old leases that no mount in `known` has."""

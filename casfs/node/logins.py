@@ -51,9 +51,9 @@ class _Keyring:
         if url != self._proven:
             with self._lock:
                 self.stores, self._proven = {url: store} | self.stores, url
-            self.save()
+            self._save()
 
-    def save(self) -> None:
+    def _save(self) -> None:
         with self._lock, contextlib.suppress(OSError):
             if self._proven:
                 self._path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -123,7 +123,3 @@ class Logins:
             return _WebStore(store, keyring, None)
         keyring.add(url, store)
         return _WebStore(store, keyring, url)
-
-    def save(self) -> None:
-        for keyring in list(self._keyrings.values()):
-            keyring.save()

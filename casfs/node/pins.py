@@ -75,16 +75,6 @@ class Pins:
             del self._holds[store, name]
             return self.pins.pop((store, name), None) is not None
 
-    def paths(self) -> list[Path]:
-        return [self._path(*key) for key in list(self.pins)]
-
-    async def save_records(self) -> None:
-        """Write again those that something else has deleted."""
-        for key in list(self.pins):
-            async with self._writing:
-                if (pin := self.pins.get(key)) and not self._path(*key).exists():
-                    await blocking(records.save, self._path(*key), PIN, pin, durable=True)
-
     def _path(self, store: str, name: str) -> Path:
         return self._directory / f"{digest_of(msgspec.msgpack.encode([store, name])).hex()[:32]}.pin"
 

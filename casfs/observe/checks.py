@@ -14,7 +14,7 @@ from cache_tiers.errors import Denied, Error, NotFound, Unavailable, Unsupported
 from cache_tiers.stores.base import NoStore, Store
 from cache_tiers.stores.opener import open_store
 from casfs import __version__
-from casfs.cache_layout import CacheLayout
+from casfs.cache_layout import CacheLayout, nearest_existing
 from casfs.containers.runtimes import RUNTIMES
 from casfs.control.client import Client, NoDaemon
 from casfs.control.operations import Operations
@@ -41,8 +41,9 @@ def check_fuse() -> Finding:
 
 
 def _scratch(cache_dir: Path) -> Path:
-    """A trial's answer depends on the cache's file system, but a folder that is not a cache yet must stay empty."""
-    return cache_dir if os.access(cache_dir / "format", os.W_OK) else Path(tempfile.gettempdir())
+    """A trial's answer depends on the state directory's file system, but one that is not in use yet must stay empty."""
+    state = CacheLayout(cache_dir).state
+    return state if os.access(state / "format", os.W_OK) else Path(tempfile.gettempdir())
 
 
 def check_kernel(cache_dir: Path) -> Finding:
@@ -50,7 +51,7 @@ def check_kernel(cache_dir: Path) -> Finding:
     if os.geteuid() != 0:
         return Finding("kernel", "warning", "without root, mounts use FUSE mode", fix)
     if obstacle := writable_layer_obstacle(_scratch(cache_dir)):
-        return Finding("kernel", "warning", f"containers cannot start: {obstacle}", "give another --cache-dir")
+        return Finding("kernel", "warning", f"containers cannot start: {obstacle}", "set another `state-dir`")
     if obstacle := kernel_mode_obstacle(_scratch(cache_dir)):
         return Finding("kernel", "warning", f"mounts use FUSE mode: {obstacle}", fix)
     return Finding("kernel", "ok", f"kernel mode works on Linux {os.uname().release}")
@@ -76,13 +77,20 @@ def _by_trial(name: str, check: Callable[[Path], Finding], cache_dir: Path) -> F
         return Finding(name, "warning", detail, "free some space and inodes there, and run `casfs doctor` again")
 
 
-def check_resend(reported: bool | None) -> Finding:
-    """`reported` is what a running daemon says. One of an earlier release needed Linux 6.9 for this."""
-    if reported is False:
-        return Finding(
-            "resend", "warning", "reads under way hang if this daemon crashes", "run `casfs daemon --reload`"
-        )
-    return Finding("resend", "ok", "reads under way outlive a crash of the serving process")
+def check_state(cache_dir: Path) -> Finding:
+    layout, elsewhere = CacheLayout(cache_dir), "set `state-dir` in config.toml"
+    try:
+        layout.check()
+    except (Error, OSError) as error:
+        return Finding("state", "failed", str(error), "correct --cache-dir or `state-dir`")
+    if layout.needs_upgrade:
+        fix = "run `casfs daemon --reload`, or start the daemon, which moves them"
+        return Finding("state", "warning", "writable layers and pins are still in the cache", fix)
+    if not os.access(existing := nearest_existing(layout.state), os.W_OK | os.X_OK):
+        return Finding("state", "failed", f"{existing} is not a directory that you can write to", elsewhere)
+    if layout.state.is_relative_to(cache_dir):
+        return Finding("state", "warning", f"{layout.state} is in the cache, so do not empty that", elsewhere)
+    return Finding("state", "ok", f"{layout.state} has {format_size(shutil.disk_usage(existing).free)} free")
 
 
 def check_runtimes() -> Finding:
@@ -95,12 +103,12 @@ def check_runtimes() -> Finding:
 
 
 def check_cache(cache_dir: Path) -> Finding:
-    existing = next(path for path in (cache_dir, *cache_dir.parents) if os.path.exists(path))
+    existing = nearest_existing(cache_dir)
     elsewhere = "give another --cache-dir"
     if existing == cache_dir and existing.is_dir():
         if (owner := cache_dir.stat().st_uid) != os.geteuid():
             return Finding("cache", "failed", f"{cache_dir} belongs to user {owner}", f"be that user, or {elsewhere}")
-        if (names := CacheLayout(cache_dir).contents()) and "format" not in names:
+        if CacheLayout(cache_dir).holds_other_files("cache"):
             return Finding("cache", "failed", f"{cache_dir} is not empty and is not a casfs cache", elsewhere)
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         return Finding("cache", "failed", f"{existing} is not a directory that you can write to", elsewhere)
@@ -154,9 +162,9 @@ def check_store(url: str) -> Finding:
 def judge_daemon(stats: Any) -> Finding:
     daemon = stats["daemon"]
     running = f"casfs {daemon['version']} runs as process {daemon['holder_pid']}"
-    if failures := daemon.get("failures"):
+    if failures := daemon["failures"]:
         return Finding("daemon", "failed", f"{running}, but {'; and '.join(failures)}", "it recovers once that is done")
-    if warnings := daemon.get("warnings"):
+    if warnings := daemon["warnings"]:
         fix = "correct the setting, and run `casfs daemon --reload`"
         return Finding("daemon", "warning", f"{running}, but {'; and '.join(warnings)}", fix)
     with contextlib.suppress(OSError):
@@ -173,27 +181,25 @@ def judge_daemon(stats: Any) -> Finding:
     return Finding("daemon", "ok", running)
 
 
-def check_daemon(cache_dir: Path) -> tuple[Finding, bool | None]:
-    """Also return what the daemon knows about resend."""
+def check_daemon(cache_dir: Path) -> Finding:
     try:
         stats = Client(cache_dir, start=False, timeout=DAEMON_SECONDS).ask(Operations.stats)
     except (NoDaemon, NotADirectoryError):
-        return Finding("daemon", "ok", "not running; `casfs mount` starts one"), None
+        return Finding("daemon", "ok", "not running; `casfs mount` starts one")
     except TimeoutError:
         fix = f"kill the child of the process in {CacheLayout(cache_dir).pid}: it is replaced, and mounts stay"
-        return Finding("daemon", "failed", f"no answer in {DAEMON_SECONDS:g} s", fix), None
+        return Finding("daemon", "failed", f"no answer in {DAEMON_SECONDS:g} s", fix)
     except (Error, OSError) as error:
-        return Finding("daemon", "failed", str(error), "check --cache-dir, and read the daemon's log"), None
-    return judge_daemon(stats), stats["daemon"]["resend"]
+        return Finding("daemon", "failed", str(error), "check --cache-dir, and read the daemon's log")
+    return judge_daemon(stats)
 
 
 def examine(cache_dir: Path, store: str) -> Iterator[Finding]:
-    daemon, resend = check_daemon(cache_dir)
     yield check_fuse()
     yield _by_trial("kernel", check_kernel, cache_dir)
     yield _by_trial("userns", check_user_namespaces, cache_dir)
-    yield check_resend(resend)
     yield check_runtimes()
     yield check_cache(cache_dir)
+    yield check_state(cache_dir)
     yield check_store(store)
-    yield daemon
+    yield check_daemon(cache_dir)

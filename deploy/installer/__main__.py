@@ -54,7 +54,8 @@ def read_secrets(folder: Path | None) -> dict[str, str]:
 
 def _check_host(host: Host, plan: Plan, settings: Mapping[str, object]) -> None:
     host.check_writable(plan.prefix, programs=True)
-    for name in (CONFIG, UNIT, str(settings["cache-dir"]), str(settings["snapshotter-root"])):
+    state = settings.get("state-dir", f"{settings['cache-dir']}-state")
+    for name in (CONFIG, UNIT, str(settings["cache-dir"]), str(state), str(settings["snapshotter-root"])):
         host.check_writable(name)
 
 
@@ -151,7 +152,7 @@ def after_containerd(root: Path, containerd_config: str) -> None:
 @click.option("--prefix", default=DEFAULT_PREFIX, help="Where casfs is installed.")
 @config_option
 def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
-    """Take casfs off a drained node. Run it there, not in a pod, which cannot unmount. The cache stays."""
+    """Take casfs off a drained node. Run it there, not in a pod, which cannot unmount. Cache and state stay."""
     host = Host(root)
     if host.read(CONFIG) is None or not host.path(f"{prefix}/current/NAME").exists():
         raise Error(f"casfs is not installed under {prefix} on this host: check --root and --prefix")

@@ -16,7 +16,7 @@ from deploy.installer.releases import Releases
 log = structlog.get_logger()
 
 # Running containers and containerd's own records point into these.
-_FIXED = ("cache-dir", "snapshotter-root")
+_FIXED = ("cache-dir", "state-dir", "snapshotter-root")
 
 Files = Mapping[str, bytes | None]
 
@@ -53,7 +53,7 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
         return
 
     old, new = _settings(before), _settings(files)
-    if active and (moved := [key for key in _FIXED if old.get(key, new[key]) != new[key]]):
+    if active and (moved := [key for key in _FIXED if old.get(key, new.get(key)) != new.get(key)]):
         raise Error(f"{moved[0]} cannot change under a running daemon: drain the node and uninstall casfs first")
     verb = "reload" if active and before[UNIT] == files[UNIT] and not interrupted else "restart"
 

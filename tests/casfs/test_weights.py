@@ -124,7 +124,7 @@ def test_an_image_that_a_container_has_is_served_after_umount_until_that_ends(no
         assert "(detached)" in node.refused("shutdown")
         node("daemon", "--reload")
         assert container.communicate(b"\n", timeout=60)[0] == content("other.bin")
-    wait_until(lambda: not os.listdir(node.cache / "mounts"), "the mount to be let go", 20)
+    wait_until(lambda: not os.listdir(node.state / "mounts"), "the mount to be let go", 20)
     node("shutdown")
 
 

@@ -18,7 +18,7 @@ from tools.servers import free_port
 SYSTEMCTL = """#!/bin/sh
 unit() { sed -n "s/^$1=//p" /etc/systemd/system/casfs.service; }
 case "$1" in
-  show) test -e /var/lib/casfs/daemon.pid && echo active || echo inactive ;;
+  show) test -e /var/lib/casfs-state/daemon.pid && echo active || echo inactive ;;
   restart) mkdir -p /run/casfs; setsid $(unit ExecStart) > /journal 2>&1 < /dev/null & ;;
   reload) $(unit ExecReload) ;;
 esac

@@ -106,6 +106,11 @@ class Node:
         self("mount", image, target := self.directory / f"mnt{next(self._numbers)}", *options)
         return target
 
+    @property
+    def state(self):
+        """The default state directory, or the cache while an earlier release keeps its state there."""
+        return self.cache if (self.cache / "daemon.lock").exists() else Path(f"{self.cache}-state")
+
     def move_cache(self, path):
         self.cache = path
         self.env["CASFS_CACHE_DIR"] = str(path)
@@ -153,11 +158,11 @@ class Node:
         """Send a request from another user on a connection that was allowed, and return the reply."""
         script = "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1]); "
         script += f"s.sendall({protocol.request(op, {})!r}); print(s.recv(4096)[8:].decode())"
-        return self.run(sys.executable, "-c", script, self.cache / "control.sock", **user)
+        return self.run(sys.executable, "-c", script, self.state / "control.sock", **user)
 
     @property
     def holder_pid(self):
-        return int((self.cache / "daemon.pid").read_text())
+        return int((self.state / "daemon.pid").read_text())
 
     @property
     def log(self):
@@ -177,7 +182,7 @@ class Node:
             probe.process.kill()
         processes = self._daemon_processes()
         try:
-            if (self.cache / "daemon.pid").exists():
+            if (self.state / "daemon.pid").exists():
                 self("shutdown", "--force", check=False, timeout=30)
         finally:
             for process in [*processes, *(self.workers() if self.user else [])]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from casfs.cache_layout import CacheLayout
 from tools import old_kernel, servers
 from tools.bench.commands import CASFS, Done, peaks_by_pid, run
 from tools.bench.links import StoreLink
@@ -39,7 +40,7 @@ class Node:
         return json.loads(self.casfs("stats", "--json").output)
 
     def processes(self) -> list[psutil.Process]:
-        holder = psutil.Process(int((self.directory / "cache/daemon.pid").read_text()))
+        holder = psutil.Process(int(CacheLayout(self.directory / "cache").pid.read_text()))
         return [holder, *holder.children(recursive=True)]
 
     def peak(self) -> float:
@@ -120,7 +121,7 @@ def empty_node(
         }
 
         def started() -> bool:
-            return (cache / "control.sock").exists() and (cache / "daemon.pid").exists()
+            return (cache / "control.sock").exists() and CacheLayout(cache).pid.exists()
 
         with servers.running([*CASFS, "daemon", *daemon_options], scratch, started, daemon_env, grace=10):
             try:

@@ -20,9 +20,9 @@ def kill(site: Site, readers: Readers) -> None:
 
 
 def wipe_cache(site: Site, readers: Readers) -> None:
-    layout, mounts = site.client.layout, len(site.client.call("mounts"))
+    layout = site.client.layout
     subprocess.run(["rm", "-rf", "--one-file-system", layout.root], capture_output=True, check=False)
-    wait_until(lambda: len(list(layout.mounts.glob("*/record"))) == mounts, "the records of the mounts")
+    wait_until(lambda: layout.marker.exists() and (layout.data / "chunks").exists(), "the cache to be made again")
     site.client.call("ping")
 
 

@@ -77,7 +77,7 @@ def test_many_restores_on_an_empty_node_go_on_where_the_first_stopped(creator, s
     (_, born, files), messages = run(node, "--restore", "never", *arguments)
     assert born != runs[0][0][1]
     assert (files, messages) == ("/srv/kept /srv/old/new before after volume input", "")
-    servers.wait_until(lambda: not os.listdir(node.cache / "mounts"), "the mounts to go")
+    servers.wait_until(lambda: not os.listdir(node.state / "mounts"), "the mounts to go")
 
 
 def test_a_mismatch_is_explained_without_its_secrets(creator, saved):

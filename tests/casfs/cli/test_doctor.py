@@ -11,7 +11,7 @@ def statuses(report):
 def test_a_new_machine_is_examined_and_left_as_it_was(node):
     before = os.listdir(node.directory)
     report = node.json("doctor")
-    assert list(statuses(report)) == ["fuse", "kernel", "userns", "resend", "runtimes", "cache", "store", "daemon"]
+    assert list(statuses(report)) == ["fuse", "kernel", "userns", "runtimes", "cache", "state", "store", "daemon"]
     assert report["ok"]
     assert (statuses(report)["kernel"], statuses(report)["store"]) == ("ok", "warning")
     assert os.listdir(node.directory) == before

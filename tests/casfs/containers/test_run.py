@@ -19,8 +19,8 @@ both = pytest.mark.parametrize("runtime", ["runc", "runsc"])
 
 
 def leftovers(node):
-    mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if f"{node.cache}/mounts/" in line]
-    return mounts + os.listdir(node.cache / "mounts")
+    mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if f"{node.state}/mounts/" in line]
+    return mounts + os.listdir(node.state / "mounts")
 
 
 def started(node, script, *options):

@@ -29,8 +29,9 @@ async def ask(tmp_path, nursery):
         SimpleNamespace(mount=echo, umount=echo, prefetch=echo, cache_verify=echo, secret=echo),
         Counter(),
     )
-    nursery.start_soon(serve_control, open_control(CacheLayout(tmp_path), SimpleNamespace()), operations, errors)
-    client = Client(tmp_path, start=False, timeout=20)
+    (layout := CacheLayout(tmp_path / "cache")).claim()
+    nursery.start_soon(serve_control, open_control(layout, SimpleNamespace()), operations, errors)
+    client = Client(layout.root, start=False, timeout=20)
 
     async def ask(op, **args):
         return await trio.to_thread.run_sync(

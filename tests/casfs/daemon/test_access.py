@@ -37,16 +37,17 @@ def test_an_ordinary_user_gets_from_roots_mounts_only_what_the_image_allows(node
         assert denied("head", "-c1", mount / "zero")
         assert run("touch", mount / "new").returncode
 
-    assert denied("cat", node.cached("files")[0]) and denied("ls", node.cache / "fuse")
+    assert denied("cat", node.cached("files")[0]) and denied("ls", node.state / "fuse")
     assert "belongs to user 0" in node.refused("shutdown", "--force", **ordinary_user)
     assert "belongs to user 0" in node.refused("umount", mount, **ordinary_user)
 
     # Each guard holds by itself, should an administrator open the one before it.
     node.cache.chmod(0o755)
-    for name in ("data/files", "data/segments", "data/documents", "fuse", "layers", "mounts"):
-        assert denied("ls", node.cache / name)
+    node.state.chmod(0o755)
+    assert all(denied("ls", node.cache / "data" / name) for name in ("files", "segments", "documents"))
+    assert all(denied("ls", node.state / name) for name in ("fuse", "layers", "mounts"))
     assert "Permission denied" in node.ask_as(ordinary_user, "shutdown").stderr
-    (node.cache / "control.sock").chmod(0o666)
+    (node.state / "control.sock").chmod(0o666)
     assert json.loads(node.ask_as(ordinary_user, "shutdown").stdout)["kind"] == "Denied"
     assert len(node.call("mounts")) == 3
 

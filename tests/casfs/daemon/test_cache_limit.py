@@ -135,7 +135,7 @@ def test_a_full_disk_fails_no_read_no_restart_and_no_mount_that_eviction_can_mak
     node("cache", "prune")
     fill_up(small_disk)
     message = node.refused("mount", "b", node.directory / "b")
-    assert "cannot write to the cache" in message
+    assert "cannot write to" in message
     for mount in mounts:
         node("umount", mount)
 

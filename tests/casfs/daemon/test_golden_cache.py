@@ -22,11 +22,11 @@ def node(make_node):
 
 
 def test_its_mount_record_pin_data_and_writable_layer_are_all_understood(node):
-    (record,) = MountTable(node.cache / "mounts").load()
+    (record,) = MountTable(node.cache / "mounts", node.cache / "late").load()
     assert (record.path, record.name, record.writable, record.mode) == (TARGET, "golden:1", True, "kernel")
 
     assert node.json("cache", "prune")["freed"] == 0
-    assert "clearing a stale mount" in node.log and not (node.cache / "mounts" / record.id).exists()
+    assert "clearing a stale mount" in node.log and not (node.state / "mounts" / record.id).exists()
     listed = node.json("cache", "ls")
     (image,), (layer,) = listed["images"], listed["writable_layers"]
     assert (image["names"], image["pinned"], image["resident"]) == (["golden:1"], True, 615)
@@ -39,7 +39,7 @@ def test_its_mount_record_pin_data_and_writable_layer_are_all_understood(node):
 
 
 def test_a_cache_from_a_later_release_is_refused_untouched(node):
-    (node.cache / "format").write_text("casfs cache 2\n")
+    (node.cache / "format").write_text("casfs cache 3\n")
     before = sorted(node.cache.rglob("*"))
-    assert "newer format (casfs cache 2): upgrade casfs" in node.refused("cache", "prune")
+    assert "newer format (casfs cache 3): upgrade casfs" in node.refused("cache", "prune")
     assert sorted(node.cache.rglob("*")) == before

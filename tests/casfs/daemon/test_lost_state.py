@@ -1,23 +1,21 @@
 """What the daemon needs is deleted, turns read-only or is taken: it recovers where it can, and says why where not."""
 
+import hashlib
 import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import requests
 
-from tests.casfs.daemon.nodes import MIB, SIZES, content, is_gone, is_mounted, kill
+from casfs.cache_layout import CacheLayout
+from tests.casfs.daemon.nodes import MIB, SIZES, content, is_gone, kill
+from tests.support.layers import busybox_image, file, layer, oci_image
 from tools.servers import free_port, wait_until
 from tools.stress.volumes import read_only
-
-STOP_DAEMONS = "import os, signal, sys\nif 'daemon' in sys.orig_argv: os.kill(os.getpid(), signal.SIGSTOP)\n"
 
 
 def health(port):
@@ -25,19 +23,16 @@ def health(port):
     return answer.status_code, answer.text
 
 
-def wipe(node, resume_holder=True):
-    """The daemon is paused, so that a test meets one repair. In tools/chaos, repairs overlap the deletion."""
-    holder, server = node.holder, node.server
-    # To look at root's FUSE mounts, which cannot be removed anyway, `rm` would wait for the serving process.
-    doomed = [node.cache] if node.user else [each for each in node.cache.iterdir() if not is_mounted(each)]
-    holder.suspend()
-    server.suspend()
+def wipe(node):
+    """The daemon is paused, so that the deletion is complete before it reacts. In tools/chaos, the two overlap."""
+    processes = node.holder, node.server
+    for process in processes:
+        process.suspend()
     try:
-        subprocess.run(["rm", "-rf", "--one-file-system", *doomed], capture_output=True, timeout=30)
+        subprocess.run(["rm", "-rf", node.cache], check=True, timeout=30)
     finally:
-        server.resume()
-        if resume_holder:
-            holder.resume()
+        for process in processes:
+            process.resume()
 
 
 def daemon_check(node):
@@ -83,23 +78,49 @@ def test_mounts_outlive_a_reload_straight_after_a_wipe(new_node, user):
     assert len(node.json("mounts")) == 1
 
 
-def test_the_reload_command_waits_for_the_repair_of_a_wiped_cache(node):
-    probe = node.probe(node.mount("app") / "big")
-    holder = node.holder
-    wipe(node, resume_holder=False)
-    resume = threading.Timer(2, holder.resume)
-    resume.start()
-    done = node("daemon", "--reload", check=False)
-    resume.join()
-    assert "reloaded: " in done.stderr
-    assert probe.read("read", 9 * MIB) == "right"
+def test_a_wipe_and_a_crash_lose_no_container_mount_writable_layer_or_pin(make_node):
+    node = make_node()
+    node("index", busybox_image(node.directory / "box", layer(file("medium", content("medium")))), "box")
+    node("index", oci_image(node.directory / "model", layer(file("big", content("big")))), "model")
+    node("warm", "box", "--pin")
+    live, kept = node.mount("box", "--rw"), node.mount("box", "--rw")
+    for mount in live, kept:
+        (mount / "notes").write_text("mine")
+    node("umount", kept)
+    script = "echo mine >/notes; echo up; read go; cat /notes; cat /medium /model/big | sha256sum"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    container = node.start(
+        "run", "--mount", "type=image,src=model,dst=/model", "box", "--", "sh", "-c", script, **pipes
+    )
+    assert container.stdout.readline() == "up\n"
+
+    server = node.server
+    server.suspend()
+    subprocess.run(["rm", "-rf", "--one-file-system", node.cache], timeout=30)
+    kill(server)
+
+    node("mount", "box", kept, "--rw")
+    expected = hashlib.sha256(content("medium") + content("big")).hexdigest()
+    assert container.communicate("go\n", timeout=30)[0].split() == ["mine", expected, "-"]
+    assert [(mount / "notes").read_text() for mount in (live, kept)] == ["mine"] * 2
+    assert (live / "medium").read_bytes() == content("medium")
+    wait_until(lambda: sum(each["pinned"] for each in node.call("cache_list")["images"]) == 1, "the pin", 40)
+
+
+def test_a_mount_straight_after_a_wipe_works_and_the_cache_is_locked_again(node):
+    node.mount("a")
+    wipe(node)
+    node.call("mount", id="0" * 16, store=node.store, image="app", target=str(mount := node.directory / "new"))
+    assert (mount / "small").read_bytes() == content("small")
+    wait_until(lambda: CacheLayout(node.cache).has_daemon() and (node.cache / "format").exists(), "the lock", 10)
+    assert node.cache.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_users_failed_read_is_logged_after_a_wipe(new_node, proxy):
     node = new_node(user=True, read_timeout="0.2s")
     probe = node.probe(node.mount("app") / "big")
     wipe(node)
-    wait_until((node.cache / "control.sock").exists, "the repair", 10)
+    wait_until((node.cache / "daemon.log").exists, "a new log", 10)
     proxy.down = True
     assert probe.read("read", 9 * MIB) == "EIO"
     wait_until(lambda: "answered EIO" in node.log, "the worker's line", 10)
@@ -123,32 +144,6 @@ def test_warming_brings_back_a_file_that_was_just_deleted(node):
     assert path.read_bytes() == content("medium")
 
 
-def test_a_daemon_started_while_the_old_one_takes_its_cache_back_does_not_linger(new_node):
-    def daemons():
-        found = psutil.process_iter(["cmdline"])
-        return [
-            each for each in found if (each.info["cmdline"] or [])[-3:] == ["daemon", "--cache-dir", str(node.cache)]
-        ]
-
-    node = new_node(user=True)
-    node("cache", "ls")
-    (node.directory / "sitecustomize.py").write_text(STOP_DAEMONS)
-    holder = node.holder
-    holder.suspend()
-    shutil.rmtree(node.cache)
-    with ThreadPoolExecutor() as pool:
-        try:
-            listing = pool.submit(node, "cache", "ls", env={"PYTHONPATH": str(node.directory)})
-            wait_until(lambda: len(daemons()) == 2, "a second daemon", 20)
-            (second,) = set(daemons()) - {holder}
-        finally:
-            holder.resume()
-        listing.result()
-    lingers = second.is_running()
-    kill(second)
-    assert not lingers and node.holder == holder
-
-
 def test_a_cache_that_was_wiped_after_its_daemon_died_is_taken_up_again(node):
     node.mount("a")
     kill(node.holder, node.server)
@@ -156,11 +151,12 @@ def test_a_cache_that_was_wiped_after_its_daemon_died_is_taken_up_again(node):
     assert (node.mount("app") / "small").read_bytes() == content("small")
 
 
-def test_on_a_read_only_cache_reads_outlive_a_crash_and_the_daemon_says_what_is_wrong(new_node):
+@pytest.mark.parametrize("directory", ["cache", "state"])
+def test_on_a_read_only_disk_reads_outlive_a_crash_and_the_daemon_says_what_is_wrong(new_node, directory):
     port = free_port()
     node = new_node(listen=str(port))
     probes = [node.probe(node.mount("app", "--mode", mode) / "big") for mode in ("kernel", "fuse")]
-    with read_only(node.cache):
+    with read_only(getattr(node, directory)):
         kill(node.server)
         assert [probe.read("read", 9 * MIB) for probe in probes] == ["right"] * 2
         wait_until(lambda: "Read-only file system" in health(port)[1], "the failure to show", 10)
@@ -170,32 +166,19 @@ def test_on_a_read_only_cache_reads_outlive_a_crash_and_the_daemon_says_what_is_
     assert (node.mount("app") / "small").read_bytes() == content("small")
 
 
-@pytest.mark.parametrize("wipes", [1, 2])
-def test_the_socket_made_after_a_wipe_outlives_a_crash_on_a_read_only_cache(node, wipes):
-    probe = node.probe(node.mount("app") / "big")
-    for done in range(wipes):
-        wipe(node)
-        wait_until(lambda: "were deleted" in node.log and (node.cache / "control.sock").exists(), f"repair {done}", 10)
-    node.settle()
-    with read_only(node.cache):
-        kill(node.server)
-        assert probe.read("read", 9 * MIB) == "right"
-        wait_until(lambda: "Read-only" in str(node.stats()["daemon"]["failures"]), "the failure to show", 10)
-
-
 def test_when_no_serving_process_can_start_reads_fail_after_their_timeout(new_node):
     port = free_port()
     node = new_node(listen=str(port), read_timeout="0.1s")
     probes = [node.probe(node.mount("app", "--mode", mode) / "big") for mode in ("kernel", "fuse")]
     server = node.server
-    (node.cache / "pins").rename(node.directory / "pins")
-    (node.cache / "pins").touch()
+    (node.state / "pins").rename(node.directory / "pins")
+    (node.state / "pins").touch()
     kill(server)
     for probe in probes:
         probe.ask("read", 9 * MIB)
     assert [probe.answer() for probe in probes] == ["EIO"] * 2
     assert health(port) == (503, "the serving process cannot start: see the daemon's log")
-    (node.cache / "pins").unlink()
+    (node.state / "pins").unlink()
     wait_until(lambda: health(port)[0] == 200, "a serving process", 20)
     wait_until(lambda: all(probe.read("read", 9 * MIB) == "right" for probe in probes), "reads to work", 20)
 

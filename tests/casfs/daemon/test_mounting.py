@@ -74,7 +74,31 @@ def test_a_writable_layer_keeps_whole_files_until_it_is_discarded(node):
     node("mount", "app", mount, "--rw", "--mode", "fuse")
     assert (mount / "notes").read_text() == "mine" and not (mount / "small").exists()
     node("umount", "--discard", mount)
-    assert os.listdir(node.cache / "layers") == []
+    assert os.listdir(node.state / "layers") == []
+
+
+def test_after_a_tag_has_moved_its_writable_layer_is_not_hidden(make_node):
+    node = make_node()
+    mount = node.directory / "my work"
+
+    def build(text):
+        return node.json("index", oci_image(node.directory / "image", layer(file("version", text))), "app")["digest"]
+
+    old = build("1")
+    node("mount", "app", mount, "--rw")
+    (mount / "notes").write_text("mine")
+    node("umount", mount)
+    build("2")
+    for spelling in "app", "app:latest":
+        complaint = node.refused("mount", spelling, mount, "--rw")
+        assert f"`casfs mount --rw app@{old} '{mount}'`" in complaint and not is_mounted(mount)
+        assert f"`casfs umount --discard '{mount}'`" in complaint
+        node("mount", "--rw", f"app@{old}", mount)
+        assert (mount / "notes").read_text() == "mine"
+        node("umount", mount)
+    node("umount", "--discard", mount)
+    node("mount", "app", mount, "--rw")
+    assert {path.name: path.read_text() for path in mount.iterdir()} == {"version": "2"}
 
 
 def test_a_layer_goes_unasked_only_when_it_holds_no_change(node):
@@ -88,7 +112,7 @@ def test_a_layer_goes_unasked_only_when_it_holds_no_change(node):
     assert mount.stat().st_mode & 0o777 == 0o700
     node.call("umount", target=str(mount))
     node("umount", "--discard", mount)
-    assert os.listdir(node.cache / "layers") == []
+    assert os.listdir(node.state / "layers") == []
 
 
 def test_an_empty_layer_is_not_removed_from_under_the_next_mount(new_node, tmp_path):
@@ -105,7 +129,7 @@ def test_an_empty_layer_is_not_removed_from_under_the_next_mount(new_node, tmp_p
     node.call("mount", id="0" * 16, store=node.store, image="a", target=str(mount), rw=True)
     (mount / "notes").write_text("mine")
     wait_until((tmp_path / "ended").exists, "the old layer to go", 20)
-    assert [path.read_text() for path in node.cache.glob("layers/*/upper/notes")] == ["mine"]
+    assert [path.read_text() for path in node.state.glob("layers/*/upper/notes")] == ["mine"]
 
 
 def test_a_mount_is_followed_when_it_is_moved_or_covered_and_let_go_when_unmounted(node):
@@ -164,7 +188,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(node):
     (node.directory / "format").write_bytes(b"\xff a user's own file")
     assert "not a casfs cache" in complaint("mount", "app", place, "--cache-dir", node.directory)
     assert (node.directory / "format").read_bytes() == b"\xff a user's own file"
-    assert len(os.listdir(node.cache / "mounts")) == 1
+    assert len(os.listdir(node.state / "mounts")) == 1
 
 
 def test_a_store_that_cannot_be_reached_is_named(node):

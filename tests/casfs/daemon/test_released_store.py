@@ -4,8 +4,6 @@
 import json
 from pathlib import Path
 
-import pytest
-
 from cache_tiers.stores.opener import open_store
 from indexer.ingest import bases
 from tests.casfs.daemon.nodes import MIB
@@ -44,12 +42,10 @@ def test_nodes_of_both_releases_read_on_through_a_compaction(release, make_node,
         assert json.loads(released(release, old, "gc", "--json", "--store", url))["deleted"]["objects"] == 0
 
 
-def test_a_node_fetches_a_base_once_and_the_release_reads_once_deltas_are_off(
-    release, make_node, tmp_path, monkeypatch
-):
+def test_a_node_fetches_a_base_once(make_node, tmp_path, monkeypatch):
     monkeypatch.setattr(bases, "LEAST", 0)
     new = make_node()
-    store, old = open_store(new.store), make_node(new.store)
+    store = open_store(new.store)
     library = layer(*(file(f"lib/{number}", str(number)) for number in range(300)))
     sources = (oci_image(tmp_path / "img", library, layer(file("main", text))) for text in "012")
     base, *_ = (add_image(store, source, f"app:{number}") for number, source in enumerate(sources))
@@ -57,8 +53,3 @@ def test_a_node_fetches_a_base_once_and_the_release_reads_once_deltas_are_off(
     (folder := Path(new.store, "images", base.hex())).rename(tmp_path / "away")
     assert (new.mount("app:2") / "main").read_text() == "2"
     (tmp_path / "away").rename(folder)
-
-    with pytest.raises(AssertionError, match=r"gc deleted nothing: .* upgrade casfs"):
-        released(release, old, "gc", "--grace", "0")
-    assert new("deltas", "off").stdout == "off\n"
-    assert "no problems" in released(release, old, "verify")

@@ -92,7 +92,7 @@ def test_a_reload_follows_a_link_to_a_new_release_and_refuses_a_broken_one(node)
     release("1.0")
     daemon = subprocess.Popen([current / "run", "daemon"], env=os.environ | node.env)
     try:
-        wait_until((node.cache / "control.sock").exists, "the daemon")
+        wait_until((node.state / "control.sock").exists, "the daemon")
         probe = node.probe(node.mount("app") / "big")
         release("2.0", broken=True)
         server = node.server
@@ -125,15 +125,15 @@ def test_a_reload_applies_settings_and_bad_ones_leave_the_daemon_serving(node):
 
 def test_while_no_serving_process_can_start_reads_wait_and_commands_say_so(node):
     probe = node.probe(node.mount("app") / "big")
-    (node.cache / "pins").rmdir()
-    (node.cache / "pins").touch()
-    (node.cache / "control.sock").rename(node.directory / "socket")
+    (node.state / "pins").rmdir()
+    (node.state / "pins").touch()
+    (node.state / "control.sock").rename(node.directory / "socket")
     kill(*node.holder.children())
     probe.ask("read", 9 * MIB)
-    wait_until((node.cache / "control.sock").exists, "the socket to be made again")
+    wait_until((node.state / "control.sock").exists, "the socket to be made again")
     assert "keeps stopping" in node.refused("mounts")
     assert probe.is_waiting()
-    (node.cache / "pins").unlink()
+    (node.state / "pins").unlink()
     assert probe.answer() == "right"
 
 
@@ -165,8 +165,8 @@ def test_after_every_process_has_died_stale_mounts_go_and_writable_layers_stay(n
     assert (mounts[1] / "small").read_bytes() == content("small")
     kill(node.server)
     node("shutdown")
-    assert not any(map(is_mounted, [*mounts, node.cache / "fuse"]))
-    assert len(list(node.cache.glob("layers/*/upper/notes"))) == 2
+    assert not any(map(is_mounted, [*mounts, node.state / "fuse"]))
+    assert len(list(node.state.glob("layers/*/upper/notes"))) == 2
 
 
 @pytest.fixture
@@ -236,7 +236,7 @@ def test_a_restart_of_the_service_serves_the_mounts_whatever_else_fails(node, se
         warnings = " ".join(node.stats()["daemon"]["warnings"])
         assert "shared cache" in warnings and f"listen on {port}" in warnings and "secret" not in warnings
     wait_until(lambda: accepts(port), "the daemon to take the port", 10)
-    with read_only(node.cache):
+    with read_only(node.cache), read_only(node.state):
         restart("--listen", "no port")
     assert len(node.json("mounts")) == 1
     node("shutdown", "--force")

@@ -13,7 +13,7 @@ def test_an_option_beats_a_variable_which_beats_the_file(make_node):
     node.config.write_text('cache-size = "1G"\nmemory_size = "10M"\nlog-format = "json"\n')
     with (node.directory / "log").open("w+") as log:
         running = node.start("daemon", "--memory-size", "30M", stderr=log)
-        wait_until((node.cache / "control.sock").exists, "the daemon")
+        wait_until((node.state / "control.sock").exists, "the daemon")
         stats = node.stats()
         running.terminate()
         assert running.wait(30) == 0

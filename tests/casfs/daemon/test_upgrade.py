@@ -1,8 +1,8 @@
-"""The released daemon is upgraded to this code while it is in use, and each release's commands work with the other."""
+"""The released daemon is upgraded to this code, in use or stopped, and its state moves out of the cache."""
 
 import contextlib
-import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 import casfs
+from casfs.cache_layout import CacheLayout
 from tests.casfs.daemon.nodes import MIB, NOBODY, content, is_mounted, kill
 from tests.support.layers import busybox_image, file, layer
 from tests.support.node import Node
 from tools.servers import wait_until
 
-RELEASE = "9748d45"
+RELEASE, OLDER_RELEASE = "0a0916f", "9748d45"
 CHECKOUT = Path(casfs.__file__).parents[1]
 LAUNCHER = """#!{python}
 import os, sys
@@ -33,16 +34,25 @@ def installed(code, directory):
     return directory
 
 
-@pytest.fixture(scope="module")
-def release(make_directory):
-    (code := make_directory() / "code").mkdir()
+def checked_out(commit, directory):
+    (code := directory / "code").mkdir()
     git = ["git", "-c", "safe.directory=*", "-C", CHECKOUT]
-    archive = subprocess.run([*git, "archive", RELEASE, "casfs", "indexer", "cache_tiers"], capture_output=True)
+    archive = subprocess.run([*git, "archive", commit, "casfs", "indexer", "cache_tiers"], capture_output=True)
     if archive.returncode:
-        pytest.fail(f"this test needs commit {RELEASE}: run `git fetch --unshallow` ({archive.stderr.decode()})")
+        pytest.fail(f"this test needs commit {commit}: run `git fetch --unshallow` ({archive.stderr.decode()})")
     subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
     subprocess.run([sys.executable, "-m", "compileall", "-q", code], check=True)
     return installed(code, code.parent)
+
+
+@pytest.fixture(scope="module")
+def release(make_directory):
+    return checked_out(RELEASE, make_directory())
+
+
+@pytest.fixture(scope="module")
+def older_release(make_directory):
+    return checked_out(OLDER_RELEASE, make_directory())
 
 
 def released(release, node, *args):
@@ -71,7 +81,8 @@ def released_daemon(release, node, make_directory):
         wait_until((node.cache / "control.sock").exists, "the daemon")
         yield upgrade
         stats = node.stats()
-        assert stats["daemon"]["restarts"] == 0 and not any(stats["errors"].values())
+        assert stats["daemon"]["restarts"] == 0
+        assert {kind for kind, count in stats["errors"].items() if count} <= {"disk"}  # Some tests empty the cache.
     finally:
         daemon.terminate()
         assert daemon.wait(30) == 0
@@ -101,15 +112,54 @@ def user_node(make_directory, store, ordinary_user):
         yield node
 
 
-def test_a_container_and_open_files_go_on_through_the_upgrade(release, node, make_directory):
-    script = "exec 3</big; echo up; read go; tail -c 4096 <&3 | cmp - /tail && cat /medium | wc -c"
+@pytest.fixture(params=["one file system", "the cache on its own"])
+def own_disk(request, node):
+    if request.param == "one file system":
+        yield False
+        return
+    node.cache.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", node.cache], check=True)
+    yield True
+    node("shutdown", "--force")
+    subprocess.run(["umount", "--lazy", node.cache], check=True)
+
+
+def wipe(node):
+    subprocess.run(["find", node.cache, "-mindepth", "1", "-delete"], capture_output=True, timeout=30)
+
+
+def change(mount):
+    """Make each kind of change that an overlay stores in its own way."""
+    (mount / "note").write_text("kept")
+    os.link(mount / "note", mount / "again")
+    os.chown(mount / "note", 12, 34)
+    os.setxattr(mount / "note", "user.colour", b"red")
+    (mount / "medium").unlink()
+    shutil.rmtree(mount / "bin")
+    (mount / "bin").mkdir()
+
+
+def check_changes(mount):
+    note = (mount / "note").stat()
+    assert ((mount / "note").read_text(), note.st_uid, note.st_gid, note.st_nlink) == ("kept", 12, 34, 2)
+    assert os.getxattr(mount / "note", "user.colour") == b"red"
+    assert not (mount / "medium").exists() and not os.listdir(mount / "bin")
+
+
+def pinned(node):
+    return [each["names"] for each in node.json("cache", "ls")["images"] if each["pinned"]]
+
+
+def test_a_container_and_open_files_go_on_through_the_upgrade(release, node, make_directory, own_disk):
+    script = "exec 3</big; echo up >/log; cat /log; read go; tail -c 4096 <&3 | cmp - /tail && cat /log /medium | wc -c"
     (tail := node.directory / "tail").write_bytes(content("big")[-4096:])
     command = [release / "casfs", "run", "-v", f"{tail}:/tail", "box", "--", "sh", "-c", script]
     with released_daemon(release, node, make_directory) as upgrade:
         mounts = [node.directory / mode for mode in ("kernel", "fuse")]
         for mount in mounts:
             released(release, node, "mount", "box", mount, "--mode", mount.name, "--rw")
-            (mount / "note").write_text("kept")
+            change(mount)
+        node("warm", "other", "--pin")
         probes = [node.probe(mount / "big") for mount in mounts]
         assert [probe.read("read", 0) for probe in probes] == ["right"] * 2
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -118,22 +168,79 @@ def test_a_container_and_open_files_go_on_through_the_upgrade(release, node, mak
 
             upgrade()
 
+            assert pinned(node) == [["other:latest"]] and len(node.json("mounts")) == 3
+            if not own_disk:
+                wipe(node)
             offsets = iter(range(30 * MIB, 0, -6 * MIB))
             assert [probe.read(how, next(offsets)) for probe in probes for how in ("read", "mmap")] == ["right"] * 4
-            assert container.communicate("go\n", timeout=30)[0] == f"{3 * MIB}\n"
+            assert container.communicate("go\n", timeout=30)[0] == f"{3 + 3 * MIB}\n"
         assert container.returncode == 0
-        assert [(mount / "note").read_text() for mount in mounts] == ["kept"] * 2
-        assert (node.mount("other") / "data/big").read_bytes() == content("big")[::-1]
-        assert (node.mount("box") / "big").read_bytes() == content("big")
-        assert {each["purpose"] for each in json.loads(released(release, node, "mounts", "--json"))} == {"mount"}
-        assert released(release, node, "run", "box", "--", "echo", "hello") == "hello\n"
-        released(release, node, "warm", "box", "--all")
         for probe in probes:
             probe.process.kill()
             probe.process.wait()
         for mount in mounts:
-            released(release, node, "umount", mount)
-        assert not any(map(is_mounted, mounts))
+            (mount / "later").write_text("after the upgrade")
+            assert node.json("umount", mount)["kept"].startswith(f"{node.cache}-state/")
+        wait_until(lambda: not (node.cache / "mounts").exists(), "the old mounts' folder to go", 10)
+        assert not os.listdir(node.state / "mounts")
+
+        wipe(node)
+
+        for mount in mounts:
+            node("mount", "box", mount, "--rw")
+            check_changes(mount)
+            assert (mount / "later").read_text() == "after the upgrade"
+        assert node("run", "box", "--", "echo", "hello").stdout == "hello\n"
+
+
+def test_a_cold_upgrade_moves_layers_and_pins_and_the_release_then_refuses_the_cache(release, node, own_disk):
+    released(release, node, "mount", "box", mount := node.directory / "mnt", "--rw")
+    released(release, node, "warm", "other", "--pin")
+    change(mount)
+    kill(node.holder, node.server)
+
+    assert pinned(node) == [["other:latest"]] and not is_mounted(mount)
+    wait_until(lambda: not list(node.cache.glob("layers/*")), "the layer to be copied", 10)
+    node("shutdown")
+    with pytest.raises(AssertionError, match=r"newer format \(casfs cache 2\)"):
+        released(release, node, "cache", "ls")
+    wipe(node)
+    node("mount", "box", mount, "--rw")
+    check_changes(mount)
+    assert len(list(node.state.glob("pins/*.pin"))) == 1
+
+
+def test_a_holder_whose_files_were_replaced_in_place_upgrades_after_a_crash(release, node, make_directory):
+    (code := node.directory / "code").symlink_to(release / "code")
+    released(installed(code, make_directory()), node, "mount", "box", mount := node.directory / "old")
+    probe = node.probe(mount / "big")
+    code.unlink()
+    code.symlink_to(CHECKOUT)
+    kill(node.server)
+    assert probe.read("read", 30 * MIB) == "right"
+    assert node.state != node.cache and len(node.json("mounts")) == 1
+
+
+def test_a_reload_goes_neither_from_an_older_release_nor_back(release, older_release, node, make_directory):
+    def reload(before, after):
+        (link := make_directory() / "current").symlink_to(before)
+        with subprocess.Popen([link / "casfs", "daemon"], env=os.environ | node.env) as daemon:
+            try:
+                wait_until(lambda: CacheLayout(node.cache).pid.exists() and node.call("ping"), "the daemon")
+                server = node.server
+                link.unlink()
+                link.symlink_to(after)
+                complaint = node.refused("daemon", "--reload")
+                assert node.server == server
+            finally:
+                daemon.terminate()
+        return complaint
+
+    this = installed(CHECKOUT, make_directory())
+    assert "run `casfs shutdown`, and start this release" in reload(older_release, this)
+    node("cache", "ls")
+    node("shutdown")
+    assert "go back to a release" in reload(this, release)
 
 
 def test_without_root_the_released_worker_reads_from_the_new_daemon(release, user_node, make_directory):

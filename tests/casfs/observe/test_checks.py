@@ -8,13 +8,10 @@ import msgspec
 import pytest
 
 from cache_tiers.stores.opener import open_store
+from casfs.cache_layout import CacheLayout
 from casfs.observe import checks
 from tests.support.stats import sample_stats
 from tools.servers import free_port
-
-
-def test_only_a_daemon_that_would_lose_reads_gets_a_warning():
-    assert [checks.check_resend(reported).status for reported in (None, True, False)] == ["ok", "ok", "warning"]
 
 
 def test_a_missing_runtime_is_a_warning(monkeypatch, tmp_path):
@@ -60,8 +57,9 @@ def test_a_store_that_cannot_be_listed_only_has_to_answer(tmp_path):
 
 def test_a_daemon_that_hangs_is_found(short_path, monkeypatch):
     monkeypatch.setattr(checks, "DAEMON_SECONDS", 0.05)
-    with socket.create_server(str(short_path / "control.sock"), family=socket.AF_UNIX):
-        finding, _ = checks.check_daemon(short_path)
+    (layout := CacheLayout(short_path / "cache")).claim()
+    with socket.create_server(str(layout.socket), family=socket.AF_UNIX):
+        finding = checks.check_daemon(layout.root)
     assert (finding.status, finding.detail) == ("failed", "no answer in 0.05 s")
 
 
