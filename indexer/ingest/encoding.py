@@ -25,6 +25,7 @@ _SAMPLES = 128
 # Among 128 samples, a byte of a mantissa takes about 100 values. The byte with the sign and the exponent takes about 15
 # in bf16 and fp32, and 45 in fp16.
 _NOISY, _NARROW = 80, 64
+_MULTIPLES_OF_8 = bytes(range(0, 256, 8))
 _USUAL_EXPONENTS = bytes(sign | exponent for sign in (0, 0x80) for exponent in range(0x08, 0x58))
 """The top bytes of magnitudes from 0.0001 to 128 in fp16, and from 1e-33 to 1e14 in bf16 and fp32.
 
@@ -65,12 +66,19 @@ def _number_width(data: Buffer) -> int | None:
     # An odd number of words, so that the samples do not all fall in one column of a matrix.
     step = 4 * (len(data) // (4 * _SAMPLES) - 1 | 1)
     samples = [bytes(data[first : step * _SAMPLES : step]) for first in range(4)]
-    exponents = sum(_is_exponent(samples[place]) and len(set(samples[place - 1])) >= _NOISY for place in range(4))
+    exponents = sum(_is_exponent(samples[place]) and _is_mantissa(samples[place - 1]) for place in range(4))
     return {1: 4, 2: 2}.get(exponents)
 
 
 def _is_exponent(sample: bytes) -> bool:
     return len(sample.translate(None, _USUAL_EXPONENTS)) <= _SAMPLES // 4 and len(set(sample)) <= _NARROW
+
+
+def _is_mantissa(sample: bytes) -> bool:
+    if len(values := set(sample)) >= _NOISY:
+        return True
+    # fp16 that was converted from bf16, as in many GGUF files, has three bits less.
+    return len(values) >= 24 and len(sample.translate(None, _MULTIPLES_OF_8)) <= _SAMPLES // 8
 
 
 def _compress(chunks: list[Buffer]) -> list[bytes]:

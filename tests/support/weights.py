@@ -11,6 +11,7 @@ def weights(size, kind="bf16", seed=0):
         "bf16": lambda: top.astype(numpy.uint16),
         "fp16": lambda: numbers.astype(numpy.float16),
         "fp32": lambda: numbers,
+        "bf16 as fp16": lambda: (top << 16).view(numpy.float32).astype(numpy.float16),
         "bf16 as fp32": lambda: top << 16,
         "fp16 as fp32": lambda: numbers.astype(numpy.float16).astype(numpy.float32),
     }

@@ -32,7 +32,14 @@ def stored_form(data):
 @pytest.mark.parametrize("phase", range(4))
 @pytest.mark.parametrize(
     ("kind", "width", "most"),
-    [("bf16", 2, 0.675), ("fp16", 2, 0.85), ("fp32", 4, 0.84), ("bf16 as fp32", 4, 0.34), ("fp16 as fp32", 4, 0.44)],
+    [
+        ("bf16", 2, 0.675),
+        ("fp16", 2, 0.85),
+        ("fp32", 4, 0.84),
+        ("bf16 as fp16", 2, 0.67),
+        ("bf16 as fp32", 4, 0.34),
+        ("fp16 as fp32", 4, 0.44),
+    ],
 )
 def test_numbers_become_planes_wherever_the_chunk_starts(kind, width, most, phase):
     stored = stored_form(weights(SIZE + phase, kind)[phase:])
