@@ -1,6 +1,7 @@
 """When a tag may mean what it last meant: in an outage of any kind, and at no other time."""
 
 import http.server
+import ssl
 import threading
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from indexer.format import chains, names
 from indexer.gc.collect import collect
 from tests.support.in_process import loaded_node
 from tests.support.maintenance import add_profile
+from tools.bench.links import make_certificates
 
 APP = names.ImageRef("app")
 OUTAGES = {
@@ -94,6 +96,19 @@ async def test_a_maintenance_text_does_not_replace_the_cached_profile(rig, serve
         assert image.metadata.profile
 
 
+async def test_a_certificate_that_is_no_longer_trusted_is_an_outage(rig, server, tmp_path, monkeypatch):
+    def serve_with(certificates):
+        server.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        server.context.load_cert_chain(certificates.server)
+
+    serve_with(trusted := make_certificates(tmp_path / "trusted"))
+    for variable in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"):
+        monkeypatch.setenv(variable, str(trusted.bundle))
+    digest, _ = await find(rig, url := server.url.replace("http:", "https:"))
+    serve_with(make_certificates(tmp_path / "other"))
+    assert await find(rig, url) == (digest, True)
+
+
 @pytest.mark.parametrize("left", [[], ["NOT_MOUNTED"]])
 async def test_a_share_that_is_not_mounted_is_an_outage(rig, left):
     digest, _ = await find(rig, rig.store.url)
@@ -119,7 +134,7 @@ async def test_a_denial_fails_and_makes_a_pull_an_ordinary_one(rig, server, nurs
         await pulls._find(chain_id)
 
 
-@pytest.mark.parametrize("how", ["slow"])
+@pytest.mark.parametrize("how", ["slow", "throttled"])
 async def test_a_slow_answer_is_waited_for(rig, server, monkeypatch, how):
     await find(rig, server.url)
     moved_to = rig.index(files={"other": b"other"})
