@@ -33,8 +33,8 @@ def test_each_policy_allows_its_job(minio, s3_store, node, tmp_path):
         return listing["KeyCount"]
 
     reading, learning, claiming, *others = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
-    learning = reading.replace('"Statement": [', f'"Statement": [{learning}, {claiming},')
-    reader, learner, indexer, collector = map(role, [reading, learning, *others])
+    added = [reading.replace('"Statement": [', f'"Statement": [{each},') for each in (learning, claiming)]
+    reader, learner, claimer, indexer, collector = map(role, [reading, *added, *others])
     source = busybox_image(tmp_path / "img")
     assert reader("index", source, "app", check=False).returncode
     assert learner("index", source, "app", check=False).returncode
@@ -51,3 +51,6 @@ def test_each_policy_allows_its_job(minio, s3_store, node, tmp_path):
     for _ in range(2):
         collector("gc", "--grace", "0s")
     assert stored("packs/") == 0
+    # An indexer's first write is the lease that a node may write too.
+    assert claimer("index", source, "app", check=False).returncode
+    assert (stored("gc/writers/"), stored("packs/"), stored("names/")) == (1, 0, 0)

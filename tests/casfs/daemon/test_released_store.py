@@ -30,7 +30,7 @@ def test_nodes_of_both_releases_read_on_through_a_compaction(release, make_node,
     roots = [old.directory / "mnt", new.mount("prod")]
 
     packs = keys(store, "packs/")
-    report = new.json("gc", "--keep-last", "1", "--grace", "0")
+    report = new.json("gc", "--keep-last", "1", "--match", "*", "--grace", "0")
     assert (report["expired"], report["repacked"]["packs"]) == (["app:1"], 1)
     assert new.json("gc", "--grace", "0")["deleted"]["packs"] == len(packs - keys(store, "packs/")) == 1
     for root in roots:
