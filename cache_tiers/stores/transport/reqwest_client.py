@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 
-from pyreqwest.client import SyncClientBuilder
-from pyreqwest.exceptions import PyreqwestError
-from pyreqwest.proxy import ProxyBuilder
-from pyreqwest.runtime import runtime_worker_threads
-
 from cache_tiers.stores.base import Piece
 from cache_tiers.stores.transport import base
 from cache_tiers.stores.transport.base import Client, ConnectionFailed, Response
+from cache_tiers.stores.transport.reqwest_library import (
+    ProxyBuilder,
+    PyreqwestError,
+    SyncClientBuilder,
+    runtime_worker_threads,
+)
 
 # A thread decrypts about 1 GB/s. The default, a thread for each core, only costs memory on a large node.
 _MOST_THREADS = 16

@@ -6,6 +6,7 @@ import random
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -201,3 +202,21 @@ def test_a_signed_redirect_is_not_respelled(mock_server):
         return (302, b"", {"Location": signed}) if request.path == "/a" else (200, request.path.encode(), {})
 
     assert open_store(f"http://127.0.0.1:{mock_server(respond)}", retry=False).get("a") == signed.encode()
+
+
+def test_the_thread_that_first_used_the_transport_may_end():
+    script = """if True:
+        import threading, time
+
+        def use():
+            import certifi
+            from cache_tiers.stores.transport.reqwest_client import ReqwestClient
+            ReqwestClient(certifi.where(), None)
+
+        for _ in range(5):
+            (thread := threading.Thread(target=use)).start()
+            thread.join()
+            time.sleep(0.05)  # Its stack is free for the next thread only a moment later.
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
