@@ -27,7 +27,6 @@ COMMANDS = {
     "copy": "promote",
     "rm": "maintenance",
     "gc": "maintenance",
-    "deltas": "maintenance",
     "recode": "recode",
     "verify": "maintenance",
     "mount": "mount",

@@ -105,7 +105,7 @@ def prune(keep: int, cache_dir: Path, as_json: bool) -> None:
 @cache_dir_option
 @json_option
 def verify(cache_dir: Path, as_json: bool) -> None:
-    """Check all cached data against its digests. What is damaged is removed, and the exit status is then 1."""
+    """Check all cached data against its digests. What is damaged is fetched again, and the exit status is then 1."""
     with _progress("checking the cache") as progress:
         reply = Client(cache_dir).ask(Operations.cache_verify, progress=progress)
     for target in reply["remount"]:

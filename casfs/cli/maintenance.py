@@ -1,4 +1,4 @@
-"""`casfs rm`, `gc`, `deltas` and `verify`: the maintenance of a store."""
+"""`casfs rm`, `gc` and `verify`: the maintenance of a store."""
 
 import re
 import signal
@@ -19,7 +19,6 @@ from casfs.cli.listing import json_text
 from casfs.cli.options import Duration, json_option, store_option
 from casfs.cli.output import complain, print_json, printable, size, warn
 from indexer.format import names
-from indexer.format.settings import current_settings
 from indexer.gc.collect import Tally, collect
 from indexer.gc.notice import NOTICE
 from indexer.gc.retention import Policy
@@ -131,22 +130,6 @@ def gc(
 def _amount(tally: Tally) -> str:
     counts = [pluralize(tally.images, "image"), pluralize(tally.packs, "pack")]
     return f"{size(tally.bytes)} in {pluralize(tally.objects, 'object')} ({', '.join(counts)})"
-
-
-@click.command()
-@click.argument("state", type=click.Choice(["on", "off"]), required=False)
-@store_option
-def deltas(state: str | None, store: str) -> None:
-    """Show or set whether a rebuild's index is stored as a difference, which earlier releases cannot read.
-
-    It is on in a new store, and off in one that an earlier release began. `off` also writes those there out whole.
-    """
-    from indexer.ingest.bases import set_deltas
-
-    opened = open_store(store)
-    if state and (count := set_deltas(opened, state == "on")):
-        complain(f"wrote {pluralize(count, 'image')} out whole")
-    click.echo("on" if current_settings(opened).deltas else "off")
 
 
 @click.command()

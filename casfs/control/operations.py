@@ -1,7 +1,7 @@
 """What the daemon can be asked, and what it replies. Names and fields cross between releases, so none is renamed."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NotRequired, ParamSpec, Protocol, TypedDict, Unpack
+from typing import Any, Literal, ParamSpec, Protocol, TypedDict, Unpack
 
 P = ParamSpec("P")
 Progress = Callable[[int, int], Any]
@@ -45,12 +45,12 @@ class Mounted(Mount, Warnings):
     directory: str
     config: str
     checkpoints: str | None
-    checkpointed: NotRequired[str | None]
+    checkpointed: str | None
 
 
 class Unmounted(TypedDict):
     kept: str | None
-    in_use: NotRequired[bool]
+    in_use: bool
 
 
 class Published(TypedDict):

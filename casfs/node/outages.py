@@ -7,7 +7,7 @@ from cache_tiers.errors import Damaged, NotFound, Unreachable
 from cache_tiers.retry import Patience, Throttled
 from cache_tiers.stores.base import NoStore, Store
 from casfs.node.metadata import HASTY, PATIENT, persist
-from indexer.format import settings
+from indexer.format import marker
 from indexer.format.metadata import image_key
 from indexer.format.names import ImageRef, resolve
 from indexer.gc.marks import MARKS_KEY
@@ -37,9 +37,9 @@ def _is_there(store: Store, known: Digest) -> bool:
     """A bare mount point, or a proxy without its backend, gives the same "not found" or the same text for every key.
 
     The real store has the image that the node got from it, or the marks of the gc that deleted that image, or, if it
-    was made anew, its settings.
+    was made anew, its marker.
     """
-    for key in (image_key(known, "locations"), MARKS_KEY, settings.KEY):
+    for key in (image_key(known, "locations"), MARKS_KEY, marker.KEY):
         with contextlib.suppress(NotFound, Damaged):
             if HASTY.retrying()(store.get, key, 0, len(_MAGIC)) == _MAGIC:
                 return True

@@ -24,10 +24,6 @@ class Used(msgspec.Struct, frozen=True):
         return cls(used.cached, used.prefetched, used.waited)
 
 
-_NOT_COUNTED = Used(0, 0, 0)
-"""What stands in for the figures that an older daemon does not send."""
-
-
 class Latency(msgspec.Struct):
     """How long the chunk reads that this tier answered took."""
 
@@ -107,7 +103,7 @@ class ImageStats(msgspec.Struct):
     moments: list[Moment]
     intervals: list[Interval]
     """The first 500 of its first two minutes."""
-    used: Used = _NOT_COUNTED
+    used: Used
 
 
 class FileWait(msgspec.Struct):
@@ -159,7 +155,7 @@ class DaemonStats(msgspec.Struct):
     restarts: int
     """Of the serving process, reloads apart."""
     resend: bool | None
-    """Whether the kernel can hand unanswered reads to a new serving process; None without root."""
+    """True with root, where a new serving process takes over unanswered reads, and otherwise None."""
     failures: list[str] = []
     """What does not work now, and why. With any, /healthz answers 503."""
     warnings: list[str] = []
@@ -195,8 +191,8 @@ class Stats(msgspec.Struct):
     images: list[ImageStats]
     """Those that are mounted."""
     daemon: DaemonStats
-    used: Used = _NOT_COUNTED
-    starts: list[StartStats] = []
+    used: Used
+    starts: list[StartStats]
     """Those under way and the last 20 that have ended, newest first."""
-    pods: dict[str, int] = {}
+    pods: dict[str, int]
     """Containers under `casfs-runc`: `restored`, `booted`, `restore_failed`, `saved`, `save_skipped`, `save_failed`."""

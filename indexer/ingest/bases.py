@@ -6,9 +6,8 @@ from concurrent.futures import Executor
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound, Unsupported
 from cache_tiers.stores.base import Store
-from indexer.format import deltas, names, settings
-from indexer.format.metadata import KINDS, ImageDocuments, Tree, bases_of, image_key, load_body, stored_images
-from indexer.gc import marks
+from indexer.format import deltas, names
+from indexer.format.metadata import KINDS, ImageDocuments, Tree, bases_of, image_key, load_body
 
 LEAST = 1 << 20
 """Below this, what a delta saves is not worth a cold start's extra round trip."""
@@ -46,19 +45,3 @@ def _base(store: Store, image: Digest, name: str, platform: str) -> Digest | Non
         image = names.resolve(store, names.ref_of_key(max(heads, key=lambda head: head.modified).key), platform)
         return next(iter(bases_of(store, image).values()), image)
     return next(iter(bases_of(store, image).values()), None)
-
-
-def set_deltas(store: Store, allowed: bool) -> int:
-    """Without deltas, those in the store are written again whole. Return how many images that changed."""
-    images = stored_images(store)
-    settings.save_settings(store, settings.Settings(deltas=allowed))
-    count = 0
-    for image in () if allowed else images:
-        with contextlib.suppress(NotFound):
-            if bases_of(store, image):
-                with marks.writing(store) as writer:
-                    writer.claim(image)
-                    for part, kind in KINDS.items():
-                        store.put(image_key(image, part), kind.seal(load_body(store, image, part)))
-                count += 1
-    return count

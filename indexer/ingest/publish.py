@@ -11,8 +11,8 @@ from cache_tiers.stores.base import Store
 from indexer.format.chains import Chain, chain_ids, chain_key, publish_chain
 from indexer.format.index import Index
 from indexer.format.layers import LAYER, LayerRecord, layer_key
+from indexer.format.marker import mark_store
 from indexer.format.metadata import base_keys, image_key
-from indexer.format.settings import settle
 from indexer.gc.marks import Writer
 from indexer.ingest.bases import smaller_form
 from indexer.ingest.layers import Built
@@ -22,7 +22,8 @@ def publish_built(store: Store, pool: Executor, writer: Writer, built: Built, na
     """Return the bytes that the store grew by. With a `name`, the image may be stored as a delta on its last build."""
     digest = built.index.digest
     documents, base = built.documents, list[str]()
-    if settle(store).deltas and name:
+    mark_store(store)
+    if name:
         documents, base = smaller_form(store, pool, documents, name, built.index.tables.platform)
     old = {layer_key(record.diff_id): record for record in built.old_records}
     new = {layer_key(record.diff_id): record for record in built.new_records}

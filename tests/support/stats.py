@@ -72,6 +72,7 @@ def sample_stats():
     return Stats(
         used=Used(500_000_000, 375_000_000, 125_000_000),
         starts=[_start()],
+        pods={},
         tiers={"memory": _tier(300, 700, 10**6), "disk": _tier(9999, 1, 10**9), "store": _tier(40, 0, 6 * 10**7)},
         native_opens=1484,
         fuse_reads=950,

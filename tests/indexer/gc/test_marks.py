@@ -11,7 +11,7 @@ import pytest
 
 from cache_tiers.errors import Error
 from cache_tiers.stores.directory import DirectoryStore
-from indexer.format import names, settings
+from indexer.format import marker, names
 from indexer.gc import leases, marks
 from indexer.gc.collect import collect
 from tests.support.layers import file, layer, oci_image
@@ -100,7 +100,7 @@ def test_a_pass_that_dies_at_any_point_is_finished_by_the_next(dead):
             break
         age(store, 1)
         collect(store, grace=0)
-        assert keys(store) == {marks.MARKS_KEY, settings.KEY}
+        assert keys(store) == {marks.MARKS_KEY, marker.KEY}
 
 
 def test_a_pass_that_fails_keeps_its_lease_until_its_other_deletions_have_ended(dead, monkeypatch):

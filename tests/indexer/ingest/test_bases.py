@@ -6,7 +6,7 @@ import pytest
 
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.stores.directory import DirectoryStore
-from indexer.format import names, settings
+from indexer.format import names
 from indexer.format.metadata import bases_of, image_key, load_index, stored_images
 from indexer.gc.collect import collect
 from indexer.ingest import bases
@@ -79,17 +79,6 @@ def test_a_damaged_base_is_found_and_a_repair_does_without_it(store, build):
         load_index(store, second)
     assert base_of(store, build(2)) == base_of(store, build(1, repair=True)) == set()
     assert list(problems(store)) == [image_key(first, "index")]
-
-
-def test_a_store_that_an_earlier_release_began_gets_deltas_only_when_told(store, build):
-    first = build(0)
-    store.delete(settings.KEY)
-    assert base_of(store, second := build(1)) == set()
-    bases.set_deltas(store, True)
-    assert base_of(store, third := build(2)) in ({first}, {second})
-    assert bases.set_deltas(store, False) == 1
-    assert base_of(store, third) == base_of(store, build(3)) == set()
-    assert not problems(store)
 
 
 def test_a_copy_needs_no_base_from_its_source(store, build, tmp_path):

@@ -24,7 +24,6 @@ _DATA_FILES, _DATA_SIZE = 100, 500_000
 def _rebuild(rig: Rig, store: str) -> None:
     """Build 0 is profiled, and each later one changes a line. What each added is kept beside the store."""
     copy_store(rig, plain_store(rig), store)
-    run(*CASFS, "deltas", "on", "--store", store)  # as in a new store
     added = []
     with rig.scratch() as layout:
         copy_layout(rig.directory / "img", layout)
