@@ -1,4 +1,4 @@
-"""Makes a golden cache directory, as a node leaves it when its power fails. Needs root.
+"""Makes a golden cache and its state directory, as a node leaves them when its power fails. Needs root.
 
     python -m tools.golden_cache tests/golden/cache-vN
 
@@ -33,7 +33,8 @@ def make(destination: Path) -> None:
         (TARGET / "motd").write_text("changed by the user\n")
         # These belong to a running daemon.
         left_out = shutil.ignore_patterns("fuse*", "work", "daemon.*", "*.sock", "*.lock")
-        shutil.copytree(cache, destination, ignore=left_out)
+        for name in "cache", "cache-state":
+            shutil.copytree(PLACE / name, destination / name, ignore=left_out)
     finally:
         run(*CASFS, "shutdown", "--force", env=env)
 

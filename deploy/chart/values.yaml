@@ -15,7 +15,8 @@ s3:
 # Without one, the daemon uses the node's own role.
 credentialsSecret: ""
 
-# Keys of the daemon's TOML file: the long options of `casfs daemon`.
+# Keys of the daemon's TOML file: the long options of `casfs daemon`, and state-dir. The cache is /var/lib/casfs, and
+# what cannot be fetched again is in /var/lib/casfs-state.
 daemon:
   cache-size: 50G
   memory-size: 256M

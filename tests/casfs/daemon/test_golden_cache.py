@@ -1,4 +1,4 @@
-"""A cache directory of format version 1 must open in every release. Its store no longer exists."""
+"""The directories of each format version must open in every later release. Their store no longer exists."""
 
 import shutil
 import subprocess
@@ -6,23 +6,25 @@ from pathlib import Path
 
 import pytest
 
+from casfs.cache_layout import CacheLayout
 from casfs.mounts.table import MountTable
 from tools.golden_cache import PLACE, STORE, TARGET
 
-GOLDEN = Path(__file__).parents[2] / "golden/cache-v1"
+GOLDEN = Path(__file__).parents[2] / "golden"
 
 
-@pytest.fixture
-def node(make_node):
+@pytest.fixture(params=["cache-v1", "cache-v2"])
+def node(request, make_node):
     node = make_node(STORE)
-    shutil.copytree(GOLDEN, node.cache)
+    place = node.cache if request.param == "cache-v1" else node.directory
+    shutil.copytree(GOLDEN / request.param, place, dirs_exist_ok=True)
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", PLACE], check=True)
     yield node
     subprocess.run(["umount", "--lazy", PLACE], check=True)
 
 
 def test_its_mount_record_pin_data_and_writable_layer_are_all_understood(node):
-    (record,) = MountTable(node.cache / "mounts", node.cache / "late").load()
+    (record,) = MountTable(CacheLayout(node.cache).mounts, node.cache / "late").load()
     assert (record.path, record.name, record.writable, record.mode) == (TARGET, "golden:1", True, "kernel")
 
     assert node.json("cache", "prune")["freed"] == 0

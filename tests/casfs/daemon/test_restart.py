@@ -14,6 +14,8 @@ import pytest
 
 import casfs
 from tests.casfs.daemon.nodes import MIB, content, fails_with, is_gone, is_mounted, kill
+from tests.casfs.daemon.test_upgrade import RELEASE, checked_out, released
+from tests.support.layers import file, layer, oci_image
 from tests.support.node import COMMAND
 from tools import old_kernel
 from tools.servers import accepts, free_port, wait_until
@@ -174,14 +176,14 @@ def service(node):
     """Starts the daemon as systemd does: it keeps the descriptor that it is sent, and hands that to the next run."""
     address, stored = node.directory / "notify", {}
 
-    def start(*options):
+    def start(*options, casfs=COMMAND):
         environment = os.environ | node.env | {"NOTIFY_SOCKET": str(address)}
         environment |= {"LISTEN_FDS": str(len(stored)), "LISTEN_FDNAMES": ":".join(stored)}
         script = (
             "".join(f"exec {place}<&{number}; " for place, number in enumerate(stored.values(), 3))
             + 'LISTEN_PID=$$ exec "$@"'
         )
-        command = ["bash", "-c", script, "bash", *COMMAND, "daemon", *options]
+        command = ["bash", "-c", script, "bash", *casfs, "daemon", *options]
         daemon = psutil.Popen(command, env=environment, pass_fds=list(stored.values()))
         stack.callback(lambda: daemon.poll() is None and kill(*daemon.children(), daemon))
         while (notice := socket.recv_fds(listener, 4096, 1))[0] != b"READY=1":
@@ -217,6 +219,23 @@ def test_readers_ride_out_a_restart_of_the_service_and_commands_wait_for_it(node
     node.call("warm", store=node.store, image="a", everything=True, pin=False)
     ride_out(node, proxy, mounts, [restart, kill_and_restart])
     assert node.holder_pid == daemons[-1].pid
+    node("shutdown", "--force")
+
+
+def test_a_restart_of_the_service_upgrades_the_release_under_readers(service, node, make_directory):
+    release = checked_out(RELEASE, make_directory())
+    daemon = service(casfs=[release / "casfs"])
+    node.store = str(node.directory / "store")
+    node.env["CASFS_STORE"] = node.store
+    released(release, node, "index", oci_image(node.directory / "app", layer(file("big", content("big")))), "app")
+    probes = [node.probe(mount / "big") for mount in both_modes(node, "--rw")]
+    daemon.terminate()
+    assert daemon.wait(30) == 0
+    for probe in probes:
+        probe.ask("read", 30 * MIB)
+    service()
+    assert [probe.answer() for probe in probes] == ["right"] * 2
+    assert is_mounted(f"{node.cache}-state/fuse") and not is_mounted(node.cache / "fuse")
     node("shutdown", "--force")
 
 

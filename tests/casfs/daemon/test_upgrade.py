@@ -1,6 +1,7 @@
 """The released daemon is upgraded to this code, in use or stopped, and its state moves out of the cache."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import subprocess
@@ -12,8 +13,12 @@ import pytest
 import casfs
 from casfs.cache_layout import CacheLayout
 from tests.casfs.daemon.nodes import MIB, NOBODY, content, is_mounted, kill
-from tests.support.layers import busybox_image, file, layer
+from tests.casfs.snapshotter.pods import pod
+from tests.casfs.snapshotter.pushed import push_layers
+from tests.casfs.snapshotter.test_containerd import answers, reconnect
+from tests.support.layers import busybox_image, busybox_layer, file, layer
 from tests.support.node import Node
+from tools import cri
 from tools.servers import wait_until
 
 RELEASE, OLDER_RELEASE = "0a0916f", "9748d45"
@@ -64,7 +69,7 @@ def released(release, node, *args):
 
 
 @contextlib.contextmanager
-def released_daemon(release, node, make_directory):
+def released_daemon(release, node, make_directory, *options):
     """Run the release's daemon through a link, and yield a function that upgrades it to this code."""
     link = node.directory / "current"
     link.symlink_to(release)
@@ -76,7 +81,7 @@ def released_daemon(release, node, make_directory):
         assert "reloaded" in node("daemon", "--reload").stderr
         assert node.server.environ()["PYTHONPATH"] == str(CHECKOUT)
 
-    daemon = subprocess.Popen([link / "casfs", "daemon"], env=os.environ | node.env, **node.user)
+    daemon = subprocess.Popen([link / "casfs", "daemon", *options], env=os.environ | node.env, **node.user)
     try:
         wait_until((node.cache / "control.sock").exists, "the daemon")
         yield upgrade
@@ -191,6 +196,28 @@ def test_a_container_and_open_files_go_on_through_the_upgrade(release, node, mak
             check_changes(mount)
             assert (mount / "later").read_text() == "after the upgrade"
         assert node("run", "box", "--", "echo", "hello").stdout == "hello\n"
+
+
+def test_a_pod_goes_on_through_the_upgrade_and_a_wipe(release, make_node, make_directory, registry):
+    node, host = make_node(), make_directory()
+    node.cache.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", node.cache], check=True)
+    image = push_layers(node.directory / "images", registry, busybox_layer(), layer(file("big", content("big"))))
+    released(release, node, "index", image.source, "app")
+    with (
+        released_daemon(release, node, make_directory, *cri.daemon_options(host)) as upgrade,
+        cri.cri_containerd(host, sandbox_image=image.reference) as containerd,
+    ):
+        wait_until(lambda: answers(host), "the snapshotter")
+        containerd.pull(image.reference)
+        with pod(containerd, image.reference, user="0") as execute:
+            upgrade()
+            wipe(node)
+            assert execute("sha256sum", "/big").split()[0] == hashlib.sha256(content("big")).hexdigest()
+            targets = [Path(each["target"]) for each in node.json("mounts")]
+            assert len(targets) == 2 and all(each.is_relative_to(node.state) and is_mounted(each) for each in targets)
+            reconnect(containerd)
+        wait_until(lambda: not os.listdir(node.state / "mounts"), "the pod's mounts to go", 30)
 
 
 def test_a_cold_upgrade_moves_layers_and_pins_and_the_release_then_refuses_the_cache(release, node, own_disk):
