@@ -27,3 +27,11 @@ class Damaged(Error):
 
 class Unsupported(Error):
     """A format, kernel feature or operation that this release or this machine does not have."""
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """Return the error and those that led to it, the innermost last."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain

@@ -8,7 +8,7 @@ from typing import Any
 
 from cache_tiers.errors import Error
 
-_HALF_URL = r"(?i)(s3|https?):(?!//)"
+_HALF_URL = r"(?i)(s3|az|gs|https?):(?!//)"
 _PATHS = ("store", "cache_dir", "state_dir", "snapshotter", "snapshotter_root")
 
 

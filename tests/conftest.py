@@ -20,6 +20,8 @@ from tools.namespace import enter_private_mounts
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("seeded")
 
+_SETTINGS = ("AWS_", "AZURE_", "CASFS_", "CLOUDSDK_", "GOOGLE_", "IDENTITY_", "MSI_", "STORAGE_EMULATOR_")
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="Run only the tests that need no root, mount or server.")
@@ -46,11 +48,14 @@ def pytest_configure(config):
         enter_private_mounts()
     # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # Nothing of the user's own set-up may reach a test, and boto3 must never look beyond loopback.
+    # Nothing of the user's own set-up may reach a test, and no cloud's library may look beyond loopback.
     for name in list(os.environ):
-        if name.startswith(("AWS_", "CASFS_")) or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
+        if name.startswith(_SETTINGS) or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
             del os.environ[name]
     os.environ.update(servers.S3(servers.free_port()).env, CASFS_CONFIG=os.devnull)
+    nowhere = f"127.0.0.1:{servers.free_port()}"
+    os.environ.update(GCE_METADATA_HOST=nowhere, GCE_METADATA_IP=nowhere, CLOUDSDK_CONFIG=os.devnull)
+    os.environ["AZURE_POD_IDENTITY_AUTHORITY_HOST"] = f"http://{nowhere}"
     os.environ["CASFS_MIN_FREE"] = "0"  # Or results would depend on how full this machine's disk is.
 
 

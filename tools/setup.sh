@@ -81,6 +81,12 @@ install_conda_packages() {
   done
 }
 
+install_azurite() {
+  [ -x "$checkout/.tools/azurite/node_modules/.bin/azurite-blob" ] && return
+  say "installing Azurite into .tools"
+  npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$checkout/.tools/azurite" azurite@3.37.0
+}
+
 install_runtimes() {
   [ -x "$checkout/.tools/bin/containerd2" ] && { [ -x "$checkout/.tools/containerd2/runc" ] || ! has_micromamba; } && return
   say "installing criu, runsc, containerd 2 and Docker into .tools"

@@ -55,6 +55,10 @@ class Store(ABC):
     @abstractmethod
     def stat(self, key: str) -> ObjectInfo: ...
 
+    def keeps_deleted_objects(self) -> bool:
+        """Tell whether the bucket is known to keep old versions, so that deleting frees no space. It never fails."""
+        return False
+
     def describe(self, key: str) -> str:
         """Name an object in a message."""
         return f"{key} in the store {self.url}"

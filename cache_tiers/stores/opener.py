@@ -27,7 +27,7 @@ def preload() -> None:
 def _backend(url: str) -> Store:
     scheme, separator, rest = url.partition("://")
     if not separator:
-        if url.lower().startswith(("s3:/", "http:/", "https:/")):
+        if url.lower().startswith(("s3:/", "az:/", "gs:/", "http:/", "https:/")):
             raise Error(f"the store's URL lacks a slash: begin it with {url.partition(':')[0]}://")
         return DirectoryStore(url)
     match scheme.lower():
@@ -37,8 +37,16 @@ def _backend(url: str) -> Store:
             from cache_tiers.stores.s3 import S3Store
 
             return S3Store(url)
+        case "az":
+            from cache_tiers.stores.azure import AzureStore
+
+            return AzureStore(url)
+        case "gs":
+            from cache_tiers.stores.gcs import GcsStore
+
+            return GcsStore(url)
         case "http" | "https":
             from cache_tiers.stores.http import HttpStore
 
             return HttpStore(url)
-    raise Error(f"cannot open a store at {scheme}://...: give a directory, s3://BUCKET/PREFIX or an http(s) URL")
+    raise Error(f"cannot open a store at {scheme}://...: give a directory, or an s3://, az://, gs:// or http(s) URL")

@@ -29,10 +29,11 @@ class Proxies:
         return proxy if "://" in proxy else f"http://{proxy}"
 
     def _is_exempt(self, host: str, port: int) -> bool:
-        address = _address(host)
-        if host == "localhost" or (address and address.is_loopback):
-            return True
-        return any(_covers(entry, address or host, port) for entry in self._exempt if entry)
+        return is_loopback(host) or any(_covers(entry, _address(host) or host, port) for entry in self._exempt if entry)
+
+
+def is_loopback(host: str) -> bool:
+    return host == "localhost" or bool((address := _address(host)) and address.is_loopback)
 
 
 def _variable(name: str) -> str:

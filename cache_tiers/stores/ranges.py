@@ -1,4 +1,4 @@
-"""What the S3 and HTTP stores share: asking for a range, checking the answer, and classifying failures."""
+"""What the stores that speak HTTP share: asking for a range, checking the answer, and classifying failures."""
 
 import contextlib
 import re

@@ -41,6 +41,9 @@ class RetryingStore(Store):
     def delete(self, key: str) -> None:
         self._call(lambda: self._inner.delete(key))
 
+    def keeps_deleted_objects(self) -> bool:
+        return self._inner.keeps_deleted_objects()
+
     def stat(self, key: str) -> ObjectInfo:
         return self._call(lambda: self._inner.stat(key))
 

@@ -42,6 +42,7 @@ class S3Store(Store):
         self._lock = threading.Lock()
         self._client: BucketClient | None = None
         self._metadata_was_slow = False
+        self._left_marker = False
         self._encryption = _encryption()
         self._pace = ranges.Pace()
 
@@ -64,11 +65,19 @@ class S3Store(Store):
     def delete(self, key: str) -> None:
         try:
             with self._attempt("delete", key) as client:
-                client.api.delete_object(Bucket=self._bucket, Key=self._path(key))
+                answer = client.api.delete_object(Bucket=self._bucket, Key=self._path(key))
+            self._left_marker = answer.get("DeleteMarker", False)
         except NoStore:
             raise
         except NotFound:
             pass  # Google Cloud Storage's answer for a missing key, where S3 reports success.
+
+    def keeps_deleted_objects(self) -> bool:
+        """The answer to a deletion tells even those who may not read the bucket's settings."""
+        if not self._left_marker:
+            with contextlib.suppress(Error), self._attempt("read", "the settings") as client:
+                return client.api.get_bucket_versioning(Bucket=self._bucket).get("Status") == "Enabled"
+        return self._left_marker
 
     def stat(self, key: str) -> ObjectInfo:
         with self._attempt("read", key) as client:

@@ -151,7 +151,7 @@ class BucketClient:
         response = self._transport.send("GET", url, dict(request.headers.items(), **headers))
         if response.status in (200, 206):
             return response
-        found = re.search(rb"<Code>(\w+)</Code>", response.content(ranges.LONGEST_ERROR_BODY))
+        found = re.search(rb"<Code>([\w.]+)</Code>", response.content(ranges.LONGEST_ERROR_BODY))
         if response.status < 400:
             self._route = None
             return None

@@ -16,7 +16,7 @@ Place = str | os.PathLike[str]
 
 
 class Store:
-    """A directory, `s3://BUCKET/PREFIX` or an http(s) URL. By default, the store that the commands would use."""
+    """A directory, or an `s3://`, `az://`, `gs://` or http(s) URL. By default, the store that the commands use."""
 
     def __init__(self, url: Place | None = None) -> None:
         self._address = settings.store_url(os.fspath(url) if url else os.environ.get("CASFS_STORE"))

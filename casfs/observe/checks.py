@@ -153,7 +153,7 @@ def check_store(url: str) -> Finding:
         fix = "give credentials that may read and list the store (on S3: s3:GetObject and s3:ListBucket)"
         return Finding("store", "failed", str(error), fix)
     except Unavailable as error:
-        return Finding("store", "failed", str(error), "check the network, --store and AWS_ENDPOINT_URL")
+        return Finding("store", "failed", str(error), "check the network, --store and any endpoint that is set")
     except Error as error:
         return Finding("store", "failed", str(error), "check --store and its credentials")
     return Finding("store", "ok", f"{store.url} answers")

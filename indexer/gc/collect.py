@@ -92,7 +92,13 @@ def collect(
     list(store.list(marks.COLLECTORS))
     # The lease must outlast the pool: a pass that fails still has deletions under way, which writers must wait for.
     with contextlib.nullcontext() if dry_run else _only_collector(store) as lease, ThreadPoolExecutor(8) as pool:
-        return _Pass(store, pool, grace, lease, warn).run(policy)
+        report = _Pass(store, pool, grace, lease, warn).run(policy)
+    if store.keeps_deleted_objects():
+        warn(
+            f"the bucket of {store.url} keeps old versions, so gc frees no space by itself: "
+            "a lifecycle rule must expire noncurrent versions"
+        )
+    return report
 
 
 @contextlib.contextmanager

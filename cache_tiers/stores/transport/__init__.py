@@ -1,4 +1,4 @@
-"""HTTP for the S3 and web stores: one attempt at a request, over connections that are kept and reused.
+"""HTTP for the stores: one attempt at a request, over connections that are kept and reused.
 
 Reads go through reqwest, which does TLS on its own threads. Python's `ssl` takes the GIL for every 16 KiB, and reads
 at half the speed. urllib3 sends what reqwest cannot:

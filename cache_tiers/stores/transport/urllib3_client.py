@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import urllib3
 from urllib3.exceptions import ConnectTimeoutError, HTTPError
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, causes
 from cache_tiers.stores.transport import base
 from cache_tiers.stores.transport.base import Client, ConnectionFailed, Response
 
@@ -73,9 +73,7 @@ class Urllib3Client(Client):
 
 def _failure(error: BaseException) -> ConnectionFailed:
     """Name the innermost cause. urllib3's own messages hold whole URLs, which may carry secrets."""
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
+    chain = causes(error)
     root = chain[-1]
     if verdict := getattr(root, "verify_message", None):
         return ConnectionFailed(verdict, connected=False, untrusted=True)

@@ -8,8 +8,10 @@ import uuid
 import pytest
 
 from cache_tiers.stores.opener import open_store
-from tools import servers
+from tools import cloud_emulators, servers
 from tools.faults import faulty_proxy
+
+_WRITABLE = ["directory", "minio", "seaweedfs", pytest.param("azurite", marks=pytest.mark.conda), "gcs_emulator"]
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +36,30 @@ def nginx(make_directory):
         yield server, home / "root", tls_port
 
 
+@pytest.fixture(scope="session")
+def azurite(make_directory):
+    with cloud_emulators.azurite(make_directory()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs_emulator(make_directory):
+    with cloud_emulators.gcs(make_directory()) as server:
+        yield server
+
+
+@pytest.fixture
+def new_cloud_store(monkeypatch):
+    """Point this process and its children at an emulator, and return the URL of an empty store on it."""
+
+    def new(server):
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        return f"{server.bucket_url}/{uuid.uuid4().hex}"
+
+    return new
+
+
 def _open(kind, request):
     """Return a store, and a store through which it can be written."""
     if kind == "http":
@@ -41,18 +67,20 @@ def _open(kind, request):
         return open_store(f"{server.url}/{name}/", retry=False), open_store(str(root / name))
     if kind == "directory":
         url = os.fspath(request.getfixturevalue("tmp_path"))
+    elif kind in ("azurite", "gcs_emulator"):
+        url = request.getfixturevalue("new_cloud_store")(request.getfixturevalue(kind))
     else:
         url = request.getfixturevalue("new_s3_store")(request.getfixturevalue(kind))
     # A new SeaweedFS holds its first large write for about as long as one attempt waits.
     return open_store(url, retry=False), open_store(url)
 
 
-@pytest.fixture(params=["directory", "minio", "seaweedfs"])
+@pytest.fixture(params=_WRITABLE)
 def store(request):
     return _open(request.param, request)[1]
 
 
-@pytest.fixture(params=["directory", "minio", "seaweedfs", "http"])
+@pytest.fixture(params=[*_WRITABLE, "http"])
 def reader_and_writer(request):
     return _open(request.param, request)
 
@@ -90,11 +118,27 @@ def mock_server():
     """Start a server on loopback and return its port. `respond(request)` gives a status, a body and headers."""
     with contextlib.ExitStack() as stack:
 
-        def start(respond):
+        def start(respond, tls=None):
             server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler))
             server.respond = respond
+            if tls:
+                server.socket = tls.wrap_socket(server.socket, server_side=True)
             threading.Thread(target=server.serve_forever, args=[0.01]).start()
             stack.callback(server.shutdown)
             return server.server_port
 
         yield start
+
+
+@pytest.fixture
+def mocked(mock_server, monkeypatch):
+    """Open a store of any kind, which makes one attempt, on a mock. In its URL, `{server}` is the mock's own."""
+
+    def open_on(respond, url):
+        server = f"http://127.0.0.1:{mock_server(respond)}"
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server)
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server)
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", f"BlobEndpoint={server};AccountName=a;AccountKey=a2V5")
+        return open_store(url.format(server=server), retry=False)
+
+    return open_on
