@@ -164,7 +164,7 @@ def test_a_document_that_cannot_be_read_stops_the_pass(store, add, newer):
     assert len(documents) >= 9
     for key in documents:
         data = store.get(key)
-        store.put(key, data.replace(b" 1\n", b" 2\n", 1) if newer else data[:-3])
+        store.put(key, data.replace(b" 1\n", b" 99\n", 1) if newer else data[:-3])
         with pytest.raises(Unsupported if newer else Damaged, match="gc deleted nothing"):
             collect(store, grace=0)
         assert keys(store) == everything
