@@ -123,6 +123,7 @@ def test_each_container_of_a_lazy_image_has_its_own_owners(node, missing, mode):
             (1001, 7),
         ]
         assert owner(pod) == (100000, 200000)
+        assert {path.stat().st_dev for path in pod.rglob("*")} == {pod.stat().st_dev}
         assert os.getxattr(pod / "shared", "system.posix_acl_access") == acl(100005, 200006)
         assert os.getxattr(pod / "ping", "security.capability") == capability(100009)
         with (pod / "home/notes").open("a") as notes:
@@ -143,6 +144,7 @@ def test_ordinary_layers_over_a_lazy_one_are_mapped_alike(node):
     with container(node.directory, "pod", "top", POD) as pod:
         assert (owner(pod / "added"), owner(pod / "home")) == ((100003, 200004), (500001, 200007))
         assert (pod / "added").read_text() == "ordinary"
+        assert {path.stat().st_dev for path in pod.rglob("*")} == {pod.stat().st_dev}
     call(node.directory, "Cleanup")
     assert os.listdir(cri.snapshotter_root(node.directory) / "mapped") == []
     assert (added.read_text(), owner(added)) == ("ordinary", (3, 4))
