@@ -40,7 +40,7 @@ class _WithFile(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         values = settings.from_file()
-        known = {option.name for option in self.params} - {"reload", "check"} | {"state_dir"}
+        known = {option.name for option in self.params} - {"reload", "check", "check_store"} | {"state_dir"}
         for key, value in values.items():
             if key not in known or isinstance(value, list | dict):
                 names = ", ".join(sorted(str(name).replace("_", "-") for name in known))
@@ -103,7 +103,8 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
 @cache_dir_option
 @click.option("--reload", is_flag=True, help="Have the running daemon load new code and settings. Mounts carry on.")
 @click.option("--check", is_flag=True, help="Check the settings and the installation, and start nothing.")
-def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
+@click.option("--check-store", is_flag=True, help="Have the running daemon read from the store. Fail if it cannot.")
+def daemon(cache_dir: Path, reload: bool, check: bool, check_store: bool, **options: Any) -> None:
     """Run a cache's daemon in the foreground. `casfs mount` starts one in the background when none runs.
 
     Each setting can also stand in /etc/casfs/config.toml (without root: ~/.config/casfs/config.toml), or in the file
@@ -113,6 +114,10 @@ def daemon(cache_dir: Path, reload: bool, check: bool, **options: Any) -> None:
     Writable layers, pins and mounts are kept in a state directory, by default the cache's path with `-state` added. To
     choose another, set `state-dir` in that file, or CASFS_STATE_DIR for every command.
     """
+    if check_store:
+        if reload or check:
+            raise click.UsageError("--check-store goes with neither --reload nor --check: run one after the other")
+        return Client(cache_dir, start=False, timeout=60).ask(Operations.check_store, store=options["store"])
     if reload:
         _refuse_options(options, check)
         return _reload(Client(cache_dir, start=False, timeout=1))

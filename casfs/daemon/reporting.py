@@ -10,6 +10,8 @@ import msgspec
 
 from cache_tiers.counters import LATENCY_BOUNDS, TierCounters
 from cache_tiers.digest import format_digest
+from cache_tiers.errors import Error, NotFound
+from cache_tiers.stores.base import NoStore
 from cache_tiers.tasks import blocking
 from casfs import __version__
 from casfs.control.operations import PodOutcome
@@ -46,6 +48,17 @@ class Reporting:
 
     async def stats(self) -> Any:
         return msgspec.to_builtins(await self.collect())
+
+    async def check_store(self, store: str) -> None:
+        """Ask for a name that no image has, which takes no more rights than a node needs."""
+        opened = await self._node.open_images.store(store)
+        try:
+            await blocking(opened.get, f"names/casfs-check/{os.urandom(8).hex()}")
+        except NoStore:
+            raise
+        except NotFound:
+            return
+        raise Error(f"{opened.url} has an answer for a key that no store holds: check the URL, and any proxy")
 
     async def collect(self) -> report.Stats:
         node, counters = self._node, self._node.counters

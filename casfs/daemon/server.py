@@ -240,6 +240,7 @@ class _Operations:
             Caching(node, mounts),
         )
         self.ping, self.stats, self.shutdown = reporting.ping, reporting.stats, server.shutdown
+        self.check_store = reporting.check_store
         self.mount, self.umount, self.release = upkeep.after_check(mounting.mount), mounting.umount, mounting.release
         self.mounts, self.read = mounting.mounts, mounting.read
         self.recorded, self.publish_profile = profiling.recorded, profiling.publish_profile

@@ -11,8 +11,20 @@ s3:
   region: ""
   endpoint: ""
 
-# A Secret with any of AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_SESSION_TOKEN and CASFS_SHARED_CACHE.
-# Without one, the daemon uses the node's own role.
+# Certificates of private CAs, in PEM form: `--set-file ca=ca.pem`. The daemon, the indexer and gc trust them beside
+# the public CAs.
+ca: ""
+
+# The proxy of the daemon, the indexer and gc. A URL with a password is refused here: put it in each credentialsSecret,
+# as HTTPS_PROXY and HTTP_PROXY.
+proxy:
+  # Such as http://proxy.example:3128.
+  url: ""
+  # Hosts, domains and address ranges to reach directly, with commas between them.
+  noProxy: ""
+
+# A Secret with any of AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_SESSION_TOKEN, CASFS_SHARED_CACHE, HTTPS_PROXY and
+# HTTP_PROXY. Without one, the daemon uses the node's own role.
 credentialsSecret: ""
 
 # Keys of the daemon's TOML file: the long options of `casfs daemon`, and state-dir. The cache is /var/lib/casfs, and
@@ -32,7 +44,7 @@ warm: []
 # Where releases go on the host. It must be writable and allow programs to run.
 prefix: /opt/casfs
 
-# The key of a taint that your node pools give to new nodes. The installer removes it once pulls go through casfs.
+# The key of a taint that your node pools give to new nodes. The installer removes it once its pod is Ready.
 # The installer's pods then get the right to change nodes.
 startupTaint: ""
 
@@ -45,7 +57,8 @@ containerd:
   configure: true
   # On k3s and RKE2, these two defaults stand for their own places.
   config: /etc/containerd/config.toml
-  # Give the `root` of that configuration, or snapshots go to another disk. It cannot change after the install.
+  # Snapshots go under this folder. The default stands for the `root` of that configuration, if `configure` is on.
+  # It cannot change after the install.
   root: /var/lib/containerd
   # By default, the one in that configuration.
   socket: ""

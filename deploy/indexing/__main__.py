@@ -50,7 +50,8 @@ def main(
     namespaces: tuple[str, ...], store: str, job: str, options: tuple[str, ...], parallel: int, every: float
 ) -> None:
     configure_logs("json")
-    client, seen = Client(), queue.SimpleQueue[Wanted]()
+    # The proxy and the CA in the environment are for the store, and not for the API server.
+    client, seen = Client(trust_env=False), queue.SimpleQueue[Wanted]()
     try:
         jobs = Jobs(client, open_store(store), json.loads(job), list(options), parallel)
     except Error as error:

@@ -6,16 +6,17 @@ import sys
 import time
 import tomllib
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import click
 from msgspec.structs import replace
 
 from cache_tiers.errors import Error
 from casfs.cli.output import complain
-from deploy.installer import runtime, service
+from casfs.snapshotter import DEFAULT_ROOT
+from deploy.installer import network, runtime, service
 from deploy.installer.containerd import Containerd
-from deploy.installer.distributions import find_distribution
+from deploy.installer.distributions import Distribution, find_distribution
 from deploy.installer.host import Host
 from deploy.installer.plan import (
     AWS_CONFIG,
@@ -59,11 +60,20 @@ def _check_host(host: Host, plan: Plan, settings: Mapping[str, object]) -> None:
         host.check_writable(name)
 
 
+def _containerd_root(host: Host, distribution: Distribution) -> str:
+    """Unless the plan names one, snapshots go beside containerd's own, or stay where an earlier install put them."""
+    if distribution.root != ContainerdPlan().root:
+        return distribution.root
+    if "snapshotter" in (earlier := service.installed_settings(host)):
+        return str(PurePosixPath(earlier.get("snapshotter-root", DEFAULT_ROOT)).parent)
+    return distribution.effective(host).root
+
+
 def _installed_containerd(host: Host, config: str) -> Containerd:
-    if (settings := host.read(CONFIG)) is None:
+    if not (settings := service.installed_settings(host)):
         raise Error("casfs is not installed on this host: check --root")
     distribution = find_distribution(host, ContainerdPlan(config=config))
-    return Containerd(host, distribution, tomllib.loads(settings.decode("utf-8-sig")))
+    return Containerd(host, distribution, settings)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -79,7 +89,9 @@ def casfs_host() -> None:
 @click.option("--node-ip", envvar="CASFS_HOST_IP", default="", help="The address for exposed metrics.")
 @click.option("--patience", type=click.FloatRange(0), default=_PATIENCE, help="Seconds for a daemon to answer.")
 @click.option("--every", type=click.FloatRange(0), default=0, help="Repeat after so many seconds; 0 is once.")
-@click.option("--ready-file", type=click.Path(path_type=Path), help="Created once a pull has gone through casfs.")
+@click.option(
+    "--ready-file", type=click.Path(path_type=Path), help="Created once casfs reads the store and gets pulls."
+)
 @click.option("--remove-taint", "taint", metavar="KEY", help="Then take this taint off the pod's node.")
 @click.option("--node-name", envvar="CASFS_HOST_NODE", default="", help="The node that has the taint.")
 def install(
@@ -100,17 +112,18 @@ def install(
         raise Error("--remove-taint needs --node-name")
     distribution = find_distribution(host, plan.containerd)
     if plan.containerd.configure:
-        plan = replace(plan, containerd=replace(plan.containerd, root=distribution.root))
-    awaited = bool(ready_file or taint)
+        plan = replace(plan, containerd=replace(plan.containerd, root=_containerd_root(host, distribution)))
+    awaited = needs_store = bool(ready_file or taint)
     while True:
         secrets = read_secrets(credentials)
         settings = daemon_settings(plan, secrets, node_ip)
         containerd = Containerd(host, distribution, settings)
         _check_host(host, plan, settings)
         if plan.containerd.configure:
-            host.check_writable(containerd.file)
             containerd.check_supported()
-        service.install(host, plan, release, host_files(plan, secrets, node_ip), patience)
+        service.install(host, plan, release, host_files(plan, secrets, node_ip), patience, needs_store)
+        if awaited:
+            service.check_store(host, plan, patience)
         if plan.containerd.configure:
             if plan.pod_restore:
                 runtime.keep_table(host, plan.prefix, distribution.effective(host).default_table)
@@ -120,6 +133,7 @@ def install(
         if awaited:
             containerd.adopt_images(patience)
             containerd.prove(patience)
+            containerd.check_running(patience, {} if plan.pod_restore else None)
             if taint:
                 remove_taint(node_name, taint)
             if ready_file:
@@ -147,6 +161,14 @@ def after_containerd(root: Path, containerd_config: str) -> None:
     _installed_containerd(Host(root), containerd_config).adopt_images(_PATIENCE)
 
 
+@casfs_host.command(hidden=True)
+@click.option("--ca", envvar="CASFS_HOST_CA", required=True)
+@click.argument("file", type=click.Path(path_type=Path))
+def write_ca_bundle(ca: str, file: Path) -> None:
+    """For the chart's pods: write the public CAs and these certificates to FILE."""
+    file.write_bytes(network.ca_bundle(ca))
+
+
 @casfs_host.command()
 @root_option
 @click.option("--prefix", default=DEFAULT_PREFIX, help="Where casfs is installed.")
@@ -157,17 +179,18 @@ def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
     if host.read(CONFIG) is None or not host.path(f"{prefix}/current/NAME").exists():
         raise Error(f"casfs is not installed under {prefix} on this host: check --root and --prefix")
     containerd = _installed_containerd(host, containerd_config)
-    if (original := containerd.original()) is not None:
+    if originals := containerd.files.without_casfs():
         containerd.give_up_images()
     shutdown = (f"{prefix}/current/bin/casfs", "shutdown")
     host.run(*shutdown)  # refuses while a container runs from casfs
     containerd.set_hook(None)
-    if original is not None:
-        containerd.restore(original)
+    if originals:
+        containerd.restore(originals, _PATIENCE)
+    containerd.files.remove_backups()
     host.run("systemctl", "disable", "--now", "casfs.service")
     # systemd started the daemon again, and a stop leaves its FUSE mount for a successor.
     host.run(*shutdown, "--force")
-    for name in (UNIT, CONFIG, AWS_CONFIG, runtime.TABLE, f"{prefix}/pinned.txt"):
+    for name in (UNIT, CONFIG, AWS_CONFIG, network.CA_BUNDLE, network.VARIABLES, runtime.TABLE, f"{prefix}/pinned.txt"):
         host.write(name, None)
     host.run("systemctl", "daemon-reload")
     (host.path(prefix) / "current").unlink()

@@ -1,13 +1,14 @@
 """Make casfs the snapshotter of a host's containerd, keep it so, and undo that.
 
-The main file is edited. A drop-in would not do everywhere: containerd 1.x lets an imported file replace a plugin's
-whole section, and with it the node's runtimes and cgroup driver. Only k3s and RKE2, which own their main file, get one.
+Whether that has worked is judged by what the running containerd reports. Others write its configuration too, and it may
+have started before a file last changed.
 """
 
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
+from typing import Any
 
 import structlog
 import tenacity
@@ -16,7 +17,8 @@ from cache_tiers.errors import Error
 from cache_tiers.retry import Patience
 from deploy.installer import node_images
 from deploy.installer.containerd_api import Api, connect
-from deploy.installer.containerd_config import NAME, OVERLAYFS, has_casfs, parse, with_casfs, with_runtime
+from deploy.installer.containerd_config import NAME, OVERLAYFS, imports, names_casfs
+from deploy.installer.containerd_files import ContainerdFiles, Files
 from deploy.installer.distributions import Distribution
 from deploy.installer.host import Host
 from deploy.installer.plan import ContainerdPlan
@@ -45,15 +47,10 @@ class Containerd:
     def __init__(self, host: Host, distribution: Distribution, settings: Mapping[str, object]) -> None:
         """`settings` are the casfs daemon's."""
         self._host, self._distribution = host, distribution
-        self._socket, self._root = str(settings["snapshotter"]), str(settings["snapshotter-root"])
-        self._drop_ins = str(PurePosixPath(distribution.config).with_name("config-v3.toml.d"))
-        self.file = f"{self._drop_ins}/casfs.toml" if distribution.embedded else distribution.config
-        self._backup, self._unfinished = f"{self.file}.before-casfs", f"{self.file}.casfs-unfinished"
+        self._root = str(settings["snapshotter-root"])
+        self.files = ContainerdFiles(host, distribution, str(settings["snapshotter"]), self._root)
+        self._unfinished = f"{self.files.main}.casfs-unfinished"
         self._hook = f"/etc/systemd/system/{distribution.service}.d/casfs.conf"
-
-    def _edited(self, config: bytes | None) -> bytes:
-        blank = b"version = 3\n" if self._distribution.embedded else None
-        return with_runtime(with_casfs(config or blank, self._socket, self._root), kept_table(self._host))
 
     def is_running(self) -> bool:
         return self._host.is_active(self._distribution.service, or_starting=True)
@@ -68,19 +65,34 @@ class Containerd:
             tenacity.Retrying(stop=stop, wait=wait, reraise=True)(api.image_folder)
             yield api
 
-    def _uses_casfs(self) -> bool:
-        with contextlib.suppress(Error), self._api() as api:
-            return api.image_folder() == self._root or api.image_folder().endswith(f".{NAME}")
-        return False
+    def _is_ours(self, image_folder: str) -> bool:
+        return image_folder == self._root or image_folder.endswith(f".{NAME}")
+
+    def _lacking(self, patience: float, runtime: Mapping[str, Any] | None) -> str | None:
+        """Say what the running containerd lacks. `runtime` is the table that its runtime `casfs` must have, if any."""
+        with self._api(patience) as api:
+            folder, (default, runtimes) = api.image_folder(), api.runtimes()
+        if not self._is_ours(folder):
+            return f"the running containerd does not use casfs, and keeps images in {folder}"
+        if (pinned := runtimes.get(default, {}).get("snapshotter") or NAME) != NAME:
+            return f"the running containerd's default runtime, {default}, uses the {pinned} snapshotter"
+        if runtime is not None and not _has_options(runtimes.get(NAME), runtime):
+            return "the running containerd does not have the runtime casfs as podRestore needs it"
+        return None
+
+    def check_running(self, patience: float, runtime: Mapping[str, Any] | None) -> None:
+        if lacking := self._lacking(patience, runtime):
+            raise Error(lacking)
 
     def check_supported(self) -> None:
         """Changes nothing."""
-        self._edited(self._host.read(self.file))
-        config = self._distribution.config
-        if self._distribution.embedded and f"{self._drop_ins}/*.toml" not in parse(self._host.read(config)).get(
-            "imports", []
-        ):
-            raise Error(f"{config} does not import {self._drop_ins}: docs/kubernetes.md has the lines for its template")
+        present = self.files.present()
+        for name, text in self.files.with_casfs(present).items():
+            if text != present[name]:
+                self._host.check_writable(name)
+        config, drop_ins = self._distribution.config, self.files.drop_ins
+        if self._distribution.embedded and f"{drop_ins}/*.toml" not in imports(self._host.read(config), config):
+            raise Error(f"{config} does not import {drop_ins}: docs/kubernetes.md has the lines for its template")
         now = self._distribution.effective(self._host)
         if not now.has_cri:
             raise Error(f"{config} has CRI in disabled_plugins, so no pod runs on this containerd")
@@ -92,19 +104,18 @@ class Containerd:
             raise Error(f"the default runtime, {now.default_runtime}, is pinned to the {other} snapshotter")
 
     def edit(self) -> None:
-        """Put casfs into the file, or leave that as it was if containerd would not take it so."""
-        before = self._host.read(self.file)
-        if (after := self._edited(before)) == before:
+        """Put casfs into the files, or leave them as they were if containerd would not take it so."""
+        before = self.files.present()
+        if (after := self.files.with_casfs(before)) == before:
             return
-        if not has_casfs(before) or self._host.read(self._backup) is None:
-            self._host.write(self._backup, before or b"")
-        self._host.write(self.file, after, 0o644)
+        self.files.back_up(before, after)
         try:
-            now = self._distribution.effective(self._host)
-            if now.snapshotter != NAME or now.default_runtime in now.pinned:
-                raise Error(f"a file that {self._distribution.config} imports overrides the snapshotter: edit that one")
-        except Error:
-            self._host.write(self.file, before)
+            self.files.write(after)
+            now, table = self._distribution.effective(self._host), kept_table(self._host)
+            if now.snapshotter != NAME or now.default_runtime in now.pinned or (table and not now.own_table):
+                raise Error(f"`containerd config dump` lacks casfs's settings, though {self.files.main} has them")
+        except (Error, OSError):
+            self.files.write(before)
             raise
         if now.root != ContainerdPlan().root and not PurePosixPath(self._root).is_relative_to(now.root):
             log.warning("snapshots lie outside containerd's root: see containerd.root", at=self._root, root=now.root)
@@ -133,17 +144,24 @@ class Containerd:
             raise Error(f"containerd failed with casfs less than an hour ago: remove {_FAILED} to try again now")
 
     def configure(self, prefix: str, patience: float) -> None:
-        host, service = self._host, self._distribution.service
-        before = host.read(self.file)
-        after, interrupted = self._edited(before), host.read(self._unfinished) is not None
-        # Whatever has taken casfs out of the file would do so again, and the containerd that runs has not noticed.
-        if not interrupted and (after == before or (not has_casfs(before) and self._uses_casfs())):
+        host, service, main = self._host, self._distribution.service, self.files.main
+        before, table = self.files.present(), kept_table(host)
+        after, interrupted = self.files.with_casfs(before), host.read(self._unfinished) is not None
+        if not self.is_running():
+            stale = after != before
+        else:
+            # containerd reports no settings of a proxy plugin, so a release that changes those needs a restart too.
+            # A file that has only lost casfs does not: the running containerd has not read it.
+            stale = bool(self._lacking(patience, table)) or (after[main] != before[main] and names_casfs(before[main]))
+        if not (stale or interrupted):
             self.edit()
             self.set_hook(prefix)
             return
-        self._check_not_just_failed(after)
+        attempt = b"".join(text or b"" for text in after.values())
+        self._check_not_just_failed(attempt)
         if interrupted and after == before:
-            before = host.read(self._backup) or None
+            with contextlib.suppress(Error):  # Someone else put casfs there, so there is nothing to go back to.
+                before |= self.files.without_casfs()
         host.write(self._unfinished, b"")
         restarted = False
         try:
@@ -153,28 +171,19 @@ class Containerd:
             # A containerd that is not running, as when a node image is built, stays so.
             host.run("systemctl", "try-restart", service)
             if self.is_running():
+                self.check_running(patience, table)
                 self.adopt_images(patience)
                 self.prove(patience)
         except Error as error:
             self.set_hook(None)
-            host.write(self.file, before)
+            self.files.write(before)
             host.write(self._unfinished, None)
             if restarted:
-                host.write(_FAILED, after)
+                host.write(_FAILED, attempt)
                 host.run("systemctl", "restart", service)
             raise Error(f"containerd keeps its old configuration: {error}") from error
         host.write(self._unfinished, None)
-        log.info("containerd uses casfs", config=self.file, backup=self._backup)
-
-    def original(self) -> bytes | None:
-        """Return the configuration from before casfs, or None if casfs is not in the present one."""
-        present, backup = self._host.read(self.file), self._host.read(self._backup)
-        if present is None or self._socket.encode() not in present:
-            return None
-        # Edits by two releases in turn leave the same lines in another order.
-        if backup is None or sorted(self._edited(backup).split()) != sorted(self._edited(present).split()):
-            raise Error(f"{self.file} has changes that casfs did not make: take casfs out of it by hand, and try again")
-        return backup
+        log.info("containerd uses casfs", edited=[name for name in after if after[name] != before[name]])
 
     def give_up_images(self) -> None:
         if not self.is_running():
@@ -183,7 +192,16 @@ class Containerd:
         with self._api() as api:
             node_images.give_up(api)
 
-    def restore(self, config: bytes) -> None:
-        self._host.write(self.file, config or None)
-        self._host.write(self._backup, None)
+    def restore(self, files: Files, patience: float) -> None:
+        """Restart containerd with these files, which have no casfs."""
+        self.files.write(files)
         self._host.run("systemctl", "try-restart", self._distribution.service)
+        if self.is_running():
+            with self._api(patience) as api:
+                if self._is_ours(api.image_folder()):
+                    raise Error("containerd still uses casfs: take it out of its configuration by hand, and try again")
+
+
+def _has_options(loaded: Mapping[str, Any] | None, table: Mapping[str, Any]) -> bool:
+    """`loaded` is a runtime as CRI reports it. The options decide which program runs, and in which cgroups."""
+    return loaded is not None and (loaded.get("options") or {}).items() >= table.get("options", {}).items()

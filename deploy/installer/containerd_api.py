@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import json
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -43,6 +44,8 @@ messages = define(
         "Image": {"image": (1, "Text")},
         "Pod": {"id": (1, "string"), "stopped": (3, "int32")},
         "Pods": {"pods": (1, "repeated Pod")},
+        "StatusRequest": {"verbose": (1, "bool")},
+        "Status": {"info": (2, "map")},
         "Filesystem": {"mountpoint": (2, "Text")},
         "Filesystems": {"filesystems": (1, "repeated Filesystem")},
     }
@@ -97,6 +100,12 @@ class Api:
         """Where the snapshotter that CRI is using keeps images."""
         reply = self.call("Images.ImageFsInfo", messages.Empty(), messages.Filesystems)
         return str(reply.filesystems[0].mountpoint.value)
+
+    def runtimes(self) -> tuple[str, dict[str, Any]]:
+        """Return the name of CRI's default runtime, and the settings of each runtime that it has loaded."""
+        status = self.call("Pods.Status", messages.StatusRequest(verbose=True), messages.Status)
+        settings = json.loads(status.info.get("config", "{}")).get("containerd", {})
+        return settings.get("defaultRuntimeName", ""), settings.get("runtimes") or {}
 
     def remove_image(self, name: str) -> None:
         self.call("Images.RemoveImage", messages.Image(image={"value": name}))

@@ -25,6 +25,9 @@ _RUNTIMES = ("plugins", "io.containerd.cri.v1.runtime", "containerd")
 _IMAGE_TABLES = {1: (_CRI_1, _IMAGES), 2: (_CRI_2, _IMAGES), 3: (_IMAGES,), 4: (_IMAGES,)}
 _RUNTIME_TABLES = {1: _CRI_1, 2: _CRI_2, 3: _RUNTIMES, 4: _RUNTIMES}
 
+# containerd 2.1 and later pull for a proxy snapshotter only on their local path, which annotations select.
+_IMAGE_SETTINGS = {"snapshotter": NAME, "disable_snapshot_annotations": False}
+
 # From this kernel on, an overlay takes ID-mapped layers. Before it, containerd has to copy and chown an image instead.
 _ID_MAPPING_SINCE = (5, 19)
 
@@ -56,13 +59,27 @@ def _runtime_tables(document: Any) -> Iterator[tuple[str, Any]]:
         yield from ((name, runtimes[name]) for name in list(runtimes) if _find(runtimes, (name, "snapshotter")))
 
 
-def parse(config: bytes | None) -> tomlkit.TOMLDocument:
+def _move_runtimes(document: Any, old: str, new: str) -> None:
+    for _, runtime in _runtime_tables(document):
+        if runtime["snapshotter"] == old:
+            runtime["snapshotter"] = new
+
+
+def parse(config: bytes | None, name: str = "containerd's configuration") -> tomlkit.TOMLDocument:
     try:
         text = (config or b"").decode("utf-8-sig")
         # tomlkit would append a key to a last line that has no end.
         return tomlkit.parse(text + "\n" if text and not text.endswith("\n") else text)
     except (ValueError, tomlkit.exceptions.TOMLKitError) as error:
-        raise Error(f"containerd's configuration is not TOML in UTF-8: {error}") from error
+        raise Error(f"{name} is not TOML in UTF-8: {error}") from error
+
+
+def imports(config: bytes | None, name: str) -> list[str]:
+    """Return the paths and patterns that the file `name` imports."""
+    patterns = parse(config, name).unwrap().get("imports", [])
+    if not (isinstance(patterns, list) and all(isinstance(pattern, str) for pattern in patterns)):
+        raise Error(f"imports in {name} is not a list of paths: correct the file")
+    return patterns
 
 
 def _changed(config: bytes | None, change: Callable[[Any], None]) -> bytes:
@@ -88,12 +105,9 @@ def _add_casfs(document: Any, socket: str, root: str) -> None:
             f"containerd's configuration has the unknown version {version!r}: set containerd.configure to false"
         )
     for path in _IMAGE_TABLES[version]:
-        # containerd 2.1 and later pull for a proxy snapshotter only on their local path, which annotations select.
-        _set(document, path, snapshotter=NAME, disable_snapshot_annotations=False)
+        _set(document, path, **_IMAGE_SETTINGS)
     # A lazily pulled image has no layers to unpack for overlayfs, and a runtime that takes its mounts takes ours.
-    for _, runtime in _runtime_tables(document):
-        if runtime["snapshotter"] == OVERLAYFS:
-            runtime["snapshotter"] = NAME
+    _move_runtimes(document, OVERLAYFS, NAME)
     _set(document, ("proxy_plugins", NAME), type="snapshot", address=socket)
     maps_ids = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= _ID_MAPPING_SINCE
     if maps_ids or _find(document, ("proxy_plugins", NAME, "capabilities")):
@@ -107,9 +121,10 @@ def with_casfs(config: bytes | None, socket: str, root: str) -> bytes:
     return _changed(config, lambda document: _add_casfs(document, socket, root))
 
 
-def _add_runtime(document: Any, table: Mapping[str, object]) -> None:
-    runtimes = (*_RUNTIME_TABLES[version := document.get("version", 1)], "runtimes")
-    if version < 3 and not _find(document, runtimes):
+def _add_runtime(document: Any, table: Mapping[str, object], section: tuple[str, ...] | None = None) -> None:
+    section = section or _RUNTIME_TABLES[document.get("version", 1)]
+    runtimes = (*section, "runtimes")
+    if section != _RUNTIMES and not _find(document, runtimes):
         # In containerd 1.x, a file's runtimes replace the built-in one.
         _set(document, (*runtimes, "runc"), runtime_type=RUNC)
     _set(document, runtimes, **{NAME: table})
@@ -120,8 +135,60 @@ def with_runtime(config: bytes, table: Mapping[str, object] | None) -> bytes:
     return config if table is None else _changed(config, lambda document: _add_runtime(document, table))
 
 
-def has_casfs(config: bytes | None) -> bool:
-    return bool(_find(parse(config), ("proxy_plugins", NAME)))
+def import_with_casfs(config: bytes, table: Mapping[str, object] | None, replaces_sections: bool) -> bytes:
+    """Keep an imported file from overriding casfs's settings in the main file. Most files stay as they are."""
+
+    def change(document: Any) -> None:
+        for path in (_CRI_1, _CRI_2, _IMAGES, _RUNTIMES):
+            whole = replaces_sections and path in (_CRI_1, _CRI_2) and path[1] in _find(document, path[:1])
+            if settings := {
+                key: ours for key, ours in _IMAGE_SETTINGS.items() if whole or key in _find(document, path)
+            }:
+                _set(document, path, **settings)
+            if table and (whole or NAME in _find(document, (*path, "runtimes"))):
+                _add_runtime(document, table, path)
+        _move_runtimes(document, OVERLAYFS, NAME)
+
+    return _changed(config, change)
+
+
+def _remove(document: Any, path: tuple[str, ...], original: Any) -> None:
+    """Remove a key, and the tables above it that are then empty, unless `original` has them too."""
+    if path[-1] in (table := _find(document, path[:-1])):
+        del table[path[-1]]
+        if not table and len(path) > 1 and path[-2] not in _find(original, path[:-2]):
+            _remove(document, path[:-1], original)
+
+
+def _remove_casfs(document: Any, original: Any) -> None:
+    for path in (_CRI_1, _CRI_2, _IMAGES, _RUNTIMES):
+        if _find(document, (*path, "default_runtime_name")) == NAME:
+            raise Error("casfs is containerd's default runtime: choose another by hand, and try again")
+        _remove(document, (*path, "runtimes", NAME), original)
+        if _find(document, (*path, "snapshotter")) == NAME:
+            for key in _IMAGE_SETTINGS:
+                if (value := _find(original, path).get(key, NAME)) == NAME:
+                    _remove(document, (*path, key), original)
+                else:
+                    _set(document, path, **{key: value})
+    _move_runtimes(document, NAME, OVERLAYFS)
+    _remove(document, ("proxy_plugins", NAME), original)
+
+
+def without_casfs(config: bytes | None, original: bytes | None) -> bytes:
+    """Take casfs out of a file that others have changed too. The keys that casfs sets get their `original` values."""
+    earlier = parse(original).unwrap()
+    return _changed(config, lambda document: _remove_casfs(document, earlier))
+
+
+def names_casfs(config: bytes | None) -> bool:
+    """Whether the file has casfs as a plugin, a snapshotter or a runtime."""
+    document = parse(config).unwrap()
+    tables = [_find(document, path) for path in (_CRI_1, _CRI_2, _IMAGES, _RUNTIMES)]
+    tables += [runtime for _, runtime in _runtime_tables(document)]
+    return NAME in _find(document, ("proxy_plugins",)) or any(
+        _find(table, ("snapshotter",)) == NAME or NAME in _find(table, ("runtimes",)) for table in tables
+    )
 
 
 class Effective:
@@ -131,6 +198,8 @@ class Effective:
         newer = dump["version"] >= 3
         images = _find(dump, _IMAGES if newer else _CRI_2)
         self.has_cri = not {_CRI_1[1], _CRI_2[1]} & set(dump.get("disabled_plugins", []))
+        self.imports_replace_sections = not newer
+        """Whether an imported file's section for a plugin replaces the whole section, and not only the keys it has."""
         self.root: str = dump["root"]
         self.snapshotter: str = images.get("snapshotter") or OVERLAYFS
         self.lacks_layers = bool(
@@ -139,6 +208,7 @@ class Effective:
         """Whether images may be on the node without the layers that they were unpacked from."""
         self.default_runtime: str = _find(dump, _RUNTIMES if newer else _CRI_2).get("default_runtime_name", "")
         self.default_table = _find(dump, (*_RUNTIME_TABLES[dump["version"]], "runtimes", self.default_runtime))
+        self.own_table = _find(dump, (*_RUNTIME_TABLES[dump["version"]], "runtimes", NAME))
         self.pinned: dict[str, str] = {
             name: runtime["snapshotter"] for name, runtime in _runtime_tables(dump) if runtime["snapshotter"] != NAME
         }

@@ -8,6 +8,7 @@ import msgspec
 import tomlkit
 
 from cache_tiers.errors import Error
+from deploy.installer.network import PROXY_KEYS, network_files
 
 CONFIG = "/etc/casfs/config.toml"
 AWS_CONFIG = "/etc/casfs/aws"
@@ -17,7 +18,7 @@ SOCKET = "/run/casfs/snapshotter.sock"
 
 _AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SHARED_CACHE_KEY = "CASFS_SHARED_CACHE"
-SECRET_KEYS = (*_AWS_KEYS, _SHARED_CACHE_KEY)
+SECRET_KEYS = (*_AWS_KEYS, _SHARED_CACHE_KEY, *PROXY_KEYS)
 
 # These go into a unit file or an INI file, where white space and % have a meaning.
 _HostPath = Annotated[str, msgspec.Meta(pattern=r"^(/[\w.+-]+)+\Z")]
@@ -31,6 +32,11 @@ class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class S3(_Section, frozen=True):
     region: _Word = ""
     endpoint: _Word = ""
+
+
+class Proxy(_Section, frozen=True, rename="camel"):
+    url: _Word = ""
+    no_proxy: str = ""
 
 
 class Metrics(_Section, frozen=True):
@@ -54,6 +60,9 @@ class WarmImage(_Section, frozen=True):
 class Plan(_Section, frozen=True):
     store: Annotated[str, msgspec.Meta(min_length=1)]
     s3: S3 = S3()
+    ca: str = ""
+    """Certificates in PEM form, to be trusted beside the public ones."""
+    proxy: Proxy = Proxy()
     daemon: dict[str, str | int | float | bool] = {}
     """Further keys of the daemon's TOML file."""
     metrics: Metrics = Metrics()
@@ -99,4 +108,5 @@ def host_files(plan: Plan, secrets: Mapping[str, str], node_ip: str) -> dict[str
         CONFIG: f"# Written by casfs-host, which undoes changes made here.\n{tomlkit.dumps(settings)}".encode(),
         AWS_CONFIG: f"[default]\n{profile}".encode() if profile else None,
         UNIT: unit.replace(DEFAULT_PREFIX, plan.prefix).encode(),
+        **network_files(plan.ca, plan.proxy.url, plan.proxy.no_proxy, secrets),
     }

@@ -10,6 +10,7 @@ import tenacity
 
 from cache_tiers.errors import Error
 from deploy.installer.host import Host
+from deploy.installer.network import VARIABLES
 from deploy.installer.plan import CONFIG, UNIT, Plan
 from deploy.installer.releases import Releases
 
@@ -28,6 +29,11 @@ def _settings(files: Files) -> dict[str, Any]:
         raise Error(f"{CONFIG} on the host is not TOML ({error}): correct or remove it") from error
 
 
+def installed_settings(host: Host) -> dict[str, Any]:
+    """The daemon's settings on the host. There are none before the first install."""
+    return _settings({CONFIG: host.read(CONFIG)})
+
+
 def _write(host: Host, files: Files) -> None:
     for name, content in files.items():
         host.write(name, content, 0o644 if name == UNIT else 0o600)
@@ -41,7 +47,17 @@ def _activate(host: Host, plan: Plan, verb: str, patience: float) -> None:
     answered(host.run, plan.casfs, "stats", "--json")
 
 
-def install(host: Host, plan: Plan, release: Path, files: Files, patience: float) -> None:
+def check_store(host: Host, plan: Plan, patience: float) -> None:
+    """The daemon itself reads, as only it has all of its credentials and variables."""
+    retrying = tenacity.Retrying(stop=tenacity.stop_after_delay(patience), wait=tenacity.wait_fixed(2), reraise=True)
+    try:
+        retrying(host.run, plan.casfs, "daemon", "--check-store")
+    except Error as error:
+        raise Error(f"this node cannot read the store: {error}") from error
+
+
+def install(host: Host, plan: Plan, release: Path, files: Files, patience: float, needs_store: bool) -> None:
+    """With `needs_store`, a new release or new settings stay only if the daemon can read the store with them."""
     active = host.is_active("casfs.service")
     releases = Releases(host, plan.prefix)
     previous, name = releases.current(), releases.add(release)
@@ -55,7 +71,9 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
     old, new = _settings(before), _settings(files)
     if active and (moved := [key for key in _FIXED if old.get(key, new.get(key)) != new.get(key)]):
         raise Error(f"{moved[0]} cannot change under a running daemon: drain the node and uninstall casfs first")
-    verb = "reload" if active and before[UNIT] == files[UNIT] and not interrupted else "restart"
+    # A reload keeps the daemon's environment, and with it the variables that the files no longer set.
+    same_environment = all(before[path] == files[path] for path in (UNIT, VARIABLES))
+    verb = "reload" if active and same_environment and not interrupted else "restart"
 
     host.write(unfinished, b"")
     _write(host, files)
@@ -65,6 +83,8 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
         host.run(plan.casfs, "daemon", "--check")
         told = True
         _activate(host, plan, verb, patience)
+        if needs_store:
+            check_store(host, plan, patience)
     except Error as error:
         if previous is None or before[UNIT] is None:
             # With no release to go back to, a service that keeps failing would only delay containerd at each boot.
@@ -78,7 +98,7 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
                 _activate(host, plan, "restart", patience)
             outcome = f"the host is back at {previous} with its old settings"
         host.write(unfinished, None)
-        raise Error(f"casfs {name} did not start, and {outcome}: {error}") from error
+        raise Error(f"casfs {name} did not work, and {outcome}: {error}") from error
     host.write(unfinished, None)
     if previous != name:
         releases.prune(keep={previous, name})

@@ -36,6 +36,15 @@ def write_script(path, text):
     path.chmod(0o755)
 
 
+def self_signed(directory):
+    """Return a certificate for store.test, and its key."""
+    certificate, key = directory / "ca.pem", directory / "key.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=store.test"]
+    command += ["-addext", "subjectAltName=DNS:store.test", "-out", certificate, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    return certificate, key
+
+
 class ScratchHost:
     def __init__(self, directory):
         self.directory = directory

@@ -5,12 +5,15 @@ import time
 
 import pytest
 import yaml
+from click.testing import CliRunner
 
 from casfs import __version__
 from casfs.cli.maintenance import gc
-from deploy.installer.__main__ import install
-from deploy.installer.plan import parse_plan
+from deploy.installer.__main__ import casfs_host, install
+from deploy.installer.network import CA_BUNDLE, VARIABLES
+from deploy.installer.plan import host_files, parse_plan
 from tests.deploy.cluster import REQUIRED, control_plane
+from tests.deploy.conftest import self_signed
 from tools.cluster import CHART
 from tools.servers import wait_until
 
@@ -135,6 +138,37 @@ def test_gc_understands_what_its_cron_job_gives_it(cluster):
     assert container["envFrom"] == [{"secretRef": {"name": "gc"}}]
 
 
+def test_the_daemon_and_every_pod_that_uses_the_store_get_the_ca_and_the_proxy(cluster, tmp_path):
+    ca = self_signed(tmp_path)[0].read_text()
+    values = REQUIRED | {"ca": ca, "proxy": {"url": "http://proxy:3128", "noProxy": "minio, 10.0.0.0/8"}}
+    values |= {"gc": {"schedule": "@daily"}, "indexer": {"namespaces": ["default"]}}
+    found = {o["kind"]: o for o in yaml.safe_load_all(cluster.helm("template", "x", CHART, values=values).stdout)}
+
+    def environment(container):
+        return {each["name"]: each.get("value") for each in container["env"]}
+
+    def pod(workload):
+        return workload["spec"]["template"]["spec"]
+
+    plan = parse_plan(environment(pod(found["DaemonSet"])["containers"][0])["CASFS_HOST_PLAN"])
+    on_nodes = host_files(plan, {}, "")
+    job = json.loads(environment(pod(found["Deployment"])["containers"][0])["CASFS_JOB"])
+    for workload in found["Deployment"], found["CronJob"]:
+        cluster.kubectl("create", "--dry-run=server", "--validate=strict", "-f-", stdin=workload)
+    for spec in map(pod, [found["Deployment"], job, found["CronJob"]["spec"]["jobTemplate"]]):
+        [init], [container] = spec["initContainers"], spec["containers"]
+        _, verb, path = init["command"]
+        given = environment(container)
+        for line in on_nodes[VARIABLES].decode().replace(CA_BUNDLE, path).splitlines():
+            name, _, value = line.removeprefix("export ").partition("=")
+            assert given[name] == value
+        assert init["volumeMounts"][0] in container["volumeMounts"]
+        CliRunner().invoke(casfs_host, [verb, str(tmp_path / "bundle")], env=environment(init), catch_exceptions=False)
+        assert (tmp_path / "bundle").read_bytes() == on_nodes[CA_BUNDLE]
+    assert on_nodes[CA_BUNDLE].decode().endswith(ca)
+    cluster.helm("template", "x", CHART, "--set=ca=null,proxy=null", values=values)  # as --reuse-values leaves them
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -145,6 +179,8 @@ def test_gc_understands_what_its_cron_job_gives_it(cluster):
         ({"store": "/mnt/store", "gc": {"schedule": "@daily"}}, "needs an s3:// store"),
         ({"store": "s3://b", "gc": {"schedule": "@daily", "keepLast": 3}}, "need gc.match"),
         ({"startupTaint": "a=b:NoSchedule"}, "startupTaint"),
+        ({"ca": "ca.pem"}, "ca"),
+        ({"proxy": {"url": "http://me:secret@proxy"}}, "url"),
         ({"bufer": {"replicas": 1}}, "bufer"),
         ({"warm": [{"image": "--all"}]}, "warm"),
     ],

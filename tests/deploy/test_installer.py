@@ -6,14 +6,16 @@ import subprocess
 import sys
 import tomllib
 
+import certifi
 import pytest
 from structlog.testing import capture_logs
 
 from cache_tiers.errors import Error
 from deploy.installer.containerd_config import with_casfs, with_runtime
 from deploy.installer.host import Host
+from deploy.installer.network import ca_bundle
 from deploy.installer.plan import daemon_settings, parse_plan
-from tests.deploy.conftest import REPOSITORY
+from tests.deploy.conftest import REPOSITORY, self_signed
 
 RESTART, RELOAD = "systemctl restart casfs.service", "systemctl reload casfs.service"
 RESTART_CONTAINERD = "systemctl try-restart containerd.service"
@@ -145,12 +147,14 @@ def test_dockers_containerd_without_cri_is_left_alone(host, config, program):
     assert set(host.root.rglob("*")) == before
 
 
-@pytest.mark.parametrize(("planned", "warned"), [("/var/lib/containerd", ["/data"]), ("/data", [])])
-def test_snapshots_that_miss_containerds_own_disk_are_warned_of(host, planned, warned):
-    host.add_containerd(b'version = 2\nroot = "/data"\n')
+def test_snapshots_go_to_containerds_own_disk_and_then_stay_where_they_are(host):
+    config = host.add_containerd(b'version = 2\nroot = "/data"\n')
+    host.install()
+    config.write_bytes(b'version = 2\nroot = "/moved"\n')
     with capture_logs() as logs:
-        host.install(containerd={"root": planned})
-    assert [entry["root"] for entry in logs if entry["log_level"] == "warning"] == warned
+        host.install()
+    assert settings(host)["snapshotter-root"] == "/data/io.containerd.snapshotter.v1.casfs"
+    assert [entry["root"] for entry in logs if entry["log_level"] == "warning"] == ["/moved"]
 
 
 def test_an_interrupted_install_is_finished(host):
@@ -174,11 +178,65 @@ def test_containerd_gets_its_old_configuration_back_if_it_fails_to_restart(host)
     assert host.take_log() == []
 
 
-def test_an_import_that_overrides_the_snapshotter_is_noticed_before_a_restart(host):
-    config = host.add_containerd(original := b'version = 2\nimports = ["/etc/containerd/gpu.toml"]\n')
-    config.with_name("gpu.toml").write_bytes(NODE_CONFIG)
-    host.install(error="overrides the snapshotter")
-    assert (config.read_bytes(), host.take_log()) == (original, [RESTART])
+@pytest.mark.parametrize("program", ["containerd", "containerd2"])
+def test_only_the_imports_that_would_override_casfs_are_edited_and_uninstall_restores_them(host, program):
+    config = host.add_containerd(b'version = 2\nimports = ["first.toml"]\n', program)
+    (host / "srv").mkdir()
+    (config.parent / "conf.d").symlink_to("/srv")
+    files = {
+        config.with_name("first.toml"): b'version = 2\nimports = ["/etc/containerd/conf.d/*", "config.toml"]\n',
+        host / "srv/debug": b'version = 2\n[debug]\nlevel = "info"\n',
+        host / "srv/gpu": NODE_CONFIG + f'[plugins."{CRI}".containerd]\nsnapshotter = "native"\n'.encode(),
+    }
+    for path, text in files.items():
+        path.write_bytes(text)
+    host.install()
+    assert [path.name for path, text in files.items() if path.read_bytes() != text] == ["gpu"]
+    assert sorted(os.listdir(host / "srv")) == ["debug", "gpu"]
+    host.casfs_host("uninstall")
+    assert {path: path.read_bytes() for path in files} == files
+
+
+def test_a_node_that_cannot_read_the_store_is_not_ready_and_keeps_its_containerd_and_settings(host):
+    config, ready = host.add_containerd(NODE_CONFIG), host.directory / "ready"
+    as_in_the_chart = "1", "--patience=0", "--ready-file", ready
+    (host / "refuse").write_text("check-store")
+    host.install(*as_in_the_chart, error="cannot read the store")
+    assert config.read_bytes() == NODE_CONFIG
+    host.install()  # as when a node's image is built
+    host.install(*as_in_the_chart, error="cannot read the store")
+    host.install(*as_in_the_chart, store="/other", error="with its old settings: this node cannot read the store")
+    assert (ready.exists(), settings(host)["store"]) == (False, "/store")
+
+
+def test_a_proxy_reaches_the_daemon_as_text_and_a_change_restarts_it(host, tmp_path):
+    def variables():
+        script = "test ! -e /etc/casfs/network || . /etc/casfs/network; echo $HTTPS_PROXY $HTTP_PROXY $NO_PROXY"
+        return Host(host.root).run("sh", "-c", script).split()
+
+    host.install(proxy={"url": "http://p:1", "noProxy": "a, .b\n10.0.0.0/8"})
+    assert variables() == ["http://p:1", "http://p:1", "a,.b,10.0.0.0/8,169.254.169.254,169.254.170.23"]
+    (tmp_path / "HTTPS_PROXY").write_text(url := "http://me:$(x)'\"@p:1")
+    host.install("1", "--credentials", tmp_path)
+    assert variables() == [url, "169.254.169.254,169.254.170.23"]
+    host.install()
+    assert (variables(), host.take_log()) == ([], [RESTART] * 3)
+
+
+def test_a_ca_as_users_save_it_joins_the_public_ones(host):
+    pem, public = self_signed(host.directory)[0].read_text(), certifi.contents()
+    for text in pem, "\ufeffOur CA\r\n" + pem.replace("\n", "\r\n").strip(), pem.replace("\n", " "):
+        assert ca_bundle(text).decode() == f"{public}\n{pem}"
+    key = (host.directory / "key.pem").read_text()
+    cut, damaged = pem + pem[:200], pem[:200] + pem[400:]
+    for text, words in (
+        ("ca.pem", "not a whole"),
+        (cut, "not a whole"),
+        (damaged, "damaged"),
+        (pem + key, "private key"),
+    ):
+        host.install(ca=text, error=words)
+    assert os.listdir(host.root) == ["bin"]
 
 
 def test_credentials_are_private_and_a_change_reloads(host, tmp_path):
@@ -211,9 +269,9 @@ def test_uninstall_waits_for_a_drained_node_and_then_restores_it(host):
     host.casfs_host("uninstall", error="not installed")
     host.install()
     installed = config.read_bytes()
-    config.write_bytes(installed + b"# later\n")
+    (backup := config.with_name("config.toml.before-casfs")).rename(host / "away")
     host.casfs_host("uninstall", error="by hand")
-    config.write_bytes(installed)
+    (host / "away").rename(backup)
     (host / "refuse").write_text("shutdown")
     host.casfs_host("uninstall", error="refused")
     assert config.read_bytes() == installed
@@ -222,6 +280,17 @@ def test_uninstall_waits_for_a_drained_node_and_then_restores_it(host):
     host.casfs_host("uninstall")
     assert config.read_bytes() == NODE_CONFIG
     assert [path for folder in ("etc", "opt") for path in (host / folder).rglob("*") if not path.is_dir()] == [config]
+
+
+def test_uninstall_keeps_what_others_have_changed_since(host):
+    config = host.add_containerd(
+        original := NODE_CONFIG + f'[plugins."{CRI}".containerd]\nsnapshotter = "native"\n'.encode()
+    )
+    host.install(podRestore=True)
+    config.write_bytes(config.read_bytes() + (later := b'\n[debug]\nlevel = "warn" # later\n'))
+    host.casfs_host("uninstall")
+    assert tomllib.loads(config.read_text()) == tomllib.loads((original + later).decode())
+    assert all(comment in config.read_text() for comment in ("# Ours.", "# keep", "# later"))
 
 
 def test_links_on_the_host_never_lead_out_of_its_root(tmp_path):

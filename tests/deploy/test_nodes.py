@@ -11,7 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tomlkit
 
+from deploy.installer.containerd_api import connect
 from deploy.installer.containerd_config import with_casfs
 from deploy.installer.host import Host
 from deploy.installer.plan import SOCKET
@@ -209,6 +211,67 @@ def test_a_containerd_whose_pulls_pass_casfs_by_is_put_back_and_not_restarted_ag
     assert node.install(error="containerd keeps its old configuration") == 2
     assert node.config.read_text() == NODES["eks-2"]
     assert node.install(error="less than an hour ago") == 0
+
+
+def install_nvidias_toolkit(node):
+    """An imitation of release 1.18: it copies CRI's section into a drop-in, and writes the main file anew."""
+    dump, main = node.dump(), tomllib.loads(node.config.read_text())
+    name = "io.containerd.cri.v1.runtime" if dump["version"] >= 3 else "io.containerd.grpc.v1.cri"
+    section = dump["plugins"][name]
+    runc = section["containerd"]["runtimes"]["runc"]
+    section["containerd"]["runtimes"]["nvidia"] = runc | {"options": runc["options"] | {"BinaryName": "/nvidia"}}
+    section["containerd"]["default_runtime_name"] = "nvidia"
+    (drop_in := node.config.parent / "conf.d/99-nvidia.toml").parent.mkdir(exist_ok=True)
+    drop_in.write_text(tomlkit.dumps({"version": dump["version"], "plugins": {name: section}}))
+    node.config.write_text(tomlkit.dumps(main | {"imports": ["/etc/containerd/conf.d/*.toml"]}))
+    node.systemctl("restart")
+    node.host.take_log()
+    return drop_in
+
+
+def running(node):
+    """What containerd itself says: its snapshotter, its default runtime, and the names of all."""
+    servers.wait_until(node.cri().is_ready, "containerd")
+    with connect(node.cri().socket) as api:
+        default, runtimes = api.runtimes()
+        return api.image_folder().rpartition(".")[2], default, sorted(runtimes)
+
+
+def test_nvidias_toolkit_first(boot):
+    node = boot(NODES["eks-1"], "containerd")
+    text = (drop_in := install_nvidias_toolkit(node)).read_text()
+    assert [node.install(podRestore=True), node.install(podRestore=True)] == [1, 0]
+    assert running(node) == ("casfs", "nvidia", ["casfs", "nvidia", "runc"])
+
+    # The toolkit writes its file again. A restart with casfs's hook loses nothing; one without it is noticed.
+    drop_in.write_text(text)
+    node.hook("ExecStartPre")
+    node.systemctl("restart")
+    assert running(node) == ("casfs", "nvidia", ["casfs", "nvidia", "runc"])
+    drop_in.write_text(text)
+    node.systemctl("restart")
+    assert running(node)[0] == "overlayfs"
+    node.hook("ExecStartPre")  # Now the files are right, and only the running containerd is wrong.
+    node.host.take_log()
+    assert (node.install(podRestore=True), running(node)[0]) == (1, "casfs")
+
+    node.host.casfs_host("uninstall")
+    assert (running(node), drop_in.read_text()) == (("overlayfs", "nvidia", ["nvidia", "runc"]), text)
+
+
+@pytest.mark.parametrize(("name", "program"), [("eks-1", "containerd"), ("eks-2", "containerd2")])
+def test_nvidias_toolkit_after_casfs_and_pod_restore_after_both(boot, name, program):
+    node = boot(NODES[name], program)
+    node.install()
+    install_nvidias_toolkit(node)
+    assert node.install() == 0
+    assert node.install(containerd={"configure": False}, podRestore=True, error="does not have the runtime casfs") == 0
+    assert node.install(podRestore=True) == 1
+    assert running(node) == ("casfs", "nvidia", ["casfs", "nvidia", "runc"])
+    install_nvidias_toolkit(node)
+    node.host.casfs_host("uninstall")
+    assert running(node) == ("overlayfs", "nvidia", ["nvidia", "runc"])
+    assert not any("casfs" in path.read_text() for path in node.config.parent.rglob("*.toml*"))
 
 
 def test_a_configuration_that_is_written_anew_costs_no_restart(boot):

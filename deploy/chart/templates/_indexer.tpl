@@ -15,6 +15,7 @@ volumes:
   {{- if $directory }}
   - {name: store, hostPath: {path: {{ quote .Values.store }}, type: DirectoryOrCreate}}
   {{- end }}
+{{- include "casfs.network.init" . }}
 containers:
   - name: casfs
     image: {{ include "casfs.image" . }}
@@ -35,12 +36,7 @@ containers:
     env:
       - {name: HOME, value: /tmp}
       - {name: CASFS_STORE, value: {{ ternary "/store" .Values.store $directory | replace "$" "$$" | quote }}}
-      {{- with .Values.s3.region }}
-      - {name: AWS_DEFAULT_REGION, value: {{ quote . }}}
-      {{- end }}
-      {{- with .Values.s3.endpoint }}
-      - {name: AWS_ENDPOINT_URL, value: {{ quote . }}}
-      {{- end }}
+      {{- include "casfs.network.env" . | nindent 6 }}
 {{- end }}
 
 {{/* A Job without its name and arguments. One that has failed is tried again once it has been removed, an hour later. */}}

@@ -22,3 +22,53 @@ imagePullSecrets:
   {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* The `env` entries with which a pod reaches the store and registries. */}}
+{{- define "casfs.network.env" -}}
+{{- /* With --reuse-values, an upgrade from a chart that had no `proxy` gets no default for it. */}}
+{{- $proxy := .Values.proxy | default dict }}
+{{- with .Values.s3.region }}
+- {name: AWS_DEFAULT_REGION, value: {{ quote . }}}
+{{- end }}
+{{- with .Values.s3.endpoint }}
+- {name: AWS_ENDPOINT_URL, value: {{ quote . }}}
+{{- end }}
+{{- with $proxy.url }}
+- {name: HTTPS_PROXY, value: {{ replace "$" "$$" . | quote }}}
+- {name: HTTP_PROXY, value: {{ replace "$" "$$" . | quote }}}
+{{- end }}
+{{- if or $proxy.url $proxy.noProxy }}
+{{- /* A pod's own credentials come from these addresses, which a proxy would answer for itself. */}}
+{{- $direct := regexSplit "[\\s,]+" (print ($proxy.noProxy | default "") ",169.254.169.254,169.254.170.23") -1 }}
+- {name: NO_PROXY, value: {{ compact $direct | join "," | replace "$" "$$" | quote }}}
+{{- end }}
+{{- if .Values.ca }}
+{{- range list "SSL_CERT_FILE" "REQUESTS_CA_BUNDLE" "AWS_CA_BUNDLE" }}
+- {name: {{ . }}, value: /tmp/ca.pem}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* For a pod with the volume `tmp`: joins the private CA to the public ones, which the variables above would hide. */}}
+{{- define "casfs.network.init" -}}
+{{- with .Values.ca }}
+initContainers:
+  - name: ca
+    image: {{ include "casfs.image" $ }}
+    command: [casfs-host, write-ca-bundle, /tmp/ca.pem]
+    env:
+      - {name: CASFS_HOST_CA, value: {{ toJson . }}}
+    volumeMounts:
+      - {name: tmp, mountPath: /tmp}
+    terminationMessagePolicy: FallbackToLogsOnError
+    resources:
+      requests: {cpu: 10m, memory: 64Mi}
+    securityContext:
+      runAsNonRoot: true
+      runAsUser: 65534
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities: {drop: [ALL]}
+      seccompProfile: {type: RuntimeDefault}
+{{- end }}
+{{- end }}

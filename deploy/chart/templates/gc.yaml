@@ -35,19 +35,18 @@ spec:
           {{- with .serviceAccountName }}
           serviceAccountName: {{ quote . }}
           {{- end }}
+          volumes:
+            - {name: tmp, emptyDir: {}}
+          {{- include "casfs.network.init" $ | nindent 10 }}
           containers:
             - name: gc
               image: {{ include "casfs.image" $ }}
               command: [casfs]
               # Kubernetes reads $$ as $, and would expand $(NAME).
               args: {{ toJson $args | replace "$" "$$" }}
-              env:
-                {{- with $.Values.s3.region }}
-                - {name: AWS_DEFAULT_REGION, value: {{ quote . }}}
-                {{- end }}
-                {{- with $.Values.s3.endpoint }}
-                - {name: AWS_ENDPOINT_URL, value: {{ quote . }}}
-                {{- end }}
+              env: {{- include "casfs.network.env" $ | nindent 16 }}
+              volumeMounts:
+                - {name: tmp, mountPath: /tmp}
               {{- with .credentialsSecret }}
               envFrom:
                 - secretRef: {name: {{ quote . }}}

@@ -48,7 +48,7 @@ spec:
             # In the pod's spec and not in a ConfigMap, so that a change rolls out a few nodes at a time.
             # Kubernetes reads $$ as $, and would expand $(NAME).
             - name: CASFS_HOST_PLAN
-              value: {{ pick .Values "store" "s3" "daemon" "warm" "prefix" "containerd" "metrics" "podRestore" | toJson | replace "$" "$$" | quote }}
+              value: {{ pick .Values "store" "s3" "ca" "proxy" "daemon" "warm" "prefix" "containerd" "metrics" "podRestore" | toJson | replace "$" "$$" | quote }}
             - name: CASFS_HOST_IP
               valueFrom:
                 fieldRef: {fieldPath: status.hostIP}
