@@ -1,25 +1,19 @@
 """Cuts a large file's download into long ranges, and does the work of a range's thread: check once, write once."""
 
 import contextlib
-from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
 
 from cache_tiers.digest import Buffer, Digest
-from cache_tiers.errors import Damaged
+from cache_tiers.fetch.decoders import Stored, decode
 from cache_tiers.fetch.download import Download
 from cache_tiers.fetch.origin import Origin
 from cache_tiers.fetch.requests import Attempt, Chunks, Priority, Request, Work
 from cache_tiers.fetch.spans import GAP, Part
 from cache_tiers.local import LocalChunks
-from cache_tiers.packs import MAX_CHUNK, decode_chunk, decode_chunk_into
 
 _MOST_SPANS = 4
 _COPY_BATCH = 2 << 20
-_SCRATCH = 2 * MAX_CHUNK
-
-_spare_scratch: deque[memoryview] = deque(maxlen=16)
-"""Chunks on their way to the disk are decoded here, as fresh memory costs more than the decoding."""
 
 
 class Owner(Protocol):
@@ -88,37 +82,10 @@ class Range(Request):
         return self.download.content.ends[position] - self.download.content.start(position)
 
     def _store(self, chunks: Chunks) -> None:
-        if self.download.passes_the_disk():
-            return self.download.store(self._decode(deque(chunks), None), in_memory=True)
-        try:
-            scratch = _spare_scratch.pop()
-        except IndexError:
-            scratch = memoryview(bytearray(_SCRATCH))
-        waiting = deque(chunks)
-        while waiting:
-            self.download.store(self._decode(waiting, scratch))
-        _spare_scratch.append(scratch)
-
-    def _decode(self, chunks: deque[tuple[Digest, memoryview]], scratch: memoryview | None) -> dict[int, Buffer]:
-        """Take and check as many chunks as fit in `scratch`. Without it, take all, each into memory of its own."""
-        checked: dict[int, Buffer] = {}
-        while chunks:
-            positions = self.positions[chunks[0][0]]
-            size = self._size(positions[0])
-            if scratch is not None and size > len(scratch) and checked:
-                break
-            digest, stored = chunks.popleft()
-            try:
-                if scratch is None or len(stored) == size or size > len(scratch):
-                    data: Buffer = decode_chunk(stored, digest, size)
-                else:
-                    decode_chunk_into(stored, digest, size, scratch)
-                    data, scratch = scratch[:size], scratch[size:]
-            except Damaged:
-                self.damaged += 1
-            else:
-                checked |= dict.fromkeys(positions, data)
-        return checked
+        positions = self.positions
+        stored = [Stored(data, digest, self._size(positions[digest][0]), positions[digest]) for digest, data in chunks]
+        in_memory = self.download.passes_the_disk()
+        self.damaged += decode(stored, lambda checked: self.download.store(checked, in_memory), lasting=in_memory)
 
 
 class Copy(Range):

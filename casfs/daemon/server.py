@@ -18,6 +18,7 @@ import trio
 
 from cache_tiers.disk import recovery
 from cache_tiers.errors import Error
+from cache_tiers.packs import preload_decoders
 from cache_tiers.stores.opener import preload
 from cache_tiers.tasks import blocking
 from casfs import __version__
@@ -102,6 +103,7 @@ class Server:
         # Importing the S3 client now speeds up the first mount. Skip it when existing mounts are waiting for us.
         if not mounts.live:
             await blocking(preload)
+            await blocking(preload_decoders)
         operations = _Operations(self, reporting, node, mounts, self._layout, self._upkeep)
         operations.serve_pods(Pods(node.resolver, mounts, reporting.pods, self._config.save_checkpoints))
         self._nursery.start_soon(serve_control, self._held.control, operations, node.counters.errors)
