@@ -8,7 +8,7 @@ import statistics
 from collections import deque
 from collections.abc import Iterable
 
-FEWEST, FIRST, MOST = 8, 14, 64
+FEWEST, FIRST, MOST = 8, 12, 32
 """Connections among which a window of long ranges is shared."""
 
 _FIRST_RATE = 48e6
@@ -26,6 +26,8 @@ class Bandwidth:
         self.rate = _FIRST_RATE
         self.received = 0
         """All bytes so far."""
+        self.waited = self.worked = 0.0
+        """The seconds that connections have lately spent waiting for bytes, and handing them on."""
         self.connections = FIRST
         self._latencies: deque[float] = deque([0.05], maxlen=32)
         self._speeds: deque[float] = deque(maxlen=5)
@@ -74,15 +76,19 @@ class Bandwidth:
     def probe(self, now: float, backlog: bool) -> None:
         """Use more connections while that raises the throughput, and fewer while that does not lower it.
 
-        Throughput says something only while there is a `backlog` of work.
+        Throughput says something only while there is a `backlog` of work. And where connections spend most of their
+        time waiting for the cores or the disk, more of them would only take memory.
         """
         if not backlog or self._round is None:
             self._round = (now, self.received) if backlog else None
+            self.waited = self.worked = 0.0
             return
         began, before = self._round
         if now < began + _ROUND_SECONDS:
             return
         rate, last = (self.received - before) / (now - began), self._round_rate
         self._growing = rate > last * (1 + _NOISE) if self._growing else rate < last * (1 - _NOISE)
+        self._growing &= self.waited >= self.worked
+        self.waited = self.worked = 0.0
         self.connections = min(max(round(self.connections * (1.4 if self._growing else 0.85)), FEWEST), MOST)
         self._round_rate, self._round = rate, (now, self.received)

@@ -164,6 +164,7 @@ class Attempt:
                 return
             self.received += len(piece)
             self.progressed = request.progressed = now = time.monotonic()
+            bandwidth.waited += self.waited(now) - self._waited
             self._waited, self._waiting_since = self.waited(now), None
             request.left = min(request.left, size - self.received)
             if first is None:
@@ -172,6 +173,7 @@ class Attempt:
             bandwidth.delivered(bandwidth.received - before, now - self.began, now - first)
             yield piece
             self._waiting_since = time.monotonic()
+            bandwidth.worked += self._waiting_since - now
         bandwidth.completed(size, self._waited)
 
 

@@ -25,12 +25,15 @@ _SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, READY}
 _OTHER_PLACES = (
     "a reload cannot change the cache or state directory, or go back to a release that has no state directory"
 )
-# Downloads allocate and free large buffers from many threads. These keep glibc from hoarding them, and from mapping
-# and unmapping each one.
-_MALLOC = {
+# Downloads allocate and free large buffers from many threads. These keep the allocators (glibc's, and mimalloc in the
+# HTTP client) from hoarding them for each thread, and from giving back pages that are needed again a moment later.
+_TUNING = {
     "MALLOC_ARENA_MAX": "2",
     "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    "MIMALLOC_ALLOW_THP": "0",
+    "MIMALLOC_PURGE_DELAY": "5000",
+    "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for each core, for algebra that is never done.
 }
 
 
@@ -155,7 +158,7 @@ class _Holder:
         self._keep_cache()
         if not descriptors.has_control(self._layout, self._held):
             self._renew_control()
-        environment = _MALLOC | os.environ | self._config.environment() | self._held.environment()
+        environment = _TUNING | os.environ | self._config.environment() | self._held.environment()
         environment["CASFS_STATE_DIR"] = str(self._layout.state)  # Workers must not depend on the settings file.
         environment.pop("NOTIFY_SOCKET", None)
         command = [sys.executable, "-P", "-m", "casfs.daemon"]

@@ -89,7 +89,7 @@ def test_a_short_request_raises_the_estimate_but_does_not_lower_it():
     assert bandwidth.rate == pytest.approx(200e6)
 
 
-@pytest.mark.parametrize("enough", [3, 14, 40])
+@pytest.mark.parametrize("enough", [3, 14, 24])
 def test_connections_settle_near_the_number_that_fills_the_link(enough):
     bandwidth, values = Bandwidth(), []
     for now in itertools.islice(itertools.count(), 60):
