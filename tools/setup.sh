@@ -84,7 +84,7 @@ install_conda_packages() {
 install_azurite() {
   [ -x "$checkout/.tools/azurite/node_modules/.bin/azurite-blob" ] && return
   say "installing Azurite into .tools"
-  npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$checkout/.tools/azurite" azurite@3.37.0
+  npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$checkout/.tools/azurite" azurite@3.35.0
 }
 
 install_runtimes() {

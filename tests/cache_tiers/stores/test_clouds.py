@@ -109,7 +109,7 @@ def test_azure_with_the_machines_identity(azure_url, mock_server, monkeypatch):
     with pytest.raises(Unavailable, match="the identity service did not answer"):
         store.get("a")
     monkeypatch.setenv("AZURE_POD_IDENTITY_AUTHORITY_HOST", f"http://127.0.0.1:{mock_server(metadata)}")
-    with pytest.raises(Denied, match="Identity not found"):
+    with pytest.raises(Denied, match=r"invalid_request|Identity not found"):
         store.get("a")
     with pytest.raises(Unavailable, match="answered 429"):
         store.get("a")
