@@ -22,8 +22,8 @@ def test_a_target_is_judged_on_the_ratio_of_medians():
 def test_one_job_is_replaced_and_the_page_around_the_table_is_kept(tmp_path):
     path, page = tmp_path / "results.json", tmp_path / "page.md"
     soci = results.Result("a peer", "a machine", "abc")
-    soci.ratio(report.SOCI_NO_PROFILE, [12], [5])
-    soci.ratio(report.SOCI_PROFILE, [12], [3])
+    soci.ratio(report.faster_than(report.SOCI, profile=False), [12], [5])
+    soci.ratio(report.faster_than(report.SOCI, profile=True), [12], [3])
     results.merge(path, {"profile": cold_start_result([9]), "no-profile": cold_start_result([4]), "soci": soci})
     results.merge(path, {"profile": cold_start_result([2.5])})
     page.write_text(f"above\n{report.BEGIN}\nstale\n{report.END}\nbelow\n")

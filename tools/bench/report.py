@@ -15,9 +15,15 @@ from tools.bench.results import Result
 BEGIN, END = "<!-- benchmark: begin -->", "<!-- benchmark: end -->"
 AGAINST_WARM = "time against warm"
 AGAINST_CONTAINERD = "containerd's pull and run against casfs"
-SOCI_NO_PROFILE = "times faster than SOCI, with no profile"
-SOCI_PROFILE = "times faster than SOCI, with a profile"
+SOCI, PARALLEL_PULL = "SOCI", "containerd 2's parallel pull"
+ESTARGZ, ESTARGZ_RECORDED = "eStargz", "eStargz with its recorded start"
+_PEERS = {ESTARGZ: "estargz", PARALLEL_PULL: "parallel-pull", SOCI: "soci", ESTARGZ_RECORDED: "estargz"}
+"""Each peer, and the job that measures it."""
 _COLUMNS = ("measure", "median", "runs", "target", "verdict")
+
+
+def faster_than(peer: str, *, profile: bool) -> str:
+    return f"times faster than {peer}, with {'a' if profile else 'no'} profile"
 
 
 class Selected(NamedTuple):
@@ -42,10 +48,15 @@ SELECTION = {
         Selected("The same once the records are merged", "learning", "after merging, against warm"),
         Selected("The rebuild, with an inherited profile, against warm", "inherited", AGAINST_WARM),
         Selected("In FUSE mode, with a profile, against warm", "fuse-mode", AGAINST_WARM),
-        Selected("SOCI, against casfs with no profile", "soci", SOCI_NO_PROFILE),
-        Selected("SOCI, against casfs with a profile", "soci", SOCI_PROFILE),
         Selected("Restored under runc, against a warm boot", "restore", f"runc: {_FIRST_ANSWER}"),
         Selected("The same under gVisor", "restore", f"runsc: {_FIRST_ANSWER}"),
+    ],
+    "The same through containerd, beside other ways to pull": [
+        Selected(
+            f"{peer}, against casfs with {'a' if profile else 'no'} profile", job, faster_than(peer, profile=profile)
+        )
+        for peer, job in _PEERS.items()
+        for profile in (False, True)
     ],
     "Other first starts, with no profile": [
         Selected("SciPy, against warm", "first-start", f"scipy: {AGAINST_WARM}"),
@@ -183,20 +194,21 @@ def draw_chart(path: Path, results: Mapping[str, Result]) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    if not results.keys() >= {"profile", "soci"}:
-        raise ValueError("the chart needs the jobs profile and soci: run them first")
-    profile, soci = results["profile"], results["soci"]
-    other, ours = "#9aa5b1", "#1f6feb"
+    peers = {peer: results[job].row(faster_than(peer, profile=True)) for peer, job in _PEERS.items() if job in results}
+    if "profile" not in results or not peers:
+        raise ValueError("the chart needs the job profile and one of the group peers: run them first")
+    *_, fastest = slowest_first = sorted(peers, key=lambda peer: -statistics.median(peers[peer].samples))
+    profile, other, ours = results["profile"], "#9aa5b1", "#1f6feb"
     bars = [
         ("containerd: pull, then run", profile.row(AGAINST_CONTAINERD).samples, other),
-        ("SOCI", soci.row(SOCI_PROFILE).samples, other),
-        ("casfs", soci.row(SOCI_NO_PROFILE).baseline, ours),
-        ("casfs, with a profile", soci.row(SOCI_PROFILE).baseline, ours),
+        *((peer, peers[peer].samples, other) for peer in slowest_first),
+        ("casfs", results[_PEERS[fastest]].row(faster_than(fastest, profile=False)).baseline, ours),
+        ("casfs, with a profile", peers[fastest].baseline, ours),
         ("already unpacked and cached", profile.row(AGAINST_WARM).baseline, other),
     ]
     labels, samples, colours = zip(*reversed(bars), strict=True)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "casfs", "font.size": 11}):
-        figure = Figure(figsize=(8, 2.8), layout="constrained")
+        figure = Figure(figsize=(8, 0.8 + 0.4 * len(bars)), layout="constrained")
         axes = figure.subplots()
         drawn = axes.barh(labels, [statistics.median(times) for times in samples], color=colours, height=0.65)
         axes.bar_label(drawn, fmt="%.1f s", padding=5)

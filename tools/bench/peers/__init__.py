@@ -1,0 +1,1 @@
+"""What users would pick instead of casfs. Each module times `import torch` on an empty node, from pull to exit."""
