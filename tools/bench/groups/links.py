@@ -18,7 +18,7 @@ from tools.bench.synthetic import noise, write_folder
 
 _SMALL_FILE = 20_000
 _ALONE, _BESIDE = 3, 4
-_WATCH_SECONDS = 12
+_WATCH_SECONDS = 30
 """How much of a slow download is watched."""
 _GIVE_UP_SECONDS = 20
 """A small read that takes longer is recorded as taking this long."""
