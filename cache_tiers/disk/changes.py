@@ -14,8 +14,7 @@ from cache_tiers.disk import seals
 from cache_tiers.disk.tier import Disk
 
 _NAME = re.compile("[0-9a-f]{64}")
-_EVENTS = flags.MODIFY | flags.CREATE | flags.MOVED_TO | flags.MOVE_SELF | flags.EXCL_UNLINK
-_LOST_TRACK = flags.Q_OVERFLOW | flags.IGNORED | flags.MOVE_SELF
+_EVENTS = flags.MODIFY | flags.CREATE | flags.MOVED_TO | flags.EXCL_UNLINK
 
 log = structlog.get_logger()
 
@@ -34,30 +33,35 @@ class Changes:
             log.warning("mounts are slower: raise fs.inotify.max_user_instances", error=error.strerror)
         self.found: set[Digest] = set()
         """The suspects that were made here. The caller takes them out."""
-        self._watching = self._watch()
+        self._watch = self._watch_folder()
 
-    def _watch(self) -> bool:
+    def _watch_folder(self) -> int | None:
+        """Return the number of the watch, which is a new one only if the folder is."""
         with contextlib.suppress(OSError):
-            return self.events is not None and self.events.add_watch(self._disk.files, _EVENTS) >= 0
-        return False
+            return int(self.events.add_watch(self._disk.files, _EVENTS)) if self.events else None
+        return None
+
+    @property
+    def is_watching(self) -> bool:
+        """If not, `collect` has to look at every file."""
+        return self._watch_folder() is not None
 
     def collect(self) -> None:
         """When this returns, every file that was changed before the call is a suspect. It may wait for the disk."""
         with self._lock:
+            # No event says that the folder was deleted for as long as a mount holds it.
+            before, self._watch = self._watch, self._watch_folder()
+            missed = self._watch is None or self._watch != before
             for event in self.events.read(timeout=0) if self.events else ():
-                if event.mask & _LOST_TRACK:
-                    self._watching = False
+                missed |= bool(event.mask & flags.Q_OVERFLOW)
+                # The disk tier never writes in this folder. It renames new files into it, which are sealed.
+                if _NAME.fullmatch(event.name) and event.mask & flags.MODIFY:
+                    self._suspect(bytes.fromhex(event.name))
                 elif _NAME.fullmatch(event.name):
-                    # The disk tier never writes in this folder. It renames new files into it, which are sealed.
-                    if event.mask & flags.MODIFY:
-                        self._suspect(bytes.fromhex(event.name))
-                    else:
-                        self._look_at(event.name)
-            if not self._watching:
-                self._watching = self._watch()
-                with contextlib.suppress(OSError):
-                    for name in filter(_NAME.fullmatch, os.listdir(self._disk.files)):
-                        self._look_at(name)
+                    self._look_at(event.name)
+            with contextlib.suppress(OSError):
+                for name in filter(_NAME.fullmatch, os.listdir(self._disk.files) if missed else ()):
+                    self._look_at(name)
 
     def _look_at(self, name: str) -> None:
         digest = bytes.fromhex(name)

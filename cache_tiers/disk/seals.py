@@ -63,4 +63,6 @@ def enable_verity(descriptor: int) -> None:
     """Have the kernel refuse writes to the file, and check every later read against what it holds now. Reads it all."""
     # It fails harmlessly where it is on already, where the disk is full, and while the file is open for writing.
     with contextlib.suppress(OSError):
+        before = os.fstat(descriptor)
         fcntl.ioctl(descriptor, _FS_IOC_ENABLE_VERITY, _VERITY_SHA256)
+        os.utime(descriptor, ns=(before.st_atime_ns, before.st_mtime_ns))  # On ext4 it counts as a write.

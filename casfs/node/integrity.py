@@ -71,7 +71,7 @@ class Integrity:
         """Return whether the volume has been replaced."""
         if self._disk.volume.is_replaced():
             return True
-        if self._changes.events:
+        if self._changes.is_watching:
             self._changes.collect()
         while self._changes.found:
             if (digest := self._changes.found.pop()) in self._disk.suspects:

@@ -105,7 +105,8 @@ class Mender:
         self._tiers.fetch(image.origin, [content.rows[position] for position in wrong], Priority.READAHEAD)
         for position in wrong:
             chunks[position] = await self._tiers.peek(image.origin, content.rows[position])
-        await blocking(_write, file, {content.start(position): chunks[position] for position in wrong})
+        # All are written, since a chunk that was right in the page cache may be rotten on the disk.
+        await blocking(_write, file, {content.start(position): chunk for position, chunk in chunks.items()})
         return list(chunks.values())
 
     def _put_back(self, path: Path, content: FileContent, listed: bytes) -> None:

@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import zstandard
 from cache_tiers.counters import Counters
 from cache_tiers.digest import digest_of
 from cache_tiers.disk import checking, recovery, seals
+from cache_tiers.disk.changes import Changes
 from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged
 from tests.support.tiers import Needs
@@ -99,6 +101,21 @@ def test_only_files_that_may_have_changed_are_suspects_until_they_are_checked(tm
     recovery.sync(disk)
     again = opened(tmp_path)
     assert (set(again.order.keys()), again.suspects) == ({synced, unsynced}, {})
+
+
+@pytest.mark.root
+def test_changes_are_noticed_after_a_wipe_while_something_holds_the_old_folder(tmp_path):
+    changes = Changes(disk := opened(tmp_path))
+    held = os.open(disk.files, os.O_RDONLY)
+    shutil.rmtree(disk.files)
+    disk.make_folders()
+    files = [add_file(disk, seed) for seed in range(3)]
+    for count in (1, 2):
+        os.truncate(disk.path(files[count]), 10)
+        changes.collect()
+        assert set(disk.suspects) == set(files[1 : count + 1])
+    os.close(held)
+    changes.events.close()
 
 
 def test_a_write_that_fails_leaves_nothing(tmp_path):

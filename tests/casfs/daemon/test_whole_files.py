@@ -30,6 +30,11 @@ def spoil_each_in_its_own_way(node):
     other.rename(whole_file(node, "small"))
 
 
+def rot(volume, path):
+    with path.open("rb") as file:
+        flip_on_device(volume, file.fileno())
+
+
 @pytest.fixture
 def volume(node):
     with file_system(node.directory / "volume", "ext4", 200_000_000) as point:
@@ -83,17 +88,17 @@ def test_rot_is_caught_by_fuse_mode_by_verify_and_with_no_command_at_all(node, v
     kernel = node.mount("app", "--mode", "kernel")
     assert wrong_files(kernel) == []
 
-    flip_on_device(volume, whole_file(node, "medium"))
+    rot(volume, whole_file(node, "medium"))
     assert wrong_files(node.mount("app", "--mode", "fuse")) == []
     wait_until(lambda: not wrong_files(kernel), "the file to be mended")
 
-    flip_on_device(volume, whole_file(node, "small"))
-    flip_on_device(volume, node.cached("segments")[0])
+    rot(volume, whole_file(node, "small"))
+    rot(volume, node.cached("segments")[0])
     done = node("cache", "verify", check=False)
     assert done.returncode == 1 and "2 were damaged" in done.stdout and "unmount" not in done.stderr
     assert wrong_files(kernel) == []
 
-    flip_on_device(volume, whole_file(node, "big"))
+    rot(volume, whole_file(node, "big"))
     assert wrong_files(kernel) == ["big"]
     kill(node.server)
     wait_until(lambda: node.stats()["errors"]["damaged"], "the background check", 30)
