@@ -22,7 +22,7 @@ from tools.stress.scenarios import FULL, SCENARIOS, SHORT, Run
 @click.option("--kills", type=click.IntRange(1), help=f"How many.  [default: {FULL.kills}]")
 @click.option("--upsets", type=click.IntRange(1), help=f"How many.  [default: {FULL.upsets}]")
 def main(names: tuple[str, ...], seed: int, short: bool, kills: int | None, upsets: int | None) -> None:
-    """Hurt a node while 16 readers check every byte. Exits with 1 if a target is missed."""
+    """Hurt a node while readers check every byte. Exits with 1 if a target is missed."""
     scale = SHORT if short else FULL
     scale = scale._replace(kills=kills or scale.kills, upsets=upsets or scale.upsets)
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "CASFS_"))}

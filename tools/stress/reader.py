@@ -16,6 +16,7 @@ from blake3 import blake3
 
 _LONGEST_READ = 512 << 10
 _LONGEST_RUN = 12 << 20
+_AROUND = 64 << 10
 _KEPT_OPEN = 4
 _PAUSE = 0.02
 
@@ -66,31 +67,60 @@ class OpenFile:
 
 def _check(score: Score, file: OpenFile, offset: int, length: int, mapped: bool) -> None:
     try:
-        score.wrong += not file.is_right(offset, length, mapped)
+        trouble = "" if file.is_right(offset, length, mapped) else "a wrong byte"
+        score.wrong += bool(trouble)
         score.bytes += min(length, len(file.map) - offset)
-    except OSError:
+    except OSError as error:
+        trouble = str(error)
         score.errors += 1
+    score.reads += 1
+    if trouble:
+        print(f"{file.file.name}: {trouble} in {length} bytes at {offset}", file=sys.stderr)
+
+
+def _turn(score: Score, paths: list[Path], kept: list[OpenFile], dice: random.Random) -> None:
+    """Read somewhere, half the time in a file that stays open and mapped."""
+    began = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        if dice.random() < 0.5:
+            file = dice.choice(kept)
+        else:
+            file = stack.enter_context(contextlib.closing(OpenFile(dice.choice(paths))))
+        offset, length, mapped = dice.randrange(len(file.map)), dice.randint(1, _LONGEST_READ), dice.random() < 0.5
+        # In a large file, a run of reads starts a download.
+        run = dice.randint(1, _LONGEST_RUN) if len(file.map) > _LONGEST_RUN else 1
+        for start in range(offset, min(offset + run, len(file.map)), _LONGEST_READ):
+            _check(score, file, start, _LONGEST_READ if run > 1 else length, mapped)
+            score.longest, began = max(score.longest, time.monotonic() - began), time.monotonic()
+        file.forget()
 
 
 def _roam(score: Score, paths: list[Path], dice: random.Random) -> None:
-    """Read here and there, half the time in files that stay open and mapped from first to last."""
     kept = [OpenFile(path) for path in dice.sample(paths, _KEPT_OPEN)]
     while not score.stop:
-        began = time.monotonic()
-        with contextlib.ExitStack() as stack:
-            if dice.random() < 0.5:
-                file = dice.choice(kept)
-            else:
-                file = stack.enter_context(contextlib.closing(OpenFile(dice.choice(paths))))
-            offset, length, mapped = dice.randrange(len(file.map)), dice.randint(1, _LONGEST_READ), dice.random() < 0.5
-            # In a large file, a run of reads starts a download.
-            run = dice.randint(1, _LONGEST_RUN) if len(file.map) > _LONGEST_RUN else 1
-            for start in range(offset, min(offset + run, len(file.map)), _LONGEST_READ):
-                _check(score, file, start, _LONGEST_READ if run > 1 else length, mapped)
-                score.longest, began = max(score.longest, time.monotonic() - began), time.monotonic()
-                score.reads += 1
-            file.forget()
+        _turn(score, paths, kept, dice)
         time.sleep(dice.uniform(0, 2 * _PAUSE))
+
+
+def _follow_cues(score: Score, paths: list[Path], dice: random.Random) -> None:
+    """Answer each line of input with an empty one, once it has been carried out.
+
+    An empty line asks for a turn, `NAME OFFSET` for a read of that place, and `close` for every file to be closed.
+    """
+    kept: list[OpenFile] = []
+    for line in sys.stdin:
+        match line.split():
+            case ["close"]:
+                while kept:
+                    kept.pop().close()
+            case [name, offset]:
+                with contextlib.closing(OpenFile(paths[0].with_name(name))) as file:
+                    file.forget()
+                    _check(score, file, max(int(offset) - _AROUND, 0), 2 * _AROUND, dice.random() < 0.5)
+            case _:
+                kept = kept or [OpenFile(path) for path in dice.sample(paths, _KEPT_OPEN)]
+                _turn(score, paths, kept, dice)
+        print(flush=True)
 
 
 def _sweep(score: Score, paths: list[Path], dice: random.Random) -> None:
@@ -99,11 +129,10 @@ def _sweep(score: Score, paths: list[Path], dice: random.Random) -> None:
             mapped = dice.random() < 0.5
             for offset in range(0, len(file.map), _LONGEST_READ):
                 _check(score, file, offset, _LONGEST_READ, mapped)
-                score.reads += 1
 
 
 def main(how: str, score_path: str, seed: str, *paths: str) -> None:
-    walk = _roam if how == "roam" else _sweep
+    walk = {"roam": _roam, "sweep": _sweep, "cued": _follow_cues}[how]
     walk(map_score(Path(score_path)), list(map(Path, paths)), random.Random(seed))
 
 

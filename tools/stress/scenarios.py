@@ -4,7 +4,9 @@ import contextlib
 import os
 import random
 import signal
+import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +17,9 @@ from tools.bench.results import MB, Result
 from tools.faults import Fault
 from tools.stress.reader import OpenFile
 from tools.stress.readers import READERS, Readers
-from tools.stress.site import Site, index_noise, new_site
-from tools.stress.upsets import UPSETS, kill
+from tools.stress.site import Site, index_noise, log_tail, new_site
+from tools.stress.stage import Stage
+from tools.stress.upsets import UPSETS
 
 _FAULTS = (Fault.ERROR, Fault.THROTTLE, Fault.RESET, Fault.CUT, Fault.CORRUPT)
 
@@ -31,7 +34,7 @@ class Scale(NamedTuple):
     upsets: int
 
 
-FULL = Scale(100_000_000, kills=200, failing_seconds=15, outage_seconds=30, mounts=200, cycles=1000, upsets=25)
+FULL = Scale(100_000_000, kills=200, failing_seconds=15, outage_seconds=30, mounts=200, cycles=1000, upsets=300)
 SHORT = Scale(20_000_000, kills=3, failing_seconds=1, outage_seconds=1, mounts=12, cycles=45, upsets=len(UPSETS))
 
 
@@ -47,8 +50,8 @@ class Run:
     def __post_init__(self) -> None:
         self._store = index_noise(self.directory, self.s3, 3 * self.scale.cache_size)
 
-    def site(self, kind: str = "ext4") -> contextlib.AbstractContextManager[Site]:
-        return new_site(self.directory, self.s3, self._store, self.scale.cache_size, self.seed, kind)
+    def site(self, kind: str = "ext4", cache_size: int = 0) -> contextlib.AbstractContextManager[Site]:
+        return new_site(self.directory, self.s3, self._store, cache_size or self.scale.cache_size, self.seed, kind)
 
 
 def _fail(site: Site, share: float) -> None:
@@ -100,25 +103,33 @@ def store_faults(run: Run, result: Result) -> None:
 
 
 def upsets(run: Run, result: Result) -> None:
-    """Each round has every kind of upset once, in a new order."""
-    dice = random.Random(run.seed)
-    order = [each for _ in range(0, run.scale.upsets, len(UPSETS)) for each in dice.sample(UPSETS, len(UPSETS))]
-    with run.site() as site, Readers(site.directory, site.mount_in_both_modes(), run.seed) as readers:
-        _fail(site, 0.1)
-        readers.await_progress()
-        for upset in order:
-            upset(site, readers)
-            readers.await_progress()
-        result.figure("upsets", [len(order)])
+    """Every kind of upset comes once, and then they are drawn by weight. The first that a reader notices ends it."""
+    done: Counter[str] = Counter()
+    # The image fits, but not with both its segments and its whole files, so there are evictions too.
+    with run.site(cache_size=run.scale.cache_size * 5) as site, Stage(site, run.seed) as stage:
+        _fail(site, 0.05)
+        first, weights = stage.dice.sample(list(UPSETS), len(UPSETS)), [weight for weight, _ in UPSETS.values()]
+        with stage.reading(turns=20):
+            pass
+        while done.total() < run.scale.upsets and not stage.failed:
+            name = first.pop() if first else stage.dice.choices(list(UPSETS), weights)[0]
+            site.note(name)
+            stage.keep_stocked()
+            done[name] += UPSETS[name][1](stage) is not False
+        result.figure("upsets", [done.total()], at_least=run.scale.upsets)
+        for name in UPSETS:
+            result.figure(name, [done[name]])
         result.figure("faults injected", [_faults_met(site)], at_least=1)
-        readers.finish(result)
+        if stage.failed:
+            print(log_tail(site.directory), file=sys.stderr)
+        stage.finish(result)
 
 
 def hung_store(run: Run, result: Result) -> None:
     """The two stores have the same chunks, so that a read could be made to wait for the other store's request."""
     twin = index_noise(run.directory, run.s3, 3 * run.scale.cache_size)
     with run.site() as site:
-        (scores := site.directory / "hung").mkdir()
+        scores = site.directory / "hung"
         mounts = [site.mount(f"hung-{mode}", mode, store=twin) for mode in ("kernel", "fuse")]
         site.proxy.only, site.proxy.stall, site.proxy.rates = twin.rpartition("/")[2], 3600, {Fault.STALL: 1}
         with Readers(scores, mounts, run.seed) as waiting:
@@ -129,7 +140,7 @@ def hung_store(run: Run, result: Result) -> None:
                 readers.finish(result)
                 result.figure("longest stall on the healthy store", [readers.longest], "s", at_most=2)
             site.proxy.rates = {}
-            kill(site, waiting)  # The next serving process asks again at once.
+            site.kill()  # The next serving process asks again at once.
             rows = len(result.rows)
             waiting.finish(result)
             for row in result.rows[rows:]:
@@ -216,7 +227,7 @@ def many_mounts(run: Run, result: Result) -> None:
 SCENARIOS: dict[str, tuple[str, Callable[[Run, Result], None]]] = {
     "kills": ("`kill -9` of the serving process under 16 readers, with 10% of requests failing, and eviction", kills),
     "store-faults": ("16 readers with 20% of requests failing, and through an outage", store_faults),
-    "upsets": ("16 readers while the cache is wiped or read-only, the disk fills up and reloads go wrong", upsets),
+    "upsets": ("Readers and a container while the cache is damaged, wiped, filled up or detached", upsets),
     "hung-store": ("16 readers of a healthy store beside 16 that wait for a hung one", hung_store),
     "overflow": ("16 readers read an image of three times the cache's size, twice", overflow),
     "many-mounts": ("Many mounts at once, and many cycles of mounting, reading and unmounting", many_mounts),

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tools.bench.commands import run
 
+_FIBMAP = 1
 _FS_IOC_SHUTDOWN = 0x8004587D
 _COMMIT_JOURNAL_FIRST = struct.pack("I", 1)
 
@@ -56,15 +57,14 @@ def drop_out(point: Path) -> None:
     run("umount", "--lazy", point)
 
 
-def flip_on_device(point: Path, path: Path) -> None:
-    """Change a bit beneath an ext4, as rot does: the file's times stay, and no event is sent."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        (block,) = struct.unpack("I", fcntl.ioctl(file, 1, bytes(4)))  # FIBMAP
-        with _backing(point).open("r+b") as device:
-            byte = os.pread(device.fileno(), 1, block * 4096)[0]
-            os.pwrite(device.fileno(), bytes([byte ^ 1]), block * 4096)
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def flip_on_device(point: Path, descriptor: int) -> None:
+    """Change a file's first byte beneath an ext4, as rot does: the file's times stay, and no event is sent."""
+    os.fsync(descriptor)
+    (block,) = struct.unpack("I", fcntl.ioctl(descriptor, _FIBMAP, bytes(4)))
+    with _backing(point).open("r+b") as device:
+        byte = os.pread(device.fileno(), 1, block * 4096)[0]
+        os.pwrite(device.fileno(), bytes([byte ^ 1]), block * 4096)
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def take_inodes(folder: Path, leave: int = 0) -> None:
