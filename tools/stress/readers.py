@@ -16,7 +16,7 @@ READERS = 16
 HANG_SECONDS = 60
 
 
-class Readers(contextlib.AbstractContextManager["Readers"]):
+class Readers:
     """They take the mounts in turn. With `sweep` they share out the files, read each once and end."""
 
     def __init__(self, directory: Path, mounts: Sequence[Path], seed: int, sweep: bool = False) -> None:
