@@ -39,7 +39,7 @@ class Container:
         self.start()
 
     def start(self) -> None:
-        command = [*CASFS, "run", "--cache-dir", self._site.client.layout.root, "--store", self._site.store]
+        command = [*CASFS, "run", "--cache-dir", str(self._site.disk), "--store", self._site.store]
         command += ["--mount", f"type=image,src={IMAGE},dst=/model", _SHELL, "--", "/busybox", "sh"]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         self._written = 0
