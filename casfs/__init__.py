@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable, Unsupported
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Damaged",
     "Denied",
