@@ -47,6 +47,8 @@ from casfs.mounts.mounts import Mounts
 from casfs.node.node import Limits, Node, open_shared
 from casfs.prefetch.prefetcher import Prefetcher
 
+_MOST_FUSE_THREADS = 8
+
 log = structlog.get_logger()
 
 
@@ -119,7 +121,9 @@ class Server:
         memory = self._held.journal
         assert memory is not None
         if large := self._slots.large:
-            self._nursery.start_soon(Session(Journal(large.descriptor, memory, 1), self._handlers(large)).serve)
+            threads = min(len(os.sched_getaffinity(0)), _MOST_FUSE_THREADS)
+            session = Session(Journal(large.descriptor, memory, 1), self._handlers(large), threads)
+            self._nursery.start_soon(session.serve)
         await Session(Journal(self._held.fuse, memory), self._handlers(self._slots.main)).serve(task_status)
         if not self._ending:
             log.error("the FUSE connection was aborted or unmounted, so every mount is dead; shutting down")

@@ -6,7 +6,6 @@ import functools
 import os
 import struct
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any
@@ -30,6 +29,7 @@ Later = Coroutine[Any, Any, Reply]
 INODE_BITS = 46
 """A handle is its inode number, with the low bits of its opener's process ID above. So it outlives us."""
 _OPENER_MASK = (1 << 64 - INODE_BITS) - 1
+_STREAMS = 16
 
 log = structlog.get_logger()
 
@@ -54,7 +54,7 @@ class Handlers:
         self._patience = patience
         self._reading: dict[trio.CancelScope, int] = {}
         """The handle of each read that waits."""
-        self._streams: deque[tuple[int, Slice]] = deque(maxlen=16)
+        self._streams: list[tuple[int, Slice]] = []
         """The last reads that had a `reach`, with their inodes."""
         self._reported = 0.0
         # Others get ENOSYS, and the kernel does not ask again. So it opens directories unasked, and caches them.
@@ -82,6 +82,16 @@ class Handlers:
         except Exception as error:
             return self._failed(request, error)
         return self._contained(request, reply) if isinstance(reply, CoroutineType) else reply
+
+    def streamed(self, request: Request) -> Slice | None:
+        """Answer a read that lies within the reach of an earlier one. Unlike the others, any thread may call this."""
+        if request.opcode == Opcode.READ:
+            _, offset, length = wire.READ_IN.unpack_from(request.body)
+            for inode, earlier in self._streams:
+                if inode == request.inode and (following := earlier.followed_by(offset, length)):
+                    self._counters.fuse_reads += 1
+                    return following
+        return None
 
     async def free_the_killed(self) -> None:
         """A process that is killed in a synchronous read cannot die until that read is answered."""
@@ -140,13 +150,8 @@ class Handlers:
         return wire.opened(inode | (process_of(request.thread) & _OPENER_MASK) << INODE_BITS)
 
     def _read(self, request: Request) -> Reply | Later:
-        handle, offset, length = wire.READ_IN.unpack_from(request.body)
-        view = self._view_of(request.inode)
-        for inode, earlier in self._streams:
-            if inode == request.inode and (following := earlier.followed_by(offset, length)):
-                self._counters.fuse_reads += 1
-                return following
-        return self._read_view(view, request.inode, handle, offset, length)
+        view, inode = self._view_of(request.inode), request.inode
+        return self.streamed(request) or self._read_view(view, inode, *wire.READ_IN.unpack_from(request.body))
 
     async def _read_view(self, view: View, inode: int, handle: int, offset: int, length: int) -> Reply:
         with trio.CancelScope() as scope:
@@ -156,7 +161,7 @@ class Handlers:
             finally:
                 del self._reading[scope]
             if isinstance(found, Slice) and found.reach:
-                self._streams.appendleft((inode, found))
+                self._streams = [(inode, found), *self._streams[: _STREAMS - 1]]
             return found
         return errno.EINTR
 

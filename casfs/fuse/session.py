@@ -2,16 +2,20 @@
 
 import errno
 import functools
+import itertools
+import os
 from collections.abc import Callable
 
 import trio
 
 from cache_tiers.disk.partial import Slice
+from cache_tiers.tasks import blocking, together
 from casfs.fuse.handlers import Handlers, Later, Reply
 from casfs.fuse.journal import Journal
 from casfs.fuse.replies import Replies
 from casfs.fuse.wire import UNANSWERED, Request
 
+_BATCH = 64
 _SHORT = 128 << 10
 """The kernel copies a reply as it is written. A longer one than this gets a thread, so that copies use every core."""
 
@@ -21,29 +25,45 @@ class Session:
 
     _nursery: trio.Nursery
 
-    def __init__(self, journal: Journal, handlers: Handlers) -> None:
+    def __init__(self, journal: Journal, handlers: Handlers, threads: int = 0) -> None:
+        """A connection for large files is read by `threads`, which answer a sequential reader without the trio loop."""
         self._journal = journal
         self._handlers = handlers
+        self._threads = threads
         self._replies = Replies(journal.connection)
         self._token = trio.lowlevel.current_trio_token()
 
     async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Return when the file system is unmounted."""
+        os.set_blocking(self._journal.connection, bool(self._threads))
         async with trio.open_nursery() as self._nursery:
             self._nursery.start_soon(self._handlers.free_the_killed)
             for slot in self._journal.take_over():
                 self._answer(slot)
             task_status.started()
             try:
-                while True:
-                    await trio.lowlevel.wait_readable(self._journal.connection)
-                    for slot in self._journal.read():
-                        self._answer(slot)
+                in_thread = functools.partial(blocking, self._read_in_thread)
+                await (together(*[in_thread] * self._threads) if self._threads else self._read())
             except OSError as error:
                 # Any other failure ends this process, so that the next one answers those who wait.
                 if error.errno not in (errno.ENODEV, errno.ECONNABORTED):
                     raise
             self._nursery.cancel_scope.cancel()
+
+    async def _read(self) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self._journal.connection)
+            for slot in itertools.islice(iter(self._journal.read, None), _BATCH):
+                self._answer(slot)
+
+    def _read_in_thread(self) -> None:
+        while True:
+            if (slot := self._journal.read()) is not None:
+                request = Request.decode(slot)
+                if (data := self._handlers.streamed(request)) and self._replies.send_slice(request.unique, data):
+                    self._journal.release(slot)
+                else:
+                    self._token.run_sync_soon(self._answer, slot)
 
     def _answer(self, slot: memoryview) -> None:
         request = Request.decode(slot)
