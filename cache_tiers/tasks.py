@@ -1,7 +1,9 @@
 """Two ways in which the daemon waits: for a blocking call, and for several things at once."""
 
+import contextlib
 import functools
 import math
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,6 +23,12 @@ async def blocking(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) 
     """Run in a thread, which goes on by itself if the caller is cancelled."""
     call = functools.partial(function, *args, **kwargs)
     return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_THREADS)
+
+
+def work_in_batches() -> None:
+    """From now on the calling thread waits for its turn when it wakes, instead of interrupting another."""
+    with contextlib.suppress(OSError):  # A sandbox may forbid it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:

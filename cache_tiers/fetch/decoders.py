@@ -13,12 +13,13 @@ from typing import NamedTuple
 from cache_tiers.digest import Buffer, Digest
 from cache_tiers.errors import Damaged
 from cache_tiers.packs import MAX_CHUNK, decode_chunk, decode_chunk_into
+from cache_tiers.tasks import work_in_batches
 
 _THREADS = min(len(os.sched_getaffinity(0)), 16)
 _SCRATCH = 4 * MAX_CHUNK
 
 # Those that write may be held up by the disk, which is when the others are needed.
-_writing, _lasting = (ThreadPoolExecutor(_THREADS, thread_name_prefix="decoder") for _ in range(2))
+_writing, _lasting = (ThreadPoolExecutor(_THREADS, "decoder", work_in_batches) for _ in range(2))
 
 
 class Stored(NamedTuple):
