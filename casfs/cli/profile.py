@@ -1,5 +1,6 @@
 """`casfs profile`: record what a start reads, and publish that."""
 
+import itertools
 import math
 import time
 from pathlib import Path
@@ -7,11 +8,13 @@ from pathlib import Path
 import click
 
 from cache_tiers.errors import Error, NotFound
+from casfs.checkpoints.processes import container_pids
 from casfs.cli.options import Duration, json_option
 from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
 from casfs.containers.container import Container
 from casfs.containers.images import Images, mounted_images
+from casfs.containers.mapped_weights import mapped_weights
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import Request
 from casfs.containers.runtimes import find_runtime
@@ -25,9 +28,15 @@ from casfs.control.operations import Operations, Published, Reads
     "--duration",
     type=Duration(),
     metavar="TIME",
-    help="Stop after this long. With --ready-cmd: give up after this long.",
+    help="Stop after this long. With --ready-cmd or --first-work: give up after this long.",
 )
 @click.option("--ready-cmd", metavar="COMMAND", help="Stop once this shell command, run on the host, succeeds.")
+@click.option(
+    "--first-work",
+    metavar="COMMAND",
+    help="A shell command, run on the host until it succeeds, that gives the container typical work. "
+    "It follows --ready-cmd, and the recording stops after it.",
+)
 @click.option("--replace", is_flag=True, help="Start a new profile, instead of adding to the one that is there.")
 @click.option(
     "--learned", is_flag=True, help="Run nothing: merge what nodes with --learn have recorded. Needs no root."
@@ -40,6 +49,7 @@ def profile(
     cache_dir: Path,
     duration: float | None,
     ready_cmd: str | None,
+    first_work: str | None,
     replace: bool,
     learned: bool,
     as_json: bool,
@@ -50,19 +60,25 @@ def profile(
     Each image of a --mount gets a profile of its own. A command that fails publishes nothing.
     """
     if learned:
-        if request._replace(runtime=None) != Request() or duration or ready_cmd:
+        if request._replace(runtime=None) != Request() or duration or ready_cmd or first_work:
             raise click.UsageError("--learned runs no container: leave out the command and its options")
         return _merge(store, image, replace, as_json)
     runtime = find_runtime(request.runtime)
+    steps = {
+        option: command for option, command in (("--ready-cmd", ready_cmd), ("--first-work", first_work)) if command
+    }
     client = Client(cache_dir)
     with mounted_images(client, store, image, request.mounts, warn, prefetch=False, record=True) as images:
         with Container(runtime, images, request) as container:
             deadline = time.monotonic() + (duration or math.inf)
-            if ready_cmd and succeeds(ready_cmd, container, deadline):
-                raise Error("--ready-cmd succeeds before the container has started: stop whatever answers it")
+            for option, command in itertools.islice(steps.items(), 1):
+                if succeeds(command, container, deadline):
+                    raise Error(f"{option} succeeds before the container has started: stop whatever answers it")
             container.boot(stdout=2)
-            _record(container, duration, ready_cmd)
-        summary, *others = _publish(client, store, image, images, container.process.args, replace)
+            _record(container, duration, steps)
+            mapped = _mapped_reads(container, images)
+        reads = {digest: _recorded(client, images, digest) + each for digest, each in mapped.items()}
+        summary, *others = _publish(client, store, image, images, reads, container.process.args, replace)
     mounts = [
         {"image": mount.image, "target": mount.target, **each}
         for mount, each in zip(request.mounts, others, strict=True)
@@ -99,13 +115,16 @@ def _merge(url: str, image: str, replace: bool, as_json: bool) -> None:
     )
 
 
+def _recorded(client: Client, images: Images, digest: str) -> Reads:
+    """An image that is mounted twice gets the reads of both mounts."""
+    mounts = (mount for mount in images.mounts if mount.digest == digest)
+    return [read for mount in mounts for read in client.ask(Operations.recorded, id=mount.id)]
+
+
 def _publish(
-    client: Client, store: str, image: str, images: Images, command: list[str], replace: bool
+    client: Client, store: str, image: str, images: Images, reads: dict[str, Reads], command: list[str], replace: bool
 ) -> list[Published]:
-    """Return a summary for each mount, the root first. An image that is mounted twice gets the reads of both."""
-    reads: dict[str, Reads] = {mount.digest: [] for mount in images.mounts}
-    for mount in images.mounts:
-        reads[mount.digest] += client.ask(Operations.recorded, id=mount.id)
+    """Return a summary for each mount, the root first."""
     return [
         client.ask(
             Operations.publish_profile,
@@ -120,21 +139,41 @@ def _publish(
     ]
 
 
-def _record(container: Container, duration: float | None, ready_cmd: str | None) -> None:
-    """Return once the container has started. Raise if it failed to, since its reads would make a bad profile."""
+def _mapped_reads(container: Container, images: Images) -> dict[str, Reads]:
+    """Return, by each image's digest, a read of all of each weights file that the container has mapped."""
+    reads: dict[str, Reads] = {mount.digest: [] for mount in images.mounts}
+    for mount, path, length in mapped_weights(images, container_pids(container) if container.wait(0) is None else []):
+        reads[mount.digest].append((path, 0, length))
+    return reads
+
+
+def _record(container: Container, duration: float | None, steps: dict[str, str]) -> None:
+    """Return once each option's command has succeeded in turn, or with none, once the container or the time ends.
+
+    Raise if the start failed, since its reads would make a bad profile.
+    """
     deadline = time.monotonic() + (duration or math.inf)
-    if wait_until(container, lambda: ready_cmd is not None and succeeds(ready_cmd, container, deadline), deadline):
+    left = dict(steps)
+
+    def all_done() -> bool:
+        for option, command in list(left.items()):
+            if not succeeds(command, container, deadline):
+                return False
+            del left[option]
+        return bool(steps)
+
+    if wait_until(container, all_done, deadline):
         return
     if container.interrupted:
-        problem = "the recording was interrupted: end a server's with --duration or --ready-cmd"
+        problem = "the recording was interrupted: end a server's with --duration, --ready-cmd or --first-work"
     elif container.wait(0) is None:
-        if not ready_cmd:
+        if not left:
             return
-        problem = f"--ready-cmd did not succeed within {duration:g} s on the host: check it, or wait longer"
+        problem = f"{next(iter(left))} did not succeed within {duration:g} s on the host: check it, or wait longer"
     elif status := container.finish():
         problem = f"the command exited with status {status}: try it with `casfs run`"
-    elif ready_cmd and not succeeds(ready_cmd, container, deadline):
-        problem = "the command ended before --ready-cmd succeeded: check both"
+    elif left and not all_done():
+        problem = f"the command ended before {next(iter(left))} succeeded: check both"
     else:
         return
     raise Error(f"nothing was published, as {problem}")

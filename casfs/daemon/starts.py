@@ -78,13 +78,19 @@ class Starts:
 
     async def _follow(self, observed: Observed, learns: bool) -> None:
         start, when, published = observed.start, time.time(), 0
+        when_idle = 0  # How many chunks it had used when it first fell idle.
         try:
             while not start.ended.is_set():
                 with trio.move_on_after(1):
                     await start.ended.wait()
                 quiet = time.monotonic() - start.last_use
                 # containerd mounts when it creates a container, which may be long before it starts it.
-                if (start.uses and quiet > _ENDED) or time.monotonic() > start.began + _LONGEST:
+                if start.uses and quiet > _ENDED:
+                    when_idle = when_idle or len(start.uses)
+                    # A server that is ready may wait long for its first request, which is worth learning too.
+                    if not learns or len(start.uses) > when_idle:
+                        start.ended.set()
+                if time.monotonic() > start.began + _LONGEST:
                     start.ended.set()
                 if start.ended.is_set():
                     await trio.sleep(0.05)  # The container's client is still waiting for its mount to go.

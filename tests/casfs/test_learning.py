@@ -103,6 +103,18 @@ def test_a_server_is_learned_while_it_runs_and_the_next_build_inherits_that(app,
     assert paths(load_profile(open_store(app.store), parse_digest(rebuilt["digest"])).reads) == ["/a/two"]
 
 
+def test_the_first_work_of_a_server_that_had_fallen_idle_is_learned(app, make_node, short_path):
+    (short_path / "sitecustomize.py").write_text("import casfs.daemon.starts as s; s._SETTLED = s._ENDED = 0.5")
+    node = make_node(app.store, env={"CASFS_LEARN": "true", "PYTHONPATH": f"{short_path}:{Path(__file__).parents[2]}"})
+    script = "cat /a/two >/dev/null; read request; cat /z/two >/dev/null; exec sleep 60"
+    server = node.start("run", "app:1", "--", "sh", "-c", script, stdin=subprocess.PIPE)
+    wait_until(lambda: records(app) and "/a/two" in paths(records(app)[0].reads), "the boot's record")
+    server.stdin.write(b"\n")
+    server.stdin.flush()
+    wait_until(lambda: node.json("explain")["ended"], "the end of the start")
+    assert paths(records(app)[0].reads) == ["/a/two", "/z/two"]
+
+
 @pytest.mark.parametrize("fault", ["not a document", "outside the image"])
 def test_a_bad_record_changes_nothing_that_is_read(app, make_node, fault):
     store = open_store(app.store)

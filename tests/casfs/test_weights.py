@@ -97,6 +97,23 @@ def test_a_profile_copies_no_weights_and_has_them_whole_before_they_are_opened(n
         assert other.stats()["fuse_reads"] == 0
 
 
+def test_weights_that_were_mapped_and_not_touched_are_in_the_profile(node, make_node, busybox):
+    subprocess.run(["cp", "-al", node.store, store := node.directory / "store"], check=True)
+    node.env["CASFS_STORE"] = str(store)
+    node("index", busybox, "app")
+    program = (
+        "import mmap, time; open('/m/step-500.pt', 'rb').read(8); file = open('/m/other.bin', 'rb');"
+        "pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ); open('/ready', 'w'); time.sleep(60)"
+    )
+    python = [
+        word for path in ("/usr", "/lib", "/lib64") if os.path.exists(path) for word in ("-v", f"{path}:{path}:ro")
+    ]
+    options = ["--mount", "type=image,src=model,dst=/m", "--ready-cmd", "test -e $CASFS_ROOT/ready", *python]
+    node("profile", *options, "app", "--", "/usr/bin/python3", "-c", program)
+    (other := make_node(store))("warm", "model")
+    assert 0 < fetched(other) - SIZES["other.bin"] < 2 * MIB
+
+
 def test_a_warmed_model_takes_its_own_size_on_the_disk(node):
     node("warm", "model", "--all")
     taken = sum(path.stat().st_blocks * 512 for path in (node.cache / "data").glob("*/*"))

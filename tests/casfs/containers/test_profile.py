@@ -29,12 +29,21 @@ def test_a_server_is_recorded_until_it_answers(node):
     assert not servers.accepts(port)
 
 
+def test_the_first_work_is_recorded_after_readiness(node):
+    port = servers.free_port()
+    get = f"busybox wget -Y off -O /dev/null http://127.0.0.1:{port}"
+    server = ["box", "httpd", "-f", "-p", f"127.0.0.1:{port}", "-h", "/srv"]
+    node("profile", "--replace", "--first-work", f"{get}/a", "--ready-cmd", f"{get}/b", *server)
+    assert profiled_paths(node) == [b"/srv/b", b"/srv/a"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["false"], "exited with status 1"),
         (["--ready-cmd", "false", "--duration", "0.3", "sleep", "100"], "did not succeed within 0.3 s"),
         (["--ready-cmd", "no-such-probe", "sleep", "100"], "cannot find the program"),
+        (["--first-work", "false", "--duration", "0.3", "sleep", "100"], "--first-work did not succeed"),
         (["--ready-cmd", "false", "true"], "ended before"),
         (["--ready-cmd", "true", "true"], "before the container has started"),
         (["--duration", "soon", "true"], "not a length of time"),
