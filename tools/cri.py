@@ -12,25 +12,14 @@ from typing import Any
 
 import grpc
 
+from cache_tiers.errors import Error
+from casfs.rpc.client import call
+from casfs.rpc.protos import cri_pb2
 from casfs.snapshotter import DEFAULT_ROOT
-from casfs.snapshotter.protos import define
 from tools import servers
 from tools.tree import Node, tree_dump
 
 NAMESPACE = "k8s.io"
-
-_messages = define(
-    {
-        "Empty": {},
-        "Text": {"value": (1, "string")},
-        "Number": {"value": (1, "uint64")},
-        "ImageRequest": {"image": (1, "Text")},
-        "Image": {"repo_tags": (2, "repeated string")},
-        "ListImagesResponse": {"images": (1, "repeated Image")},
-        "FilesystemUsage": {"mountpoint": (2, "Text"), "used_bytes": (3, "Number")},
-        "ImageFsInfoResponse": {"image_filesystems": (1, "repeated FilesystemUsage")},
-    }
-)
 
 
 def snapshotter_socket(directory: Path) -> Path:
@@ -50,33 +39,29 @@ def daemon_options(directory: Path) -> list[str]:
 class Cri(servers.Containerd):
     snapshotter: str
 
-    def call(self, method: str, request: Any, response_type: Any = _messages.Empty) -> Any:
+    def call(self, method: str, **fields: Any) -> Any:
         with grpc.insecure_channel(f"unix:{self.socket}") as channel:
-            call: Any = channel.unary_unary(f"/runtime.v1.{method}")
-            return response_type.FromString(call(request.SerializeToString(), timeout=600))
+            return call(channel, cri_pb2, method, timeout=600, **fields)
 
     def images(self) -> list[str]:
-        listed = self.call("ImageService/ListImages", _messages.Empty(), _messages.ListImagesResponse)
-        return [tag for image in listed.images for tag in image.repo_tags]
+        return [tag for image in self.call("ImageService.ListImages").images for tag in image.repo_tags]
 
     def is_ready(self) -> bool:
-        with contextlib.suppress(grpc.RpcError):
+        with contextlib.suppress(Error):
             self.images()
             return True
         return False
 
     def pull(self, reference: str) -> None:
-        self.call("ImageService/PullImage", _messages.ImageRequest(image={"value": reference}))
+        self.call("ImageService.PullImage", image={"image": reference})
 
     def remove(self, reference: str) -> None:
-        self.call("ImageService/RemoveImage", _messages.ImageRequest(image={"value": reference}))
+        self.call("ImageService.RemoveImage", image={"image": reference})
 
     def image_filesystem(self) -> tuple[Path, int]:
         """Return where kubelet looks for free space, and the bytes that it takes the images to use."""
-        usage = self.call(
-            "ImageService/ImageFsInfo", _messages.Empty(), _messages.ImageFsInfoResponse
-        ).image_filesystems[0]
-        return Path(usage.mountpoint.value), usage.used_bytes.value
+        usage = self.call("ImageService.ImageFsInfo").image_filesystems[0]
+        return Path(usage.fs_id.mountpoint), usage.used_bytes.value
 
     def has_blob(self, digest: str) -> bool:
         return (self.root / "io.containerd.content.v1.content/blobs" / digest.replace(":", "/")).exists()

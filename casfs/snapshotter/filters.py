@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from casfs.snapshotter.errors import Invalid
+from casfs.rpc.errors import Invalid
 from casfs.snapshotter.records import Snapshot
 
 Filter = Callable[[Snapshot], bool]

@@ -2,9 +2,7 @@
 
 import contextlib
 import fcntl
-import os
 import re
-import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +13,7 @@ import structlog
 
 from cache_tiers.errors import Error
 from cache_tiers.retry import Patience
+from casfs.rpc.server import listen
 from casfs.snapshotter.node import LazyImages
 from casfs.snapshotter.service import handlers
 from casfs.snapshotter.snapshots import Snapshots
@@ -24,7 +23,6 @@ log = structlog.get_logger()
 HANDOVER_SECONDS = 10
 """How long to wait for the process that served this root before."""
 
-_MAX_SOCKET_PATH = 107
 # A request may wait on the store, and a node starts up to 110 pods at once.
 _THREADS = 128
 # Short, because reads of running containers wait while a reload stops this process. containerd repeats what was cut.
@@ -45,21 +43,6 @@ def _claim_root(root: Path, stack: contextlib.ExitStack) -> None:
         raise Error(f"another casfs daemon serves {root}: stop it, or choose another --snapshotter-root") from error
 
 
-def _listen(server: grpc.Server, path: Path) -> None:
-    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
-        raise Error(f"the socket path {path} is over {_MAX_SOCKET_PATH} bytes: give --snapshotter a shorter one")
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # gRPC replaces whatever socket it finds, and containerd's own is an easy one to give by mistake.
-    with socket.socket(socket.AF_UNIX) as probe:
-        if path.exists() and (not path.is_socket() or probe.connect_ex(str(path)) == 0):
-            raise Error(f"{path} is in use: give --snapshotter a path of its own")
-    try:
-        server.add_insecure_port(f"unix:{path}")
-    except RuntimeError as error:
-        raise Error(f"cannot listen on {path}: give --snapshotter a path that this user can write") from error
-    path.chmod(0o600)
-
-
 @contextlib.contextmanager
 def serve(path: Path, root: Path, node: LazyImages, lazy: bool = True) -> Iterator[None]:
     """Answer containerd while in the context. Without `lazy`, every new layer is pulled the ordinary way."""
@@ -70,7 +53,7 @@ def serve(path: Path, root: Path, node: LazyImages, lazy: bool = True) -> Iterat
             _claim_root(root, stack)
             snapshots = Snapshots(root, node, lazy)
             server = grpc.server(threads, [handlers(snapshots)])
-            _listen(server, path)
+            listen(server, path, "--snapshotter")
         except OSError as error:
             raise Error(f"cannot start the snapshotter: {error}; check --snapshotter and --snapshotter-root") from error
         # From here on, the lock goes only after the last request has ended, or with this process.

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from cache_tiers.errors import Error, NotFound
 from casfs.id_maps import IdMap, format_ranges, parse_ranges
-from casfs.snapshotter.errors import Exists, Invalid
+from casfs.rpc.errors import Exists, Invalid
 from casfs.snapshotter.filters import parse_filters
 from casfs.snapshotter.mapped_layers import MappedLayers
 from casfs.snapshotter.mounts import Mount, plan_mount

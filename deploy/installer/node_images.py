@@ -6,12 +6,13 @@ unpack, and some nodes cannot pull their pause image. So overlayfs's unpacked la
 
 import contextlib
 import uuid
-from typing import Any
 
 import structlog
 
 from cache_tiers.errors import Error
-from deploy.installer.containerd_api import Api, Exists, messages
+from casfs.rpc.errors import Exists
+from casfs.rpc.protos import content_pb2, cri_pb2
+from deploy.installer.containerd_api import Api
 from deploy.installer.containerd_config import NAME, OVERLAYFS
 from deploy.installer.host import Host
 
@@ -23,8 +24,7 @@ _COPY_TIME_LIMIT = 1800
 
 
 def _top_folder(api: Api, method: str, snapshotter: str, key: str, parent: str) -> str:
-    request = messages.Snapshot(snapshotter=snapshotter, key=key, parent=parent)
-    (mount,) = api.call(f"Snapshots.{method}", request, messages.Mounts).mounts
+    (mount,) = api.call(f"Snapshots.{method}", snapshotter=snapshotter, key=key, parent=parent).mounts
     options = dict(option.partition("=")[::2] for option in mount.options)
     return str(options.get("upperdir") or options.get("lowerdir", mount.source).split(":")[0])
 
@@ -40,10 +40,10 @@ def _adopt_layer(host: Host, api: Api, chain_id: str, parent: str) -> None:
         host.run(*copy, "--remove-destination", timeout=_COPY_TIME_LIMIT)
     host.run("sync", "-f", target, timeout=_COPY_TIME_LIMIT)
     with contextlib.suppress(Exists):  # a pull was quicker
-        api.call("Snapshots.Commit", messages.Commit(snapshotter=NAME, name=chain_id, key=key))
+        api.call("Snapshots.Commit", snapshotter=NAME, name=chain_id, key=key)
 
 
-def _adopt_image(host: Host, api: Api, config: Any) -> None:
+def _adopt_image(host: Host, api: Api, config: content_pb2.Info) -> None:
     top = chain_id = config.labels[_IN_OVERLAYFS]
     missing = []
     while chain_id and api.snapshot(NAME, chain_id) is None:
@@ -54,7 +54,7 @@ def _adopt_image(host: Host, api: Api, config: Any) -> None:
     for chain_id, parent in reversed(missing):
         _adopt_layer(host, api, chain_id, parent)
     blob = {"digest": config.digest, "labels": {_IN_CASFS: top}}
-    api.call("Content.Update", messages.UpdateBlob(blob=blob, fields={"values": [f"labels.{_IN_CASFS}"]}))
+    api.call("Content.Update", info=blob, update_mask={"paths": [f"labels.{_IN_CASFS}"]})
     log.info("image taken over from overlayfs", image=config.digest, layers=len(missing))
 
 
@@ -68,10 +68,10 @@ def adopt(host: Host, api: Api) -> None:
 
 def give_up(api: Api) -> None:
     """Remove what only casfs has, so that kubelet pulls it again. Without casfs, containerd could not remove it."""
-    for pod in api.call("Pods.ListPodSandbox", messages.Empty(), messages.Pods).pods:
-        if pod.stopped:
-            api.call("Pods.RemovePodSandbox", messages.Text(value=pod.id))
-    containers = api.call("Containers.List", messages.Empty(), messages.Containers).containers
+    for pod in api.call("RuntimeService.ListPodSandbox").items:
+        if pod.state == cri_pb2.ListPodSandboxResponse.NOT_READY:
+            api.call("RuntimeService.RemovePodSandbox", id=pod.id)
+    containers = api.call("Containers.List").containers
     if count := sum(container.snapshotter == NAME for container in containers):
         raise Error(f"{count} containers still use casfs: stop kubelet, run `crictl rmp --all --force`, and try again")
     for config in api.blobs():

@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 
 from cache_tiers.errors import Error
-from deploy.installer.containerd_api import Api, messages
+from deploy.installer.containerd_api import Api
 from deploy.installer.containerd_config import NAME
 
 _OCI = "application/vnd.oci.image"
@@ -88,7 +88,7 @@ def trial_pull(api: Api) -> None:
     chain_id, objects = _new_image()
     with _registry(objects) as address:
         reference = f"{address}/casfs-trial:{_TAG}"
-        api.call("Images.PullImage", messages.Image(image={"value": reference}))
+        api.call("ImageService.PullImage", image={"image": reference})
     try:
         layer = api.snapshot(NAME, chain_id)
     finally:

@@ -8,9 +8,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import grpc
 import pytest
 
+from cache_tiers.errors import Error
 from cache_tiers.stores.opener import open_store
 from casfs.control.client import Client
 from casfs.observe import checks
@@ -77,7 +77,7 @@ def test_a_container_runs_and_writes(site):
 
 def test_a_snapshot_in_a_user_namespace_has_its_owners(site):
     directory = site[0].directory
-    with pytest.raises(grpc.RpcError, match="served from the casfs store"):
+    with pytest.raises(Error, match="served from the casfs store"):
         call(directory, "Prepare", key="lazy", labels={TARGET_LABEL: f"sha256:{hashlib.sha256(LAYER).hexdigest()}"})
     with container(directory, "pod", "lazy", POD) as pod:
         subprocess.run(["touch", pod / "small"], check=True)

@@ -16,7 +16,7 @@ import pytest
 from cache_tiers.digest import digest_of
 from cache_tiers.stores.opener import open_store
 from casfs.control.client import Client
-from deploy.installer.containerd_api import connect, messages
+from deploy.installer.containerd_api import connect
 from tests.casfs.snapshotter.pods import pod
 from tests.casfs.snapshotter.pushed import push_layers
 from tests.support.indexing import index_into, noise
@@ -143,9 +143,7 @@ def check_one_device(node, containerd, pushed):
         assert (int(size) // 1024, devices) == (megabytes, "1")
         (point := node.directory / uuid.uuid4().hex).mkdir()
         with connect(containerd.socket) as unleased, unleased.leased() as api, contextlib.ExitStack() as stack:
-            api.call(
-                "Snapshots.View", messages.Snapshot(snapshotter="casfs", key=point.name, parent=image.chain_ids[-1])
-            )
+            api.call("Snapshots.View", snapshotter="casfs", key=point.name, parent=image.chain_ids[-1])
             subprocess.run(containerd.snapshots("mounts", point, point.name), shell=True, check=True)
             stack.callback(subprocess.run, ["umount", point], check=True)
             assert int(subprocess.check_output(["du", "-xsk", point / "usr"]).split()[0]) // 1024 == megabytes

@@ -1,6 +1,6 @@
 import pytest
 
-from casfs.snapshotter.errors import Invalid
+from casfs.rpc.errors import Invalid
 from casfs.snapshotter.filters import parse_filters
 from casfs.snapshotter.records import Snapshot
 

@@ -9,8 +9,9 @@ import grpc
 import pytest
 
 from cache_tiers.errors import Error
+from casfs.rpc import client
+from casfs.rpc.protos import snapshots_pb2
 from casfs.snapshotter import server
-from casfs.snapshotter.api import METHODS, SERVICE
 from casfs.snapshotter.server import serve
 from casfs.snapshotter.snapshots import TARGET_LABEL
 from tests.casfs.snapshotter.folders import chain
@@ -20,10 +21,8 @@ from tools import cri
 
 
 def call(path, method, **fields):
-    request_type, response_type = METHODS[method]
     with grpc.insecure_channel(f"unix:{path}") as channel:
-        stub = channel.unary_stream(f"/{SERVICE}/{method}", response_deserializer=response_type.FromString)
-        return list(stub(request_type(**fields).SerializeToString(), timeout=10))
+        return client.call(channel, snapshots_pb2, f"Snapshots.{method}", **fields)
 
 
 @pytest.fixture
@@ -41,9 +40,9 @@ def test_failures_have_the_status_that_containerd_expects(served, images):
         ("INVALID_ARGUMENT", "List", {"filters": ["=="]}),
         ("INTERNAL", "Prepare", {"key": "b", "labels": {TARGET_LABEL: chain("b")}}),
     ]:
-        with pytest.raises(grpc.RpcError) as failure:
+        with pytest.raises(Error) as failure:
             call(served, method, **fields)
-        assert failure.value.code().name == status
+        assert failure.value.__cause__.code().name == status
 
 
 def test_a_waiting_pull_holds_up_no_other_request(served, images):
@@ -55,7 +54,7 @@ def test_a_waiting_pull_holds_up_no_other_request(served, images):
     slow.start()
     try:
         assert asked.wait(10)
-        assert call(served, "Prepare", key="b")[0].mounts[0].type == "bind"
+        assert call(served, "Prepare", key="b").mounts[0].type == "bind"
     finally:
         answer.set()
         slow.join()

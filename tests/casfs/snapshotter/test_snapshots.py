@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from cache_tiers.errors import Error, NotFound, Unavailable
-from casfs.snapshotter.errors import Exists, Invalid
+from casfs.rpc.errors import Exists, Invalid
 from casfs.snapshotter.snapshots import TARGET_LABEL, Snapshots
 from tests.casfs.snapshotter.folders import FolderImages, chain
 

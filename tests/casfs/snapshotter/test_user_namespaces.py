@@ -11,7 +11,8 @@ import grpc
 import pytest
 
 from cache_tiers.errors import Error
-from casfs.snapshotter.api import METHODS, SERVICE
+from casfs.rpc import client
+from casfs.rpc.protos import snapshots_pb2
 from casfs.snapshotter.snapshots import ID_LABELS, TARGET_LABEL, Snapshots
 from tests.casfs.snapshotter.folders import chain
 from tests.casfs.snapshotter.test_containerd import answers, start_daemon
@@ -80,9 +81,8 @@ def test_a_bad_map_is_refused_and_leaves_nothing(snapshots, tmp_path, users):
 
 
 def call(directory, method, **fields):
-    request, response = METHODS[method]
     with grpc.insecure_channel(f"unix:{cri.snapshotter_socket(directory)}") as channel:
-        return response.FromString(channel.unary_unary(f"/{SERVICE}/{method}")(request(**fields).SerializeToString()))
+        return client.call(channel, snapshots_pb2, f"Snapshots.{method}", **fields)
 
 
 @contextlib.contextmanager
@@ -100,7 +100,7 @@ def serve_layer(node, *missing):
     node("index", oci_image(node.directory / "image", LAYER), "app")
     node.env |= old_kernel.without(node.directory, *missing)
     start_daemon(node, node.directory)
-    with pytest.raises(grpc.RpcError, match="served from the casfs store"):
+    with pytest.raises(Error, match="served from the casfs store"):
         call(
             node.directory, "Prepare", key="lazy", labels={TARGET_LABEL: f"sha256:{hashlib.sha256(LAYER).hexdigest()}"}
         )

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from deploy.installer.containerd_api import connect, messages
+from deploy.installer.containerd_api import connect
 from tools import cri, servers
 from tools.bench.commands import run
 from tools.bench.jobs import job
@@ -56,8 +56,8 @@ class Site:
         """kubelet would leave their containers for up to a minute, and these hold the image's layers."""
         self.cluster.kubectl("delete", "pods", "--all")
         with connect(self.containerd.socket) as api:
-            for pod in api.call("Pods.ListPodSandbox", messages.Empty(), messages.Pods).pods:
-                api.call("Pods.RemovePodSandbox", messages.Text(value=pod.id))
+            for pod in api.call("RuntimeService.ListPodSandbox").items:
+                api.call("RuntimeService.RemovePodSandbox", id=pod.id)
 
     def _has_snapshotter(self) -> bool:
         with contextlib.suppress(RuntimeError):

@@ -1,4 +1,4 @@
-"""Refusals that containerd tells apart by their gRPC status."""
+"""Refusals that containerd and the kubelet tell apart by their gRPC status."""
 
 from cache_tiers.errors import Error
 
