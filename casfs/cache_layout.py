@@ -44,6 +44,8 @@ def _suits(state: Path, cache: Path) -> bool:
     """When the cache is a volume, the place beside it may be a container's root, memory, or shared by many machines."""
     from casfs import syscalls
 
+    if os.path.isdir(state):  # The user has prepared it, perhaps as a mount or a link.
+        return True
     place = nearest_existing(state).resolve()
     same_disk = place.stat().st_dev == nearest_existing(cache).stat().st_dev
     return os.access(place, os.W_OK) and (same_disk or syscalls.file_system_type(place) in _LOCAL_FILE_SYSTEMS)

@@ -237,6 +237,22 @@ def test_a_cold_upgrade_moves_layers_and_pins_and_the_release_then_refuses_the_c
     assert len(list(node.state.glob("pins/*.pin"))) == 1
 
 
+def test_a_layer_that_does_not_fit_in_the_state_directory_stays_usable_until_it_does(release, node):
+    released(release, node, "mount", "box", mount := node.directory / "mnt", "--rw")
+    (mount / "notes").write_bytes(content("medium"))
+    released(release, node, "shutdown", "--force")
+    (state := Path(f"{node.cache}-state")).mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", state], check=True)
+
+    node("cache", "ls")
+    wait_until(lambda: "a writable layer stays in the cache" in node.log, "the warning", 10)
+    node("mount", "box", mount, "--rw")
+    assert (mount / "notes").read_bytes() == content("medium")
+    subprocess.run(["mount", "-o", "remount,size=10m", state], check=True)
+    assert Path(node.json("umount", mount)["kept"]).parents[2] == state
+    assert [path.read_bytes() for path in node.directory.glob("*/layers/*/upper/notes")] == [content("medium")]
+
+
 def test_a_holder_whose_files_were_replaced_in_place_upgrades_after_a_crash(release, node, make_directory):
     (code := node.directory / "code").symlink_to(release / "code")
     released(installed(code, make_directory()), node, "mount", "box", mount := node.directory / "old")
