@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import threading
+import weakref
 
 import inotify_simple
 import structlog
@@ -29,6 +30,7 @@ class Changes:
         """Readable when `collect` has something to do. None if the kernel has no inotify instance to spare."""
         try:
             self.events = inotify_simple.INotify(nonblocking=True)
+            weakref.finalize(self, self.events.close)
         except OSError as error:
             log.warning("mounts are slower: raise fs.inotify.max_user_instances", error=error.strerror)
         self.found: set[Digest] = set()

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from cache_tiers.digest import Digest
 from cache_tiers.disk import checking, seals
+from cache_tiers.disk.budget import Block, Key
 from cache_tiers.disk.partial import extents
-from cache_tiers.disk.partials import Block
 from cache_tiers.disk.segments import data_start, read_table
 from cache_tiers.disk.space import footprint
-from cache_tiers.disk.tier import Disk, Key
+from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged
 
 

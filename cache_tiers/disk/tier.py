@@ -1,15 +1,13 @@
 """The disk tier: segments, whole files, partial files and documents, under one limit and one order of eviction.
 
-Space is booked before it is written, so the limit holds under load. Everything is written under another name and then
-renamed. Any thread may call any method. `has`, `touch`, `reconsider` and `read_cached` wait for neither the lock nor
-the disk, and are all that the thread which answers FUSE may call.
+Everything is written under another name and then renamed. Any thread may call any method. The thread that answers FUSE
+may call only `has`, `touch`, `reconsider` and `read_cached`, which wait for neither the lock nor the disk.
 """
 
 import contextlib
 import errno
 import itertools
 import os
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -20,23 +18,18 @@ import structlog
 from cache_tiers.counters import Counters
 from cache_tiers.digest import Digest
 from cache_tiers.disk import seals
-from cache_tiers.disk.eviction import EvictionOrder, Need
+from cache_tiers.disk.blocks import PartialFiles
+from cache_tiers.disk.budget import Block, Budget, Key
+from cache_tiers.disk.eviction import Need
 from cache_tiers.disk.page_cache import read_cached
-from cache_tiers.disk.partials import Block, PartialFiles
 from cache_tiers.disk.segments import ChunkMap, chunk_key, data_start, decode_chunk_list, encode_segment
-from cache_tiers.disk.space import Room, footprint, room_above
+from cache_tiers.disk.space import footprint
 from cache_tiers.disk.volume import Volume
 from cache_tiers.disk.writing import write_new
 from cache_tiers.locations import FileContent
 
-Key = int | Digest | str | Block
-"""A segment's number, a whole file's digest, a document's name, or a block."""
-
 KEPT_SHARE = 0.75
 """Whole files that cannot be evicted stop here, which leaves room for the windows of images larger than the cache."""
-_MAX_RESERVE = 64 << 20
-_SPARE_INODES = 64
-"""Whole files leave this many above the floor, for the segments of running images and the records of mounts."""
 
 log = structlog.get_logger()
 
@@ -52,44 +45,25 @@ class Needs(Protocol):
         """Whether an image in use lists other chunks for this file."""
 
 
-class Disk:
+class Disk(Budget):
     def __init__(self, root: Path, limit: int, needs: Needs, counters: Counters, min_free: int = 0) -> None:
-        self.root = root
-        self.size = limit
-        """The limit as it was set."""
-        self.limit = limit
-        """`size`, or less when that would not leave `min_free` on the file system."""
-        self.min_free = min_free
-        if min_free and (space := os.statvfs(root.parent)).f_blocks:
-            self.limit = min(max(space.f_blocks * space.f_frsize - min_free, 0), limit)
+        super().__init__(root, limit, counters, min_free)
         self.files = root / "files"
         self.damaged = root / "damaged"
         """Damaged whole files that a mount may hold. They are not counted, as they soon go or come back."""
         self.on_damaged: Callable[[], None] = lambda: None
-        self.lock = threading.RLock()
-        self.order: EvictionOrder[Key] = EvictionOrder(self._need)
         self.chunks: ChunkMap[int] = ChunkMap()
         self.file_chunks: ChunkMap[Digest] = ChunkMap()
-        self.partials = PartialFiles(self)
+        self.partials = PartialFiles(self, self.adopt_file)
         self.numbers = itertools.count(1)
-        self.loaded = False
-        """Until what is there has been counted, nothing is added."""
-        self.generation = 0
         self.losses = 0
         """Rises when data has gone that was not evicted."""
-        self.touched: dict[Key, int] = {}
         self.unsynced: set[Digest] = set()
         self.suspects: dict[Digest, int] = {}
         """Whole files that must be hashed before they are trusted. Each has the time of the latest doubt."""
         self.own_opens: set[Digest] = set()
         """Whole files that we have just opened ourselves, which a watcher must not count as a container's opens."""
         self._needs = needs
-        self._counters = counters
-        self._booked = 0
-        self._files_evicted = 0
-        self._recent: dict[Key, None] = {}
-        """Uses that the order of eviction has yet to take in, oldest first."""
-        self._needs_lessened = False
         self._readers: dict[Key, int] = {}
         """What is open is not evicted, as it would keep its blocks until it is closed."""
         self._spared: set[Key] = set()
@@ -104,14 +78,6 @@ class Disk:
         except OSError as error:
             self.write_failed(error)
 
-    @property
-    def used(self) -> int:
-        return self.order.used + self._booked
-
-    @property
-    def how_to_grow(self) -> str:
-        return "raise --cache-size" if self.limit == self.size else "free some disk, or lower --min-free"
-
     def path(self, key: int | Digest | str) -> str:
         if isinstance(key, bytes):
             return f"{self.root}/files/{key.hex()}"
@@ -119,19 +85,6 @@ class Disk:
 
     def chunk_list_path(self, digest: Digest) -> Path:
         return self.root / "chunks" / digest.hex()
-
-    def has(self, key: Key) -> bool:
-        return key in self.order
-
-    def touch(self, *keys: Key) -> int:
-        """Note a use of each, without waiting for the lock. Return the space that they take."""
-        now, space = time.time_ns(), 0
-        for key in keys:
-            if size := self.order.size(key):
-                self._recent.pop(key, None)
-                self._recent[key], self.touched[key] = None, now
-                space += size
-        return space
 
     @contextlib.contextmanager
     def opened(self, key: int | Digest | str) -> Iterator[int]:
@@ -282,65 +235,6 @@ class Disk:
                     self.partials.discard(key)
             return self.order.remove(key) or 0
 
-    def evict(self, down_to: int, up_to: Need = Need.LOOSE) -> bool:
-        return self._evict_while(lambda: self.used > down_to, up_to)
-
-    def free_inodes(self, count: int, up_to: Need, min_free: int = 0) -> bool:
-        """Evict until this many inodes are free above the floor that goes with `min_free`."""
-        # XFS frees inodes a moment later, so the files are counted here too.
-        enough = self._files_evicted + count - self._room(min_free).inodes
-        return self._evict_while(lambda: self._files_evicted < enough and self._room(min_free).inodes < count, up_to)
-
-    def _evict_while(self, short: Callable[[], bool], up_to: Need) -> bool:
-        with self.lock:
-            if self._needs_lessened:
-                self._needs_lessened = False
-                self.order.reconsider()
-            for key in list(self._recent):
-                self._recent.pop(key, None)
-                self.order.touch(key)
-        while short():
-            with self.lock:
-                if (victim := self.order.next_victim(up_to)) is None:
-                    return False
-                self._counters.evicted_bytes += self.drop(victim)
-                self._counters.evictions += 1
-                self._files_evicted += not isinstance(victim, Block)
-        return True
-
-    def fit(self) -> None:
-        """Evict down to the limit, which falls as others write to the file system."""
-        self._measure(0, Need.RUNNING)
-        if self.used > self.limit:
-            self.evict(self.limit, Need.RUNNING)
-
-    def make_spare_room(self, space: int) -> bool:
-        """Make room for a second copy of what is here, at no cost to the images in use.
-
-        A reserve is left, or the next small write would evict chunks of which there is no other copy.
-        """
-        has_inodes = self._measure(_SPARE_INODES, Need.LOOSE)
-        most = self.limit - min(self.limit // 20, _MAX_RESERVE) - space
-        return has_inodes and most >= 0 and self.evict(most)
-
-    def reconsider(self) -> None:
-        """Some of what was needed may no longer be."""
-        self._needs_lessened = True
-
-    @contextlib.contextmanager
-    def booked(self, key: Key, space: int) -> Iterator[bool]:
-        """Give whether there is room to write this much. An `OSError` ends the block, and is counted."""
-        if not self.loaded or not self._book(key, space):
-            yield False
-            return
-        try:
-            yield True
-        except OSError as error:
-            self.write_failed(error, space)
-        finally:
-            with self.lock:
-                self._booked -= space
-
     def _need(self, key: Key) -> Need:
         if key in self._readers:
             self._spared.add(key)
@@ -353,41 +247,6 @@ class Disk:
             return self._needs.of_document(key)
         # Another image may count on the chunks in this file.
         return self._needs.of_file(key) or self._needs.of_chunks(self.file_chunks.keys.get(key, [chunk_key(key)]))
-
-    def _room(self, min_free: int) -> Room:
-        try:
-            return room_above(self.root, min_free)
-        except OSError:
-            return Room()
-
-    def _measure(self, inodes: int, up_to: Need) -> bool:
-        """Set `limit` by the free space, and evict for this many inodes. Return whether they are free."""
-        if not self.loaded:
-            return True
-        with self.lock:
-            room = self._room(self.min_free)
-            if self.min_free:
-                self.limit = int(min(max(self.order.used + room.bytes, 0), self.size))
-        return room.inodes >= inodes or self.free_inodes(inodes, up_to, self.min_free)
-
-    def _book(self, key: Key, space: int) -> bool:
-        while True:
-            if isinstance(key, bytes):
-                # A whole file is made from chunks that are here, and only makes reads faster.
-                if not (fits := self.make_spare_room(space)):
-                    return False
-            else:
-                if not self._measure(1, Need.RUNNING) and isinstance(key, int):
-                    return False
-                fits = self.evict(self.limit - space) or (
-                    self.order.kept + space <= self.limit and self.evict(self.limit - space, Need.RUNNING)
-                )
-            with self.lock:
-                if self.used + space <= self.limit or isinstance(key, str):
-                    self._booked += space
-                    return True
-            if not fits:
-                return False
 
     def _write(self, key: int | Digest | str, size: int, pieces: Iterable[bytes]) -> bool:
         with self.booked(key, footprint(size)) as room:
@@ -404,10 +263,3 @@ class Disk:
                 self.generation += 1
             return True
         return False
-
-    def write_failed(self, error: OSError, space: int = 0) -> None:
-        if self._counters.errors["disk"] % 1000 == 0:
-            log.warning("cannot write to the cache; serving without it", cache=str(self.root), error=error.strerror)
-        self._counters.errors["disk"] += 1
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            self.evict(self.used - min(2 * space, 64 << 20))

@@ -4,6 +4,7 @@ import binascii
 import contextlib
 import os
 import re
+import weakref
 from collections.abc import Collection, Iterable
 
 import inotify_simple
@@ -30,7 +31,9 @@ class NativeOpens:
     def watch(self) -> None:
         """Call again when the folder of whole files has been made anew."""
         try:
-            self._watch = self._watch or inotify_simple.INotify(nonblocking=True)
+            if self._watch is None:
+                self._watch = inotify_simple.INotify(nonblocking=True)
+                weakref.finalize(self, self._watch.close)
             self._watch.add_watch(self._tiers.disk.files, inotify_simple.flags.OPEN)
         except OSError as error:
             log.warning("native opens go uncounted: raise fs.inotify.max_user_instances", error=error.strerror)
@@ -73,6 +76,7 @@ class NativeOpens:
 def _use(image: OpenImage, digest: bytes) -> int:
     if (size := image.origin.unused.pop(digest, None)) is not None:
         return size
-    if (row := image.index.find_content(digest)) is None:
+    if (file_id := image.index.find_content(digest)) is None:
         return 0
-    return sum(image.origin.unused.pop(image.index.chunks.digest(chunk), 0) for chunk in image.index.content(row).rows)
+    chunk_ids = image.index.content(file_id).rows
+    return sum(image.origin.unused.pop(image.index.chunks.digest(chunk_id), 0) for chunk_id in chunk_ids)

@@ -115,7 +115,6 @@ def test_changes_are_noticed_after_a_wipe_while_something_holds_the_old_folder(t
         changes.collect()
         assert set(disk.suspects) == set(files[1 : count + 1])
     os.close(held)
-    changes.events.close()
 
 
 def test_a_write_that_fails_leaves_nothing(tmp_path):

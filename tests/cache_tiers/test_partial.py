@@ -11,8 +11,8 @@ import pytest
 from cache_tiers.counters import Counters
 from cache_tiers.digest import digest_of
 from cache_tiers.disk import recovery
+from cache_tiers.disk.budget import Block
 from cache_tiers.disk.partial import Slice
-from cache_tiers.disk.partials import Block
 from cache_tiers.disk.segments import chunk_list
 from cache_tiers.disk.tier import Disk
 from cache_tiers.locations import ChunkTable, FileContent, pack_u32

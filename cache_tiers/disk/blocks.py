@@ -1,28 +1,25 @@
-"""The disk tier's partial files. They are counted and evicted block by block, so one larger than the cache streams
-through it. Any thread may call any method.
+"""Counts and evicts partial files block by block, so that a file larger than the cache can stream through it.
+
+Any thread may call any method.
 """
 
 import contextlib
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping
 
 from cache_tiers.digest import Buffer, Digest
+from cache_tiers.disk.budget import Block, Budget
 from cache_tiers.disk.partial import PartialFile, punch_hole, runs
 from cache_tiers.locations import FileContent
 
-if TYPE_CHECKING:
-    from cache_tiers.disk.tier import Disk
-
-
-class Block(NamedTuple):
-    digest: Digest
-    number: int
+Adopt = Callable[[str, FileContent, bytes], bool]
+"""Takes the path of a finished download and its chunk list. Returns whether it has become a whole file."""
 
 
 class PartialFiles:
-    def __init__(self, disk: "Disk") -> None:
+    def __init__(self, disk: Budget, adopt: Adopt) -> None:
         self._disk = disk
+        self._adopt = adopt
         self.block_size = min(max(disk.limit // 64 >> 18 << 18, 256 << 10), 16 << 20)
         self._blocks: dict[Digest, set[int]] = {}
         self._open: dict[Digest, PartialFile] = {}
@@ -84,7 +81,7 @@ class PartialFiles:
                 if self._open.get(content.digest) is file and not disk.has(content.digest):
                     for stretch in written:
                         self.count(content.digest, stretch)
-                    if not file.missing and disk.adopt_file(self.path(content.digest), content, chunk_list):
+                    if not file.missing and self._adopt(self.path(content.digest), content, chunk_list):
                         for number in self._blocks.pop(content.digest, ()):
                             disk.order.remove(Block(content.digest, number))
                 disk.generation += 1
