@@ -29,13 +29,17 @@ class Entry:
 class Kernel:
     def __init__(self, rig, image):
         self.rig, self.image, self.counters = rig, image, Counters()
-        self.slots = Slots(rig.layout.slot, (rig.layout.fuse, -1), None)
+        self.slots = Slots(rig.layout.slot, (rig.layout.fuse, -1), (rig.layout.fuse.with_name("large"), -1))
         self.handlers = Handlers(-1, self.slots.main.view_of, self.counters, patience=5)
         self.fill()
 
     def fill(self):
-        files = FilesView(root_inode(SLOT, "files"), self.image.index, self.image.files.read)
-        self.slots.fill(SLOT, TreeView(root_inode(SLOT, "tree"), self.image.index, self.image.files.read), files, files)
+        async def read_large(file_id, offset, length):
+            return b"L" * length
+
+        index, read, files = self.image.index, self.image.files.read, root_inode(SLOT, "files")
+        tree = TreeView(root_inode(SLOT, "tree"), index, read)
+        self.slots.fill(SLOT, tree, FilesView(files, index, read), FilesView(files, index, read_large))
 
     async def ask(self, opcode, inode, body=b""):
         reply = self.handlers.answer(Request(opcode, 1, inode, os.getpid(), body))
@@ -83,6 +87,12 @@ async def test_a_missing_name_is_an_entry_that_the_kernel_may_remember(kernel, p
 @pytest.mark.parametrize("path", ["tree/d/large", f"files/{digest_of(FILES['large']).hex()}"])
 async def test_a_file_reads_the_same_by_path_and_by_digest(kernel, path):
     assert await kernel.read(await kernel.open(path), 100_000, 1 << 17) == FILES["large"][100_000:][: 1 << 17]
+
+
+async def test_the_second_connection_has_its_own_view_of_the_files_and_no_tree(kernel):
+    kernel.handlers = Handlers(-1, kernel.slots.large.view_of, kernel.counters)
+    assert await kernel.read(await kernel.open(f"files/{digest_of(FILES['large']).hex()}"), 0, 4) == b"LLLL"
+    assert (await kernel.walk("tree")).inode == 0
 
 
 async def test_writing_overlong_names_and_unknown_requests_are_refused(kernel):
