@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cache_tiers.errors import Error
+from indexer.format import keys
 
 _HALF_URL = r"(?i)(s3|az|gs|https?):(?!//)"
 _PATHS = ("store", "cache_dir", "state_dir", "snapshotter", "snapshotter_root")
@@ -44,6 +45,22 @@ def from_file() -> dict[str, Any]:
             raise Error(f"{path} gives {key!r} no place: give one in quotes, or remove the line for the default")
         found[name] = value
     return found
+
+
+def _trust_from_file() -> str | None:
+    """Return the file's `trust`: a path, a list of paths, or PEM text. The daemon needs a reload to see it change."""
+    if (value := from_file().get("trust")) is None or not (path := config_path()):
+        return None
+    listed = value if isinstance(value, list) else [value]
+    if not listed or not all(isinstance(each, str) and each.strip() for each in listed):
+        raise Error(f"{path} gives 'trust' no keys: give the path of NAME.pub in quotes, or remove the line")
+    if all("-----BEGIN " in each for each in listed):
+        return "\n".join(listed)
+    return "\n".join(str(path.absolute().parent / os.path.expanduser(each.strip())) for each in listed)
+
+
+# On import, so that no command, daemon or program that uses the API can leave the setting out.
+keys.set_default_trust(_trust_from_file)
 
 
 def _data_dir() -> Path:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from typing import TypedDict, cast
 
 from cache_tiers.digest import format_digest
@@ -30,7 +31,13 @@ class Indexed(TypedDict):
 
 
 def index(
-    store: Store, source: str, image: str | None, options: SourceOptions, repair: bool, progress: Progress | None = None
+    store: Store,
+    source: str,
+    image: str | None,
+    options: SourceOptions,
+    repair: bool,
+    progress: Progress | None = None,
+    repositories: Sequence[str] = (),
 ) -> Indexed:
     started = time.monotonic()
     ref = None if image is None else parse_image(image)
@@ -41,7 +48,9 @@ def index(
             ref = ref or parse_image(opened.default_name or "")
         except Error:
             raise Error("this source suggests no usable name: give one, as in `casfs index SOURCE NAME`") from None
-        digests, summary = index_source(store, opened, ref, warn=options.warn, progress=progress, repair=repair)
+        digests, summary = index_source(
+            store, opened, ref, warn=options.warn, progress=progress, repair=repair, repositories=repositories
+        )
     platforms = {name: format_digest(digest) for name, digest in digests.items()}
     main = platforms[choose(this_platform(), platforms) or next(iter(platforms))]
     head = {"image": str(ref), "digest": main, "platforms": platforms}

@@ -1,5 +1,6 @@
 """Tagging and copying, from the user's words to the records that `casfs tag` and `casfs copy` print with --json."""
 
+from collections.abc import Sequence
 from typing import TypedDict
 
 from cache_tiers.digest import Digest, format_digest
@@ -27,17 +28,25 @@ def _tagged(ref: ImageRef, images: dict[str, Digest]) -> Tagged:
     return {"image": str(ref), "platforms": {platform: format_digest(digest) for platform, digest in images.items()}}
 
 
-def tag(store: Store, image: str, new: str, warn: Warn) -> Tagged:
+def tag(store: Store, image: str, new: str, warn: Warn, repositories: Sequence[str] = ()) -> Tagged:
     name = parse_image(new)
-    return _tagged(name, tag_image(store, parse_image(image), name, warn))
+    return _tagged(name, tag_image(store, parse_image(image), name, warn, repositories))
 
 
-def copy(store: Store, image: str, target: Store, new: str | None, checkpoints: bool, warn: Warn) -> Copied:
+def copy(
+    store: Store,
+    image: str,
+    target: Store,
+    new: str | None,
+    checkpoints: bool,
+    warn: Warn,
+    repositories: Sequence[str] = (),
+) -> Copied:
     ref = parse_image(image)
     if new is None and ref.digest is not None:
         raise Error(f"a digest does not say which tag to set in {target.url}: give the copy a name, as NAME:TAG")
     name = ref if new is None else parse_image(new)
-    done = copy_image(store, ref, target, name, warn, with_checkpoints=checkpoints)
+    done = copy_image(store, ref, target, name, warn, with_checkpoints=checkpoints, repositories=repositories)
     return {
         **_tagged(name, done.platforms),
         "store": target.url,

@@ -29,6 +29,7 @@ COMMANDS = {
     "gc": "maintenance",
     "recode": "recode",
     "verify": "maintenance",
+    "key": "keys",
     "mount": "mount",
     "umount": "mount",
     "mounts": "mount",

@@ -24,6 +24,7 @@ from casfs.control.operations import Operations
 from casfs.daemon import systemd
 from casfs.daemon.config import RELOADING, Config
 from casfs.snapshotter import DEFAULT_ROOT
+from indexer.format import keys
 
 _MIN_CACHE = 1_000_000
 
@@ -40,9 +41,9 @@ class _WithFile(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         values = settings.from_file()
-        known = {option.name for option in self.params} - {"reload", "check", "check_store"} | {"state_dir"}
+        known = {option.name for option in self.params} - {"reload", "check", "check_store"} | {"state_dir", "trust"}
         for key, value in values.items():
-            if key not in known or isinstance(value, list | dict):
+            if key not in known or (isinstance(value, list | dict) and key != "trust"):
                 names = ", ".join(sorted(str(name).replace("_", "-") for name in known))
                 raise Error(f"{settings.config_path()} sets {key!r}, but can only give a plain value to: {names}")
         ctx.default_map = {key: value if isinstance(value, bool) else str(value) for key, value in values.items()}
@@ -123,6 +124,7 @@ def daemon(cache_dir: Path, reload: bool, check: bool, check_store: bool, **opti
         return _reload(Client(cache_dir, start=False, timeout=1))
     from casfs.daemon.holder import hold
 
+    keys.become_node()
     config = Config(cache_dir=str(cache_dir), **options)
     _check(config)
     # When mounts are waiting for this start, the daemon goes on without what is optional.
@@ -167,6 +169,7 @@ def _check(config: Config) -> None:
 def _check_optional(config: Config) -> None:
     from casfs.daemon.descriptors import split_address
 
+    keys.trusted_keys()  # Raises if they cannot be read.
     cache = Path(config.cache_dir)
     if (state := settings.state_dir(cache)) and state != (found := find_state(cache)):
         raise Error(f"the state of {cache} is in {found}: run `casfs shutdown`, and move that to {state}")

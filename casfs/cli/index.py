@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from casfs.cli.options import json_option, store_option
+from casfs.cli.options import json_option, repository_option, store_option
 from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.signals import stop_promptly
 
@@ -44,7 +44,8 @@ def _follows_pattern(image: str | None) -> bool:
     help="path: only. Store what symlinks lead to, or the links themselves. "
     "One of these is needed if a link leads to data outside DIR.",
 )
-@click.option("--repair", is_flag=True, help="Check every pack that the image uses, and store again what is damaged.")
+@click.option("--repair", is_flag=True, help="Read all of SOURCE, and replace whatever the store has wrong.")
+@repository_option
 @json_option
 @store_option
 def index(
@@ -59,6 +60,7 @@ def index(
     exclude: tuple[str, ...],
     dereference: bool | None,
     repair: bool,
+    repositories: tuple[str, ...],
     as_json: bool,
     store: str,
 ) -> None:
@@ -91,7 +93,7 @@ def index(
         target.url,
         image if _follows_pattern(image) else None,
     )
-    done = indexing.index(target, source, image, options, repair, choose_progress())
+    done = indexing.index(target, source, image, options, repair, choose_progress(), repositories)
     gc.freeze()  # Skips the slow garbage collection at exit.
     done["seconds"] = round(time.monotonic() - started, 2)
     if as_json:

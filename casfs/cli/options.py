@@ -23,6 +23,15 @@ class Size(click.ParamType[int]):
             self.fail(f"{value!r} is not a size, such as 500M, 50G or 1.5GiB", param, ctx)
 
 
+repository_option = click.option(
+    "--repository",
+    "repositories",
+    multiple=True,
+    metavar="REPO",
+    help="Pods that may pull from this repository may use the image too. Repeatable.",
+)
+
+
 class Duration(click.ParamType[float]):
     """Seconds, above 0. A subclass changes `seconds` and `examples`."""
 

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, Concatenate, TypeVar, Unpack, cast
 
 from cache_tiers.errors import Error, NotFound, Unavailable
+from casfs import settings
 from casfs.cache_layout import CacheLayout
 from casfs.control import protocol
 from casfs.control.operations import Mounted, MountOptions, Operations, P, Progress
+from indexer.format import keys
 
 R = TypeVar("R")
 
@@ -154,6 +156,11 @@ class Client:
             command = [sys.executable, "-P", "-m", "casfs", "daemon", "--cache-dir", str(self.layout.root)]
             # If the caller is a systemd service, the daemon must not take itself for that service.
             environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+            environment.pop(keys.SIGNING_KEY, None)
+            # Commands bring their own trusted keys with each request. Only containerd needs the daemon to have some.
+            trust = environment.pop(keys.TRUST, None) and keys.trust_text()
+            if trust and (environment.get("CASFS_SNAPSHOTTER") or settings.from_file().get("snapshotter")):
+                environment[keys.TRUST] = trust
             for name in ("CASFS_CONFIG", "CASFS_STATE_DIR"):
                 if path := environment.get(name):
                     environment[name] = os.path.abspath(os.path.expanduser(path))

@@ -2,6 +2,7 @@
 
 A frame is two u32 lengths, a JSON object, and raw bytes (file data; otherwise empty). A request is
 `{"version", "op", "args"}`. Any number of `{"progress"}` frames follow, then `{"result"}` or `{"error", "kind"}`.
+Version 2 adds `"trust"`, the caller's trusted keys. Only a request that has keys says 2, which an older daemon refuses.
 """
 
 import contextlib
@@ -14,8 +15,9 @@ from typing import Any, Concatenate
 
 from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable, Unreachable, Unsupported
 from casfs.control.operations import Operations, P
+from indexer.format import keys
 
-VERSION = 1
+VERSION = 2
 LENGTHS = struct.Struct("<II")
 MAX_FRAME = 256 << 20
 SOCKET_SECONDS = 5
@@ -36,7 +38,9 @@ def encode(message: dict[str, Any], data: bytes = b"") -> bytes:
 
 
 def request(op: str, args: dict[str, Any]) -> bytes:
-    return encode({"version": VERSION, "op": op, "args": args})
+    if "store" in args and (trust := keys.trust_text()):
+        return encode({"version": 2, "op": op, "args": args, "trust": trust})
+    return encode({"version": 1, "op": op, "args": args})
 
 
 def request_for(op: Callable[Concatenate[Operations, P], object], /, *_: P.args, **args: P.kwargs) -> bytes:

@@ -20,6 +20,7 @@ from casfs import __version__
 from casfs.control import protocol
 from casfs.control.frames import receive_frame
 from casfs.control.operations import Operations
+from indexer.format import keys
 
 log = structlog.get_logger()
 
@@ -81,4 +82,5 @@ async def _dispatch(operations: Operations, request: dict[str, Any], progress: P
         checked = msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         raise Error(f"the daemon cannot take this `{name}` request: {error}") from error
-    return await getattr(operations, name)(**{field: getattr(checked, field) for field in given})
+    with keys.also_requiring(request.get("trust")):
+        return await getattr(operations, name)(**{field: getattr(checked, field) for field in given})

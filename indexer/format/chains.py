@@ -4,16 +4,18 @@ import hashlib
 import itertools
 from collections.abc import Iterable
 
-import msgspec
+from msgspec.structs import replace
 
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import NoStore, Store
 from indexer.format.layers import hex_of
+from indexer.format.origins import Origin, merge_origins
+from indexer.format.signatures import Signed, encode_signed, load_signed
 
 
-class Chain(msgspec.Struct, frozen=True):
+class Chain(Signed, frozen=True):
     diff_ids: list[str]
     """Lowest first."""
     platform: str
@@ -21,6 +23,11 @@ class Chain(msgspec.Struct, frozen=True):
     """The newest index that has exactly these layers. gc may since have removed it."""
     reader: int = 1
     """`image` is known to come from this revision of the tar reader, or a later one."""
+    origins: tuple[Origin, ...] = ()
+
+    def gives(self, repository: str | None, manifest: str | None, blob: str | None) -> bool:
+        """Tell whether a registry that served this manifest, with this blob as the top layer, holds these layers."""
+        return any(origin.repository == repository and origin.has(manifest, blob) for origin in self.origins)
 
 
 CHAIN = Format("chain", 1, Chain)
@@ -42,7 +49,7 @@ def chain_key(chain_id: str) -> str:
 def lookup(store: Store, chain_id: str) -> Chain | None:
     what = f"chain {chain_id}"
     try:
-        chain = CHAIN.decode(store.get(chain_key(chain_id)), what)
+        chain = load_signed(store, CHAIN, chain_key(chain_id), what)
     except NoStore:
         raise
     except NotFound:
@@ -52,9 +59,19 @@ def lookup(store: Store, chain_id: str) -> Chain | None:
     return chain
 
 
-def publish_chain(store: Store, chain: Chain) -> int:
+def origins_of(store: Store, diff_ids: list[str]) -> tuple[Origin, ...]:
+    """Return the repositories that are known to hold these layers."""
+    try:
+        chain = lookup(store, chain_ids(diff_ids)[-1]) if diff_ids else None
+    except Damaged:
+        return ()
+    return chain.origins if chain else ()
+
+
+def publish_chain(store: Store, chain: Chain, *, overrule: bool = False) -> int:
     """Write the chain unless the store has it already, and return the bytes written.
 
+    The stored chain's origins are kept, and so is its `image` unless this one has another or is to `overrule` it.
     Two writers can race so that `image` is lost. Nodes then build the same tree from the layer records.
     """
     chain_id = chain_ids(chain.diff_ids)[-1]
@@ -62,8 +79,12 @@ def publish_chain(store: Store, chain: Chain) -> int:
         stored = lookup(store, chain_id)
     except (Damaged, NoStore):
         stored = None
-    if stored and chain.image in (None, stored.image) and chain.reader <= stored.reader:
+    origins = merge_origins((stored.origins if stored else ()) + chain.origins)
+    if stored and not overrule and chain.image in (None, stored.image) and chain.reader <= stored.reader:
+        chain = stored
+    chain = replace(chain, origins=origins, signature=b"")
+    if stored and chain == replace(stored, signature=b""):
         return 0
-    data = CHAIN.encode(chain)
+    data = encode_signed(CHAIN, chain_key(chain_id), chain)
     store.put(chain_key(chain_id), data)
     return len(data)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import msgspec
 
@@ -12,12 +13,14 @@ from cache_tiers.locations import ChunkTable, Locations, LocationTables, pack_u3
 from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
 from indexer.format.entries import Entry
+from indexer.format.signatures import Signed, load_signed
 
 READER = 2
 """The revision of the rules by which tar headers become entries. Raise it when a layer can give other entries."""
 
 
-class LayerRecord(msgspec.Struct, frozen=True):
+class LayerRecord(Signed, frozen=True):
+    hints: ClassVar = ("locations",)
     diff_id: str
     entries: bytes
     """MessagePack of the entries in the layer's order, nested so that gc and repair need not decode them."""
@@ -27,7 +30,7 @@ class LayerRecord(msgspec.Struct, frozen=True):
     locations: LocationTables
     reader: int = 1
     """The `READER` that made the entries."""
-    file_hashes: dict[bytes, str] = {}
+    file_hashes: dict[bytes, str] = {}  # noqa: RUF012
     """By path, the source's own hash of each file, if it states them. Each was checked against the file's bytes."""
 
     @classmethod
@@ -53,8 +56,11 @@ class LayerRecord(msgspec.Struct, frozen=True):
         return placements(self.chunks, Locations(self.locations))
 
 
-class Witness(msgspec.Struct, frozen=True):
-    """Empty. Its key records that a blob with that digest was read whole, and held a tar with that diff ID."""
+class Witness(Signed, frozen=True):
+    """Its key records that a blob with that digest was read whole, and held a tar with that diff ID."""
+
+    registries: tuple[str, ...] = ()
+    """The hosts that are known to have had the whole blob."""
 
 
 LAYER = Format("layer", 2, LayerRecord, version_for=lambda record: record.locations.version())
@@ -82,7 +88,12 @@ def witness_key(diff_id: str, blob_digest: str) -> str:
 
 def load_layer(store: Store, diff_id: str) -> LayerRecord:
     what = f"the record of layer {diff_id}"
-    record = LAYER.decode(store.get(layer_key(diff_id)), what)
+    record = load_signed(store, LAYER, layer_key(diff_id), what)
     if record.diff_id != diff_id or len(record.chunk_sizes) != len(record.locations.pack):
         raise Damaged(f"{what} is damaged: run `casfs index --repair` on an image that has this layer")
     return record
+
+
+def load_witness(store: Store, diff_id: str, blob_digest: str) -> Witness:
+    key = witness_key(diff_id, blob_digest)
+    return load_signed(store, WITNESS, key, store.describe(key))

@@ -3,6 +3,9 @@
 A name is a *head*, which a node reads with one GET, and a history of immutable *events*. Stores have no conditional
 write, so a writer adds an event, writes the head that the history implies, and repeats that until the history has not
 changed meanwhile. Writers of one tag therefore agree in the end, and none loses another's platform.
+
+Heads and events are both signed. A signer passes over the events that it does not trust, or it would sign whatever
+someone had added to the history.
 """
 
 import contextlib
@@ -13,15 +16,15 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import NamedTuple
 
-import msgspec
-
 from cache_tiers.digest import Digest, format_digest, parse_digest
 from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import NoStore, Store
 from indexer.format.data_images import holds_programs
+from indexer.format.keys import signing_key
 from indexer.format.metadata import load_index
 from indexer.format.platforms import ANY, choose, normalise, this_platform
+from indexer.format.signatures import Signed, Untrusted, check_signature, encode_signed
 
 MAX_NAME = 250
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
@@ -41,18 +44,23 @@ class ImageRef(NamedTuple):
         return f"{self.name}{'' if self.tag == 'latest' else ':' + self.tag}@{format_digest(self.digest)}"
 
 
-class Head(msgspec.Struct, frozen=True):
+class Head(Signed, frozen=True):
     platforms: dict[str, Digest]
     updated: float
+    serials: dict[str, int] = {}  # noqa: RUF012
+    """The number of the event that set each platform. By it a node tells an earlier head that was put back."""
+    sources: dict[str, str] = {}  # noqa: RUF012
+    """Where each platform's image was indexed from, if that is known."""
 
 
-class Event(msgspec.Struct, frozen=True):
+class Event(Signed, frozen=True):
     platform: str
     digest: Digest | None
     """None when the name was removed."""
     previous: list[Digest]
     """What the head pointed to just before. gc counts these images' grace from this event."""
     time: float
+    source: str = ""
 
 
 HEAD = Format("name", 1, Head)
@@ -96,8 +104,19 @@ def ref_of_key(key: str) -> ImageRef:
 
 
 def load_name(store: Store, ref: ImageRef) -> Head:
+    head = load_unchecked_name(store, ref)
+    check_signature(HEAD, name_key(ref), head, _described(store, ref))
+    return head
+
+
+def _described(store: Store, ref: ImageRef) -> str:
+    return f"the name {ref} in the store {store.url}"
+
+
+def load_unchecked_name(store: Store, ref: ImageRef) -> Head:
+    """Ignore the signature. This is for deciding what to keep or remove, and never for what to run or sign."""
     try:
-        return HEAD.decode(store.get(name_key(ref)), f"the name {ref} in the store {store.url}")
+        return HEAD.decode(store.get(name_key(ref)), _described(store, ref))
     except NoStore:
         raise
     except NotFound:
@@ -107,18 +126,22 @@ def load_name(store: Store, ref: ImageRef) -> Head:
 
 
 def resolve(store: Store, ref: ImageRef, platform: str | None = None) -> Digest:
-    if ref.digest is not None:
-        return ref.digest
-    offered = load_name(store, ref).platforms
+    return ref.digest or resolve_tag(store, ref, platform)[0]
+
+
+def resolve_tag(store: Store, ref: ImageRef, platform: str | None = None) -> tuple[Digest, int]:
+    """Return the image, and the serial number of the change that made the tag mean it."""
+    head = load_name(store, ref)
+    offered = head.platforms
     wanted = platform or this_platform()
     if chosen := choose(wanted, offered):
-        return offered[chosen]
+        return offered[chosen], head.serials.get(chosen, 0)
     if platform is None and len(offered) == 1:
         # A builder labels an image of weights with its own platform, which then means nothing.
-        (only,) = offered.values()
+        ((labelled, only),) = offered.items()
         with contextlib.suppress(NotFound):
             if not holds_programs(load_index(store, only)):
-                return only
+                return only, head.serials.get(labelled, 0)
     raise NotFound(f"{ref} is indexed for {', '.join(sorted(offered))}, not for {wanted}: index it with --platform")
 
 
@@ -131,7 +154,14 @@ def check_nameable(ref: ImageRef) -> None:
         raise Error(f"cannot name an image {ref}: the digest follows from its content, so give NAME[:TAG]")
 
 
-def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest], *, only: bool = False) -> None:
+def publish_name(
+    store: Store,
+    ref: ImageRef,
+    platforms: dict[str, Digest],
+    *,
+    only: bool = False,
+    sources: Mapping[str, str] | None = None,
+) -> None:
     """Point these platforms of a name at these images. Unless `only`, its others stay, as matrix builds need.
 
     An image for any platform replaces all others, and is replaced by any other. A repeat adds nothing to the history,
@@ -139,29 +169,31 @@ def publish_name(store: Store, ref: ImageRef, platforms: dict[str, Digest], *, o
     """
     check_nameable(ref)
     wanted = {normalise(platform): digest for platform, digest in platforms.items()}
-    previous = current_images(store, ref)
+    sources = {normalise(platform): source for platform, source in (sources or {}).items()}
+    head = _current_head(store, ref)
+    previous = head.platforms
     others = ANY not in previous | wanted and previous.keys() - wanted.keys()
     if only and others:
-        _record(store, ref, [{_REMOVED: None}, wanted], previous)
-    elif wanted.items() <= previous.items() and _history_implies(store, ref, previous):
-        _record(store, ref, [], previous)
+        _record(store, ref, [{_REMOVED: None}, wanted], head, sources)
+    elif wanted.items() <= previous.items() and _history_implies(store, ref, head):
+        _record(store, ref, [], head, sources)
     else:
-        _record(store, ref, [wanted], previous)
+        _record(store, ref, [wanted], head, sources)
 
 
 def check_removable(store: Store, ref: ImageRef) -> None:
     if ref.digest is not None:
         raise Error(f"cannot remove {ref}: give NAME[:TAG]; gc removes an image once it has lost its last name")
     with contextlib.suppress(Damaged):
-        load_name(store, ref)
+        load_unchecked_name(store, ref)
 
 
 def remove_name(store: Store, ref: ImageRef) -> dict[str, Digest]:
     """Return what the name pointed to. The images stay until gc finds that their grace has passed."""
     check_removable(store, ref)
-    previous = current_images(store, ref)
-    _record(store, ref, [{_REMOVED: None}], previous)
-    return previous
+    head = _current_head(store, ref)
+    _record(store, ref, [{_REMOVED: None}], head, {})
+    return head.platforms
 
 
 def events_in_force(keys: Iterable[str]) -> dict[str, str]:
@@ -177,6 +209,7 @@ def events_in_force(keys: Iterable[str]) -> dict[str, str]:
 
 
 def load_event(store: Store, key: str) -> Event:
+    """The signature is not checked."""
     return EVENT.decode(store.get(key), store.describe(key))
 
 
@@ -206,6 +239,19 @@ def current_images(store: Store, ref: ImageRef) -> dict[str, Digest]:
         return {}
 
 
+def sources_of(store: Store, ref: ImageRef) -> dict[str, str]:
+    """Return where each platform's image was indexed from. A digest has no such record."""
+    return {} if ref.digest else load_name(store, ref).sources
+
+
+def _current_head(store: Store, ref: ImageRef) -> Head:
+    """Trusted or not, as gc gives a grace to whatever the name pointed to."""
+    try:
+        return load_unchecked_name(store, ref)
+    except (NotFound, Damaged):
+        return Head({}, 0)
+
+
 def _history(store: Store, ref: ImageRef) -> list[str]:
     try:
         return sorted(info.key for info in store.list(history_prefix(ref)))
@@ -213,35 +259,65 @@ def _history(store: Store, ref: ImageRef) -> list[str]:
         return []
 
 
-def _history_implies(store: Store, ref: ImageRef, images: dict[str, Digest]) -> bool:
+def _trusted_events(store: Store, history: list[str]) -> dict[str, Event]:
+    """Return by key the events in force, as if those that no trusted key has signed were not in the history."""
+    keys, loaded = set(history), dict[str, Event]()
+    while unread := set((deciding := events_in_force(keys)).values()) - loaded.keys():
+        for key in unread:
+            event = load_event(store, key)
+            try:
+                check_signature(EVENT, key, event, key)
+                loaded[key] = event
+            except Untrusted:
+                keys.remove(key)
+    return {key: loaded[key] for key in deciding.values()}
+
+
+def _head_of(events: dict[str, Event], now: float) -> Head:
+    return Head(
+        {event.platform: event.digest for event in events.values() if event.digest},
+        max([now, *(event.time for event in events.values())]),
+        {event.platform: _parse_event_key(key)[0] for key, event in events.items()},
+        {event.platform: event.source for event in events.values() if event.source},
+    )
+
+
+def _history_implies(store: Store, ref: ImageRef, head: Head) -> bool:
     """A history differs from its head after damage, or if a writer was killed between its event and the head."""
     try:
-        deciding = events_in_force(_history(store, ref))
-        return {platform: load_event(store, key).digest for platform, key in deciding.items()} == images
+        implied = _head_of(_trusted_events(store, _history(store, ref)), 0)
     except (NotFound, Damaged):
         return False
+    return (implied.platforms, implied.serials) == (head.platforms, head.serials or implied.serials)
 
 
-def _record(store: Store, ref: ImageRef, steps: list[Mapping[str, Digest | None]], previous: dict[str, Digest]) -> None:
+def _record(
+    store: Store, ref: ImageRef, steps: list[Mapping[str, Digest | None]], old: Head, sources: Mapping[str, str]
+) -> None:
     # A counter orders events, because writers' clocks differ.
-    number = max((_parse_event_key(key)[0] for key in _history(store, ref)), default=0) + 1
+    number = max([0, *old.serials.values(), *(_parse_event_key(key)[0] for key in _history(store, ref))]) + 1
     now = time.time()
+    if signing_key():
+        # Nodes refuse a number lower than one they have seen, so it must not start again once a history is deleted.
+        number = max(number, int(now * 100))
     # The last step is written first, so that a name which is cleared and set again is never without an image.
     for step, changes in reversed(list(enumerate(steps, number))):
         stem = f"{history_prefix(ref)}{step:012}-{os.urandom(8).hex()}-"
         for platform, digest in changes.items():
-            store.put(stem + quote_name(platform), EVENT.encode(Event(platform, digest, list(previous.values()), now)))
+            key = stem + quote_name(platform)
+            event = Event(platform, digest, list(old.platforms.values()), now, sources.get(platform, ""))
+            store.put(key, encode_signed(EVENT, key, event))
     written = None
-    while (deciding := events_in_force(_history(store, ref))) != written:
+    while (deciding := events_in_force(history := _history(store, ref))) != written:
         try:
-            events = [load_event(store, key) for key in deciding.values()]
+            head = _head_of(_trusted_events(store, history), now)
         except NotFound:
             # Another writer may have replaced the event, and gc removed it.
-            if events_in_force(_history(store, ref)) == deciding:
+            if _history(store, ref) == history:
                 raise
             continue
-        if platforms := {event.platform: event.digest for event in events if event.digest}:
-            store.put(name_key(ref), HEAD.encode(Head(platforms, max(now, *(event.time for event in events)))))
+        if head.platforms:
+            store.put(name_key(ref), encode_signed(HEAD, name_key(ref), head))
         else:
             store.delete(name_key(ref))
         written = deciding

@@ -29,7 +29,7 @@ def named_images(store: Store, pool: Executor, without: Container[names.ImageRef
 
     def images(ref: names.ImageRef) -> Iterable[Digest]:
         try:
-            return names.load_name(store, ref).platforms.values()
+            return names.load_unchecked_name(store, ref).platforms.values()
         except NotFound:
             return []
 

@@ -78,6 +78,6 @@ def expire(store: Store, ref: names.ImageRef, judged: names.Head) -> bool:
 
 def _head(store: Store, ref: names.ImageRef) -> names.Head | None:
     try:
-        return names.load_name(store, ref)
+        return names.load_unchecked_name(store, ref)
     except NotFound:
         return None

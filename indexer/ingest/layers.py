@@ -18,6 +18,7 @@ from indexer.format.hooks import HOOK, HOOK_IMAGES, Hook, hook_key
 from indexer.format.index import Index
 from indexer.format.layers import READER, WITNESS, LayerRecord, Witness, witness_key
 from indexer.format.metadata import ImageDocuments, decode_locations
+from indexer.format.signatures import encode_signed
 from indexer.ingest import repack
 from indexer.ingest.chunking import cut_file
 from indexer.ingest.dedup import ChunkFinder, Deduplicator
@@ -153,7 +154,7 @@ class ImageIngest:
         entries = self._read(layer)
         if witness:
             self._verified[witness] = entries
-            self._witnesses[witness] = WITNESS.encode(Witness())
+            self._witnesses[witness] = encode_signed(WITNESS, witness, Witness())
         return entries
 
     def _read(self, layer: Layer) -> list[Entry]:

@@ -1,7 +1,7 @@
 """From a source to a published image. The order is packs, index, name, so a run that stops early changes no name."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from cache_tiers.locations import Locations
 from cache_tiers.stores.base import Store
 from indexer.format import names
 from indexer.format.index import Index
+from indexer.format.origins import Origin
+from indexer.format.signatures import begin_signing
 from indexer.gc import marks
 from indexer.ingest import publish, reuse
 from indexer.ingest.layers import ImageIngest
@@ -20,6 +22,7 @@ from indexer.profiles.publish import inherit_profile, repair_profile
 from indexer.repair.pack_check import PackChecker
 from indexer.repair.relocate import relocate_chunks
 from indexer.sources.base import Source, SourceImage, Warn
+from indexer.sources.reference import parse_repository
 
 _THREADS = 24
 
@@ -39,15 +42,29 @@ def index_source(
     warn: Warn,
     progress: Progress | None = None,
     repair: bool = False,
+    repositories: Sequence[str] = (),
 ) -> tuple[dict[str, Digest], Summary]:
-    """Store every image of the source, and only then name them. Return each platform's index digest."""
+    """Store every image of the source, and only then name them. Return each platform's index digest.
+
+    Pods that pull from one of the `repositories` may use the images, like those that pull from the source's own.
+    """
+    allowed = list(map(parse_repository, repositories))
     digests: dict[str, Digest] = {}
     summary = Summary()
+    begin_signing(store)
     with marks.writing(store, warn) as writer:
         for image in source.images:
             similar = _previous(store, ref, image.platform)
             stored = store_image(
-                store, image, warn=warn, progress=progress, repair=repair, similar=similar, name=ref.name, writer=writer
+                store,
+                image,
+                warn=warn,
+                progress=progress,
+                repair=repair,
+                similar=similar,
+                name=ref.name,
+                writer=writer,
+                origins=_origins(image, allowed, warn),
             )
             summary += stored.summary
             if repair:
@@ -57,7 +74,7 @@ def index_source(
             summary.bytes_added += merge_named(store, ref.name, stored.index, stored.locations, warn)
             digests[image.platform] = stored.digest
         writer.confirm()
-        names.publish_name(store, ref, digests)
+        names.publish_name(store, ref, digests, sources={image.platform: image.source for image in source.images})
     return digests, summary
 
 
@@ -71,6 +88,7 @@ def store_image(
     similar: Iterable[Digest] = (),
     name: str | None = None,
     writer: marks.Writer | None = None,
+    origins: publish.Origins = (),
 ) -> Stored:
     """Store an image without naming it. The `similar` images are searched for chunks, besides those that hooks name.
 
@@ -92,17 +110,30 @@ def store_image(
             if checker.holds_all(locations) and publish.claim_reused(store, writer, index, locations.tables, kept):
                 for layer in image.layers:
                     progress.skipped(layer)
-                added = publish.publish_chains(store, pool, index)
+                added = publish.publish_chains(store, pool, index, origins)
                 summary = Summary(bytes_shared=index.tables.size, bytes_added=added, layers_skipped=len(records))
                 return Stored(index.digest, index, locations, summary)
 
         ingest = ImageIngest(store, pool, checker, progress)
         built = ingest.build(image, records, similar, warn)
         built.summary.bytes_shared = max(0, built.index.tables.size - built.summary.bytes_new)
-        built.summary.bytes_added += publish.publish_built(store, pool, writer, built, None if repair else name)
+        built.summary.bytes_added += publish.publish_built(
+            store, pool, writer, built, None if repair else name, origins
+        )
         if repair:
             built.summary.images_mended = relocate_chunks(store, checker, ingest.places, warn)
         return Stored(built.index.digest, built.index, built.locations, built.summary)
+
+
+def _origins(image: SourceImage, allowed: list[str], warn: Warn) -> publish.Origins:
+    if allowed and not reuse.image_diff_ids(image):
+        warn("--repository has no effect, as this source is not a container image that a pod could pull")
+    origins = publish.allowed_origins(allowed, len(image.layers))
+    if image.repository and image.manifest:
+        for layer, held_by in zip(image.layers, origins, strict=True):
+            manifests = (image.manifest,) if held_by is origins[-1] else ()
+            held_by.append(Origin(image.repository, (layer.blob_digest,) if layer.blob_digest else (), manifests))
+    return origins
 
 
 def _previous(store: Store, ref: names.ImageRef, platform: str) -> Iterator[Digest]:

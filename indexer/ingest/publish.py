@@ -1,7 +1,7 @@
 """Writes an image's objects once its packs are stored: claimed from gc first, and each after what it points to."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 
 from cache_tiers.errors import Unavailable
@@ -13,12 +13,19 @@ from indexer.format.index import Index
 from indexer.format.layers import LAYER, LayerRecord, layer_key
 from indexer.format.marker import mark_store
 from indexer.format.metadata import base_keys, image_key
+from indexer.format.origins import Origin
+from indexer.format.signatures import encode_signed
 from indexer.gc.marks import Writer
 from indexer.ingest.bases import smaller_form
 from indexer.ingest.layers import Built
 
+Origins = Sequence[Sequence[Origin]]
+"""The origins of each prefix of an image's layers, shortest first."""
 
-def publish_built(store: Store, pool: Executor, writer: Writer, built: Built, name: str | None) -> int:
+
+def publish_built(
+    store: Store, pool: Executor, writer: Writer, built: Built, name: str | None, origins: Origins = ()
+) -> int:
     """Return the bytes that the store grew by. With a `name`, the image may be stored as a delta on its last build."""
     digest = built.index.digest
     documents, base = built.documents, list[str]()
@@ -38,7 +45,7 @@ def publish_built(store: Store, pool: Executor, writer: Writer, built: Built, na
     first = {
         image_key(digest, "erofs"): documents.erofs_data,
         image_key(digest, "locations"): documents.locations_data,
-        **{key: LAYER.encode(record) for key, record in new.items()},
+        **{key: encode_signed(LAYER, key, record) for key, record in new.items()},
         # A hook is only a hint, so it may go ahead of its image.
         **built.hooks,
     }
@@ -46,7 +53,7 @@ def publish_built(store: Store, pool: Executor, writer: Writer, built: Built, na
     added = 0 if existed.result() else sum(map(len, [*first.values(), *then.values()]))
     for objects in first, then:
         list(pool.map(store.put, objects, objects.values()))
-    return added + publish_chains(store, pool, built.index, built.reader)
+    return added + publish_chains(store, pool, built.index, origins, built.reader)
 
 
 def claim_reused(
@@ -58,12 +65,20 @@ def claim_reused(
     return not writer.claim(index.digest, [*needed, *base_keys(store, index.digest)], _chain_keys(index))
 
 
-def publish_chains(store: Store, pool: Executor, index: Index, reader: int = 1) -> int:
+def publish_chains(store: Store, pool: Executor, index: Index, origins: Origins, reader: int = 1) -> int:
     """Return the bytes written."""
-    diff_ids = index.tables.diff_ids
-    chains = [Chain(diff_ids[:length], index.tables.platform) for length in range(1, len(diff_ids))]
-    chains += [Chain(diff_ids, index.tables.platform, index.digest, reader)] if diff_ids else []
+    diff_ids, chains = index.tables.diff_ids, []
+    for length in range(1, len(diff_ids) + 1):
+        image, revision = (index.digest, reader) if length == len(diff_ids) else (None, 1)
+        held_by = tuple(origins[length - 1]) if origins else ()
+        chains.append(Chain(diff_ids[:length], index.tables.platform, image, revision, held_by))
     return sum(pool.map(publish_chain, itertools.repeat(store), chains))
+
+
+def allowed_origins(repositories: Iterable[str], layers: int) -> list[list[Origin]]:
+    """Return the origins by which these repositories may give every layer of an image."""
+    allowed = [Origin(repository, allowed=True) for repository in repositories]
+    return [list(allowed) for _ in range(layers)]
 
 
 def _pack_keys(locations: LocationTables, records: Iterable[LayerRecord]) -> set[str]:

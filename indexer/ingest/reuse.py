@@ -10,7 +10,7 @@ from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
 from indexer.format import chains
 from indexer.format.index import Index
-from indexer.format.layers import READER, LayerRecord, load_layer, witness_key
+from indexer.format.layers import READER, LayerRecord, load_layer, load_witness
 from indexer.format.metadata import decode_locations, image_key, load_index
 from indexer.repair.pack_check import PackChecker
 from indexer.sources.base import Layer, SourceImage
@@ -26,7 +26,7 @@ def reusable_layers(
             return None
         try:
             # A config can claim any diff ID, so only one that was once checked against this very blob is believed.
-            store.stat(witness_key(layer.diff_id, layer.blob_digest))
+            load_witness(store, layer.diff_id, layer.blob_digest)
             record = load_layer(store, layer.diff_id)
         except (NotFound, Damaged):
             return None

@@ -1,6 +1,7 @@
 """Copies images to another store, with their profiles and checkpoints. The name comes last, as in indexing."""
 
 import contextlib
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -9,10 +10,11 @@ from cache_tiers.errors import Damaged, NotFound, Unavailable, Unsupported
 from cache_tiers.locations import Locations
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.base import Store
-from indexer.format import checkpoints, names
+from indexer.format import chains, checkpoints, names
 from indexer.format.index import Index
 from indexer.format.metadata import image_key, load_body, load_locations
 from indexer.format.profiles import PROFILE, Profile
+from indexer.format.signatures import begin_signing
 from indexer.gc import marks
 from indexer.ingest import publish
 from indexer.ingest.transfer import ImageTransfer
@@ -20,6 +22,7 @@ from indexer.profiles.publish import copy_profile, inherit_profile, inherited_ho
 from indexer.promote.tag import images_of
 from indexer.repair.pack_check import PackChecker
 from indexer.sources.base import Warn
+from indexer.sources.reference import parse_repository
 
 _THREADS = 24
 
@@ -33,10 +36,19 @@ class Copied(NamedTuple):
 
 
 def copy_image(
-    source: Store, ref: names.ImageRef, target: Store, new: names.ImageRef, warn: Warn, *, with_checkpoints: bool
+    source: Store,
+    ref: names.ImageRef,
+    target: Store,
+    new: names.ImageRef,
+    warn: Warn,
+    *,
+    with_checkpoints: bool,
+    repositories: Sequence[str] = (),
 ) -> Copied:
     names.check_nameable(new)
-    images = images_of(source, ref)
+    allowed = list(map(parse_repository, repositories))
+    images, sources = images_of(source, ref), names.sources_of(source, ref)
+    begin_signing(target)
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(marks.writing(target, warn))
         pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="copy")
@@ -44,12 +56,12 @@ def copy_image(
         copy = _Copy(source, target, pool, writer, new.name, warn)
         previous = list(names.current_images(target, new).values())
         for digest in images.values():
-            image = copy.image(digest, previous, new.name)
+            image = copy.image(digest, previous, new.name, allowed)
             copy.bytes_added += inherit_profile(target, new.name, image.tree, image.ours, warn)
             if with_checkpoints:
                 copy.checkpoints_of(image)
         writer.confirm()
-        names.publish_name(target, new, images, only=ref.digest is None)
+        names.publish_name(target, new, images, only=ref.digest is None, sources=sources)
     return Copied(images, copy.bytes_read, copy.bytes_added, copy.checkpoints)
 
 
@@ -71,7 +83,9 @@ class _Copy:
         self._warn = warn
         self.bytes_read = self.bytes_added = self.checkpoints = 0
 
-    def image(self, digest: Digest, similar: list[Digest], name: str | None = None) -> _Image:
+    def image(
+        self, digest: Digest, similar: list[Digest], name: str | None = None, allowed: Sequence[str] = ()
+    ) -> _Image:
         """Copy an image and its profile. The target's `similar` images are searched for chunks."""
         body = load_body(self._source, digest, "index")
         index = Index.of_body(body, digest)
@@ -80,7 +94,13 @@ class _Copy:
         built = transfer.bring(index, body, [*similar, digest])
         self.bytes_read += built.summary.bytes_read
         self.bytes_added += built.summary.bytes_added
-        self.bytes_added += publish.publish_built(self._target, self._pool, self._writer, built, name)
+        diff_ids = index.tables.diff_ids
+        origins = publish.allowed_origins(allowed, len(diff_ids))
+        prefixes = (diff_ids[: place + 1] for place in range(len(diff_ids)))
+        known = self._pool.map(lambda prefix: chains.origins_of(self._source, prefix), prefixes)
+        for held_by, theirs in zip(origins, known, strict=True):
+            held_by += theirs
+        self.bytes_added += publish.publish_built(self._target, self._pool, self._writer, built, name, origins)
         image = _Image(index, load_locations(self._source, index), built.locations)
         self._profile(image, image_key(digest, "profile"))
         return image

@@ -1,5 +1,6 @@
 """Points a name at images that the store has, whether or not they still have a name."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from cache_tiers.digest import Digest, format_digest
@@ -8,10 +9,12 @@ from cache_tiers.stores.base import NoStore, Store
 from indexer.format import names
 from indexer.format.layers import load_layer
 from indexer.format.metadata import image_key, load_index, load_locations
+from indexer.format.signatures import begin_signing
 from indexer.gc import marks
 from indexer.ingest import publish
 from indexer.profiles.publish import set_lineage
 from indexer.sources.base import Warn
+from indexer.sources.reference import parse_repository
 
 
 def images_of(store: Store, ref: names.ImageRef) -> dict[str, Digest]:
@@ -26,10 +29,14 @@ def images_of(store: Store, ref: names.ImageRef) -> dict[str, Digest]:
         raise NotFound(f"no image {ref} in the store {store.url}: `casfs images --all` lists those there") from None
 
 
-def tag_image(store: Store, ref: names.ImageRef, new: names.ImageRef, warn: Warn) -> dict[str, Digest]:
+def tag_image(
+    store: Store, ref: names.ImageRef, new: names.ImageRef, warn: Warn, repositories: Sequence[str] = ()
+) -> dict[str, Digest]:
     """Make `new` mean what `ref` does. For a digest, the other platforms of `new` stay as they are."""
     names.check_nameable(new)
-    images = images_of(store, ref)
+    allowed = list(map(parse_repository, repositories))
+    images, sources = images_of(store, ref), names.sources_of(store, ref)
+    begin_signing(store)
     with marks.writing(store, warn) as writer, ThreadPoolExecutor(8) as pool:
         for digest in images.values():
             try:
@@ -40,9 +47,9 @@ def tag_image(store: Store, ref: names.ImageRef, new: names.ImageRef, warn: Warn
                 whole = False
             if not whole:
                 raise NotFound(f"part of {format_digest(digest)} is gone from the store {store.url}: index it again")
-            publish.publish_chains(store, pool, index)
+            publish.publish_chains(store, pool, index, publish.allowed_origins(allowed, len(records)))
             if store.exists(image_key(digest, "profile")):
                 set_lineage(store, new.name, index)
         writer.confirm()
-        names.publish_name(store, new, images, only=ref.digest is None)
+        names.publish_name(store, new, images, only=ref.digest is None, sources=sources)
     return images

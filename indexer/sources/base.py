@@ -83,6 +83,12 @@ class SourceImage:
     """The image config's JSON, byte for byte."""
     layers: list[Layer]
     """Lowest first."""
+    repository: str | None = None
+    """`HOST/PATH`, if a registry served the image."""
+    manifest: str | None = None
+    """The digest of the manifest that the repository served."""
+    source: str = ""
+    """Where the image came from, pinned, for a name's history."""
 
 
 @dataclass

@@ -33,6 +33,8 @@ class Blobs(ABC):
     """Where a registry or a layout keeps what digests name. Its callers check the bytes."""
 
     label: str
+    repository: str | None = None
+    """`HOST/PATH`, for a registry."""
 
     @abstractmethod
     def read_blob(self, digest: str, size: int, compressed: bool = False) -> Blocks:
@@ -134,8 +136,8 @@ class ManifestWalk:
         self._options = options
         self._listed = 0
 
-    def images(self, top: Manifest) -> list[SourceImage]:
-        return select(self._offers(top), self._label, self._options)
+    def images(self, top: Manifest, digest: str | None = None) -> list[SourceImage]:
+        return select(self._offers(top, digest), self._label, self._options)
 
     def holds_image(self, descriptor: Descriptor) -> bool:
         """Read a manifest to tell it from a signature or an SBOM, which a layout may list just like an image."""
@@ -149,16 +151,18 @@ class ManifestWalk:
         self._listed += 1
         limits.MANIFESTS.check(self._listed, self._label)
 
-    def _offers(self, manifest: Manifest) -> Iterator[Offer]:
+    def _offers(self, manifest: Manifest, digest: str | None) -> Iterator[Offer]:
         if manifest.schema_version != 2:
             raise Unsupported(f"{self._label} has a schema 1 manifest: push it again with a current Docker or skopeo")
         if manifest.is_image():
             image = self._image(manifest)
+            if repository := self._blobs.repository:
+                image.repository, image.manifest, image.source = repository, digest, f"{repository}@{digest}"
             yield Offer(image.platform, lambda: image)
         for child in manifest.children():
             self._count_manifest()
             if child.platform is None or child.platform.spelled() == platforms.ANY:
-                yield from self._offers(self._manifest(child))
+                yield from self._offers(self._manifest(child), child.digest)
             elif not self._blobs.lacks(valid_digest(child.digest, self._label)):
                 platform = child.platform.spelled()
                 yield Offer(platform, functools.partial(self._listed_image, child, platform))
@@ -166,7 +170,7 @@ class ManifestWalk:
                 self._options.warn(f"skipping {child.platform.spelled()}, which {self._label} lists but does not hold")
 
     def _listed_image(self, descriptor: Descriptor, platform: str) -> SourceImage:
-        for offer in self._offers(self._manifest(descriptor)):
+        for offer in self._offers(self._manifest(descriptor), descriptor.digest):
             image = offer.load()
             image.platform = platform  # A config often leaves out the variant that the list states.
             return image

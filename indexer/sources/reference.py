@@ -66,6 +66,20 @@ def parse_reference(text: str) -> Reference:
     )
 
 
+def repository_of(text: str) -> str | None:
+    """Return a reference's `HOST/PATH` in full, or None if the text is no reference."""
+    reference = match_reference(text)
+    return f"{reference.host}/{reference.repository}" if reference else None
+
+
+def parse_repository(text: str) -> str:
+    """A tag is passed over, as CI often has the image's whole name at hand."""
+    if repository := repository_of(text.strip().removeprefix("docker://")):
+        return repository
+    # Not repeated: it may hold a password.
+    raise Error("a repository is [HOST[:PORT]/]PATH in lower case, such as ghcr.io/team/app, and is not a URL")
+
+
 def same_name(one: str, other: str) -> bool:
     """Tell whether two names are one, as `ubuntu` and `docker.io/library/ubuntu:latest` are."""
     first, second = match_reference(one), match_reference(other)

@@ -32,13 +32,14 @@ class _RedirectDenied(Denied, Unavailable):
 def open_registry(reference: Reference, options: SourceOptions) -> Iterator[Source]:
     with contextlib.closing(Transport(reference.host, options)) as transport:
         repository = Repository(reference, transport, options)
-        yield Source(reference.familiar(), ManifestWalk(repository, options).images(repository.top_manifest()))
+        yield Source(reference.familiar(), ManifestWalk(repository, options).images(*repository.top_manifest()))
 
 
 class Repository(Blobs):
     def __init__(self, reference: Reference, transport: Transport, options: SourceOptions) -> None:
         self._wanted = reference.digest or reference.tag or "latest"
         self.label = f"{reference.host}/{reference.repository}{'@' if reference.digest else ':'}{self._wanted}"
+        self.repository = f"{reference.host}/{reference.repository}"
         self._reference = reference
         self._transport = transport
         self._options = options
@@ -47,7 +48,8 @@ class Repository(Blobs):
         """By origin: the registries that this one has redirected to."""
         self._scheme = "http" if options.plain_http else "https"
 
-    def top_manifest(self) -> Manifest:
+    def top_manifest(self) -> tuple[Manifest, str]:
+        """Return the manifest or list that the reference names, and its digest."""
         try:
             data = self._manifest(self._wanted)
         except NotTLS:
@@ -56,8 +58,8 @@ class Repository(Blobs):
             self._scheme = "http"
             data = self._manifest(self._wanted)
         what = f"the manifest of {self.label}"
-        check_digest(hashlib.sha256(data).hexdigest(), self._reference.digest, what)
-        return parse(data, Manifest, what, "check that the address is a registry's")
+        check_digest(found := hashlib.sha256(data).hexdigest(), self._reference.digest, what)
+        return parse(data, Manifest, what, "check that the address is a registry's"), f"sha256:{found}"
 
     def read_manifest(self, digest: str, size: int) -> Blocks:
         yield self._manifest(digest)
