@@ -89,6 +89,8 @@ class CacheLayout:
         self.pins = state / "pins"
         self.logins = state / "logins"
         self.mounts = state / "mounts"
+        self.volumes = state / "volumes"
+        """Which image each volume of a pod has."""
         self.layers = state / "layers"
         """Writable layers: users' own data."""
         self.savers = state / "savers"

@@ -10,7 +10,7 @@ from cache_tiers.errors import Error
 from indexer.format import keys
 
 _HALF_URL = r"(?i)(s3|az|gs|https?):(?!//)"
-_PATHS = ("store", "cache_dir", "state_dir", "snapshotter", "snapshotter_root")
+_PATHS = ("store", "cache_dir", "state_dir", "snapshotter", "snapshotter_root", "csi")
 
 
 def config_path() -> Path | None:

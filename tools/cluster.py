@@ -71,6 +71,24 @@ class Cluster:
         return self.kubectl("exec", pod, "--", *command).stdout
 
 
+def csi_options(directory: Path) -> list[str]:
+    """What `casfs daemon` needs to serve the kubelet of a node in `directory`. The cluster needs `add_csi_driver`."""
+    (directory / "kubelet").mkdir(exist_ok=True)
+    return ["--csi", str(directory / "kubelet")]
+
+
+def add_csi_driver(cluster: Cluster) -> None:
+    """Create the chart's own CSIDriver."""
+    values = {"image": {"repository": "unused"}, "store": "/unused"}
+    found = cluster.helm("template", CHART, "--show-only=templates/csi-driver.yaml", values=values).stdout
+    (path := cluster.directory / "csi-driver.yaml").write_text(found)
+    cluster.kubectl("create", "-f", path)
+
+
+def csi_volume(name: str, image: str) -> dict[str, object]:
+    return {"name": name, "csi": {"driver": "casfs", "readOnly": True, "volumeAttributes": {"image": image}}}
+
+
 def node_config(directory: Path) -> str:
     """containerd's settings for a kubenode in `directory`. It drops unpacked layers, as on EKS and GKE."""
     return f"""

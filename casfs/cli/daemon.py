@@ -21,6 +21,7 @@ from casfs.cli.options import Duration, Size, cache_dir_option, store_option
 from casfs.cli.output import complain
 from casfs.control.client import Client, NoDaemon
 from casfs.control.operations import Operations
+from casfs.csi.access import Access
 from casfs.daemon import systemd
 from casfs.daemon.config import RELOADING, Config
 from casfs.snapshotter import DEFAULT_ROOT
@@ -94,6 +95,17 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
 )
 @_setting("--lazy/--no-lazy", default=True, help="With --no-lazy, containerd pulls every new layer as usual.")
 @_setting(
+    "--csi",
+    metavar="KUBELET_DIR",
+    type=click.Path(resolve_path=True, readable=False),
+    help="Serve pods' volumes to the kubelet that has this root directory, usually /var/lib/kubelet.",
+)
+@_setting(
+    "--csi-allow",
+    metavar="NAMESPACE=NAME,...",
+    help="More names that pods may mount, besides those under their namespace and public/: team-a=shared/,*=models/.",
+)
+@_setting(
     "--save-checkpoints", is_flag=True, help="Save pods that ask for it. The node must be able to write the store."
 )
 @_setting(
@@ -109,7 +121,7 @@ def daemon(cache_dir: Path, reload: bool, check: bool, check_store: bool, **opti
     """Run a cache's daemon in the foreground. `casfs mount` starts one in the background when none runs.
 
     Each setting can also stand in /etc/casfs/config.toml (without root: ~/.config/casfs/config.toml), or in the file
-    that CASFS_CONFIG names. The store is the snapshotter's: other requests name their own. Credentials are always the
+    that CASFS_CONFIG names. The store is the one for pods: other requests name their own. Credentials are always the
     daemon's.
 
     Writable layers, pins and mounts are kept in a state directory, by default the cache's path with `-state` added. To
@@ -175,14 +187,18 @@ def _check_optional(config: Config) -> None:
         raise Error(f"the state of {cache} is in {found}: run `casfs shutdown`, and move that to {state}")
     if config.listen:
         split_address(config.listen)
-    if config.snapshotter and os.geteuid() != 0:
-        raise Error("--snapshotter needs root")
-    for wanted, module, option in (
-        (config.snapshotter, "grpc", "snapshotter"),
-        (config.shared_cache, "redis", "shared-cache"),
+    if (config.snapshotter or config.csi) and os.geteuid() != 0:
+        raise Error(f"--{'csi' if config.csi else 'snapshotter'} needs root")
+    if config.csi and not os.path.isdir(config.csi):
+        raise Error(f"there is no directory {config.csi}: give --csi the kubelet's root directory")
+    Access(config.csi_allow)
+    for wanted, module, option, extra in (
+        (config.snapshotter, "grpc", "snapshotter", "snapshotter"),
+        (config.csi, "grpc", "csi", "snapshotter"),
+        (config.shared_cache, "redis", "shared-cache", "shared-cache"),
     ):
         if wanted and importlib.util.find_spec(module) is None:
-            raise Error(f"--{option} needs an extra: in the casfs checkout, run `pip install '.[{option}]'`")
+            raise Error(f"--{option} needs an extra: in the casfs checkout, run `pip install '.[{extra}]'`")
 
 
 def _refuse_options(options: dict[str, Any], check: bool) -> None:

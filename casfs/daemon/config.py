@@ -39,6 +39,8 @@ class Config:
     save_checkpoints: bool
     learn: bool
     min_free: int | None
+    csi: str | None = None
+    csi_allow: str | None = None
 
     def environment(self) -> dict[str, str]:
         return {_CONFIG: json.dumps(dataclasses.asdict(self))}

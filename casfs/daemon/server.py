@@ -24,7 +24,7 @@ from cache_tiers.tasks import blocking
 from casfs import __version__
 from casfs.cache_layout import CacheLayout
 from casfs.control.server import serve_control
-from casfs.daemon import descriptors, holder, upgrade
+from casfs.daemon import descriptors, endpoints, holder, upgrade
 from casfs.daemon.caching import Caching
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
 from casfs.daemon.health import Health
@@ -37,6 +37,7 @@ from casfs.daemon.reporting import Reporting
 from casfs.daemon.rescue import Rescue
 from casfs.daemon.starts import Starts
 from casfs.daemon.upkeep import Upkeep
+from casfs.daemon.volumes import PodVolumes
 from casfs.fuse.handlers import Handlers
 from casfs.fuse.journal import Journal
 from casfs.fuse.kernel_readahead import KernelReadahead
@@ -69,7 +70,7 @@ class Server:
             self._health.warn(f"the shared cache is not used: {error}")
         if config.listen != held.listen:
             self._health.warn(f"it could not listen on {config.listen}")
-        kubelet = bool(config.snapshotter) or os.path.isdir("/var/lib/kubelet")
+        kubelet = bool(config.snapshotter or config.csi) or os.path.isdir("/var/lib/kubelet")
         limits = Limits(config.cache_size, config.memory_size, config.read_timeout, config.min_free, kubelet)
         self._node = Node(nursery, layout, limits, shared)
         large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
@@ -77,7 +78,6 @@ class Server:
         self._mounts = Mounts(self._node, Prefetcher(self._node), layout, self._slots, held.session)
         self.starts = Starts(self._node, config.learn)
         self._services = contextlib.ExitStack()
-        self._snapshotter = self._services.enter_context(contextlib.ExitStack())
         self._upkeep = Upkeep(layout, self._node, self._mounts.prefetcher, self._health)
         self._ending = False
 
@@ -138,29 +138,28 @@ class Server:
         token = trio.lowlevel.current_trio_token()
         if self._held.http is not None:
             await blocking(self._start_http, socket.socket(fileno=self._held.http), reporting, token)
-        if self._config.snapshotter:
+        config = self._config
+        if config.snapshotter:
             images = SnapshotImages(
-                self._node, self._mounts, self.starts, self._nursery, self._config.store, reporting.snapshotter
+                self._node, self._mounts, self.starts, self._nursery, config.store, reporting.snapshotter
             )
-            path = Path(self._config.snapshotter)
-            if (failure := await self._try_snapshotter(path, images)) and not (self._mounts.live or self._held.served):
-                raise Error(failure)
-            self._nursery.start_soon(self._keep_snapshotter, path, images, failure)
+            await self._start_endpoint("snapshotter", endpoints.for_containerd(config, images))
+        if config.csi:
+            volumes = PodVolumes(
+                self._node, self._mounts, self.starts, config.store, self._layout.volumes, self._is_ending
+            )
+            self._nursery.start_soon(volumes.keep_mounted)
+            await self._start_endpoint("csi", endpoints.for_kubelet(Path(config.csi), config.csi_allow, volumes))
 
-    async def _try_snapshotter(self, path: Path, images: SnapshotImages) -> str | None:
-        """Return why it did not start."""
-        try:
-            await blocking(self._start_snapshotter, path, images)
-        except (Error, OSError, ImportError) as error:
-            return str(error)
-        return None
+    async def _start_endpoint(self, part: str, endpoint: endpoints.Endpoint) -> None:
+        self._services.callback(endpoint.close)
+        await endpoint.open()
+        if endpoint.failure and not (self._mounts.live or self._held.served):
+            raise Error(endpoint.failure)
+        self._nursery.start_soon(endpoint.keep_open, self._health, part, self._is_ending)
 
-    async def _keep_snapshotter(self, path: Path, images: SnapshotImages, failure: str | None) -> None:
-        while True:
-            self._health.report("snapshotter", failure and f"containerd is not served: {failure}")
-            await trio.sleep(1)
-            if not self._ending and (failure or not os.path.exists(path)):
-                failure = await self._try_snapshotter(path, images)
+    def _is_ending(self) -> bool:
+        return self._ending
 
     def _start_http(self, listener: socket.socket, reporting: Reporting, token: trio.lowlevel.TrioToken) -> None:
         from casfs.observe.http import serve
@@ -175,12 +174,6 @@ class Server:
 
     def _failures(self) -> list[str]:
         return ["the serving process is stopping"] if self._ending else list(self._health.failures.values())
-
-    def _start_snapshotter(self, path: Path, images: SnapshotImages) -> None:
-        from casfs.snapshotter.server import serve
-
-        self._snapshotter.close()
-        self._snapshotter.enter_context(serve(path, Path(self._config.snapshotter_root), images, self._config.lazy))
 
     async def _obey_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:

@@ -80,7 +80,7 @@ class Mounter:
         disk.free_inodes(_INODES, Need.RUNNING)
 
     def _prepare(self, record: MountRecord) -> None:
-        if record.purpose == "mount":
+        if record.purpose in ("mount", "volume"):
             try:
                 record.path.mkdir(parents=True, exist_ok=True)
             except OSError as error:
@@ -97,7 +97,7 @@ class Mounter:
             index = self._node.disk.path(image.metadata.document("index"))
             await blocking(worker.start, self._layout.root, record.id, index, record.digest.hex(), record.path)
             return
-        flags = stacks.UNTRUSTED if record.purpose == "mount" else 0
+        flags = stacks.UNTRUSTED if record.purpose in ("mount", "volume") else 0
         lower = directory / "lower" if record.writable else record.path
         for path in {lower, record.path}:
             if path.parent == directory:

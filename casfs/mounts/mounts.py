@@ -145,8 +145,9 @@ class Mounts:
         stale = []
         for record in records:
             point = None if record.detached else self._locate(record, points, records)
-            # A container's overlay keeps a snapshot's tree even when that has been unmounted.
-            if record.session == self.session and (point or record.detached or record.purpose == "snapshot"):
+            # A container keeps its snapshot's tree and its volumes even when those have been unmounted.
+            kept = record.detached or record.purpose in ("snapshot", "volume")
+            if record.session == self.session and (point or kept):
                 self.live[record.id] = Mount(record, standing=not record.detached, moved_to=point)
                 if self._slots:
                     self._slots.awaited.setdefault(record.slot, trio.Event())

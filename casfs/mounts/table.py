@@ -18,7 +18,7 @@ from casfs import records, syscalls
 from casfs.id_maps import IdMap
 from casfs.trees import remove_tree
 
-Purpose = Literal["mount", "container", "snapshot"]
+Purpose = Literal["mount", "container", "snapshot", "volume"]
 
 log = structlog.get_logger()
 

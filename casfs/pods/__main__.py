@@ -24,6 +24,7 @@ def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
     trees = {target: tree for target, path in bundle.trees().items() if (tree := lazy_tree(path))}
     if "/" not in trees:
         raise Error("the image was not pulled lazily: index it")
+    trees |= bundle.csi_mounts()  # The daemon passes over those that are not its own.
     node = client.ask(Operations.pod_start, container=bundle.title, pod=bundle.pod_uid, image=bundle.image, trees=trees)
     if not node["checkpoints"] and not wishes.to_save:
         raise Error(node["why_none"] + wishes.passed_over)

@@ -1,7 +1,9 @@
 """A container that containerd is about to create: runc's arguments, its specification, and the pod's annotations."""
 
 import json
+import os
 import posixpath
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,6 +73,16 @@ class Bundle:
         """Where the image and the image volumes are mounted on the node, by their paths in the container."""
         volumes = {mount["destination"]: mount["source"] for mount in self.binds if IMAGE_VOLUMES in mount["source"]}
         return {"/": self.root} | {target: Path(source) for target, source in volumes.items()}
+
+    def csi_mounts(self) -> dict[str, str]:
+        """Where the kubelet keeps the CSI volume behind each bind, if it is one. A subPath binds a part of that."""
+        pattern = rf"(.*/{re.escape(self.pod_uid)})/(?:volumes/kubernetes\.io~csi|volume-subpaths)/([^/]+)/"
+        found = {mount["destination"]: re.match(pattern, mount["source"]) for mount in self.binds}
+        return {
+            target: f"{os.path.realpath(match[1])}/volumes/kubernetes.io~csi/{match[2]}/mount"
+            for target, match in found.items()
+            if match
+        }
 
     def wishes(self) -> Wishes:
         for key in self._annotations:

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from casfs import syscalls
 from casfs.checkpoints.matching import image_source
 from casfs.containers.request import Volume
 from casfs.pods.bundle import IMAGE_VOLUMES, Bundle
@@ -38,7 +39,7 @@ class Token(NamedTuple):
 
 
 def pod_volumes(bundle: Bundle, digests: dict[str, str]) -> list[PodVolume]:
-    """`digests` are those of the lazy image volumes, by their paths in the container."""
+    """`digests` are those of the lazy image volumes and casfs's CSI volumes, by their paths in the container."""
     volumes = [Volume(each["source"], each["destination"], "ro" in each["options"]) for each in bundle.binds]
     return [PodVolume(volume, *_classify(volume, bundle, digests)) for volume in volumes]
 
@@ -46,7 +47,8 @@ def pod_volumes(bundle: Bundle, digests: dict[str, str]) -> list[PodVolume]:
 def _classify(volume: Volume, bundle: Bundle, digests: dict[str, str]) -> tuple[Kind, str]:
     source, target, _ = volume
     if target in digests:
-        return "image", image_source(digests[target])
+        part = _sub_path(source, bundle.csi_mounts()[target]) if "/volume-subpaths/" in source else ""
+        return "image", f"subPath@{digests[target]}/{part}" if part else image_source(digests[target])
     if (images := f"{IMAGE_VOLUMES}{bundle.sandbox}/") in source:
         return "image", f"oci@{source.partition(images)[2]}"
     _, in_pod, rest = source.partition(f"/pods/{bundle.pod_uid}")
@@ -59,6 +61,13 @@ def _classify(volume: Volume, bundle: Bundle, digests: dict[str, str]) -> tuple[
     if (found := _PLUGIN.match(rest)) and found[1] != "empty-dir":
         return "data", found[1] if found[1] in _FROM_API else f"{found[1]}/{found[2]}"
     return ("filled", "emptyDir with files") if os.listdir(source) else ("scratch", "emptyDir")
+
+
+def _sub_path(source: str, whole: str) -> str:
+    """Return which part of the mount at `whole` is bound at `source`. The kubelet has followed any links."""
+    points = syscalls.mount_points()
+    part, root = (points[os.path.realpath(path)].shows.split(" ")[1] for path in (source, whole))
+    return part.removeprefix(root).strip("/")
 
 
 def of_kind(volumes: list[PodVolume], *kinds: Kind) -> list[Volume]:

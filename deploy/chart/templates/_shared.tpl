@@ -72,3 +72,14 @@ initContainers:
       seccompProfile: {type: RuntimeDefault}
 {{- end }}
 {{- end }}
+
+{{/* The values under `csi`, as JSON. With --reuse-values, an upgrade from a chart that had none gets no defaults. */}}
+{{- define "casfs.csi" -}}
+{{- $defaults := dict "enabled" true "kubeletDir" "/var/lib/kubelet" }}
+{{- $csi := mergeOverwrite $defaults (deepCopy (.Values.csi | default dict)) }}
+{{- $grants := list }}
+{{- range $namespace, $names := $csi.allow }}
+{{- range $names }}{{ $grants = append $grants (printf "%s=%s" $namespace .) }}{{ end }}
+{{- end }}
+{{- set $csi "grants" (join "," $grants) | toJson }}
+{{- end }}
