@@ -25,6 +25,7 @@ _SETTINGS = ("AWS_", "AZURE_", "CASFS_", "CLOUDSDK_", "GOOGLE_", "IDENTITY_", "M
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="Run only the tests that need no root, mount or server.")
+    parser.addoption("--record", action="store_true", help="Rewrite the manual's reference and its commands' output.")
 
 
 def pytest_collection_modifyitems(config, items):

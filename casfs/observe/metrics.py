@@ -43,7 +43,7 @@ def _tiers(stats: Stats) -> Iterator[Metric]:
         ("bytes", "Bytes that hit in memory or on disk; all bytes downloaded from shared or store."),
     ):
         yield _by(Counter, f"tier_{field}", text, "tier", {name: getattr(t, field) for name, t in stats.tiers.items()})
-    family = HistogramMetricFamily("casfs_read_duration_seconds", "Chunk reads, by who answered.", labels=["tier"])
+    family = HistogramMetricFamily("casfs_read_duration_seconds", "Time of chunk reads, by tier.", labels=["tier"])
     for name, tier in stats.tiers.items():
         bounds = [*map(str, tier.latency.bounds), "+Inf"]
         buckets = zip(bounds, itertools.accumulate(tier.latency.counts), strict=True)
@@ -71,10 +71,10 @@ def _node(stats: Stats) -> Iterator[Metric]:
         (Counter, "restarts", stats.daemon.restarts, "Deaths of the serving process; reloads do not count."),
     ):
         yield kind(f"casfs_{name}", text, value=value)
-    for field in ("used", "limit"):
+    for field, text in (("used", "Bytes that the tier holds."), ("limit", "The most that the tier may hold.")):
         values = {"memory": getattr(stats.memory, field), "disk": getattr(stats.cache, field)}
-        yield _by(Gauge, f"cache_{field}_bytes", f"Size of the tier: {field}.", "tier", values)
-    yield _by(Counter, "errors", "Failures.", "kind", stats.errors)
+        yield _by(Gauge, f"cache_{field}_bytes", text, "tier", values)
+    yield _by(Counter, "errors", "Failures, by what failed.", "kind", stats.errors)
     yield _by(Counter, "snapshotter_layers", "Layers that containerd asked for.", "outcome", stats.snapshotter)
     yield _by(Counter, "pod_containers", "Restores, boots and saves under casfs-runc.", "outcome", stats.pods)
     yield _by(Gauge, "version_info", "The release that is serving.", "version", {stats.daemon.version: 1})
@@ -86,10 +86,10 @@ def _images(stats: Stats) -> Iterator[Metric]:
     kind: type[Counter | Gauge]
     for kind, name, field, text in (
         (Gauge, "size_bytes", "size", "The size of a mounted image."),
-        (Gauge, "resident_bytes", "resident", "How much of it can be read without the network."),
-        (Gauge, "pinned", "pinned", "1 if it is pinned."),
-        (Counter, "fetched_bytes", "fetched", "Bytes of packs downloaded for it."),
-        (Counter, "wait_seconds", "waited_seconds", "Time that its chunk reads spent waiting for the network."),
+        (Gauge, "resident_bytes", "resident", "How much of the image can be read without the network."),
+        (Gauge, "pinned", "pinned", "1 if the image is pinned."),
+        (Counter, "fetched_bytes", "fetched", "Bytes of packs downloaded for the image."),
+        (Counter, "wait_seconds", "waited_seconds", "Time that reads of the image waited for the network."),
     ):
         family = kind(f"casfs_image_{name}", text, labels=["image", "digest", "store"])
         for image in stats.images:
