@@ -88,6 +88,12 @@ def _no_default_directories(tmp_path_factory):
     os.environ.update(CASFS_STORE=str(home / "store"), CASFS_CACHE_DIR=str(home / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def _own_download_cache(tmp_path_factory):
+    """What an earlier test has cached must not hide what a store lacks."""
+    os.environ["CASFS_DOWNLOAD_DIR"] = str(tmp_path_factory.getbasetemp() / "downloads" / uuid.uuid4().hex)
+
+
 @pytest.fixture
 def short_path(make_directory):
     return make_directory()

@@ -4,6 +4,7 @@ A download has many more connections than the node has cores. If each decoded it
 passing the GIL around than on decoding, and each would need buffers of its own.
 """
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -18,8 +19,14 @@ from cache_tiers.tasks import work_in_batches
 _THREADS = min(len(os.sched_getaffinity(0)), 16)
 _SCRATCH = 4 * MAX_CHUNK
 
-# Those that write may be held up by the disk, which is when the others are needed.
-_writing, _lasting = (ThreadPoolExecutor(_THREADS, "decoder", work_in_batches) for _ in range(2))
+
+@functools.cache
+def _pool(lasting: bool) -> ThreadPoolExecutor:
+    """There are two. The threads that write may be held up by the disk, which is when the others are needed."""
+    return ThreadPoolExecutor(_THREADS, "decoder", work_in_batches)
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)  # A child has none of the threads.
 
 
 class Stored(NamedTuple):
@@ -49,7 +56,7 @@ def decode(chunks: Iterable[Stored], sink: Sink, lasting: bool) -> int:
 
     Unless the chunks are to be `lasting`, their memory is used again as soon as `sink` returns.
     """
-    return (_lasting if lasting else _writing).submit(_decode, chunks, sink, lasting).result()
+    return _pool(lasting).submit(_decode, chunks, sink, lasting).result()
 
 
 def _decode(chunks: Iterable[Stored], sink: Sink, lasting: bool) -> int:

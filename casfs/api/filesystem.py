@@ -14,7 +14,10 @@ from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import NotFound
 from cache_tiers.stores.base import NoStore
 from casfs.api.catalog import open_image
-from casfs.api.reader import ImageReader, failure
+from casfs.api.chunk_cache import ChunkCache
+from casfs.api.opened_file import OpenedFile
+from casfs.api.paths import failure, find
+from casfs.api.reader import ImageReader
 from casfs.api.store import Place, Store, address_of
 from indexer.format.index import Inode
 from indexer.format.names import parse_image
@@ -35,22 +38,19 @@ def split_path(path: str) -> tuple[str, str]:
     return image, "/".join(["", *filter(None, inside.split("/"))])
 
 
-class _File(AbstractBufferedFile):  # type: ignore[misc]  # fsspec has no types.
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        data: bytes = self.fs.cat_file(self.path, start, end)
-        return data
-
-
 class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no types.
     """A tag is looked up once for an instance and its pickled copies, so that all their reads are of one image."""
 
     protocol = "casfs"
     cachable = False  # Or a notebook would never see a tag move.
 
-    def __init__(self, store: Store | Place | None = None, *, platform: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, store: Store | Place | None = None, *, platform: str | None = None, cache: bool = True, **options: Any
+    ) -> None:
         super().__init__(**options)
         self._source = Store(address_of(store))
         self._platform = platform
+        self._cache = ChunkCache(cache)
         self._readers: dict[str, ImageReader] = {}
         self._digests: dict[str, Digest] = {}
 
@@ -76,10 +76,10 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
                 raise
             except NotFound as error:
                 raise _NoImage(str(error)) from error
-            reader = self._readers.setdefault(image, ImageReader(lambda: self._source._store, index))
+            reader = self._readers.setdefault(image, ImageReader(lambda: self._source._store, index, self._cache))
             self._digests[image] = reader.index.digest
         try:
-            return self._readers[image], self._readers[image].find(inside, follow=follow)
+            return self._readers[image], find(self._readers[image].index, inside, follow=follow)
         except OSError as error:
             raise failure(error.errno or errno.EIO, f"{image}:{inside}") from None
 
@@ -143,8 +143,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
     def _open(self, path: str, mode: str = "rb", **options: Any) -> AbstractBufferedFile:
         if mode != "rb":
             self._refuse(path)
-        self._locate_file(path)
-        return _File(self, path, mode, **options)
+        return OpenedFile(*self._locate_file(path), self, path, mode, **options)
 
     def _refuse(self, path: str, *_: Any, **__: Any) -> NoReturn:
         raise failure(errno.EROFS, path)

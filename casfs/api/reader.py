@@ -1,9 +1,7 @@
-"""Reads an image's files straight from its store, with no daemon and no cache. Every chunk is checked."""
+"""Reads ranges of an image's files from the chunk cache and the store, with no daemon. Every chunk is checked."""
 
-import errno
-import os
-import stat
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from cache_tiers.digest import Digest
@@ -11,44 +9,32 @@ from cache_tiers.errors import Damaged, NotFound
 from cache_tiers.fetch.spans import Part, Span, gather
 from cache_tiers.packs import decode_chunk, pack_key
 from cache_tiers.stores.base import Store
-from indexer.format.index import ROOT, Index, Inode
+from casfs.api.chunk_cache import ChunkCache
+from indexer.format.index import Index, Inode
 from indexer.format.metadata import load_locations
 
-_MAX_LINKS = 40
 _READS = 12
+_GAP = 32 << 10
+"""Unwanted bytes that a request reads through. Few, as requests run side by side and the rest would not be kept."""
 
-
-def failure(number: int, path: str) -> OSError:
-    return OSError(number, os.strerror(number), path)
+Chunks = dict[Digest, bytes | memoryview]
 
 
 class ImageReader:
-    def __init__(self, store: Callable[[], Store], index: Index) -> None:
+    def __init__(self, store: Callable[[], Store], index: Index, cache: ChunkCache) -> None:
         self.index = index
         self._store = store
+        self._cache = cache
         self._locations = load_locations(store(), index)
 
-    def find(self, path: str, *, follow: bool = True) -> Inode:
-        """Symlinks and `..` stay inside the image, as in a container. `follow` is about the last name only."""
-        index, links = self.index, 0
-        trail, pending = [index.inode(ROOT)], os.fsencode(path).split(b"/")[::-1]
-        while pending:
-            if not stat.S_ISDIR(trail[-1].mode):
-                raise failure(errno.ENOTDIR, path)
-            if (name := pending.pop()) == b"..":
-                trail = trail[:-1] or trail
-            elif name not in (b"", b"."):
-                if (number := index.lookup(trail[-1], name)) is None:
-                    raise failure(errno.ENOENT, path)
-                inode = index.inode(number)
-                if not (stat.S_ISLNK(inode.mode) and (follow or pending)):
-                    trail.append(inode)
-                    continue
-                if (links := links + 1) > _MAX_LINKS:
-                    raise failure(errno.ELOOP, path)
-                pending += (target := index.target(inode)).split(b"/")[::-1]
-                trail = trail[:1] if target.startswith(b"/") else trail
-        return trail[-1]
+    def chunk_bounds(self, file: Inode, start: int, end: int) -> tuple[int, int]:
+        """Widen a range of a file as far as that needs no other chunk."""
+        if (number := self.index.content_of(file)) is None:
+            return start, end
+        content = self.index.content(number)
+        if not (places := content.span(start, end - start)):
+            return start, end
+        return min(content.start(places.start), start), content.ends[places.stop - 1]
 
     def read(self, file: Inode, start: int, end: int) -> bytes:
         if (number := self.index.content_of(file)) is None or end <= start:
@@ -57,33 +43,54 @@ class ImageReader:
         places = content.span(start, end - start)
         rows = content.rows[places.start : places.stop]
         try:
-            chunks = self._fetch(set(rows))
+            chunks = self._chunks(set(rows))
         except (NotFound, Damaged):
             # A compaction or a repair may have moved them.
             self._locations = load_locations(self._store(), self.index)
-            chunks = self._fetch(set(rows))
+            chunks = self._chunks(set(rows))
         pieces: list[bytes | memoryview] = [content.head[start:end]]
         for place, row in zip(places, rows, strict=True):
             offset = content.start(place)
             pieces.append(memoryview(chunks[self.index.chunks.digest(row)])[max(start - offset, 0) : end - offset])
         return b"".join(pieces)
 
-    def _fetch(self, rows: set[int]) -> dict[Digest, bytes | memoryview]:
-        store, table = self._store(), self.index.chunks
+    def _chunks(self, rows: set[int]) -> Chunks:
+        table = self.index.chunks
         sizes = {table.digest(row): table.sizes[row] for row in rows}
-
-        def fetch(span: Span) -> dict[Digest, bytes | memoryview]:
-            data = memoryview(store.get(pack_key(span.pack), span.start, span.size))
-            try:
-                return {
-                    digest: decode_chunk(data[offset - span.start :][:length], digest, sizes[digest])
-                    for digest, (_, offset, length, _) in span.parts
-                }
-            except Damaged as error:
-                raise Damaged(f"{error} in {store.describe(pack_key(span.pack))}: run `casfs verify`") from error
-
-        spans = gather(Part(table.digest(row), self._locations[row]) for row in rows)
-        if len(spans) == 1:
-            return fetch(spans[0])
+        chunks = self._cached(sizes, sizes)
+        parts = (Part(table.digest(row), self._locations[row]) for row in rows)
+        spans = gather((part for part in parts if part.digest not in chunks), gap=_GAP)
+        if len(spans) <= 1:
+            return chunks | (self._fetch_once(spans[0], sizes) if spans else {})
         with ThreadPoolExecutor(_READS) as pool:
-            return {digest: data for chunks in pool.map(fetch, spans) for digest, data in chunks.items()}
+            for fetched in pool.map(lambda span: self._fetch_once(span, sizes), spans):
+                chunks |= fetched
+        return chunks
+
+    def _cached(self, digests: Iterable[Digest], sizes: dict[Digest, int]) -> Chunks:
+        """A damaged chunk is a miss, and is replaced once it has been fetched."""
+        chunks: Chunks = {}
+        for digest in digests:
+            if stored := self._cache.get(digest):
+                with contextlib.suppress(Damaged):
+                    chunks[digest] = decode_chunk(stored, digest, sizes[digest])
+        return chunks
+
+    def _fetch_once(self, span: Span, sizes: dict[Digest, int]) -> Chunks:
+        """Fetch the chunks of a span that no other reader has fetched meanwhile."""
+        with self._cache.fetching(span):
+            chunks = self._cached((part.digest for part in span.parts), sizes)
+            for rest in gather((part for part in span.parts if part.digest not in chunks), gap=_GAP):
+                chunks |= self._fetch(rest, sizes)
+        return chunks
+
+    def _fetch(self, span: Span, sizes: dict[Digest, int]) -> Chunks:
+        store, key = self._store(), pack_key(span.pack)
+        data = memoryview(store.get(key, span.start, span.size))
+        stored = {digest: data[place.offset - span.start :][: place.length] for digest, place in span.parts}
+        try:
+            chunks: Chunks = {digest: decode_chunk(each, digest, sizes[digest]) for digest, each in stored.items()}
+        except Damaged as error:
+            raise Damaged(f"{error} in {store.describe(key)}: run `casfs verify`") from error
+        self._cache.put(stored)
+        return chunks

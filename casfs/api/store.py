@@ -73,6 +73,19 @@ class Store:
         return catalog.describe(self._store, image, catalog.open_image(self._store, image, platform), warn)
 
     @as_errors()
+    def download(
+        self, image: str, include: Sequence[str] | None = None, *, platform: str | None = None, progress: bool = True
+    ) -> Path:
+        """Return a local folder with the image's files, or those that match `include`. Do not write to it."""
+        from casfs.api.downloads.download import download  # Here, as only this method needs the tiers.
+
+        patterns = (include,) if isinstance(include, str) else tuple(include or ())
+        done = download(
+            self._store, self._address, image, include=patterns, platform=platform, progress=progress, warn=warn
+        )
+        return Path(done["path"])
+
+    @as_errors()
     def tag(self, image: str, new: str) -> promote.Tagged:
         """Make the name `new` mean `image`."""
         return promote.tag(self._store, image, new, warn)

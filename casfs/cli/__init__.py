@@ -23,6 +23,7 @@ COMMANDS = {
     "history": "images",
     "cat": "files",
     "cp": "files",
+    "download": "download",
     "tag": "promote",
     "copy": "promote",
     "rm": "maintenance",

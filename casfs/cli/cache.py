@@ -1,38 +1,15 @@
 """`casfs warm` and `casfs cache`."""
 
-import contextlib
 import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from casfs.cli.options import Size, cache_dir_option, json_option, store_option
-from casfs.cli.output import complain, print_json, print_table, printable, size, warn
+from casfs.cli.output import print_json, print_table, printable, size, warn
 from casfs.control.client import Client
-from casfs.control.operations import CachedImage, Operations, Progress
-
-
-@contextlib.contextmanager
-def _progress(what: str) -> Iterator[Progress]:
-    """A bar on a terminal; in a log, a line every few seconds."""
-    if sys.stderr.isatty():
-        from rich import console, markup, progress
-
-        with progress.Progress(console=console.Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(markup.escape(printable(what)), total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total)
-        return
-    told = time.monotonic() - 3
-
-    def tell(done: int, total: int) -> None:
-        nonlocal told
-        if total and time.monotonic() >= told + 3:
-            told = time.monotonic()
-            complain(f"{what}: {done / total:.0%}")
-
-    yield tell
+from casfs.control.operations import CachedImage, Operations
+from casfs.progress import showing_progress
 
 
 def _cached(image: CachedImage) -> str:
@@ -55,7 +32,7 @@ def warm(image: str, everything: bool, pin: bool, unpin: bool, store: str, cache
             raise click.UsageError("--unpin goes with neither --pin nor --all")
         client.ask(Operations.unpin, store=store, image=image)
         return print_json({"image": image, "pinned": False}) if as_json else click.echo(f"unpinned {printable(image)}")
-    with _progress(f"warming {image}") as progress:
+    with showing_progress(f"warming {image}") as progress:
         reply = client.ask(Operations.warm, store=store, image=image, everything=everything, pin=pin, progress=progress)
     for warning in reply["warnings"]:
         warn(warning)
@@ -106,7 +83,7 @@ def prune(keep: int, cache_dir: Path, as_json: bool) -> None:
 @json_option
 def verify(cache_dir: Path, as_json: bool) -> None:
     """Check all cached data against its digests. What is damaged is fetched again, and the exit status is then 1."""
-    with _progress("checking the cache") as progress:
+    with showing_progress("checking the cache") as progress:
         reply = Client(cache_dir).ask(Operations.cache_verify, progress=progress)
     for target in reply["remount"]:
         warn(f"{target} may go on showing a damaged file: unmount it, and mount it again")

@@ -13,8 +13,7 @@ import click
 
 from cache_tiers.errors import Damaged, Error
 from casfs.api.filesystem import FileSystem
-from casfs.cli.images import platform_option
-from casfs.cli.options import store_option
+from casfs.cli.options import platform_option, store_option
 from casfs.cli.output import warn
 from indexer.format.names import parse_image
 
@@ -38,7 +37,7 @@ def _write(files: FileSystem, path: str, output: IO[bytes]) -> None:
 @store_option
 def cat(image: str, path: str, platform: str | None, store: str) -> None:
     """Write the file PATH of IMAGE to standard output."""
-    _write(FileSystem(store, platform=platform), f"{parse_image(image)}:/{path}", sys.stdout.buffer)
+    _write(FileSystem(store, platform=platform, cache=False), f"{parse_image(image)}:/{path}", sys.stdout.buffer)
     sys.stdout.buffer.flush()
 
 
@@ -55,7 +54,7 @@ def cp(source: str, dest: str, platform: str | None, store: str) -> None:
     image, colon, path = source.partition(":/") if ":/" in source else source.rpartition(":")
     if not (image and colon):
         raise click.UsageError("give the source as IMAGE:PATH, such as app:1:/etc/hostname")
-    files = FileSystem(store, platform=platform)
+    files = FileSystem(store, platform=platform, cache=False)
     top = files.info(f"{parse_image(image)}:/{path}")
     if top["type"] not in ("file", "directory"):
         raise Error(f"{top['name']} is neither a file nor a directory, nor a link to one")

@@ -14,14 +14,12 @@ from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
 from casfs.api import catalog
 from casfs.cli.listing import entry_lines, entry_records, json_text
-from casfs.cli.options import json_option, store_option
+from casfs.cli.options import json_option, platform_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, size, warn
 from casfs.containers.process import Defaults, read_defaults
 from indexer.diff import changes, new_rows
 from indexer.format.index import Index
 from indexer.format.metadata import image_key, load_locations
-
-platform_option = click.option("--platform", metavar="OS/ARCH", help="Default: this machine's, or the only one.")
 
 
 @click.command()

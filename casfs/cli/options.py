@@ -1,6 +1,5 @@
 """Options that several commands share. `store` reaches a command as an absolute path or a URL."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +7,17 @@ import click
 
 from casfs import settings
 from casfs.cli.output import JSON_PENDING
+from casfs.sizes import parse_size
 
 
 class Size(click.ParamType[int]):
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        import humanfriendly
-
         try:
-            # Kubernetes writes 50Gi for 50GiB.
-            return humanfriendly.parse_size(re.sub(r"(?i)(?<=[kmgtpe]i)\s*$", "B", str(value)))
-        except humanfriendly.InvalidSize:
-            self.fail(f"{value!r} is not a size, such as 500M, 50G or 1.5GiB", param, ctx)
+            return parse_size(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
 
 
 repository_option = click.option(
@@ -85,6 +82,7 @@ cache_dir_option = click.option(
     callback=_cache_dir,
     help="The node cache, which selects its daemon. Default: /var/lib/casfs for root, else in your data folder.",
 )
+platform_option = click.option("--platform", metavar="OS/ARCH", help="Default: this machine's, or the only one.")
 json_option = click.option(
     "--json",
     "as_json",

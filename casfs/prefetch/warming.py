@@ -13,7 +13,7 @@ from cache_tiers.locations import FileContent
 from cache_tiers.tasks import Progress, blocking
 from casfs.node.image import OpenImage
 from casfs.prefetch import profile as prefetch
-from casfs.prefetch.whole_files import make_whole
+from casfs.prefetch.whole_files import Fetchable, make_whole
 
 _BATCH = 48 << 20
 
@@ -36,15 +36,15 @@ def warmed_size(image: OpenImage) -> int:
     """Return the disk that a full image takes. Files that are not downloaded whole leave their chunks there too."""
     lengths = image.origin.locations.length
     contents = [image.index.content(row) for row in range(image.index.content_count)]
-    rows = {row for content in contents if not _is_large(content) for row in content.rows}
+    rows = {row for content in contents if not is_large(content) for row in content.rows}
     return sum(footprint(content.size) for content in contents) + sum(lengths[row] for row in rows)
 
 
-def _is_large(content: FileContent) -> bool:
+def is_large(content: FileContent) -> bool:
     return content.size >= DOWNLOAD_FROM and not content.head
 
 
-def _stored(image: OpenImage, contents: Iterable[FileContent]) -> int:
+def _stored(image: Fetchable, contents: Iterable[FileContent]) -> int:
     return sum(image.origin.locations.length[row] for content in contents for row in content.rows)
 
 
@@ -77,9 +77,18 @@ async def warm_all(image: OpenImage, priority: Priority, progress: Progress) -> 
     _check_room(image, stored_size(image))
     expanded, space = await blocking(lambda: (whole_size(image), warmed_size(image)))
     whole = expanded <= disk.limit * KEPT_SHARE and space <= disk.limit * 0.95
-    contents = await blocking(_lacking, image)
-    large = [content for content in contents if whole and _is_large(content)]
-    batches = await blocking(lambda: list(_batches(image, (c for c in contents if not (whole and _is_large(c))))))
+    await bring(image, await blocking(_lacking, image), priority, progress, whole)
+    if await blocking(image.resident) < image.index.tables.size:
+        raise Error(f"{image.name} does not fit in the cache beside what is in use: {disk.how_to_grow}")
+    return [] if whole else [f"{image.name} is kept compressed, as the cache is small: reads are slower than native"]
+
+
+async def bring(
+    image: Fetchable, contents: Sequence[FileContent], priority: Priority, progress: Progress, whole: bool = True
+) -> None:
+    """Fetch and check these files, given in the order of their chunks. Unless `whole`, they are kept as chunks."""
+    large = [content for content in contents if whole and is_large(content)]
+    batches = await blocking(lambda: list(_batches(image, (c for c in contents if not (whole and is_large(c))))))
     lengths = image.origin.locations.length
     done, total = await blocking(lambda: (_stored(image, large), _stored(image, contents)))
     await progress(0, total)
@@ -100,9 +109,6 @@ async def warm_all(image: OpenImage, priority: Priority, progress: Progress) -> 
         await (_settle(image, batch.ends) if whole else _secure(image, batch.rows))
         done += sum(lengths[row] for row in batch.rows)
     await progress(total, total)
-    if await blocking(image.resident) < image.index.tables.size:
-        raise Error(f"{image.name} does not fit in the cache beside what is in use: {disk.how_to_grow}")
-    return [] if whole else [f"{image.name} is kept compressed, as the cache is small: reads are slower than native"]
 
 
 def _check_room(image: OpenImage, size: int) -> None:
@@ -117,7 +123,7 @@ def _lacking(image: OpenImage) -> list[FileContent]:
     return sorted(lacking, key=lambda content: max(content.rows, default=0))
 
 
-def _batches(image: OpenImage, contents: Iterable[FileContent]) -> Iterator[_Batch]:
+def _batches(image: Fetchable, contents: Iterable[FileContent]) -> Iterator[_Batch]:
     batch, size = _Batch([], []), 0
     for content in contents:
         for row in content.rows:
@@ -130,14 +136,14 @@ def _batches(image: OpenImage, contents: Iterable[FileContent]) -> Iterator[_Bat
     yield batch
 
 
-async def _settle(image: OpenImage, contents: list[FileContent]) -> None:
+async def _settle(image: Fetchable, contents: list[FileContent]) -> None:
     failed = await blocking(lambda: [content for content in contents if not make_whole(image, content)])
     for content in failed:
         await _secure(image, content.rows)
         await blocking(make_whole, image, content)
 
 
-async def _secure(image: OpenImage, rows: Sequence[int]) -> None:
+async def _secure(image: Fetchable, rows: Sequence[int]) -> None:
     """See that the chunks are here and sound."""
     tiers, chunks = image.tiers, image.index.chunks
     bad = await blocking(lambda: [row for row in rows if not tiers.local.get(chunks.digest(row), chunks.sizes[row])])

@@ -1,15 +1,32 @@
 """Turns chunks that are on the node into whole files, which the kernel reads without us."""
 
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from blake3 import blake3
 
 from cache_tiers.disk.segments import chunk_list
 from cache_tiers.errors import Damaged, NotFound
+from cache_tiers.fetch.origin import Origin
 from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import FileContent
 from cache_tiers.tasks import blocking
+from cache_tiers.tiers import Tiers
 from casfs.node.image import OpenImage
+from indexer.format.index import Index
+
+
+class Fetchable(Protocol):
+    """The parts of an open image that it takes to fetch its files. `casfs download` has no others."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def index(self) -> Index: ...
+    @property
+    def origin(self) -> Origin: ...
+    @property
+    def tiers(self) -> Tiers: ...
 
 
 async def complete(image: OpenImage, file_ids: Iterable[int]) -> None:
@@ -27,7 +44,7 @@ async def complete(image: OpenImage, file_ids: Iterable[int]) -> None:
     await blocking(lambda: [make_whole(image, content) for content in others if tiers.holds_all(origin, content)])
 
 
-def make_whole(image: OpenImage, content: FileContent) -> bool:
+def make_whole(image: Fetchable, content: FileContent) -> bool:
     """Return False if a chunk is missing or damaged, or there is no room. Blocks."""
     disk = image.tiers.disk
     if disk.has(content.digest):
@@ -39,7 +56,7 @@ def make_whole(image: OpenImage, content: FileContent) -> bool:
         return False
 
 
-def _checked(image: OpenImage, content: FileContent) -> Iterator[bytes]:
+def _checked(image: Fetchable, content: FileContent) -> Iterator[bytes]:
     chunks = image.index.chunks
     hasher = blake3()
     head = content.head

@@ -38,11 +38,6 @@ TREE = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _no_fsync(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-
-
 @pytest.fixture
 def store(tmp_path):
     store = casfs.Store(tmp_path / "store")
@@ -141,7 +136,7 @@ def test_an_open_image_follows_a_compaction_and_refuses_damage(store, tmp_path):
     [pack] = Path(store.url).glob("packs/*/*")
     pack.write_bytes(pack.read_bytes()[:-1] + b"?")
     with pytest.raises(casfs.Damaged, match="casfs verify"):
-        files.cat_file(f"{IMAGE}:/w")
+        casfs.FileSystem(store, cache=False).cat_file(f"{IMAGE}:/w")
     with pytest.raises(casfs.NotFound, match="does not exist"):
         casfs.FileSystem(tmp_path / "mistyped").exists(f"{IMAGE}:/w")
 
@@ -166,7 +161,7 @@ def test_cat_and_cp(store, tmp_path):
 
 
 def test_a_forked_process_reads_through_a_store_of_its_own(store, monkeypatch):
-    files, readers, stream = casfs.FileSystem(store), [], DirectoryStore.stream
+    files, readers, stream = casfs.FileSystem(store, cache=False), [], DirectoryStore.stream
     monkeypatch.setattr(DirectoryStore, "stream", lambda self, *args: readers.append(self) or stream(self, *args))
     files.cat_file(f"{IMAGE}:/blobs/w")
     parent = readers[-1]

@@ -1,0 +1,14 @@
+"""Sizes as users type them."""
+
+import re
+
+
+def parse_size(text: str) -> int:
+    """Raises `ValueError`."""
+    import humanfriendly
+
+    try:
+        # Kubernetes writes 50Gi for 50GiB.
+        return humanfriendly.parse_size(re.sub(r"(?i)(?<=[kmgtpe]i)\s*$", "B", text))
+    except humanfriendly.InvalidSize:
+        raise ValueError(f"{text!r} is not a size, such as 500M, 50G or 1.5GiB") from None
