@@ -66,7 +66,7 @@ class FileFinder:
             self._tried.add(image)
             with contextlib.suppress(*_UNUSABLE):
                 diff_ids = load_index(self._store, image).tables.diff_ids
-                if len(diff_ids) == 1:  # A listed layer is always alone in its image.
+                if diff_ids:  # A listed layer is always the first of its image.
                     self._search_record(load_layer(self._store, diff_ids[0]))
 
     def _search_record(self, record: LayerRecord) -> None:

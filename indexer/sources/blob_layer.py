@@ -38,7 +38,9 @@ class BlobLayer(Layer):
         if self.blob_digest not in (None, self.diff_id):  # A plain tar has one digest, and is hashed once.
             blob = _checked(blob, self.blob_digest, self.label)
         tar = read_ahead(self._decompressed(read_ahead(blob)))
-        with contextlib.closing(read_ahead(_checked(tar, self.diff_id, f"the tar in {self.label}"))) as blocks:
+        if self.diff_id:
+            tar = read_ahead(_checked(tar, self.diff_id, f"the tar in {self.label}"))
+        with contextlib.closing(tar) as blocks:
             yield from TarReader(BlockStream(blocks), self.label).entries()
 
     def _sized(self, advance: Advance) -> Blocks:

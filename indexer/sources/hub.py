@@ -10,9 +10,9 @@ from huggingface_hub.utils import HFValidationError, filter_repo_objects, valida
 from cache_tiers.errors import Damaged, Error, NotFound
 from indexer.format import platforms
 from indexer.sources.base import Source, SourceImage, SourceOptions
+from indexer.sources.file_list import FileListLayer, ListedFile
 from indexer.sources.folder import CONFIG
 from indexer.sources.hub_api import HubModel
-from indexer.sources.hub_layer import HubFile, HubLayer
 
 _SPELLING = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@([^\s\0]{1,250}))?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -37,7 +37,8 @@ def open_hub(text: str, options: SourceOptions) -> Iterator[Source]:
         label, files = f"hf:{name}@{commit.sha[:12]}", model.files(commit)
         if options.name_after_pattern:
             _check_name(options.name_after_pattern, files, label)
-        layer = HubLayer(label, _select(files, options, label), functools.partial(model.read, commit.sha))
+        read = functools.partial(model.read, commit.sha)
+        layer = FileListLayer(label, _select(files, options, label), read, "leave that out with --exclude")
         yield Source(_default_name(name, revision), [SourceImage(platforms.ANY, CONFIG, [layer])])
 
 
@@ -48,8 +49,8 @@ def _default_name(name: str, revision: str | None) -> str:
     return f"{name}:{revision[:12] if _COMMIT.fullmatch(revision) else re.sub(r'[^A-Za-z0-9_.-]', '-', revision)}"
 
 
-def _select(files: list[HubFile], options: SourceOptions, label: str) -> list[HubFile]:
-    def matching(include: list[str] | None, exclude: list[str] | None = None) -> list[HubFile]:
+def _select(files: list[ListedFile], options: SourceOptions, label: str) -> list[ListedFile]:
+    def matching(include: list[str] | None, exclude: list[str] | None = None) -> list[ListedFile]:
         return list(filter_repo_objects(files, allow_patterns=include, ignore_patterns=exclude, key=lambda f: f.path))
 
     if not files:
@@ -65,7 +66,7 @@ def _select(files: list[HubFile], options: SourceOptions, label: str) -> list[Hu
     return chosen
 
 
-def _check_name(name: str, files: list[HubFile], label: str) -> None:
+def _check_name(name: str, files: list[ListedFile], label: str) -> None:
     """Refuse an image's name that looks like one more pattern, as in `--include config.json model.safetensors`."""
     in_model = any(f"/{name}/" in f"/{file.path}/" for file in files)
     if in_model or _FILE_NAME.search(name):

@@ -19,7 +19,7 @@ from indexer.format import limits
 from indexer.sources.base import SourceOptions
 from indexer.sources.blocks import Blocks
 from indexer.sources.download import download, read_document
-from indexer.sources.hub_layer import HubFile
+from indexer.sources.file_list import ListedFile
 from indexer.sources.transport import Transport, host_of, same_origin, with_retries
 
 T = TypeVar("T")
@@ -71,8 +71,8 @@ class HubModel:
         url = f"{self._endpoint}/api/models/{self._name}/revision/{quote(self._revision, safe='')}"
         return self._ask(url, Commit)[0]
 
-    def files(self, commit: Commit) -> list[HubFile]:
-        files: list[HubFile] = []
+    def files(self, commit: Commit) -> list[ListedFile]:
+        files: list[ListedFile] = []
         asked: set[str] = set()
         url: str | None = f"{self._endpoint}/api/models/{self._name}/tree/{commit.sha}?recursive=true&expand=false"
         while url:
@@ -81,7 +81,7 @@ class HubModel:
             asked.add(url)
             page, url = self._ask(url, list[_Listed])
             files += (
-                HubFile(each.path, each.size, each.lfs.oid if each.lfs else each.oid, bool(each.lfs))
+                ListedFile(each.path, each.size, each.lfs.oid if each.lfs else each.oid, bool(each.lfs))
                 for each in page
                 if each.type == "file"
             )
@@ -94,7 +94,7 @@ class HubModel:
             raise self._gated()
         return files
 
-    def read(self, commit: str, file: HubFile) -> Blocks:
+    def read(self, commit: str, file: ListedFile) -> Blocks:
         what = f"{limits.quoted(file.path.encode())} in {self._name}"
         get = functools.partial(self._get, f"{self._endpoint}/{self._name}/resolve/{commit}/{quote(file.path)}", what)
         return download(get, file.size, what, in_ranges=True, compressed=file.path.endswith(("gz", ".zst")))

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from cache_tiers.errors import Damaged, NotFound, Unsupported
 from indexer.format import limits, platforms
+from indexer.sources.artifact_paths import KITFILE
+from indexer.sources.artifacts import model_image
 from indexer.sources.base import Layer, SourceImage, SourceOptions
 from indexer.sources.blob_layer import BlobLayer, check_digest
 from indexer.sources.blocks import Blocks
@@ -145,7 +147,9 @@ class ManifestWalk:
         if self._blobs.lacks(valid_digest(descriptor.digest, self._label)):
             return True
         manifest = self._manifest(descriptor)
-        return not manifest.subject and (manifest.is_image() or any(map(self.holds_image, manifest.children())))
+        return not manifest.subject and (
+            manifest.is_image() or manifest.is_model() or any(map(self.holds_image, manifest.children()))
+        )
 
     def _count_manifest(self) -> None:
         self._listed += 1
@@ -154,8 +158,8 @@ class ManifestWalk:
     def _offers(self, manifest: Manifest, digest: str | None) -> Iterator[Offer]:
         if manifest.schema_version != 2:
             raise Unsupported(f"{self._label} has a schema 1 manifest: push it again with a current Docker or skopeo")
-        if manifest.is_image():
-            image = self._image(manifest)
+        if manifest.is_image() or manifest.is_model():
+            image = self._image(manifest) if manifest.is_image() else self._model(manifest)
             if repository := self._blobs.repository:
                 image.repository, image.manifest, image.source = repository, digest, f"{repository}@{digest}"
             yield Offer(image.platform, lambda: image)
@@ -184,6 +188,13 @@ class ManifestWalk:
         assert manifest.config
         config = self._document(manifest.config, self._blobs.read_blob, limits.CONFIG_BYTES, "the config")
         return assemble(config, list(map(self._layer, manifest.layers or [])), self._label)
+
+    def _model(self, manifest: Manifest) -> SourceImage:
+        assert manifest.config and manifest.layers
+        read, kitfile = self._blobs.read_blob, None
+        if manifest.config.media_type == KITFILE:
+            kitfile = self._document(manifest.config, read, limits.CONFIG_BYTES, "the Kitfile")
+        return model_image(manifest.layers, kitfile, read, self._label, self._options.warn)
 
     def _layer(self, layer: Descriptor) -> LayerBlob:
         compressed = not (layer.media_type or "").endswith("tar")

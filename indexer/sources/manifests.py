@@ -25,6 +25,7 @@ CONFIG_TYPES = (
     "application/vnd.docker.container.image.v1+json",
     "application/octet-stream",
 )
+_MODEL_TYPE = re.compile(r"application/vnd\.(cncf\.model|cnai\.model|kitops\.modelkit|docker\.ai|ollama\.image)\.")
 _LAYER_TYPES = ("application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs.")
 
 
@@ -47,6 +48,10 @@ def is_document(media_type: str | None) -> bool:
     return bool(re.search(r"^text/|[/+.-](json|xml|yaml|spdx)\b", media_type or ""))
 
 
+def _is_model_type(media_type: str | None) -> bool:
+    return bool(_MODEL_TYPE.match(media_type or ""))
+
+
 class Platform(msgspec.Struct):
     os: str | None = None
     architecture: str | None = None
@@ -67,6 +72,8 @@ class Descriptor(msgspec.Struct, rename="camel"):
     artifact_type: str | None = None
     platform: Platform | None = None
     annotations: dict[str, str] | None = None
+    name: str | None = None
+    """Ollama's name for a tensor or a file."""
 
     def annotation(self, key: str) -> str | None:
         return (self.annotations or {}).get(key)
@@ -75,7 +82,7 @@ class Descriptor(msgspec.Struct, rename="camel"):
         """Tell images and lists of them from the attestations and signatures that are listed beside them."""
         return (
             (not self.media_type or self.media_type in MANIFEST_TYPES)
-            and (not self.artifact_type or self.artifact_type in CONFIG_TYPES)
+            and (not self.artifact_type or self.artifact_type in CONFIG_TYPES or _is_model_type(self.artifact_type))
             and self.annotation("vnd.docker.reference.type") is None
         )
 
@@ -87,6 +94,7 @@ class Manifest(msgspec.Struct, rename="camel"):
     """An image's manifest, which has a config, or a list of manifests."""
 
     schema_version: int = 2
+    artifact_type: str | None = None
     config: Descriptor | None = None
     layers: list[Descriptor] | None = None
     manifests: list[Descriptor] | None = None
@@ -104,6 +112,13 @@ class Manifest(msgspec.Struct, rename="camel"):
             return False
         types = [blob.media_type for blob in self.layers or []]
         return not types or any(may_be_layer(each) or is_file_system(each) for each in types)
+
+    def is_model(self) -> bool:
+        """Ollama marks only its layers, and `oras push` can leave all but the artifact's own type general."""
+        if self.is_image() or not (self.config and self.layers):
+            return False
+        types = (self.artifact_type, self.config.media_type, *(blob.media_type for blob in self.layers))
+        return any(map(_is_model_type, types))
 
 
 class RootFS(msgspec.Struct):

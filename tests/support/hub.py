@@ -8,6 +8,8 @@ import re
 import threading
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants
+
 MODEL = "Org/tiny-1.0"
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 _LFS_FROM = 10_000
@@ -37,6 +39,17 @@ class Hub:
         self.requests = []
         """Each one's host ("hub" or "cdn"), path and headers."""
         self.url = self.cdn = ""
+
+    def become_default(self, monkeypatch, home):
+        """The library reads its variables once, so this process has its constants set, and others the variables."""
+        for name in "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE":
+            monkeypatch.delenv(name, raising=False)
+        for name, value in {"HF_ENDPOINT": self.url, "HF_HOME": home, "HF_HUB_DISABLE_TELEMETRY": 1}.items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
 
     def answer(self, host, target, headers):
         """Return the status, the headers and the body."""

@@ -28,16 +28,8 @@ SOURCE = f"hf:{MODEL}"
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """The library reads its variables once, so this process has its constants set, and others the variables."""
     with mock_hub(FILES) as hub:
-        for name in "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE":
-            monkeypatch.delenv(name, raising=False)
-        for name, value in {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path, "HF_HUB_DISABLE_TELEMETRY": 1}.items():
-            monkeypatch.setenv(name, str(value))
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        hub.become_default(monkeypatch, tmp_path)
         yield hub
 
 

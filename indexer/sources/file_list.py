@@ -1,10 +1,10 @@
-"""The files of a hub's commit as one layer, streamed one after another and checked against the hub's hashes."""
+"""Files that their source lists with hashes, as one layer: a hub's commit, or the plain blobs of a model artifact."""
 
 import contextlib
 import copy
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 import msgspec
@@ -16,15 +16,15 @@ from indexer.sources.base import Advance, Body, HashedFile, ListedLayer
 from indexer.sources.blocks import Blocks, BlockStream, read_ahead
 
 
-class HubFile(NamedTuple):
+class ListedFile(NamedTuple):
     path: str
     size: int
     checksum: str
-    """In hex: the SHA-256 of a file in Git LFS, or else Git's ID of the blob."""
-    in_lfs: bool
+    """In hex: the file's SHA-256, or else Git's ID of the blob."""
+    is_sha256: bool
 
     def hashed(self) -> HashedFile:
-        return HashedFile(f"{'sha256' if self.in_lfs else 'git'}:{self.checksum}", self.size)
+        return HashedFile(f"{'sha256' if self.is_sha256 else 'git'}:{self.checksum}", self.size)
 
 
 class _FileBody(NamedTuple):
@@ -35,23 +35,31 @@ class _FileBody(NamedTuple):
         return self.stream.read(min(size, self.end - self.stream.position))
 
 
-class HubLayer(ListedLayer):
-    """Owners, modes and times are fixed, so that the same files always give the same image."""
+class FileListLayer(ListedLayer):
+    """Owners and times are fixed and anyone may read, so that the same files always give the same image."""
 
-    def __init__(self, label: str, files: list[HubFile], read: Callable[[HubFile], Blocks]) -> None:
+    def __init__(
+        self,
+        label: str,
+        files: list[ListedFile],
+        read: Callable[[ListedFile], Blocks],
+        advice: str,
+        executables: Set[str] = frozenset(),
+    ) -> None:
+        """`advice` says what to do about a path that no image can have."""
         self.label = label
         self._files = sorted(files)
-        self._entries = _describe(self._files, label)
+        self._entries = _describe(self._files, executables, label, advice)
         self._read = read
         self._known: Mapping[HashedFile, Content] = {}
         self.files = {file.path.encode(): file.hashed() for file in self._files}
         self.size = sum(file.size for file in files)
         # The listing fixes every byte, so its digest lets a store recognise the layer without reading it again.
         # What is hashed last is shorter than a tar header, so no layer of a container image has the same diff ID.
-        listing = hashlib.sha256(msgspec.msgpack.encode(self._files)).digest()
+        listing = hashlib.sha256(msgspec.msgpack.encode([*self._files, *sorted(executables)])).digest()
         self.blob_digest = self.diff_id = "sha256:" + hashlib.sha256(b"casfs hub-listing 1\n" + listing).hexdigest()
 
-    def without(self, known: Mapping[HashedFile, Content]) -> "HubLayer":
+    def without(self, known: Mapping[HashedFile, Content]) -> "FileListLayer":
         layer = copy.copy(self)
         layer._known = known
         layer._files = [file for file in self._files if file.hashed() not in known]
@@ -77,7 +85,8 @@ class HubLayer(ListedLayer):
 
     def _checked_blocks(self) -> Blocks:
         for file in self._files:
-            found = hashlib.sha256() if file.in_lfs else hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
+            git_header = b"blob %d\0" % file.size
+            found = hashlib.sha256() if file.is_sha256 else hashlib.sha1(git_header, usedforsecurity=False)
             left = file.size
             with contextlib.closing(self._read(file)) as blocks:
                 for block in blocks:
@@ -88,11 +97,11 @@ class HubLayer(ListedLayer):
             if left or found.hexdigest() != file.checksum:
                 raise Damaged(
                     f"{limits.quoted(file.path.encode())} in {self.label} does not match the size and hash that the "
-                    "hub states: try again, and check any mirror or proxy between"
+                    "source states: try again, and check any mirror or proxy between"
                 )
 
 
-def _describe(files: list[HubFile], label: str) -> list[Entry]:
+def _describe(files: list[ListedFile], executables: Set[str], label: str, advice: str) -> list[Entry]:
     """Return the files in their order, each after the directories above it."""
     entries = {b"": Entry(b"", Kind.DIRECTORY, 0o755)}
     for file in files:
@@ -100,15 +109,15 @@ def _describe(files: list[HubFile], label: str) -> list[Entry]:
         names = path.split(b"/")
         what = f"{label} lists {limits.quoted(path)}"
         if b"\0" in path or {b"", b".", b".."}.intersection(names):
-            raise Damaged(f"{what}, which is not a path inside it: leave that out with --exclude")
+            raise Damaged(f"{what}, which is not a path inside it: {advice}")
         limits.check_path(path, label)
         if file.size not in range(1 << 63) or not re.fullmatch(
-            f"[0-9a-f]{{{64 if file.in_lfs else 40}}}", file.checksum
+            f"[0-9a-f]{{{64 if file.is_sha256 else 40}}}", file.checksum
         ):
-            raise Damaged(f"{what} with no size or hash to check it against: check HF_ENDPOINT")
+            raise Damaged(f"{what} with no size or hash to check it against: check any mirror or proxy between")
         above = (b"/".join(names[:depth]) for depth in range(1, len(names)))
         kinds = [entries.setdefault(each, Entry(each, Kind.DIRECTORY, 0o755)).kind for each in above]
         if path in entries or Kind.FILE in kinds:
-            raise Damaged(f"{what}, which clashes with another of its files: leave that out with --exclude")
-        entries[path] = Entry(path, Kind.FILE, 0o644, size=file.size)
+            raise Damaged(f"{what}, which clashes with another of its files: {advice}")
+        entries[path] = Entry(path, Kind.FILE, 0o755 if file.path in executables else 0o644, size=file.size)
     return list(entries.values())
