@@ -95,6 +95,9 @@ class CacheLayout:
         """Writable layers: users' own data."""
         self.savers = state / "savers"
         """A lock for each checkpoint that a pod has set out to save."""
+        self.checkpoint_key = state / "checkpoint.key"
+        """Unless a setting names another file."""
+        self.keyring = state / "keyring"
         self._supervised = state / "supervised"
         self._directories = {"cache": root} if state == root else {"cache": root, "state": state}
 

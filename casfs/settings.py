@@ -10,7 +10,7 @@ from cache_tiers.errors import Error
 from indexer.format import keys
 
 _HALF_URL = r"(?i)(s3|az|gs|https?):(?!//)"
-_PATHS = ("store", "cache_dir", "state_dir", "snapshotter", "snapshotter_root", "csi")
+_PATHS = ("store", "cache_dir", "state_dir", "snapshotter", "snapshotter_root", "csi", "checkpoint_key")
 
 
 def config_path() -> Path | None:
@@ -93,6 +93,12 @@ def state_dir(cache: Path) -> Path | None:
     if (state := Path(os.path.realpath(os.path.expanduser(path)))).is_relative_to(cache) or cache.is_relative_to(state):
         raise Error(f"state-dir {state} and cache-dir {cache} must lie apart: neither may contain the other")
     return state
+
+
+def checkpoint_key() -> str | None:
+    """Return the path of the checkpoint key's file, if one is set."""
+    path = os.environ.get("CASFS_CHECKPOINT_KEY", "").strip() or from_file().get("checkpoint_key")
+    return os.path.abspath(os.path.expanduser(str(path))) if path else None
 
 
 def user_state_dir(cache: Path) -> Path:

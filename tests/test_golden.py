@@ -28,7 +28,7 @@ DIGEST = bytes.fromhex("7dd22f7ff02a22862b483b9de00a0d1553fb4b8ead51f68be893409c
 NAME = names.parse_image("host:5000/golden:1")
 FORMATS = [
     *(INDEX, LOCATIONS, names.HEAD, names.EVENT, layers.LAYER, layers.WITNESS, chains.CHAIN, hooks.HOOK),
-    *(profiles.PROFILE, profiles.LINEAGE, checkpoints.CHECKPOINT, checkpoints.CATALOG),
+    *(profiles.PROFILE, profiles.LINEAGE, checkpoints.CHECKPOINT, checkpoints.PLAIN_CATALOG),
     *(marks.MARKS, marks.WRITER, marks.COLLECTOR),
 ]
 

@@ -1,11 +1,13 @@
-"""Makes golden stores: one with every kind of object and its source, or a small one whose chunks are byte planes.
+"""Makes golden stores: one with every kind of object and its source, or small ones with byte planes or a checkpoint.
 
     python -m tools.golden tests/golden/vN
     python -m tools.golden tests/golden/planes-vN
+    python -m tools.golden tests/golden/checkpoint-vN
 
 Make one for each new format version. Never make an old one again: it stands for the stores that users have.
 """
 
+import base64
 import gzip
 import hashlib
 import io
@@ -21,12 +23,14 @@ from typing import Any
 from cache_tiers.digest import Digest, format_digest
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
+from casfs.checkpoints.publish import Publisher
 from indexer.format import checkpoints, names
+from indexer.format.checkpoint_keys import read_keys
 from indexer.format.metadata import image_key, load_index, load_locations
 from indexer.format.profile_reads import Read
 from indexer.gc import marks
 from indexer.gc.collect import collect
-from indexer.ingest.pipeline import index_source, store_image
+from indexer.ingest.pipeline import index_source
 from indexer.profiles.publish import add_reads, set_lineage
 from indexer.sources.opener import SourceOptions, open_source
 
@@ -95,19 +99,33 @@ def _index_as(store: Store, source: str, name: str) -> Digest:
     return digest
 
 
-def _add_profile_and_checkpoint(store: Store, digest: Digest, saved: str) -> None:
+def _add_profile_and_checkpoint(store: Store, digest: Digest, key: Path) -> None:
     index = load_index(store, digest)
     reads = [Read(b"/lib/large", 700_000, 10), Read(b"/etc/motd", 0, 6)]
     add_reads(store, index, load_locations(store, index), reads, ["/bin/tool"])
     set_lineage(store, "host:5000/golden", index)
-    with open_source(saved, SourceOptions(all_platforms=True)) as opened:
-        files = store_image(store, opened.images[0], warn=print).index
+    _add_checkpoint(store, digest, key)
+
+
+def _add_checkpoint(store: Store, digest: Digest, key: Path) -> None:
     launch = checkpoints.Launch("runsc", ["/bin/tool"], {"A": "1"}, "/", "0:0", [("/data", "/data", True)], "")
     machine = checkpoints.Machine("release-1", "x86_64", ["sse2"], [], "")
-    record = checkpoints.Checkpoint(
-        digest, "host:5000/golden:1", launch, machine, files.digest, files.tables.size, 1.7e9
-    )
-    checkpoints.publish_checkpoint(store, record, store.get(image_key(digest, "profile")))
+    draft = checkpoints.Checkpoint(digest, "host:5000/golden:1", launch, machine, b"", 0, 1.7e9)
+    key.write_text(f"# For the tests only.\n{base64.b64encode(b'not a secret'.ljust(32)).decode()}\n")
+    with tempfile.TemporaryDirectory() as saved, marks.writing(store) as writer:
+        Path(saved, "pages").write_bytes(b"memory" * 100)
+        Path(saved, "copy").write_bytes(b"hello\n")
+        publisher = Publisher(store, writer, read_keys(key))
+        publisher.publish(publisher.store_folder(draft, Path(saved), print), {digest: [Read(b"/etc/motd", 0, 6)]})
+
+
+def make_checkpoint(directory: Path) -> Digest:
+    directory.mkdir(parents=True)
+    store = open_store(str(directory / "store"))
+    with tempfile.TemporaryDirectory() as scratch:
+        digest = _index_as(store, _write_layout(Path(scratch), [("etc/motd", b"hello\n", {})]), "host:5000/golden:1")
+    _add_checkpoint(store, digest, directory / "checkpoint.key")
+    return digest
 
 
 def make(directory: Path) -> Digest:
@@ -115,7 +133,7 @@ def make(directory: Path) -> Digest:
     store = open_store(str(directory / "store"))
     digest = _index_as(store, _write_layout(directory / "source", _LOWER, _UPPER), "host:5000/golden:1")
     with tempfile.TemporaryDirectory() as scratch:
-        _add_profile_and_checkpoint(store, digest, _write_layout(Path(scratch, "saved"), [("pages", b"memory", {})]))
+        _add_profile_and_checkpoint(store, digest, directory / "checkpoint.key")
         _index_as(store, _write_layout(Path(scratch, "dead"), [("garbage", b"marked by gc", {})]), "dead")
     names.remove_name(store, names.ImageRef("dead"))
     collect(store, grace=0)
@@ -145,4 +163,5 @@ def make_planes(directory: Path) -> Digest:
 
 if __name__ == "__main__":
     target = Path(sys.argv[1])
-    print(format_digest((make_planes if target.name.startswith("planes-") else make)(target)))
+    makers = {"planes": make_planes, "checkpoint": make_checkpoint}
+    print(format_digest(makers.get(target.name.partition("-")[0], make)(target)))

@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from cache_tiers.digest import Digest
+from cache_tiers.digest import Buffer, Digest
 from cache_tiers.fetch.spans import Part
 from cache_tiers.locations import ChunkTable, Locations
 from cache_tiers.stores.base import Store
@@ -31,6 +31,8 @@ class Origin:
         self.locations = locations
         self.hot: Locations | None = None
         """Of the copies in hot packs."""
+        self.decrypt: Callable[[Digest, Buffer], Buffer] = lambda digest, stored: stored
+        """Applied to each chunk as it arrives. Only a checkpoint's are encrypted."""
         self.timeline = Timeline()
         self._reload = reload
         self._reloading = trio.Lock()

@@ -153,7 +153,9 @@ class Attempt:
         if rest := self.request.rest():
             span = Span(rest)
             with contextlib.closing(self._source(self.request, span, self._is_hedge)) as pieces:
-                yield from filter(None, split_pieces(span, self._measured(pieces, span.size)))
+                decrypt = self.request.origin.decrypt
+                for chunks in filter(None, split_pieces(span, self._measured(pieces, span.size))):
+                    yield [(digest, memoryview(decrypt(digest, stored))) for digest, stored in chunks]
 
     def _measured(self, pieces: Iterable[Buffer], size: int) -> Iterator[Buffer]:
         request, bandwidth = self.request, self._bandwidth

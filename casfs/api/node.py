@@ -57,7 +57,13 @@ class Node:
     def warm(self, image: str, *, all: bool = False, pin: bool = False) -> Warmed:
         """Bring the image's profile and checkpoints, or `all` of it, to this node."""
         reply = Client(self._cache).ask(
-            Operations.warm, store=self._store, image=image, everything=all, pin=pin, progress=lambda *_: None
+            Operations.warm,
+            store=self._store,
+            image=image,
+            everything=all,
+            pin=pin,
+            progress=lambda *_: None,
+            checkpoint_key=settings.checkpoint_key(),
         )
         for warning in reply["warnings"]:
             warn(warning)

@@ -6,22 +6,21 @@ The trial proves that the checkpoint restores, and shows what a restore and the 
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
 
 from cache_tiers.digest import Digest
-from cache_tiers.errors import Error, Unavailable, Unsupported
-from cache_tiers.packs import pack_key
-from cache_tiers.stores.base import Store
+from cache_tiers.errors import Error, Unsupported
 from cache_tiers.stores.opener import open_store
+from casfs.checkpoints.catalog import key_file, keys_for_saving
 from casfs.checkpoints.cuda import load_driver
 from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
 from casfs.checkpoints.machine import describe_machine
-from casfs.checkpoints.matching import describe_launch, volume_images, without_env
+from casfs.checkpoints.matching import describe_launch, without_env
 from casfs.checkpoints.ports import Address, Ports
+from casfs.checkpoints.publish import Publisher
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.save import Recipe, save
 from casfs.checkpoints.volume_reads import VolumeReads
@@ -34,20 +33,11 @@ from casfs.control.client import Client, ContainerRoot
 from casfs.control.operations import Operations
 from indexer.format.checkpoints import (
     Checkpoint,
-    catalog_key,
-    checkpoints_of,
-    profile_key,
-    publish_checkpoint,
-    record_key,
 )
 from indexer.format.index import Index
-from indexer.format.metadata import image_key, load_index, load_locations
-from indexer.format.profile_reads import Read, chunk_rows, compact, content_rows
-from indexer.format.profiles import PROFILE
+from indexer.format.metadata import load_index
+from indexer.format.profile_reads import Read, content_rows
 from indexer.gc import marks
-from indexer.ingest.pipeline import Stored, store_image
-from indexer.profiles.publish import build_profile, profile_of
-from indexer.sources.folder import folder_source
 
 _QUIET_SECONDS = 2.0
 _UNPROMPTED_SECONDS = 20.0
@@ -55,7 +45,6 @@ _LIBRARY = re.compile(rb"\.so(\.[\d.]+)?$")
 
 
 class _Trial(NamedTuple):
-    file_reads: list[Read]
     image_reads: dict[Digest, list[Read]]
     """From the root's image, and from those of the volumes."""
     ports: list[Address]
@@ -80,7 +69,7 @@ class CheckpointCreator:
             if self._runtime.sandboxed:
                 raise Unsupported("the driver cannot reach a process inside runsc to save its GPU: use --runtime runc")
             load_driver()
-        store = open_store(self._url)
+        store, layout = open_store(self._url), self._client.layout
         # Without --first-work the trial may do no work to record, so the boot's reads are recorded as a fallback.
         record = not self._recipe.first_work
         with (
@@ -89,6 +78,7 @@ class CheckpointCreator:
             ) as images,
             marks.writing(store) as writer,
         ):
+            publisher = Publisher(store, writer, keys_for_saving(key_file(layout), layout, self._warn))
             root = images.root
             folder = root.directory / "checkpoint"
             folder.mkdir(mode=0o700)
@@ -101,20 +91,20 @@ class CheckpointCreator:
                 inputs = volume_reads.inputs()
             digest = bytes.fromhex(root.digest)
             launch = describe_launch(self._runtime.name, container.process, self._request, images)
-            stored = store_files(store, writer, digest, folder, self._warn, volume_images(launch).values())
-            size, ignored = stored.index.tables.size, list(self._request.ignore_env)
-            checkpoint = Checkpoint(
+            ignored = list(self._request.ignore_env)
+            draft = Checkpoint(
                 digest,
                 image,
                 without_env(launch, ignored),
                 machine,
-                stored.digest,
-                size,
+                b"",
+                0,
                 time.time(),
                 *saved,
                 inputs,
                 ignored,
             )
+            checkpoint = publisher.store_folder(draft, folder, self._warn)
             trial = self._trial_restore(checkpoint, images.pinned)
             reads = trial.image_reads
             if not trial.worked:
@@ -123,17 +113,16 @@ class CheckpointCreator:
                 reads[digest] += [read for read in recorded(self._client, root) if _LIBRARY.search(read.path)]
                 for mount in images.volumes.values():
                     volume = load_index(store, bytes.fromhex(mount.digest))
-                    reads[volume.digest] += _not_in_memory(volume, recorded(self._client, mount), stored.index)
+                    reads[volume.digest] += _not_in_memory(volume, recorded(self._client, mount), publisher.chunks)
             checkpoint = msgspec.structs.replace(checkpoint, ports=trial.ports or checkpoint.ports)
-            publish_file_profile(store, stored, trial.file_reads)
-            publish(store, writer, checkpoint, reads)
-        return checkpoint, stored.summary.bytes_added
+            publisher.publish(checkpoint, reads)
+        return checkpoint, publisher.bytes_added
 
     def _trial_restore(self, checkpoint: Checkpoint, volumes: list[ImageVolume]) -> _Trial:
         image = checkpoint.image_by_digest
         with (
             mounted_images(self._client, self._url, image, volumes, self._warn, prefetch=False, record=True) as images,
-            mounted_files(self._client, self._url, checkpoint, prefetch=False, record=True) as files,
+            mounted_files(self._client, self._url, checkpoint) as files,
             Container(self._runtime, images, self._request, RESTORED) as container,
         ):
             try:
@@ -142,9 +131,7 @@ class CheckpointCreator:
                 raise Error(f"no checkpoint was made, as the saved container does not restore: {error}") from error
             streams.connect(stdin=None, stdout=2, stderr=2)
             worked = self._first_work(container, ports)
-            return _Trial(
-                recorded(self._client, files), recorded_by_image(self._client, images), ports.addresses, worked
-            )
+            return _Trial(recorded_by_image(self._client, images), ports.addresses, worked)
 
     def _first_work(self, container: Container, ports: Ports) -> bool:
         """Let the restored container do its first work, and return whether it did any."""
@@ -185,26 +172,8 @@ class CheckpointCreator:
             before = reads
 
 
-def store_files(
-    store: Store,
-    writer: marks.Writer,
-    image: bytes,
-    folder: Path,
-    warn: Callable[[str], None],
-    volumes: Iterable[Digest] = (),
-) -> Stored:
-    try:
-        earlier = [checkpoint.files for checkpoint in checkpoints_of(store, image)[:2]]
-    except Error:
-        earlier = []
-    # Memory often holds copies of the files of the image and its volumes, such as weights.
-    (source,) = folder_source(folder, warn).images
-    return store_image(store, source, warn=warn, similar=[*earlier, image, *volumes], writer=writer)
-
-
-def _not_in_memory(volume: Index, reads: list[Read], saved: Index) -> list[Read]:
+def _not_in_memory(volume: Index, reads: list[Read], held: set[Digest]) -> list[Read]:
     """Leave out the files of which the checkpoint holds the greater part: those were copied, not mapped."""
-    held = {saved.chunks.digest(row) for row in range(len(saved.chunks))}
     copied = set()
     for path, content in content_rows(volume, (read.path for read in reads)).items():
         rows = volume.content(content).rows
@@ -223,37 +192,3 @@ def recorded_by_image(client: Client, images: Images) -> dict[Digest, list[Read]
 def recorded(client: Client, root: ContainerRoot) -> list[Read]:
     reads = client.ask(Operations.recorded, id=root.id)
     return [Read(os.fsencode(path), offset, size) for path, offset, size in reads]
-
-
-def publish_file_profile(store: Store, files: Stored, reads: list[Read]) -> None:
-    """A restore reads its files nearly whole and in order, so their packs serve as they are, with no hot copy."""
-    reads = compact(files.index, reads)
-    profile = profile_of(files.index, [], reads, {row: files.locations[row] for row in chunk_rows(files.index, reads)})
-    store.put(image_key(files.digest, "profile"), PROFILE.encode(profile))
-
-
-def publish(store: Store, writer: marks.Writer, checkpoint: Checkpoint, reads: dict[Digest, list[Read]]) -> None:
-    """Each image's profile lies under that image, so gc keeps its packs for as long as they can be of use."""
-    documents = {image: _claim_profile(store, writer, checkpoint, image, reads[image]) for image in reads}
-    writer.confirm()
-    own = documents.pop(checkpoint.image)
-    for image, document in documents.items():
-        store.put(profile_key(image, checkpoint.id), document)
-    publish_checkpoint(store, checkpoint, own)
-
-
-def _claim_profile(
-    store: Store, writer: marks.Writer, checkpoint: Checkpoint, image: Digest, reads: list[Read]
-) -> bytes:
-    """Return the profile's document, once gc can no longer take what it points to."""
-    index = load_index(store, image)
-    profile, _ = build_profile(
-        store, index, load_locations(store, index), [checkpoint.launch.args], compact(index, reads)
-    )
-    needed = [image_key(image, "index"), *map(pack_key, profile.locations.packs)]
-    planned = [profile_key(image, checkpoint.id)]
-    if image == checkpoint.image:
-        planned += [record_key(image, checkpoint.id), catalog_key(image)]
-    if writer.claim(image, needed, planned):
-        raise Unavailable(f"gc removed part of {checkpoint.name} while its checkpoint was being made: run this again")
-    return PROFILE.encode(profile)

@@ -5,7 +5,6 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
-from cache_tiers.digest import Digest, format_digest, parse_digest
 from cache_tiers.errors import NotFound
 from casfs.checkpoints.inputs import VolumeFiles
 from casfs.checkpoints.machine import describe_machine
@@ -14,10 +13,7 @@ from casfs.containers.images import Images
 from casfs.containers.process import Process
 from casfs.containers.request import Request
 from casfs.containers.runtimes import Runtime
-from indexer.format.checkpoints import Checkpoint, Launch, Machine
-
-_IMAGE = "image@"
-"""Begins the source of a volume that is an image. No host path begins so, so it can never match a -v."""
+from indexer.format.checkpoints import Checkpoint, Launch, Machine, image_source, volume_images
 
 _EARLIER = Confinement(Confinement().capabilities | {"NET_RAW"}, seccomp=False)
 
@@ -34,8 +30,6 @@ def choose_checkpoint(
 
     With `trust_unrecorded`, a checkpoint that has no record of its inputs is taken whatever its volumes hold.
     """
-    if not catalog:
-        raise NotFound("the image has no checkpoint")
     compared = [
         (checkpoint, launch_differences(checkpoint.launch, launch, [*checkpoint.ignored_env, *ignored_env]))
         for checkpoint in catalog
@@ -87,19 +81,6 @@ def _confinement_settings(confinement: Confinement) -> dict[str, str]:
 def predates_confinement(launch: Launch) -> bool:
     """Whether `casfs run` saved this before it had a seccomp filter."""
     return not launch.settings
-
-
-def image_source(digest: str) -> str:
-    return _IMAGE + format_digest(bytes.fromhex(digest))
-
-
-def volume_images(launch: Launch) -> dict[str, Digest]:
-    """Return the image on each path that has one."""
-    return {
-        target: parse_digest(source.removeprefix(_IMAGE))
-        for source, target, _ in launch.volumes
-        if source.startswith(_IMAGE)
-    }
 
 
 def launch_differences(saved: Launch, now: Launch, ignored_env: Sequence[str] = ()) -> list[str]:

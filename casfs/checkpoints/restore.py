@@ -12,6 +12,7 @@ from casfs.checkpoints.sockets import check_free
 from casfs.containers.container import Container
 from casfs.containers.streams import Streams
 from casfs.control.client import Client, ContainerRoot
+from casfs.control.operations import Operations
 from indexer.format.checkpoints import Checkpoint
 
 MEMORY = "memory"
@@ -19,11 +20,13 @@ LAYER = "layer"
 
 
 def mounted_files(
-    client: Client, store: str, checkpoint: Checkpoint, *, prefetch: bool = True, record: bool = False
+    client: Client, store: str, checkpoint: Checkpoint, *, prefetch: bool = True
 ) -> contextlib.AbstractContextManager[ContainerRoot]:
-    image = f"checkpoint/{checkpoint.id}@{checkpoint.files.hex()}"
+    files, key = checkpoint.files.hex(), checkpoint.key.hex()
+    client.ask(Operations.unlock_checkpoint, store=store, image=checkpoint.image.hex(), files=files, key=key)
+    image = f"checkpoint/{checkpoint.id}@{files}"
     label = f"checkpoint {checkpoint.id} of {checkpoint.name}"
-    return client.container_root(store, image, prefetch=prefetch, record=record, writable=False, label=label)
+    return client.container_root(store, image, prefetch=prefetch, writable=False, label=label)
 
 
 def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[Streams, Ports]:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from cache_tiers.errors import Error, NotFound
+from casfs.checkpoints.catalog import key_file, usable_checkpoints
 from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
 from casfs.checkpoints.matching import choose_checkpoint, describe_launch, predates_confinement
 from casfs.checkpoints.restore import mounted_files, restore
@@ -30,7 +31,9 @@ def find_checkpoint(client: Client, images: Images, request: Request, runtime: R
     read_accounts_ahead(Tree(str(root.path)))
     if root.checkpointed and not root.checkpoints:
         raise NotFound(other_build(root))
-    catalog = decode_catalog(root.checkpoints, bytes.fromhex(root.digest)) if root.checkpoints else []
+    digest = bytes.fromhex(root.digest)
+    records = decode_catalog(root.checkpoints, digest) if root.checkpoints else []
+    catalog = usable_checkpoints(records, digest, "", key_file(client.layout))
     launch = describe_launch(runtime.name, plan_process(root.config, request), request, images)
     files = VolumeFiles(str(root.path), request.volumes, mounted_digests(client) if request.volumes else {})
     return choose_checkpoint(catalog, launch, runtime, files, request.ignore_env, trust_unrecorded=insist)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from casfs import settings
 from casfs.cli.options import Size, cache_dir_option, json_option, store_option
 from casfs.cli.output import print_json, print_table, printable, size, warn
 from casfs.control.client import Client
@@ -33,7 +34,15 @@ def warm(image: str, everything: bool, pin: bool, unpin: bool, store: str, cache
         client.ask(Operations.unpin, store=store, image=image)
         return print_json({"image": image, "pinned": False}) if as_json else click.echo(f"unpinned {printable(image)}")
     with showing_progress(f"warming {image}") as progress:
-        reply = client.ask(Operations.warm, store=store, image=image, everything=everything, pin=pin, progress=progress)
+        reply = client.ask(
+            Operations.warm,
+            store=store,
+            image=image,
+            everything=everything,
+            pin=pin,
+            progress=progress,
+            checkpoint_key=settings.checkpoint_key(),
+        )
     for warning in reply["warnings"]:
         warn(warning)
     if as_json:

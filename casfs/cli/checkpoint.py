@@ -1,4 +1,4 @@
-"""`casfs checkpoint create`, `ls` and `rm`."""
+"""`casfs checkpoint create`, `ls`, `rm` and `encrypt`."""
 
 import contextlib
 import ipaddress
@@ -13,18 +13,21 @@ from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
-from casfs.checkpoints.matching import volume_images
+from casfs.cache_layout import CacheLayout
+from casfs.checkpoints.catalog import decrypt_record, key_file, keys_for_saving
 from casfs.checkpoints.resume import network_note
 from casfs.checkpoints.save import Recipe
 from casfs.checkpoints.sockets import format_address
-from casfs.cli.options import Duration, json_option, store_option
+from casfs.cli.options import Duration, cache_dir_option, json_option, store_option
 from casfs.cli.output import print_json, print_table, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
 from casfs.containers.request import Request, container_path
 from casfs.control.client import Client
-from casfs.pods.launch import NAMESPACE
+from casfs.control.operations import Operations
 from indexer.format import checkpoints, names
-from indexer.format.checkpoints import Checkpoint
+from indexer.format.checkpoints import Checkpoint, Record, public_part, volume_images
+
+_STILL_PLAIN = "what was not encrypted stays readable in the store until gc deletes it: run `casfs gc --grace 0` twice"
 
 
 @click.group()
@@ -71,8 +74,9 @@ def create(
 ) -> None:
     """Boot a container, wait until it is ready, and store its memory and its writable layer. Needs root.
 
-    The container is then restored once, as a trial, and runs on for a moment. A checkpoint holds every secret and
-    all the random state that its processes had. GPU checkpoints are experimental, and have not yet been run on a GPU.
+    The container is then restored once, as a trial, and runs on for a moment. The checkpoint is encrypted
+    with the key that CASFS_CHECKPOINT_KEY names, or else with this node's own.
+    GPU checkpoints are experimental, and have not yet been run on a GPU.
     """
     from casfs.checkpoints.create import CheckpointCreator
 
@@ -85,7 +89,7 @@ def create(
     recipe = Recipe(ready_file, ready_cmd, first_work, timeout, [_parse_port(text) for text in ports])
     made, added = CheckpointCreator(Client(cache_dir), store, request, recipe, warn).create(image)
     if as_json:
-        print_json(_report(made) | {"bytes_added": added})
+        print_json(_report(public_part(made), made) | {"encrypted": True} | {"bytes_added": added})
     else:
         sizes = f"{size(made.size)}, which added {size(added)} to the store"
         click.echo(f"checkpoint {made.id} of {printable(image)}: {sizes}{network_note(made)}")
@@ -94,9 +98,10 @@ def create(
 @checkpoint.command()
 @click.argument("image", required=False)
 @store_option
+@cache_dir_option
 @json_option
-def ls(image: str | None, store: str, as_json: bool) -> None:
-    """List the checkpoints of IMAGE, or all in the store."""
+def ls(image: str | None, store: str, cache_dir: Path, as_json: bool) -> None:
+    """List the checkpoints of IMAGE, or all in the store. Their commands are shown only with their key."""
     source = open_store(store)
     if image:
         found = checkpoints.checkpoints_of(source, names.resolve(source, names.parse_image(image)))
@@ -104,10 +109,11 @@ def ls(image: str | None, store: str, as_json: bool) -> None:
         found = []
         for digest, checkpoint_id in checkpoints.record_keys(source):
             try:
-                found.append(checkpoints.load_checkpoint(source, checkpoints.record_key(digest, checkpoint_id)))
+                found.append(checkpoints.load_record(source, checkpoints.record_key(digest, checkpoint_id)))
             except (NotFound, Damaged, Unsupported) as error:
                 warn(f"{error}; `casfs checkpoint rm {checkpoint_id}` removes it")
-    reports = [_report(each) for each in sorted(found, key=lambda each: -each.created)]
+    keys = key_file(CacheLayout(cache_dir))
+    reports = [_report(each, _details(source, each, keys)) for each in sorted(found, key=lambda each: -each.created)]
     if as_json:
         print_json(reports)
     else:
@@ -116,10 +122,10 @@ def ls(image: str | None, store: str, as_json: bool) -> None:
                 each["id"],
                 each["image"],
                 each["namespace"] or "-",
-                each["runtime_version"],
+                each["runtime_version"] or "-",
                 size(each["size"]),
                 each["created"],
-                shlex.join(each["command"])[:60],
+                shlex.join(each["command"] or [])[:60] or "-",
             )
             for each in reports
         )
@@ -129,11 +135,58 @@ def ls(image: str | None, store: str, as_json: bool) -> None:
 @checkpoint.command()
 @click.argument("targets", nargs=-1, required=True, metavar="ID|IMAGE...")
 @store_option
-def rm(targets: tuple[str, ...], store: str) -> None:
-    """Remove checkpoints by ID, or all those of an image. `casfs gc` frees their space."""
+@cache_dir_option
+def rm(targets: tuple[str, ...], store: str, cache_dir: Path) -> None:
+    """Remove checkpoints by ID, or all those of an image. They are unreadable at once; `casfs gc` frees their space."""
     source = open_store(store)
+    for digest, checkpoint_id in _find(source, targets):
+        record = None
+        with contextlib.suppress(NotFound, Damaged, Unsupported):
+            record = checkpoints.load_record(source, checkpoints.record_key(digest, checkpoint_id))
+        checkpoints.remove_checkpoint(source, digest, checkpoint_id)
+        click.echo(f"removed checkpoint {checkpoint_id}")
+        if record and not record.encrypted:
+            warn(_STILL_PLAIN)
+        elif record:
+            # Other nodes, and this one if its daemon is not running, notice by themselves.
+            with contextlib.suppress(Error, OSError):
+                Client(cache_dir, start=False).ask(Operations.erase_checkpoint, files=record.files.hex())
+
+
+@checkpoint.command()
+@click.argument("targets", nargs=-1, metavar="[ID|IMAGE]...")
+@store_option
+@cache_dir_option
+def encrypt(targets: tuple[str, ...], store: str, cache_dir: Path) -> None:
+    """Encrypt checkpoints of earlier releases, so that they are restored again: those named, or all in the store.
+
+    This vouches for them, so look at `casfs checkpoint ls` first if others can write to the store.
+    """
+    from casfs.checkpoints.publish import encrypt_plain
+
+    source, layout = open_store(store), CacheLayout(cache_dir)
+    done = failed = 0
+    for digest, checkpoint_id in _find(source, targets) if targets else list(checkpoints.record_keys(source)):
+        try:
+            if not (record := checkpoints.load_record(source, checkpoints.record_key(digest, checkpoint_id))).encrypted:
+                new_id = encrypt_plain(source, record, keys_for_saving(key_file(layout), layout, warn))
+                click.echo(f"encrypted checkpoint {checkpoint_id} of {printable(record.name)}, which is now {new_id}")
+                done += 1
+        except (NotFound, Damaged, Unsupported) as error:
+            warn(f"checkpoint {checkpoint_id} was not encrypted: {error}")
+            failed += 1
+    if done:
+        warn(_STILL_PLAIN)
+    if failed:
+        raise Error(f"{failed} of the checkpoints could not be encrypted")
+    if not done:
+        click.echo("no checkpoint needed to be encrypted")
+
+
+def _find(source: Store, targets: tuple[str, ...]) -> list[tuple[Digest, str]]:
+    """Return the image and the ID of each checkpoint that the user means."""
     present = list(checkpoints.record_keys(source))
-    doomed = []
+    meant = []
     for target in targets:
         found = [each for each in present if each[1] == target]
         if not found:
@@ -142,18 +195,19 @@ def rm(targets: tuple[str, ...], store: str) -> None:
                 found = [each for each in present if each[0] == digest]
         if not found:
             raise NotFound(f"{target!r} is no checkpoint, nor an image that has one: see `casfs checkpoint ls`")
-        doomed += found
-    for digest, checkpoint_id in dict.fromkeys(doomed):
-        _remove(source, digest, checkpoint_id)
-        click.echo(f"removed checkpoint {checkpoint_id}")
+        meant += found
+    return list(dict.fromkeys(meant))
 
 
-def _remove(store: Store, image: Digest, checkpoint_id: str) -> None:
-    with contextlib.suppress(NotFound, Damaged, Unsupported):
-        saved = checkpoints.load_checkpoint(store, checkpoints.record_key(image, checkpoint_id))
-        for volume in volume_images(saved.launch).values():
-            store.delete(checkpoints.profile_key(volume, checkpoint_id))
-    checkpoints.remove_checkpoint(store, image, checkpoint_id)
+def _details(store: Store, record: Record, keys: Path) -> Checkpoint | None:
+    try:
+        if record.encrypted:
+            return decrypt_record(record, record.image, keys)
+        warn(f"checkpoint {record.id} is not encrypted, and is not restored until you run `casfs checkpoint encrypt`")
+        return checkpoints.load_plain(store, record)
+    except Error as error:
+        warn(str(error))
+        return None
 
 
 def _parse_port(text: str) -> tuple[str, int]:
@@ -164,27 +218,29 @@ def _parse_port(text: str) -> tuple[str, int]:
     raise Error(f"--port {text!r} is not a port: write 8000, or an address with it, such as 0.0.0.0:8000")
 
 
-def _report(saved: Checkpoint) -> dict[str, Any]:
-    """Values of variables may be secret, so only their names appear."""
+def _report(record: Record, saved: Checkpoint | None) -> dict[str, Any]:
+    """Values of variables may be secret, so only their names appear. Without the key, most fields are None."""
+    inputs = saved.inputs if saved else None
     return {
-        "id": saved.id,
-        "image": saved.name,
-        "digest": format_digest(saved.image),
-        "files": format_digest(saved.files),
-        "size": saved.size,
-        "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(saved.created)),
-        "runtime": saved.launch.runtime,
-        "runtime_version": saved.machine.runtime_version,
-        "namespace": saved.launch.settings.get(NAMESPACE),
-        "architecture": saved.machine.architecture,
-        "command": saved.launch.args,
-        "variables": sorted(saved.launch.env),
-        "ignored_variables": saved.ignored_env,
-        "inputs": None if saved.inputs is None else [each.path.decode(errors="replace") for each in saved.inputs],
-        "volumes": [f"{source}:{target}{':ro' * read_only}" for source, target, read_only in saved.launch.volumes],
-        "mounts": [
-            {"target": path, "digest": format_digest(image)} for path, image in volume_images(saved.launch).items()
-        ],
-        "gpus": saved.machine.gpu_models,
-        "ports": [format_address(address) for address in saved.ports],
+        "id": record.id,
+        "image": record.name,
+        "digest": format_digest(record.image),
+        "files": format_digest(record.files),
+        "size": record.size,
+        "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created)),
+        "encrypted": bool(record.encrypted),
+        "runtime": saved and saved.launch.runtime,
+        "runtime_version": saved and saved.machine.runtime_version,
+        "namespace": record.namespace or None,
+        "architecture": record.architecture,
+        "command": saved and saved.launch.args,
+        "variables": saved and sorted(saved.launch.env),
+        "ignored_variables": saved and saved.ignored_env,
+        "inputs": inputs and [each.path.decode(errors="replace") for each in inputs],
+        "volumes": saved
+        and [f"{source}:{target}{':ro' * read_only}" for source, target, read_only in saved.launch.volumes],
+        "mounts": saved
+        and [{"target": path, "digest": format_digest(image)} for path, image in volume_images(saved.launch).items()],
+        "gpus": saved and saved.machine.gpu_models,
+        "ports": saved and [format_address(address) for address in saved.ports],
     }

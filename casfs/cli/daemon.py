@@ -42,7 +42,8 @@ class _WithFile(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         values = settings.from_file()
-        known = {option.name for option in self.params} - {"reload", "check", "check_store"} | {"state_dir", "trust"}
+        known = {option.name for option in self.params} - {"reload", "check", "check_store"}
+        known |= {"state_dir", "trust", "checkpoint_key"}
         for key, value in values.items():
             if key not in known or (isinstance(value, list | dict) and key != "trust"):
                 names = ", ".join(sorted(str(name).replace("_", "-") for name in known))

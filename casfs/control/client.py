@@ -161,7 +161,7 @@ class Client:
             trust = environment.pop(keys.TRUST, None) and keys.trust_text()
             if trust and (environment.get("CASFS_SNAPSHOTTER") or settings.from_file().get("snapshotter")):
                 environment[keys.TRUST] = trust
-            for name in ("CASFS_CONFIG", "CASFS_STATE_DIR"):
+            for name in ("CASFS_CONFIG", "CASFS_STATE_DIR", "CASFS_CHECKPOINT_KEY"):
                 if path := environment.get(name):
                     environment[name] = os.path.abspath(os.path.expanduser(path))
             daemon = subprocess.Popen(

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from pathlib import Path
 
 import trio
 
@@ -13,8 +14,9 @@ from cache_tiers.errors import Error, NotFound
 from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import view_u32
 from cache_tiers.tasks import Progress, blocking
-from casfs.checkpoints.matching import volume_images
+from casfs.checkpoints.catalog import decrypt_record
 from casfs.control.operations import CachedImage, CacheListing, NamedImage, Pruned, Verified, Warmed
+from casfs.daemon.checkpoints import Checkpoints
 from casfs.daemon.pin_refill import lacking_files
 from casfs.mounts.mounts import Mounts
 from casfs.node.image import OpenImage
@@ -22,18 +24,22 @@ from casfs.node.node import Node
 from casfs.node.pins import Pin
 from casfs.prefetch import warming
 from casfs.prefetch.profile import Plan, large_files, plan_of
-from indexer.format.checkpoints import decode_catalog
+from indexer.format.checkpoints import decode_catalog, volume_images
 from indexer.format.names import parse_image
 
 _MEND_SECONDS = 60
 
 
 class Caching:
-    def __init__(self, node: Node, mounts: Mounts) -> None:
+    def __init__(self, node: Node, mounts: Mounts, checkpoints: Checkpoints, key_file: Path) -> None:
+        self._checkpoints = checkpoints
+        self._key_file = key_file
         self._node = node
         self._mounts = mounts
 
-    async def warm(self, store: str, image: str, everything: bool, pin: bool, progress: Progress) -> Warmed:
+    async def warm(
+        self, store: str, image: str, everything: bool, pin: bool, progress: Progress, checkpoint_key: str | None = None
+    ) -> Warmed:
         node, name, erofs = self._node, str(parse_image(image)), self._mounts.privileged
         # Upkeep notices deleted files only by and by, and this answer says that every byte is here.
         with contextlib.suppress(OSError):
@@ -44,7 +50,16 @@ class Caching:
             plans = [plan_of(opened.metadata.profile)]
             saved = []
             volumes: list[tuple[OpenImage, Plan]] = []
-            for checkpoint in decode_catalog(found.checkpoints, opened.index.digest) if found.checkpoints else []:
+            keys = Path(checkpoint_key) if checkpoint_key else self._key_file
+            for record in decode_catalog(found.checkpoints, opened.index.digest) if found.checkpoints else []:
+                try:
+                    checkpoint = await blocking(decrypt_record, record, opened.index.digest, keys)
+                except NotFound as error:
+                    found.warnings.append(str(error))
+                    continue
+                await self._checkpoints.unlock_checkpoint(
+                    store, checkpoint.image.hex(), checkpoint.files.hex(), checkpoint.key.hex()
+                )
                 other = await node.resolver.by_name(store, f"checkpoint@{checkpoint.files.hex()}", erofs=erofs)
                 saved.append(held.enter_context(other.hold))
                 plans.append(plan_of(await node.resolver.checkpoint_profile(opened, checkpoint.id)))

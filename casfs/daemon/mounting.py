@@ -75,7 +75,9 @@ class Mounting:
                 if rw and target:
                     found.warnings += await self._prepare_layer(WritableLayer(entry.target, image, digest))
                 await mounts.add(entry, opened, mode)
-                self._starts.mounted(opened, asked, command, learnable=boots and not target)
+                # A learned record would show the paths in a checkpoint's files.
+                learnable = boots and not target and digest not in self._node.open_images.keyring.entries
+                self._starts.mounted(opened, asked, command, learnable)
                 return self._describe(entry, found)
 
     async def umount(

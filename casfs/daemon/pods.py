@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from pathlib import Path
 
 import structlog
 import trio
@@ -25,7 +26,10 @@ log = structlog.get_logger()
 
 
 class Pods:
-    def __init__(self, resolver: Resolver, mounts: Mounts, counts: Counter[str], may_save: bool) -> None:
+    def __init__(
+        self, resolver: Resolver, mounts: Mounts, counts: Counter[str], may_save: bool, key_file: Path
+    ) -> None:
+        self._key_file = key_file
         self._resolver = resolver
         self._mounts = mounts
         self._counts = counts
@@ -55,6 +59,7 @@ class Pods:
             "checkpoints": catalog.hex() if catalog else None,
             "why_none": why_none,
             "given_up": [subject for subject, count in self._failures.items() if count >= _TRIES],
+            "checkpoint_key": str(self._key_file),
             "saver_env": dict(os.environ) if self._may_save else None,
         }
 

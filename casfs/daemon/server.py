@@ -23,9 +23,11 @@ from cache_tiers.stores.opener import preload
 from cache_tiers.tasks import blocking
 from casfs import __version__
 from casfs.cache_layout import CacheLayout
+from casfs.checkpoints.catalog import key_file
 from casfs.control.server import serve_control
 from casfs.daemon import descriptors, endpoints, holder, upgrade
 from casfs.daemon.caching import Caching
+from casfs.daemon.checkpoints import Checkpoints
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
 from casfs.daemon.health import Health
 from casfs.daemon.lazy_images import SnapshotImages
@@ -106,8 +108,12 @@ class Server:
         if not mounts.live:
             await blocking(preload)
             await blocking(preload_decoders)
-        operations = _Operations(self, reporting, node, mounts, self._layout, self._upkeep)
-        operations.serve_pods(Pods(node.resolver, mounts, reporting.pods, self._config.save_checkpoints))
+        checkpoints = Checkpoints(node, mounts.prefetcher)
+        self._nursery.start_soon(checkpoints.keep_erasing)
+        operations = _Operations(self, reporting, node, mounts, self._layout, self._upkeep, checkpoints)
+        operations.serve_pods(
+            Pods(node.resolver, mounts, reporting.pods, self._config.save_checkpoints, key_file(self._layout))
+        )
         self._nursery.start_soon(serve_control, self._held.control, operations, node.counters.errors)
         await self._start_services(reporting)
         gc.freeze()
@@ -231,12 +237,19 @@ class _Operations:
     """Gathers the control socket's handlers, so that mypy checks them against `casfs.control.operations`."""
 
     def __init__(
-        self, server: Server, reporting: Reporting, node: Node, mounts: Mounts, layout: CacheLayout, upkeep: Upkeep
+        self,
+        server: Server,
+        reporting: Reporting,
+        node: Node,
+        mounts: Mounts,
+        layout: CacheLayout,
+        upkeep: Upkeep,
+        checkpoints: Checkpoints,
     ) -> None:
         mounting, profiling, caching = (
             Mounting(node, mounts, server.starts, layout),
             Profiling(node, mounts),
-            Caching(node, mounts),
+            Caching(node, mounts, checkpoints, key_file(layout)),
         )
         self.ping, self.stats, self.shutdown = reporting.ping, reporting.stats, server.shutdown
         self.check_store = reporting.check_store
@@ -245,6 +258,7 @@ class _Operations:
         self.recorded, self.publish_profile = profiling.recorded, profiling.publish_profile
         self.prefetch, self.warm, self.unpin = profiling.prefetch, upkeep.after_check(caching.warm), caching.unpin
         self.cache_list, self.cache_prune = caching.cache_list, caching.cache_prune
+        self.unlock_checkpoint, self.erase_checkpoint = checkpoints.unlock_checkpoint, checkpoints.erase_checkpoint
         self.cache_verify = caching.cache_verify
 
     def serve_pods(self, pods: Pods) -> None:

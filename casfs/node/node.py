@@ -18,6 +18,7 @@ from cache_tiers.tiers import Tiers
 from casfs.cache_layout import CacheLayout
 from casfs.node.catalogue import Catalogue
 from casfs.node.integrity import Integrity
+from casfs.node.keyring import Keyring
 from casfs.node.logins import Logins
 from casfs.node.mending import Mender
 from casfs.node.open_images import OpenImages
@@ -55,7 +56,7 @@ class Node:
         network = Network(nursery, shared, self.counters)
         self.tiers = Tiers(memory, self.disk, network, self.counters, limits.read_timeout)
         self.logins = Logins(layout.logins)
-        self.open_images = OpenImages(self.tiers, self.retention, self.logins)
+        self.open_images = OpenImages(self.tiers, self.retention, self.logins, Keyring(layout.keyring))
         self.catalogue = Catalogue(self.disk)
         self.resolver = Resolver(self.open_images, self.catalogue)
         self.pins = Pins(layout.pins, self.open_images, self.retention, self.disk)

@@ -18,6 +18,7 @@ from cache_tiers.tasks import blocking, together
 from cache_tiers.tiers import Tiers
 from casfs.node.files import FileReader
 from casfs.node.image import OpenImage
+from casfs.node.keyring import EncryptedMetadata, Keyring
 from casfs.node.logins import Logins
 from casfs.node.metadata import Metadata
 from casfs.node.policy import PrefetchPolicy
@@ -40,7 +41,8 @@ class Hold:
 
 
 class OpenImages:
-    def __init__(self, tiers: Tiers, retention: RetentionPolicy, logins: Logins) -> None:
+    def __init__(self, tiers: Tiers, retention: RetentionPolicy, logins: Logins, keyring: Keyring) -> None:
+        self.keyring = keyring
         self.images = retention.images
         self._tiers = tiers
         self._logins = logins
@@ -55,7 +57,9 @@ class OpenImages:
         return self._stores[url]
 
     def metadata(self, store: Store, digest: Digest, name: str = "") -> Metadata:
-        return Metadata(self._tiers.disk, self._tiers.network.shared, store, digest, name)
+        arguments = self._tiers.disk, self._tiers.network.shared, store, digest, name
+        unlocked = self.keyring.entries.get(digest)
+        return EncryptedMetadata(unlocked.key, *arguments) if unlocked else Metadata(*arguments)
 
     async def open(self, store: Store, digest: Digest, name: str, erofs: bool = False) -> Hold:
         """With `erofs`, the EROFS image is fetched beside the index."""
@@ -71,6 +75,9 @@ class OpenImages:
                 await blocking(tiers.disk.drop, metadata.document("locations"))
                 raise Damaged(f"the locations of {name} belong to another image: run `casfs index --repair`")
             origin = Origin(store, index.chunks, locations, metadata.fresh_locations)
+            if isinstance(metadata, EncryptedMetadata):
+                origin.decrypt = metadata.decrypted.decrypt_chunk
+                metadata.profile = await blocking(metadata.whole_profile, locations)
             prefetch = PrefetchPolicy(tiers, index, origin)
             files = FileReader(tiers, index, origin, metadata, prefetch)
             self.images[key] = OpenImage(tiers, index, origin, metadata, prefetch, files)

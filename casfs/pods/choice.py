@@ -1,15 +1,15 @@
 """Chooses between restoring a pod's container, booting it, and booting it to save it."""
 
 from cache_tiers.errors import Error, NotFound
+from casfs.checkpoints.catalog import usable_checkpoints
 from casfs.checkpoints.matching import choose_checkpoint
 from casfs.control.client import Client
 from casfs.control.operations import PodOutcome, PodStart
 from casfs.pods.bundle import Bundle
 from casfs.pods.container import PodContainer
-from casfs.pods.launch import NAMESPACE
 from casfs.pods.outcomes import Reporter
 from casfs.pods.restore import restore
-from indexer.format.checkpoints import Checkpoint, decode_catalog
+from indexer.format.checkpoints import Checkpoint, Record, decode_catalog
 
 
 def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Reporter) -> None:
@@ -38,14 +38,10 @@ def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Repo
     report(outcome, f"booting, as {why}", subject)
 
 
-def _choose(container: PodContainer, catalog: list[Checkpoint]) -> Checkpoint:
-    # Those of other namespaces go first, so that not even the names of their variables reach this pod's log.
-    namespace = container.bundle.namespace
-    own = [each for each in catalog if each.launch.settings.get(NAMESPACE) == namespace]
-    if not own:
-        raise NotFound(
-            f"the image has no checkpoint of the namespace {namespace}" if catalog else container.node["why_none"]
-        )
+def _choose(container: PodContainer, catalog: list[Record]) -> Checkpoint:
+    if not catalog:
+        raise NotFound(container.node["why_none"])
+    own = usable_checkpoints(catalog, container.digest, container.bundle.namespace, container.key_file)
     checkpoint = choose_checkpoint(
         own, container.launch, container.runc.runtime, container.files, container.wishes.ignored
     )

@@ -1,6 +1,7 @@
 """A pod's container as restoring and saving both see it."""
 
 import functools
+from pathlib import Path
 
 from casfs.checkpoints.inputs import VolumeFiles
 from casfs.checkpoints.matching import without_env
@@ -22,6 +23,7 @@ class PodContainer:
         self.report = report
         self.wishes = bundle.wishes()
         self.store = node["store"]
+        self.key_file = Path(node["checkpoint_key"])
         self.digest = bytes.fromhex(node["digests"]["/"])
         self.volumes = pod_volumes(bundle, node["digests"])
         self.scratch = of_kind(self.volumes, "scratch")

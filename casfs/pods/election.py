@@ -10,7 +10,7 @@ from pathlib import Path
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Error
 from cache_tiers.stores.base import Store
-from indexer.format.checkpoints import Checkpoint, checkpoints_of, record_key
+from indexer.format.checkpoints import Record, checkpoints_of, record_key
 from indexer.gc.leases import EXPIRY, Lease
 
 _BALLOT_SECONDS = 1.0
@@ -24,7 +24,7 @@ class Taken(Error):
     """There is no need to save this container."""
 
 
-def check_due(catalog: list[Checkpoint], checkpoint_id: str) -> None:
+def check_due(catalog: list[Record], checkpoint_id: str) -> None:
     if any(each.id == checkpoint_id and time.time() - each.created < _KEPT_SECONDS for each in catalog):
         raise Taken(f"checkpoint {checkpoint_id} is less than an hour old: `casfs checkpoint rm` makes way")
 

@@ -7,11 +7,9 @@ from pathlib import Path
 from cache_tiers.digest import digest_of
 from casfs.pods.bundle import Bundle
 from casfs.pods.volumes import PodVolume, tokens
-from indexer.format.checkpoints import Launch
+from indexer.format.checkpoints import NAMESPACE, Launch
 
 RUNTIME = "casfs-runc"
-NAMESPACE = "namespace"
-"""A key of `Launch.settings`, and the only one whose value is not a digest."""
 
 _SERVICE = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
 _LINK = r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)?)"

@@ -17,14 +17,18 @@ class Reporter:
         # Our standard error is the container's. Held open for writing, it would keep containerd from seeing its end.
         self._log = os.open("/proc/self/fd/2", os.O_PATH)
 
-    def __call__(self, outcome: PodOutcome, message: str, subject: str = "") -> None:
-        """`subject` names what was restored or has failed, so that the daemon can give up on it."""
+    def say(self, message: str) -> None:
+        """Write to the container's log alone."""
         with contextlib.suppress(OSError):
             log = os.open(f"/proc/self/fd/{self._log}", os.O_WRONLY | os.O_NONBLOCK)
             try:
                 os.write(log, f"casfs: {printable(message)}\n".encode())
             finally:
                 os.close(log)
+
+    def __call__(self, outcome: PodOutcome, message: str, subject: str = "") -> None:
+        """`subject` names what was restored or has failed, so that the daemon can give up on it."""
+        self.say(message)
         with contextlib.suppress(Error, OSError):
             self._client.ask(
                 Operations.pod_outcome,

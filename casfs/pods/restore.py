@@ -6,7 +6,6 @@ import socket
 import stat
 from pathlib import Path
 
-from casfs.checkpoints.matching import volume_images
 from casfs.checkpoints.processes import container_pids
 from casfs.checkpoints.restore import mounted_files
 from casfs.checkpoints.resume import prefetch_images
@@ -15,7 +14,7 @@ from casfs.pods.namespaces import inside
 from casfs.pods.overlays import discard_changes
 from casfs.pods.runc import scratch_layers
 from casfs.trees import remove_tree
-from indexer.format.checkpoints import Checkpoint
+from indexer.format.checkpoints import Checkpoint, volume_images
 
 # deploy/launchers/casfs-runc looks for these two.
 _RESTORED = "casfs-restored"

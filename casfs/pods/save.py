@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Error
 from cache_tiers.stores.opener import open_store
-from casfs.checkpoints.create import publish, publish_file_profile, recorded, recorded_by_image, store_files
-from casfs.checkpoints.matching import volume_images
+from casfs.checkpoints.create import recorded_by_image
 from casfs.checkpoints.processes import container_pids
+from casfs.checkpoints.publish import Publisher
 from casfs.checkpoints.restore import mounted_files
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.images import Images, mounted_images
@@ -26,7 +26,8 @@ from casfs.pods.overlays import upper_layer
 from casfs.pods.readiness import paused, wait_until_ready
 from casfs.pods.runc import Runc, write_spec
 from casfs.pods.volumes import Token, tokens
-from indexer.format.checkpoints import Checkpoint
+from indexer.format.checkpoint_keys import read_keys
+from indexer.format.checkpoints import Checkpoint, volume_images
 from indexer.format.profile_reads import Read
 from indexer.gc import marks
 
@@ -52,21 +53,16 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
         own_tokens = {*first_tokens, *tokens(container.volumes)}
         _check_free_of(own_tokens, folder)
         inputs = [each for each in inputs if each.path not in {token.path.encode() for token in own_tokens}]
-        writer = stack.enter_context(marks.writing(store))
-        stored = store_files(store, writer, draft.image, folder, _ignore, volume_images(draft.launch).values())
-        checkpoint = replace(
-            draft, files=stored.digest, size=stored.index.tables.size, created=time.time(), inputs=inputs
-        )
-        with mounted_files(client, url, checkpoint, prefetch=False, record=True) as files:
+        publisher = Publisher(store, stack.enter_context(marks.writing(store)), read_keys(container.key_file))
+        checkpoint = publisher.store_folder(replace(draft, created=time.time(), inputs=inputs), folder, _ignore)
+        with mounted_files(client, url, checkpoint) as files:
             try:
                 in_empty_pod(lambda namespaces: _trial(container, images, files.path, namespaces))
             except Error as error:
                 raise Error(f"the saved container does not restore: {error}") from error
-            file_reads = recorded(client, files)
         reads = recorded_by_image(client, images)
         _add_by_image(reads, touched, container, checkpoint)
-        publish_file_profile(store, stored, file_reads)
-        publish(store, writer, checkpoint, reads)
+        publisher.publish(checkpoint, reads)
     container.report("saved", f"saved checkpoint {checkpoint.id}")
 
 

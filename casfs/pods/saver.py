@@ -5,17 +5,20 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from cache_tiers.errors import Error
+from casfs.checkpoints.catalog import keys_for_saving
 from casfs.checkpoints.machine import describe_machine
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.pods.container import PodContainer
 from casfs.pods.election import Taken, check_due, win_on_node
 from casfs.pods.launch import own_variables
 from casfs.pods.readiness import Ended
-from indexer.format.checkpoints import Checkpoint
+from indexer.format.checkpoints import Checkpoint, Record
 
 
-def start_saver(container: PodContainer, catalog: list[Checkpoint]) -> str:
+def start_saver(container: PodContainer, catalog: list[Record]) -> str:
     """Return a clause that says whether the container will be saved."""
     try:
         draft = _draft(container, catalog)
@@ -31,7 +34,7 @@ def start_saver(container: PodContainer, catalog: list[Checkpoint]) -> str:
     return "it will be saved once it is ready"
 
 
-def _draft(container: PodContainer, catalog: list[Checkpoint]) -> Checkpoint:
+def _draft(container: PodContainer, catalog: list[Record]) -> Checkpoint:
     """Return the checkpoint to be, which has its ID but no files yet."""
     if container.node["saver_env"] is None:
         raise Error("this node's daemon does not have --save-checkpoints")
@@ -44,6 +47,9 @@ def _draft(container: PodContainer, catalog: list[Checkpoint]) -> Checkpoint:
     machine = describe_machine(container.runc.runtime, with_gpus=False)
     name, ignored = container.bundle.image, container.wishes.ignored
     draft = Checkpoint(container.digest, name, container.launch, machine, b"", 0, time.time(), ignored_env=ignored)
+    draft = replace(
+        draft, id=keys_for_saving(container.key_file, container.client.layout, container.report.say).id_of(draft)
+    )
     if draft.id in container.node["given_up"]:
         raise Error("saving it has failed twice on this node")
     check_due(catalog, draft.id)

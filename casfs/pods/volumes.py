@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from casfs import syscalls
-from casfs.checkpoints.matching import image_source
 from casfs.containers.request import Volume
 from casfs.pods.bundle import IMAGE_VOLUMES, Bundle
+from indexer.format.checkpoints import image_source
 
 Kind = Literal["generated", "image", "scratch", "filled", "data"]
 """generated: made for this pod, as /etc/hosts is. scratch: the pod's own folder, empty so far, which is saved with the

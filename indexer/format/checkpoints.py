@@ -1,6 +1,6 @@
 """Checkpoints in a store, under `checkpoints/<digest of the image that they run>/`.
 
-    <id>            the record: what a container must match, and the nameless image that holds the saved files
+    <id>            the record: the nameless image that holds the saved files and, encrypted, their key and all the rest
     <id>.profile    what a restore and the first work after it read from the image itself, in hot packs of its own
     catalog         a copy of all the records, which a node reads with one GET
 
@@ -11,10 +11,11 @@ imply until they have not changed meanwhile: writers agree in the end, and none 
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import Annotated, Any
 
 import msgspec
 
-from cache_tiers.digest import Digest, digest_of
+from cache_tiers.digest import Digest, digest_of, format_digest, parse_digest
 from cache_tiers.errors import Damaged, Error, NotFound
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import Store
@@ -23,6 +24,10 @@ from indexer.format.profiles import LINEAGE, Lineage, lineage_key
 
 PREFIX = "checkpoints/"
 PROFILE_SUFFIX = ".profile"
+NAMESPACE = "namespace"
+"""A key of `Launch.settings`, which only pods have."""
+_IMAGE_SOURCE = "image@"
+"""Begins the source of a volume that is an image. No host path begins so, so it can never match a -v."""
 _RECORD_KEY = re.compile(r"checkpoints/([0-9a-f]{64})/([0-9a-f]{12})")
 
 
@@ -63,6 +68,8 @@ class Machine(msgspec.Struct, frozen=True):
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
+    """The store has this only encrypted, inside a `Record`."""
+
     image: Digest
     name: str
     """The image as it was named when the checkpoint was made; only for people."""
@@ -81,18 +88,63 @@ class Checkpoint(msgspec.Struct, frozen=True):
     ignored_env: list[str] = []
     """Patterns for the variables that may differ at a restore. `launch` leaves those variables out."""
 
+    id: str = ""
+    key: bytes = b""
+    """Decrypts `files`. Every checkpoint has its own, so its files are unreadable once its record has gone."""
+
     @property
-    def id(self) -> str:
-        """A later checkpoint of the same launch on the same kind of machine replaces this one."""
-        return digest_of(msgspec.msgpack.encode((self.image, self.launch, self.machine), order="sorted")).hex()[:12]
+    def namespace(self) -> str:
+        """Empty for a container of `casfs run`."""
+        return self.launch.settings.get(NAMESPACE, "")
 
     @property
     def image_by_digest(self) -> str:
         return f"{self.name.partition('@')[0]}@{self.image.hex()}"
 
 
+class Record(msgspec.Struct, frozen=True):
+    """What anyone who reads the store can see of a checkpoint. That is enough to list, copy, check and remove it."""
+
+    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{12}\Z")]
+    image: Digest
+    name: str
+    namespace: str
+    architecture: str
+    volumes: list[Digest]
+    """The images that it has as volumes."""
+    files: Digest
+    size: int
+    created: float
+    key_name: str = ""
+    """Tells which checkpoint key it needs."""
+    encrypted: bytes = b""
+    """The `Checkpoint`. Empty for one of an earlier release, which the store holds in the clear."""
+
+
 CHECKPOINT = Format("checkpoint", 1, Checkpoint)
-CATALOG = Format("checkpoint-catalog", 1, list[Checkpoint])
+"""Inside a record, or as earlier releases stored it in place of one."""
+PLAIN_CATALOG = Format("checkpoint-catalog", 1, list[dict[str, Any]])
+RECORD = Format("checkpoint", 2, Record)
+CATALOG = Format("checkpoint-catalog", 2, list[Record])
+
+
+def image_source(digest: str) -> str:
+    return _IMAGE_SOURCE + format_digest(bytes.fromhex(digest))
+
+
+def volume_images(launch: Launch) -> dict[str, Digest]:
+    """Return the image on each path that has one."""
+    return {
+        target: parse_digest(source.removeprefix(_IMAGE_SOURCE))
+        for source, target, _ in launch.volumes
+        if source.startswith(_IMAGE_SOURCE)
+    }
+
+
+def public_part(saved: Checkpoint) -> Record:
+    volumes = sorted(set(volume_images(saved.launch).values()))
+    where = saved.namespace, saved.machine.architecture
+    return Record(saved.id, saved.image, saved.name, *where, volumes, saved.files, saved.size, saved.created)
 
 
 def catalog_key(image: Digest) -> str:
@@ -108,16 +160,35 @@ def profile_key(image: Digest, checkpoint_id: str) -> str:
     return record_key(image, checkpoint_id) + PROFILE_SUFFIX
 
 
-def decode_catalog(data: bytes, image: Digest) -> list[Checkpoint]:
+def decode_catalog(data: bytes, image: Digest) -> list[Record]:
     """Newest first."""
-    return CATALOG.decode(data, catalog_key(image))
+    if not data.startswith(b"casfs checkpoint-catalog 1\n"):
+        return CATALOG.decode(data, catalog_key(image))
+    records = []
+    for fields in PLAIN_CATALOG.decode(data, catalog_key(image)):
+        plain = CHECKPOINT.parse(msgspec.msgpack.encode(fields), catalog_key(image))
+        matched = msgspec.msgpack.encode([fields[name] for name in ("image", "launch", "machine")], order="sorted")
+        records.append(public_part(msgspec.structs.replace(plain, id=digest_of(matched).hex()[:12])))
+    return records
 
 
-def load_checkpoint(store: Store, key: str) -> Checkpoint:
+def load_record(store: Store, key: str) -> Record:
+    if (data := store.get(key)).startswith(b"casfs checkpoint 1\n"):
+        record = public_part(msgspec.structs.replace(CHECKPOINT.decode(data, key), id=key.rpartition("/")[2]))
+    else:
+        record = RECORD.decode(data, key)
+    if record_key(record.image, record.id) != key:
+        raise Damaged(f"{key} is damaged: it is the record of another checkpoint")
+    return record
+
+
+def load_plain(store: Store, record: Record) -> Checkpoint:
+    """Return a checkpoint of an earlier release. Nothing shows who wrote it, so it must not be restored."""
+    key = record_key(record.image, record.id)
     return CHECKPOINT.decode(store.get(key), key)
 
 
-def checkpoints_of(store: Store, image: Digest) -> list[Checkpoint]:
+def checkpoints_of(store: Store, image: Digest) -> list[Record]:
     try:
         return decode_catalog(store.get(catalog_key(image)), image)
     except NotFound:
@@ -134,17 +205,17 @@ def record_keys(store: Store) -> Iterator[tuple[Digest, str]]:
 def images_named_by(store: Store, key: str) -> list[Digest]:
     """Return the nameless images that an object under `PREFIX` keeps alive."""
     if key.endswith("/catalog"):
-        return [checkpoint.files for checkpoint in CATALOG.decode(store.get(key), key)]
-    return [load_checkpoint(store, key).files] if _RECORD_KEY.fullmatch(key) else []
+        return [record.files for record in decode_catalog(store.get(key), bytes.fromhex(key.split("/")[1]))]
+    return [load_record(store, key).files] if _RECORD_KEY.fullmatch(key) else []
 
 
-def publish_checkpoint(store: Store, checkpoint: Checkpoint, profile: bytes) -> None:
+def publish_checkpoint(store: Store, checkpoint: Record, profile: bytes) -> None:
     store.put(profile_key(checkpoint.image, checkpoint.id), profile)
-    store.put(record_key(checkpoint.image, checkpoint.id), CHECKPOINT.encode(checkpoint))
+    store.put(record_key(checkpoint.image, checkpoint.id), RECORD.encode(checkpoint))
     _write_catalog(store, checkpoint.image)
     # It only explains a later boot, and a pod's image may have a name that casfs cannot spell.
     with contextlib.suppress(Error):
-        key = _lineage_key(checkpoint.name, checkpoint.machine.architecture)
+        key = _lineage_key(checkpoint.name, checkpoint.architecture)
         store.put(key, LINEAGE.encode(Lineage(checkpoint.image)))
 
 
@@ -162,10 +233,12 @@ def _lineage_key(name: str, architecture: str) -> str:
 
 
 def remove_checkpoint(store: Store, image: Digest, checkpoint_id: str) -> None:
-    """Its chunks stay until gc finds that nothing reaches them."""
+    """This deletes the only copy of its files' key. The files stay until gc finds that nothing reaches them."""
     with contextlib.suppress(Error):
-        saved = load_checkpoint(store, record_key(image, checkpoint_id))
-        lineage = saved.name, saved.machine.architecture
+        saved = load_record(store, record_key(image, checkpoint_id))
+        for volume in saved.volumes:
+            store.delete(profile_key(volume, checkpoint_id))
+        lineage = saved.name, saved.architecture
         if len(_records(store, image)) == 1 and checkpointed_build(store, *lineage) == image:
             store.delete(_lineage_key(*lineage))
     store.delete(record_key(image, checkpoint_id))
@@ -183,10 +256,10 @@ def _write_catalog(store: Store, image: Digest) -> None:
         written = records
 
 
-def _records(store: Store, image: Digest) -> list[Checkpoint]:
+def _records(store: Store, image: Digest) -> list[Record]:
     records = []
     for info in store.list(f"{PREFIX}{image.hex()}/"):
         if _RECORD_KEY.fullmatch(info.key):
             with contextlib.suppress(NotFound, Damaged):
-                records.append(load_checkpoint(store, info.key))
+                records.append(load_record(store, info.key))
     return sorted(records, key=lambda record: (-record.created, record.id))

@@ -112,9 +112,12 @@ class _Copy:
         for checkpoint in saved:
             if any(each.id == checkpoint.id and each.created >= checkpoint.created for each in present):
                 continue
+            if not checkpoint.encrypted:
+                self._warn(f"checkpoint {checkpoint.id} is not copied: run `casfs checkpoint encrypt` first")
+                continue
             record = checkpoints.record_key(digest, checkpoint.id)
             for files in checkpoints.images_named_by(self._source, record):
-                self.image(files, [*(each.files for each in present[:2]), digest])
+                self.image(files, [digest, *checkpoint.volumes])
             key = checkpoints.profile_key(digest, checkpoint.id)
             self._writer.claim(digest, planned=[record, checkpoints.catalog_key(digest)])
             document = self._profile_document(image, key, PROFILE.decode(self._source.get(key), key), None)

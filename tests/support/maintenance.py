@@ -10,6 +10,7 @@ from pathlib import Path
 
 from cache_tiers.stores.directory import DirectoryStore
 from indexer.format import checkpoints, names, profiles
+from indexer.format.checkpoint_keys import CheckpointKeys
 from indexer.format.metadata import image_key, load_index, load_locations
 from indexer.format.profile_reads import Read
 from indexer.ingest.pipeline import index_source, store_image
@@ -49,7 +50,10 @@ def add_checkpoint(store, digest, source, *paths):
         files = store_image(store, opened.images[0], warn=print).index
     launch = checkpoints.Launch("runsc", ["app"], {"A": "1"}, "/", "0:0", [("/data", "/data", True)], "")
     machine = checkpoints.Machine("1.0", "x86_64", ["sse2"], [], "")
-    record = checkpoints.Checkpoint(digest, "app:latest", launch, machine, files.digest, files.tables.size, 1e9)
+    saved = checkpoints.Checkpoint(
+        digest, "app:latest", launch, machine, files.digest, files.tables.size, 1e9, id="a" * 12
+    )
+    record = CheckpointKeys([bytes(32)]).encrypt(saved)
     profile = _publish_profile(store, digest, paths)
     store.delete(image_key(digest, "profile"))
     checkpoints.publish_checkpoint(store, record, profiles.PROFILE.encode(profile))

@@ -18,6 +18,7 @@ from tools.servers import wait_until
 from tools.stress.reader import expected
 
 COMMAND = [sys.executable, "-m", "casfs"]
+CHECKPOINT_KEY = Path(__file__).parents[1] / "golden/checkpoint-v2/checkpoint.key"
 
 
 def casfs(*args, env=None, check=True, timeout=60, **options):
@@ -74,7 +75,7 @@ class Node:
         self.config = self.directory / "config.toml"
         self.config.touch()
         self.env = {"CASFS_CACHE_DIR": str(self.cache), "CASFS_STORE": self.store, "CASFS_CONFIG": str(self.config)}
-        self.env.update(env or {})
+        self.env.update({"CASFS_CHECKPOINT_KEY": str(CHECKPOINT_KEY), **(env or {})})
         self.user = user or {}
         self._started = []
         self._probes = []

@@ -112,7 +112,12 @@ def empty_node(
         s3 = link.env
     with rig.scratch() as scratch:
         cache = scratch / "cache"
-        env = {**s3, "CASFS_STORE": store, "CASFS_CACHE_DIR": str(cache)}
+        env = {
+            **s3,
+            "CASFS_STORE": store,
+            "CASFS_CACHE_DIR": str(cache),
+            "CASFS_CHECKPOINT_KEY": str(rig.checkpoint_key),
+        }
         node = Node(counted, scratch, env)
         daemon_env = {
             **env,

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from indexer.format.checkpoint_keys import create_key_file
 from tools import servers
 from tools.bench.commands import run
 from tools.bench.fingerprint import store_fingerprint
@@ -71,6 +72,12 @@ class Rig(contextlib.ExitStack):
             build(path)
             marker.touch()
             os.sync()
+        return path
+
+    @functools.cached_property
+    def checkpoint_key(self) -> Path:
+        """Every node has it. It is kept for as long as the stores are."""
+        create_key_file(path := self.directory / "stores/checkpoint.key")
         return path
 
     @functools.cached_property

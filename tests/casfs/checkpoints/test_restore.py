@@ -18,7 +18,8 @@ from cache_tiers.stores.opener import open_store
 from indexer.format.metadata import load_index, load_locations
 from tests.support.indexing import MIB, noise
 from tests.support.layers import busybox_image, directory, file, layer
-from tests.support.node import Node
+from tests.support.node import CHECKPOINT_KEY, Node
+from tests.support.plain_text import files_showing, objects_showing
 from tools import servers
 
 PAUSE = "touch /tmp/ready; while [ -e /run/casfs/checkpointing ]; do sleep 0.05; done"
@@ -86,6 +87,46 @@ def test_a_mismatch_is_explained_without_its_secrets(creator, saved):
     assert messages == f"casfs: booting, as checkpoint {checkpoint['id']} has another environment (TOKEN)\n"
     assert "has another command" in creator.refused("run", "--restore", "always", *arguments, "true")
     assert "hush" not in creator("checkpoint", "ls", "--json").stdout
+
+
+def test_the_first_checkpoint_makes_a_key_and_only_its_holders_restore(creator, make_node, tmp_path):
+    first, second = (make_node(tmp_path / "store", env={"CASFS_CHECKPOINT_KEY": ""}) for _ in range(2))
+    creator("copy", "app", first.store)
+    key, secret = first.state / "checkpoint.key", b"kept-from-the-store"
+    script = f": {secret.decode()}; echo $TOKEN >/$TOKEN; {PAUSE}; cat /$TOKEN"
+    arguments = [f"-eTOKEN={secret.decode()}", "app", "sh", "-c", script]
+    done = first("checkpoint", "create", "--ready-file=/tmp/ready", *arguments)
+    assert f"made the checkpoint key {key}: to restore on another node" in done.stderr
+    made = done.stdout.split()[1]
+    assert first("run", *arguments).stderr == f"casfs: restored checkpoint {made}\n"
+    assert not objects_showing(open_store(first.store), secret)
+
+    why = (
+        f"casfs: booting, as checkpoint {made} cannot be used, since this node has no checkpoint key in {second.state}"
+    )
+    assert second("run", *arguments).stderr.startswith(why)
+    assert [(each["id"], each["command"]) for each in second.json("checkpoint", "ls")] == [(made, None)]
+    assert (
+        "encrypted with another key"
+        in second("run", *arguments, env={"CASFS_CHECKPOINT_KEY": str(CHECKPOINT_KEY)}).stderr
+    )
+    # gc, verify and copy have no use for the key.
+    second("copy", "--checkpoints", "app", copied := tmp_path / "copied")
+    for command in ("gc", "--grace=0"), ("gc", "--grace=0"), ("verify",):
+        second(*command, "--store", copied)
+    second.config.write_text(f'checkpoint-key = "{key}"')
+    assert second("run", "--store", copied, "--restore=always", *arguments).stdout == f"{secret.decode()}\n"
+
+    assert files_showing(first.cache / "data", secret)
+    first("checkpoint", "rm", made)
+    assert not files_showing(first.cache / "data", secret)
+    assert not os.listdir(first.state / "keyring")
+
+
+def test_a_named_key_file_is_never_made_up(creator, tmp_path):
+    create = ["checkpoint", "create", "--ready-file=/tmp/ready", "app"]
+    missing = {"CASFS_CHECKPOINT_KEY": str(tmp_path / "typo")}
+    assert f"no checkpoint key in {tmp_path}/typo" in creator.refused(*create, env=missing)
 
 
 def test_a_rebuilt_image_says_why_it_boots(creator, tmp_path):

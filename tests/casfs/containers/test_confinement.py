@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 
@@ -11,8 +10,6 @@ from cache_tiers.errors import Denied, Error
 from casfs.containers import confinement
 from casfs.containers.confinement import Confinement, parse_confinement
 from tests.casfs.checkpoints.test_restore import PAUSE, create
-from tests.casfs.daemon.test_upgrade import CHECKOUT, installed, released
-from tests.support.layers import busybox_image
 
 # Each call has arguments that do nothing, so without a filter it succeeds or fails with another error than EPERM.
 PROBE = r"""
@@ -110,29 +107,6 @@ def test_a_checkpoint_keeps_its_confinement_and_restores_only_with_the_same(node
     assert answers(node("run", "--restore", "always", *arguments)) == (0xA80425FB & ~NET_RAW, DEFAULT)
     other = ["--cap-drop", "CHOWN", "--security-opt", "seccomp=unconfined"]
     assert "other settings (capabilities, seccomp)" in node.refused("run", "--restore", "always", *other, *arguments)
-
-
-@pytest.fixture(scope="module")
-def release(make_directory):
-    """The last release without a filter."""
-    (code := make_directory() / "code").mkdir()
-    git = ["git", "-c", "safe.directory=*", "-C", CHECKOUT]
-    archive = subprocess.check_output([*git, "archive", "0a0916f", "casfs", "indexer", "cache_tiers"])
-    subprocess.run(["tar", "-x", "-C", code], input=archive, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", code], check=True)
-    return installed(code, code.parent)
-
-
-def test_a_checkpoint_from_before_the_filter_restores_and_says_that_it_has_none(release, make_node, tmp_path):
-    node, command = make_node(), ["old", "sh", "-c", f"{PAUSE}; echo up"]
-    released(release, node, "index", busybox_image(tmp_path), "old")
-    for runtime in "runc", "runsc":
-        released(release, node, "checkpoint", "create", "--ready-file=/tmp/ready", "--runtime", runtime, *command)
-    released(release, node, "shutdown")
-    for runtime in "runc", "runsc":
-        done = node("run", "--restore=always", "--runtime", runtime, *command)
-        assert (done.stdout, "no seccomp filter: create it again" in done.stderr) == ("up\n", True)
-    assert "has other settings" in node.refused("run", "--restore=always", "--cap-drop=ALL", *command)
 
 
 @pytest.fixture

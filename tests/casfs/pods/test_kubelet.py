@@ -7,20 +7,28 @@ import contextlib
 import hashlib
 import http.client
 import json
+import os
 import re
+import shutil
 import time
 from pathlib import Path
+from unittest import mock
 
+import psutil
 import pytest
+from msgspec.structs import replace
 
 from cache_tiers.digest import parse_digest
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.opener import open_store
+from indexer.format import checkpoints
+from indexer.format.checkpoint_keys import CheckpointKeys, read_keys
 from indexer.format.metadata import load_index, load_locations
 from tests.casfs.snapshotter.pushed import push_layers
 from tests.support.indexing import noise
 from tests.support.layers import busybox_layer, directory, file, layer
-from tests.support.node import Node
+from tests.support.node import CHECKPOINT_KEY, Node
+from tests.support.plain_text import files_showing, objects_showing
 from tools import cri, servers
 from tools.cluster import one_node
 from tools.pod_runtime import add_runtime_class, casfs_runtime
@@ -39,6 +47,8 @@ TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 READY_FILE = {"casfs/ready-file": "/tmp/ready"}
 PORT = {"casfs/ready-port": "8000", "casfs/ignore-env": "POD_*"}
 POD_NAME = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
+FROM_SECRET = {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "first", "key": "key"}}}
+SECRET = "kept-from-the-store"
 WAITERS = ["waiter-1", "waiter-2", "waiter-3"]
 WEIGHTS = noise(1 << 20, 1)
 REFUSED = {
@@ -69,7 +79,7 @@ class Site:
         mounts = [{"name": "secret", "mountPath": "/secret"}, {"name": "scratch", "mountPath": "/scratch"}]
         volumes = [{"name": "secret", "secret": {"secretName": secret}}, {"name": "scratch", "emptyDir": {}}]
         probe = {"httpGet": {"port": 8000, "path": "/page"}, "periodSeconds": 1}
-        fields = {"volumeMounts": mounts, "readinessProbe": probe, "env": [POD_NAME], **(container or {})}
+        fields = {"volumeMounts": mounts, "readinessProbe": probe, "env": [POD_NAME, FROM_SECRET], **(container or {})}
         return self.pod(name, SERVER, annotations, container=fields, volumes=volumes, **options)
 
     def waiter(self, name, annotations=None, **options):
@@ -120,24 +130,28 @@ def secret(name, key, namespace="default"):
 def site(make_directory):
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(shared(make_directory()))
-        node = stack.enter_context(contextlib.closing(Node(folder)))
+        box = stack.enter_context(sandbox(folder / "sandbox"))
+        # For all of this file's tests, as both the daemon and the pods' savers must reach the store.
+        stack.enter_context(box.network())
+        minio = stack.enter_context(servers.minio(folder / "minio"))
+        env = minio.env | {"CASFS_CHECKPOINT_KEY": str(shutil.copy(CHECKPOINT_KEY, folder))}
+        stack.enter_context(mock.patch.dict(os.environ, minio.env))
+        node = stack.enter_context(contextlib.closing(Node(folder, f"s3://{minio.bucket}/store", env)))
         with (folder / "casfs.log").open("wb") as log:
             node.start("daemon", "--save-checkpoints", *cri.daemon_options(folder), stderr=log)
-        box = stack.enter_context(sandbox(folder / "sandbox"))
         images = {}
-        with box.network():
-            registry = stack.enter_context(servers.registry(folder / "registry"))
-            app = [busybox_layer(), layer(directory("srv"), file("srv/gone"))]
-            others = {"rebuilt": [*app, layer(file("new"))], "weights": [layer(file("weights", WEIGHTS))]}
-            for name, layers in {"app": app, **others}.items():
-                pushed = push_layers(folder / "images", registry, *layers)
-                node("index", pushed.source, name)
-                images[name] = pushed.reference
+        registry = stack.enter_context(servers.registry(folder / "registry"))
+        app = [busybox_layer(), layer(directory("srv"), file("srv/gone"))]
+        others = {"rebuilt": [*app, layer(file("new"))], "weights": [layer(file("weights", WEIGHTS))]}
+        for name, layers in {"app": app, **others}.items():
+            pushed = push_layers(folder / "images", registry, *layers)
+            node("index", pushed.source, name)
+            images[name] = pushed.reference
         cluster, _ = stack.enter_context(one_node(box, folder, settings=casfs_runtime(folder, node.cache)))
         add_runtime_class(cluster)
         site = Site(cluster, box, node, images)
         other = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "other"}}
-        site.create(other, secret("first", "one"), secret("second", "two"), secret("first", "one", "other"))
+        site.create(other, secret("first", SECRET), secret("second", "two"), secret("first", SECRET, "other"))
         yield site
 
 
@@ -182,7 +196,7 @@ def later(site, saved):
 
 
 def test_a_saved_server_runs_on_beside_its_sidecar(site, saved):
-    assert site.page("server").split()[1] == "one"
+    assert site.page("server").split()[1] == SECRET
     assert site.choice("server", container="sidecar") == (
         "casfs: booting, as the image has no checkpoint; it will not be saved, as casfs/container names 'main'"
     )
@@ -276,9 +290,9 @@ def test_a_damaged_checkpoint_ends_in_a_clean_boot_and_is_given_up(site, saved, 
     store = open_store(site.node.store)
     index = load_index(store, parse_digest(checkpoint["files"]))
     location = load_locations(store, index)[max(range(len(index.chunks)), key=index.chunks.sizes.__getitem__)]
-    with Path(store.url, pack_key(location.pack)).open("r+b") as pack:
-        pack.seek(location.offset + location.length // 2)
-        pack.write(b"damage")
+    pack = bytearray(store.get(key := pack_key(location.pack)))
+    pack[location.offset + location.length // 2] ^= 1
+    store.put(key, bytes(pack))
     site.node.settle()
     site.node("cache", "prune")
     site.node("daemon", "--reload")  # for an empty memory tier
@@ -293,11 +307,69 @@ def test_a_damaged_checkpoint_ends_in_a_clean_boot_and_is_given_up(site, saved, 
 
 
 def test_a_store_that_is_down_means_a_boot(site, saved):
-    store = Path(site.node.store)
-    away = store.rename(store.with_name("away"))
+    (minio,) = (each for each in psutil.Process().children() if each.cwd() == str(site.node.directory / "minio"))
+    minio.suspend()
     try:
         site.create(site.server("no-store"))
         assert "booting, as the store cannot be asked for checkpoints" in site.choice("no-store")
-        assert site.page("no-store").split()[1] == "one"
     finally:
-        away.rename(store)
+        minio.resume()
+    assert site.page("no-store").split()[1] == SECRET
+
+
+def test_a_secrets_value_is_nowhere_in_the_store(site, saved):
+    assert not objects_showing(open_store(site.node.store), SECRET.encode())
+
+
+def boots(site, name):
+    """Start another server, see that it is not the saved one, and return why."""
+    site.create(site.server(name))
+    assert site.page(name) != site.page("server")
+    return site.choice(name)
+
+
+def test_a_node_without_the_key_boots_and_says_why(site, saved):
+    key = Path(site.node.env["CASFS_CHECKPOINT_KEY"])
+    key.unlink()
+    try:
+        assert f"cannot be used, since this node has no checkpoint key in {key}" in boots(site, "keyless")
+    finally:
+        shutil.copy(CHECKPOINT_KEY, key)
+
+
+def test_a_planted_checkpoint_changes_nothing(site, saved):
+    """Each is a way for a writer of the store to offer the server's pods the files of another checkpoint."""
+    store = open_store(site.node.store)
+    records = {
+        id: checkpoints.load_record(store, checkpoints.record_key(image, id))
+        for image, id in checkpoints.record_keys(store)
+    }
+    server, other = records[saved["server"]], records[saved["fragile"]]
+    known, others = map(read_keys(CHECKPOINT_KEY).decrypt, (server, other))
+    forged = replace(known, files=others.files, key=others.key)
+    planted = [
+        replace(server, files=other.files),
+        replace(server, encrypted=other.encrypted),
+        replace(CheckpointKeys([bytes(32)]).encrypt(forged), key_name=server.key_name),
+        checkpoints.public_part(forged),
+    ]
+    genuine = store.get(key := checkpoints.catalog_key(server.image))
+    store.put(key, checkpoints.CATALOG.encode(planted))
+    try:
+        assert f"checkpoint {server.id} cannot be used, since it fails authentication" in boots(site, "planted")
+    finally:
+        store.put(key, genuine)
+
+
+def test_a_removed_checkpoint_is_unreadable_at_once(site, saved):
+    store = open_store(site.node.store)
+    site.create(site.server("last"))
+    assert site.choice("last") == f"casfs: restored checkpoint {saved['server']}"
+    assert files_showing(site.node.cache / "data", SECRET.encode())
+    (key,) = (checkpoints.record_key(*each) for each in checkpoints.record_keys(store) if each[1] == saved["server"])
+    wrapped = checkpoints.load_record(store, key).encrypted
+    assert len(objects_showing(store, wrapped)) == 2
+    site.node("checkpoint", "rm", saved["server"])
+    assert not objects_showing(store, wrapped)
+    assert not files_showing(site.node.cache / "data", SECRET.encode())
+    assert boots(site, "after-rm").startswith("casfs: booting, as ")

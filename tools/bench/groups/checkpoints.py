@@ -2,12 +2,24 @@
 
 import contextlib
 import shlex
+import sys
 import time
 import traceback
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from cache_tiers.stores.opener import open_store
+from casfs.checkpoints.restore import mounted_files
+from casfs.control.client import Client
+from indexer.format.checkpoint_keys import read_keys
+from indexer.format.checkpoints import load_record, profile_key, publish_checkpoint, record_key, record_keys
+from indexer.gc import marks
+from indexer.ingest.encrypt import files_in_store, store_encrypted
+from indexer.ingest.pipeline import store_image
+from indexer.sources.folder import folder_source
 from tools import servers
 from tools.bench.answers import (
     PORT,
@@ -36,6 +48,16 @@ _IMPORTED_TORCH = python(
     "while os.path.exists('/run/casfs/checkpointing'): time.sleep(0.01)\n"
     "print(torch.ones(3).sum(), flush=True)"
 )
+_OPEN_A_RECORD = """
+import pathlib, sys, time
+from indexer.format.checkpoints import decode_catalog
+(catalog,) = pathlib.Path(sys.argv[2]).glob("checkpoints/*/catalog")
+record = decode_catalog(catalog.read_bytes(), b"")[0]
+began = time.perf_counter()
+from indexer.format.checkpoint_keys import read_keys
+read_keys(pathlib.Path(sys.argv[1])).decrypt(record)
+print(time.perf_counter() - began)
+"""
 _RUNTIMES = ("runc", "runsc")
 _READY_SECONDS = 180
 
@@ -58,7 +80,7 @@ def _make_checkpoint(rig: Rig, store: str, runtime: str, *arguments: str) -> Non
         with empty_node(rig, store, linked=False) as node:
             node.casfs("checkpoint", "create", "--runtime", runtime, *ready, *arguments)
 
-    rig.prepared(f"stores/{store.rpartition('/')[2]}-{runtime}", make)
+    rig.prepared(f"stores/{store.rpartition('/')[2]}-{runtime}-checkpoint", make)
 
 
 def for_each_runtime(result: Result, measure: Callable[[str], None]) -> None:
@@ -71,9 +93,13 @@ def for_each_runtime(result: Result, measure: Callable[[str], None]) -> None:
             result.figure(f"{runtime}: measurements that ran to the end", [0], at_least=1)
 
 
+def _torch_store(rig: Rig) -> str:
+    return kept_store(rig, "checkpoints", lambda store: copy_store(rig, plain_store(rig), store))
+
+
 @job("restore", "A process that has imported torch, restored on an empty node")
 def restore(rig: Rig, result: Result) -> None:
-    store = kept_store(rig, "checkpoints", lambda store: copy_store(rig, plain_store(rig), store))
+    store = _torch_store(rig)
 
     def measure(runtime: str) -> None:
         _make_checkpoint(rig, store, runtime, APP, "--", *_IMPORTED_TORCH)
@@ -98,6 +124,43 @@ def restore(rig: Rig, result: Result) -> None:
 
     with empty_node(rig, store, linked=False) as warm_node:
         for_each_runtime(result, measure)
+
+
+def _store_in_the_clear(rig: Rig, store: str) -> None:
+    """Make the store's checkpoints restore with no chunk to decrypt, which casfs itself has no way to do.
+
+    Their files are indexed as an ordinary image. Stored again beside that, every chunk becomes a reference to it.
+    """
+    opened, keys = open_store(store), read_keys(rig.checkpoint_key)
+    records = [load_record(opened, record_key(*each)) for each in record_keys(opened)]
+    with empty_node(rig, store, linked=False) as node, marks.writing(opened) as writer:
+        for saved in (keys.decrypt(record) for record in records if record.encrypted):
+            with mounted_files(Client(node.directory / "cache"), store, saved) as files:
+                (source,) = folder_source(files.path, note).images
+                plain = store_image(opened, source, warn=note, similar=[saved.image], writer=writer).digest
+            again = store_encrypted(opened, writer, files_in_store(opened, plain), [plain])
+            record = keys.encrypt(replace(saved, files=again.digest, key=again.key))
+            publish_checkpoint(opened, record, opened.get(profile_key(saved.image, saved.id)))
+
+
+@job("restore-encryption", "What encryption adds to the restore of a process that has imported torch")
+def restore_encryption(rig: Rig, result: Result) -> None:
+    store = _torch_store(rig)
+    _make_checkpoint(rig, store, "runc", APP, "--", *_IMPORTED_TORCH)
+    arguments = ("--runtime", "runc", APP, "--", *_IMPORTED_TORCH)
+    clear = rig.buckets / servers.BUCKET / "checkpoints-in-the-clear"
+    run("rm", "-rf", clear)
+    copy_store(rig, store, str(clear))
+    _store_in_the_clear(rig, str(clear))
+    encrypted, plain, fixed = [], [], []
+    for _ in range(rig.runs):
+        encrypted.append(_restored(rig, store, first_line, *arguments)[0].seconds)
+        fixed.append(float(run(sys.executable, "-c", _OPEN_A_RECORD, rig.checkpoint_key, store).output))
+        # The copy in the clear still has an encrypted record, whose cost is therefore taken off.
+        plain.append(_restored(rig, str(clear), first_line, *arguments)[0].seconds - fixed[-1])
+    run("rm", "-rf", clear)
+    result.figure("loading the cipher and decrypting the record", fixed, "s")
+    result.ratio("first answer against the same checkpoint in the clear", encrypted, plain, at_most=1.1)
 
 
 def _pulled_and_booted(rig: Rig) -> Answer:
