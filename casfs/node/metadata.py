@@ -158,8 +158,8 @@ class Metadata:
             self._disk.drop(self.document(part))
             return None
         if not data.startswith(b"casfs "):
-            # A maintenance page must not take the place of the copy.
-            raise Damaged(f"{self._store.describe(key)} is not a casfs document: run `casfs verify`")
+            # A maintenance page must not take the place of the copy. With no copy, decoding reports the damage.
+            return self.copy_of(part) or data
         if data != self.copy_of(part):
             self._disk.write_document(self.document(part), data)
         return data

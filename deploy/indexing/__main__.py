@@ -9,7 +9,7 @@ from typing import NoReturn
 import cachetools
 import click
 import structlog
-from lightkube import Client
+from lightkube import Client, KubeConfig
 from lightkube.resources.core_v1 import Pod
 
 from cache_tiers.errors import Error
@@ -51,7 +51,7 @@ def main(
 ) -> None:
     configure_logs("json")
     # The proxy and the CA in the environment are for the store, and not for the API server.
-    client, seen = Client(trust_env=False), queue.SimpleQueue[Wanted]()
+    client, seen = Client(KubeConfig.from_env(), trust_env=False), queue.SimpleQueue[Wanted]()
     try:
         jobs = Jobs(client, open_store(store), json.loads(job), list(options), parallel)
     except Error as error:

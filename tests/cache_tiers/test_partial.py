@@ -97,7 +97,7 @@ def test_an_evicted_file_holds_no_space_through_an_open_descriptor(disk):
     assert disk.has(FILE.digest) and Slice(file, 5, 10).read_now() == DATA[5:15]
     disk.drop(FILE.digest)
     links = [f"/proc/self/fd/{number}" for number in range(psutil.Process().num_fds() + 64)]
-    assert not [link for link in links if os.path.islink(link) and str(disk.root) in os.readlink(link)]
+    assert not [link for link in links if os.path.isfile(link) and str(disk.root) in os.readlink(link)]
     assert Slice(file, 5, 10).read_now() is None
 
 

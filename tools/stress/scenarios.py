@@ -176,13 +176,21 @@ class _Usage(NamedTuple):
     loop_devices: int
 
 
-def _usage(site: Site) -> _Usage:
-    servers.wait_until(lambda: not site.stats()["prefetching"], "the daemon to go idle")
-    processes = [site.holder, *site.holder.children()]
+def _loop_devices(site: Site) -> int:
     loops = 0
     for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
         with contextlib.suppress(OSError):
             loops += backing.read_text().startswith(str(site.client.layout.root))
+    return loops
+
+
+def _usage(site: Site, mounted: bool = False) -> _Usage:
+    servers.wait_until(lambda: not site.stats()["prefetching"], "the daemon to go idle")
+    processes = [site.holder, *site.holder.children()]
+    # The kernel frees a loop device a moment after its last user has gone.
+    deadline = time.monotonic() + (0 if mounted else 10)
+    while (loops := _loop_devices(site)) and time.monotonic() < deadline:
+        time.sleep(0.05)
     return _Usage(sum(p.memory_info().rss for p in processes) / MB, sum(p.num_fds() for p in processes), loops)
 
 
@@ -208,7 +216,7 @@ def many_mounts(run: Run, result: Result) -> None:
     with run.site() as site:
         for _ in range(2):
             mounts = [_mount_and_read(site, f"mount{number}", number) for number in range(scale.mounts)]
-            full = _usage(site)
+            full = _usage(site, mounted=True)
             for mount in mounts:
                 site.umount(mount)
             marks.append(_usage(site))

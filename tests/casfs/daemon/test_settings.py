@@ -43,7 +43,8 @@ def parse(tmp_path, monkeypatch):
 
 
 def test_every_option_has_a_variable_and_a_key(parse):
-    names = {option.name: option.envvar for option in daemon.params if option.name not in ("reload", "check")}
+    actions = ("reload", "check", "check_store")
+    names = {option.name: option.envvar for option in daemon.params if option.name not in actions}
     assert names == {name: f"CASFS_{name.upper()}" for name in names}
     found = parse(b'listen = 9417\nread-timeout = "never"\nlazy = false\ncache_size = 5_000_000\n')
     assert [found[key] for key in ("listen", "read_timeout", "lazy", "cache_size")] == ["9417", 1e999, False, 5e6]

@@ -204,11 +204,10 @@ def test_a_pod_goes_on_through_the_upgrade_and_a_wipe(release, make_node, make_d
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", node.cache], check=True)
     image = push_layers(node.directory / "images", registry, busybox_layer(), layer(file("big", content("big"))))
     released(release, node, "index", image.source, "app")
-    with (
-        released_daemon(release, node, make_directory, *cri.daemon_options(host)) as upgrade,
-        cri.cri_containerd(host, sandbox_image=image.reference) as containerd,
-    ):
+    with contextlib.ExitStack() as stack:
+        upgrade = stack.enter_context(released_daemon(release, node, make_directory, *cri.daemon_options(host)))
         wait_until(lambda: answers(host), "the snapshotter")
+        containerd = stack.enter_context(cri.cri_containerd(host, sandbox_image=image.reference))
         containerd.pull(image.reference)
         with pod(containerd, image.reference, user="0") as execute:
             upgrade()
