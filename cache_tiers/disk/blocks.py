@@ -89,7 +89,7 @@ class PartialFiles:
         return False
 
     def count(self, digest: Digest, stretch: range) -> None:
-        """Add written bytes to their blocks' sizes. Call with the disk's lock, as also the methods below."""
+        """Add written bytes to their blocks' sizes. Hold the disk's lock for this method and those below it."""
         size, order = self.block_size, self._disk.order
         start, end = stretch.start & ~4095, stretch.stop + 4095 & ~4095
         for number in range(start // size, -(-end // size)):
@@ -106,7 +106,7 @@ class PartialFiles:
         self._remove_if_empty(block.digest)
 
     def discard(self, digest: Digest) -> None:
-        """The whole file has been dropped, or was written another way: its download has nothing more to give."""
+        """Delete a partial file that is no longer needed, because its whole file was dropped or made another way."""
         if file := self._open.pop(digest, None):
             file.close()
         for block in self.blocks(digest):

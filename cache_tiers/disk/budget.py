@@ -44,23 +44,23 @@ class Budget(abc.ABC):
     def __init__(self, root: Path, limit: int, counters: Counters, min_free: int) -> None:
         self.root = root
         self.size = limit
-        """The limit as it was set."""
+        """The limit that the user configured."""
         self.limit = limit
-        """`size`, or less when that would not leave `min_free` on the file system."""
+        """The limit in force: `size`, or less if that would not leave `min_free` on the file system."""
         self.min_free = min_free
         if min_free and (space := os.statvfs(root.parent)).f_blocks:
             self.limit = min(max(space.f_blocks * space.f_frsize - min_free, 0), limit)
         self.lock = threading.RLock()
         self.order: EvictionOrder[Key] = EvictionOrder(self._need)
         self.loaded = False
-        """Until what is there has been counted, nothing is added."""
+        """Whether the files already on the disk have been counted. Nothing is written before that."""
         self.generation = 0
         self.touched: dict[Key, int] = {}
         self._counters = counters
         self._booked = 0
         self._files_evicted = 0
         self._recent: dict[Key, None] = {}
-        """Uses that the order of eviction has yet to take in, oldest first."""
+        """The entries used since the order of eviction was last updated, oldest first."""
         self._needs_lessened = False
 
     @abc.abstractmethod
@@ -83,7 +83,7 @@ class Budget(abc.ABC):
         return key in self.order
 
     def touch(self, *keys: Key) -> int:
-        """Note a use of each, without waiting for the lock. Return the space that they take."""
+        """Mark these entries as just used, without waiting for the lock. Return the space that they take."""
         now, space = time.time_ns(), 0
         for key in keys:
             if size := self.order.size(key):
@@ -93,12 +93,12 @@ class Budget(abc.ABC):
         return space
 
     def reconsider(self) -> None:
-        """Some of what was needed may no longer be."""
+        """Call when an image is released, so that the next eviction asks again which entries are needed."""
         self._needs_lessened = True
 
     @contextlib.contextmanager
     def booked(self, key: Key, space: int) -> Iterator[bool]:
-        """Give whether there is room to write this much. An `OSError` ends the block, and is counted."""
+        """Reserve space for a write, and yield whether there was room. An `OSError` is counted and suppressed."""
         if not self.loaded or not self._book(key, space):
             yield False
             return

@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 
 class Changes:
-    """Make it before the disk tier is loaded, which finds the changes that came earlier."""
+    """Create this before the disk tier is loaded. Loading finds earlier changes, so none is then missed."""
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
@@ -34,7 +34,7 @@ class Changes:
         except OSError as error:
             log.warning("mounts are slower: raise fs.inotify.max_user_instances", error=error.strerror)
         self.found: set[Digest] = set()
-        """The suspects that were made here. The caller takes them out."""
+        """The files that this watcher has made suspects. The caller removes those that it has dealt with."""
         self._watch = self._watch_folder()
 
     def _watch_folder(self) -> int | None:
@@ -45,7 +45,7 @@ class Changes:
 
     @property
     def is_watching(self) -> bool:
-        """If not, `collect` has to look at every file."""
+        """Whether inotify watches the folder. If it does not, `collect` has to look at every file."""
         return self._watch_folder() is not None
 
     def collect(self) -> None:

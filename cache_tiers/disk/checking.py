@@ -61,7 +61,7 @@ def settle(disk: Disk, digest: Digest, direct: bool = False) -> bool:
 
 
 def conclude(disk: Disk, digest: Digest, sound: bool, doubt: int | None) -> bool:
-    """Act on a check that began when `disk.suspects` had `doubt` for the file. Return False if it was damaged."""
+    """Act on a check's result, and return False on damage. `doubt` is the file's entry in `suspects` at its start."""
     with disk.lock:
         if not sound:
             return not disk.drop_damaged(digest)

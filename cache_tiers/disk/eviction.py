@@ -11,12 +11,12 @@ K = TypeVar("K", bound=Hashable)
 class Need(enum.IntEnum):
     LOOSE = 0
     RUNNING = 1
-    """In use, but can be fetched again: goes only when nothing loose is left."""
+    """A running image uses it, but can fetch it again. It is evicted only when no `LOOSE` entry is left."""
     KEPT = 2
 
 
 class EvictionOrder(Generic[K]):
-    """Asks how much an item is needed only when its turn to go has come, and then sets it aside until `reconsider`."""
+    """An item's need is looked up only when it is next to be evicted. A needed one is set aside until `reconsider`."""
 
     def __init__(self, need: Callable[[K], Need]) -> None:
         self._need = need
@@ -25,7 +25,7 @@ class EvictionOrder(Generic[K]):
         self._sizes: dict[K, int] = {}
         self.used = 0
         self.kept = 0
-        """Bytes set aside as kept. It is the true total once nothing loose is left."""
+        """The bytes found so far that may not be evicted. This is all of them once no `LOOSE` item is left."""
 
     def __contains__(self, key: K) -> bool:
         """Like `size`, this is safe without the lock that guards the other methods."""
@@ -73,7 +73,7 @@ class EvictionOrder(Generic[K]):
         return None
 
     def reconsider(self) -> None:
-        """Needs have lessened. What was set aside had been the oldest, and is so again."""
+        """Put the items that were set aside back at the old end of the order, as some may no longer be needed."""
         for need in (Need.RUNNING, Need.KEPT):
             queue = self._queues[need]
             while queue:

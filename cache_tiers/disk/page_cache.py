@@ -32,7 +32,7 @@ def read_cached_into(descriptor: int, data: bytearray, offset: int) -> int:
 
 
 def is_cached(descriptor: int, offset: int, length: int) -> bool:
-    """Before Linux 6.5 the answer is always no."""
+    """Return whether the page cache has these bytes. Before Linux 6.5 this cannot be known, so it returns False."""
     pages = (ctypes.c_uint64 * 5)()
     _libc.syscall(_CACHESTAT, descriptor, struct.pack("QQ", offset, length), pages, 0)
     return bool(pages[0] * mmap.PAGESIZE >= length + offset % mmap.PAGESIZE)

@@ -119,7 +119,7 @@ class PartialFile:
 
     @contextlib.contextmanager
     def spliced_into(self, pipe: int, offset: int, length: int) -> Iterator[bool]:
-        """Give whether all these bytes went into the pipe. It shares their pages, so empty it within the block."""
+        """Yield whether all these bytes went into the pipe. It shares their pages, so empty it within the block."""
         with self._reading(offset, length) as present:
             yield present and os.splice(self._descriptor, pipe, length, offset) == length and self._has_its_size()
 
@@ -163,7 +163,7 @@ class PartialFile:
 
     @contextlib.contextmanager
     def _reading(self, offset: int, length: int) -> Iterator[bool]:
-        """Give whether these bytes are present. If so, they stay until the block ends. Never waits."""
+        """Yield whether these bytes are present. If so, they are not evicted until the block ends. This never waits."""
         stretch, positions = range(offset, offset + length), self.content.span(offset, length)
         with self._changed:
             present = not self.closed and self.has(positions) and not _overlaps(stretch, self._evicting)

@@ -90,7 +90,7 @@ def _documents(disk: Disk) -> Iterator[tuple[int, Key, int]]:
 
 
 def looks_whole(disk: Disk) -> bool:
-    """Look for the folders, and for one thing at random, so that what something else deletes is soon noticed."""
+    """Check that the folders and one random entry exist, so that deletions by other programs are soon noticed."""
     with disk.lock:
         keys = disk.order.keys()
         return all(map(os.path.exists, disk.folders)) and (not keys or _is_there(disk, random.choice(keys)))

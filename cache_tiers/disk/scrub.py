@@ -31,7 +31,7 @@ class Scrub:
         self._due = {key for key in self._disk.order.keys() if isinstance(key, bytes)}  # noqa: SIM118
 
     def prefer(self, digests: Iterable[Digest]) -> None:
-        """Check these before the others, unless this round has seen them."""
+        """Check these files before the others, unless this round has checked them already."""
         self._first += self._due.intersection(digests)
 
     def note_synced(self, digests: Iterable[Digest]) -> None:

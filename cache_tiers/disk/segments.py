@@ -72,7 +72,7 @@ class ChunkMap(Generic[K]):
         self._holders: dict[int, K] = {}
         self._serial = itertools.count(1)
         self.keys: dict[K, array[int]] = {}
-        """By the segment or file that holds them."""
+        """The keys of the chunks in each segment or file."""
 
     def __contains__(self, digest: Digest) -> bool:
         return chunk_key(digest) in self._places
@@ -88,7 +88,7 @@ class ChunkMap(Generic[K]):
             offset += length
 
     def find(self, digest: Digest) -> tuple[K, int, int] | None:
-        """Return the holder, offset and length."""
+        """Return the segment or file that holds the chunk, and the chunk's offset and length in it."""
         place = self._places.get(chunk_key(digest), 0)
         holder = self._holders.get(place >> 72)
         return None if holder is None else (holder, place >> 24 & (1 << 48) - 1, place & 0xFFFFFF)

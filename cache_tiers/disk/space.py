@@ -11,7 +11,7 @@ _MOST_WITHOUT_KUBELET = 20 * 10**9
 
 
 class Room(NamedTuple):
-    """What is free above the floor. A shortage is negative, and a file system that states no total has no end."""
+    """What is free above the floor. A shortage is negative. It is infinite if the file system reports no size."""
 
     bytes: float = math.inf
     inodes: float = math.inf

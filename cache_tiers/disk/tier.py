@@ -29,7 +29,7 @@ from cache_tiers.disk.writing import write_new
 from cache_tiers.locations import FileContent
 
 KEPT_SHARE = 0.75
-"""Whole files that cannot be evicted stop here, which leaves room for the windows of images larger than the cache."""
+"""The share of the cache that unevictable files may take. The rest lets images larger than the cache run."""
 
 log = structlog.get_logger()
 
@@ -57,10 +57,10 @@ class Disk(Budget):
         self.partials = PartialFiles(self, self.adopt_file)
         self.numbers = itertools.count(1)
         self.losses = 0
-        """Rises when data has gone that was not evicted."""
+        """How often data has been lost to damage or deletion, as opposed to eviction."""
         self.unsynced: set[Digest] = set()
         self.suspects: dict[Digest, int] = {}
-        """Whole files that must be hashed before they are trusted. Each has the time of the latest doubt."""
+        """Whole files that must be hashed before they are trusted, each with the time when it was last suspected."""
         self.own_opens: set[Digest] = set()
         """Whole files that we have just opened ourselves, which a watcher must not count as a container's opens."""
         self._needs = needs
@@ -88,7 +88,7 @@ class Disk(Budget):
 
     @contextlib.contextmanager
     def opened(self, key: int | Digest | str) -> Iterator[int]:
-        """Give a descriptor to read from. Raises `OSError`."""
+        """Yield a descriptor to read from. The entry is not evicted meanwhile. Raises `OSError`."""
         with self.lock:
             self._readers[key] = self._readers.get(key, 0) + 1
         try:
@@ -120,7 +120,7 @@ class Disk(Budget):
         return data
 
     def read_cached(self, key: int | Digest, offset: int, length: int) -> bytes | None:
-        """Like `read`, but return None too unless the page cache has all that it takes."""
+        """Like `read`, but never wait for the disk: return None unless the page cache has all the bytes."""
         if data := read_cached(self.path(key), offset, length):
             self.touch(key)
         if isinstance(key, bytes):
@@ -146,7 +146,7 @@ class Disk(Budget):
         return True
 
     def write_file(self, digest: Digest, size: int, pieces: Iterable[bytes], chunk_list: bytes = b"") -> bool:
-        """`pieces` raises, at the latest at its end, unless it is the file that `digest` names."""
+        """Store a whole file. The iterator `pieces` must raise before it ends if its bytes do not match `digest`."""
         if size > self.limit * KEPT_SHARE or not self._write(digest, size, pieces):
             return False
         with self.lock, contextlib.suppress(OSError):
@@ -182,7 +182,7 @@ class Disk(Budget):
         self.file_chunks.add(digest, *decode_chunk_list(chunk_list))
 
     def drop_if_disputed(self, digest: Digest, chunk_list: bytes) -> None:
-        """A download checks each chunk but not the file's own digest, so it is right only for the same chunk list."""
+        """Drop a downloaded file that has another chunk list. Only its chunks were checked, not its own digest."""
         with self.lock, contextlib.suppress(FileNotFoundError):
             if self.chunk_list_path(digest).read_bytes() != chunk_list:
                 self.drop(digest)
@@ -204,7 +204,7 @@ class Disk(Budget):
             seals.break_seal(self.path(digest))
 
     def drop_damaged(self, key: int | Digest) -> bool:
-        """Return False if it had gone already."""
+        """Take a damaged segment or whole file out of service. Return False if it had gone already."""
         with self.lock:
             if found := os.path.lexists(path := self.path(key)):
                 log.warning("found a damaged file in the cache", file=path)

@@ -34,7 +34,7 @@ class Volume:
             self._device = os.fstat(self._descriptor).st_dev
 
     def identity(self) -> bytes | None:
-        """Return a name that no other mount ever has, or None before Linux 6.8, which reuses the IDs of mounts."""
+        """Return an ID of this mount that is never reused, or None before Linux 6.8, which has no such IDs."""
         status = ctypes.create_string_buffer(_STATX.size)
         _libc.statx(self._descriptor, b"", _AT_EMPTY_PATH, _STATX_MNT_ID_UNIQUE, status)
         mask, mount_id = _STATX.unpack(status.raw)

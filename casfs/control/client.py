@@ -24,6 +24,8 @@ OTHER_NAMESPACE = "the daemon is in another mount namespace: run `casfs shutdown
 _START_SECONDS = 60
 _RESTART_SECONDS = 20
 _ATTEMPTS = 20
+_started_daemons: list[object] = []
+"""A daemon outlives the program that starts it. Dropping its `Popen` would give that program a ResourceWarning."""
 
 
 class NoDaemon(NotFound):
@@ -173,6 +175,7 @@ class Client:
                 env=environment,
                 start_new_session=True,
             )
+            _started_daemons.append(daemon)
             deadline = time.monotonic() + _START_SECONDS
             while daemon.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(NoDaemon):

@@ -41,7 +41,7 @@ def check_fuse() -> Finding:
 
 
 def _scratch(cache_dir: Path) -> Path:
-    """A trial's answer depends on the state directory's file system, but one that is not in use yet must stay empty."""
+    """Return where to try a mount: in the state directory, whose file system matters, unless that is still unused."""
     state = CacheLayout(cache_dir).state
     return state if os.access(state / "format", os.W_OK) else Path(tempfile.gettempdir())
 

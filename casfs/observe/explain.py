@@ -18,7 +18,7 @@ _NOTICEABLE, _NOTICEABLE_SHARE = 0.05, 0.1
 
 @dataclass
 class Observed:
-    """A start, and what the daemon knows of it besides."""
+    """A start, with its image, its command and the link's counters when it began."""
 
     image: OpenImage
     start: Start

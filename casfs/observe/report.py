@@ -87,7 +87,7 @@ class Interval(msgspec.Struct):
 
 class ImageStats(msgspec.Struct):
     name: str
-    """As it was last asked for."""
+    """The name by which the image was last requested, for display."""
     digest: str
     store: str
     size: int
@@ -99,10 +99,10 @@ class ImageStats(msgspec.Struct):
     pinned: bool
     mounts: list[MountStats]
     started: float
-    """When it was asked for, in seconds since 1970."""
+    """When the image was requested, in seconds since 1970."""
     moments: list[Moment]
     intervals: list[Interval]
-    """The first 500 of its first two minutes."""
+    """The first 500 waits and fetches in the image's first two minutes."""
     used: Used
 
 
@@ -117,7 +117,7 @@ class Part(msgspec.Struct):
     bytes: int
     files: int
     paths: list[str]
-    """Of the ten files that have most of them."""
+    """The paths of the ten files that have most of these bytes."""
 
 
 class StartStats(msgspec.Struct):
@@ -127,7 +127,7 @@ class StartStats(msgspec.Struct):
     """When its first mount was asked for, in seconds since 1970."""
     ended: bool
     seconds: float
-    """Until a container last used a chunk for the first time."""
+    """The time until the last read of data that this start had not read before."""
     mount_seconds: float
     waited_seconds: float
     """For how long at least one read waited for the network."""
@@ -135,7 +135,7 @@ class StartStats(msgspec.Struct):
     plans: list[str]
     """What prefetch went by: `recorded` (the profile), `learned` (records not yet merged into it), both or neither."""
     waits: list[FileWait]
-    """The ten longest."""
+    """The ten files that were waited for longest."""
     files_waited_for: int
     missed: Part
     """Needed from the network, and in no plan. Empty when there was no plan."""
@@ -153,13 +153,13 @@ class DaemonStats(msgspec.Struct):
     holder_pid: int
     started: float
     restarts: int
-    """Of the serving process, reloads apart."""
+    """How often the serving process has died. Reloads do not count."""
     resend: bool | None
     """True with root, where a new serving process takes over unanswered reads, and otherwise None."""
     failures: list[str] = []
     """What does not work now, and why. With any, /healthz answers 503."""
     warnings: list[str] = []
-    """Settings that the daemon serves without."""
+    """Settings that could not be applied, such as a port that is taken. The daemon goes on without them."""
 
 
 class Stats(msgspec.Struct):
@@ -189,10 +189,10 @@ class Stats(msgspec.Struct):
     snapshotter: dict[str, int]
     """Always `lazy`, `unindexed`, `store_unreachable` and `disabled`."""
     images: list[ImageStats]
-    """Those that are mounted."""
+    """The mounted images."""
     daemon: DaemonStats
     used: Used
     starts: list[StartStats]
-    """Those under way and the last 20 that have ended, newest first."""
+    """The starts under way and the last 20 that have ended, newest first."""
     pods: dict[str, int]
     """Containers under `casfs-runc`: `restored`, `booted`, `restore_failed`, `saved`, `save_skipped`, `save_failed`."""

@@ -189,7 +189,9 @@ class Node:
             for process in [*processes, *(self.workers() if self.user else [])]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-            for started in self._started:
+            for started in [*self._started, *(probe.process for probe in self._probes)]:
                 started.kill()
-                started.wait()
+                # Leaving the block closes its pipes and waits for it.
+                with contextlib.suppress(BrokenPipeError), started:
+                    pass
             print(self.log[-10_000:], end="")  # pytest shows it when the test has failed

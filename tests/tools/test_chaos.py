@@ -1,5 +1,7 @@
 """The chaos run in its short form. Times and memory are the full run's to judge, on an idle machine."""
 
+import contextlib
+
 import pytest
 
 from tools.bench.results import Result
@@ -24,5 +26,5 @@ def test_no_target_is_missed(run, name):
 @pytest.mark.parametrize("mapped", [False, True])
 def test_a_reader_notices_one_wrong_byte(tmp_path, mapped):
     (tmp_path / "file").write_bytes(expected("file", 0, 9999) + bytes([expected("file", 9999, 1)[0] ^ 1]))
-    file = OpenFile(tmp_path / "file")
-    assert file.is_right(5, 9994, mapped) and not file.is_right(5, 9995, mapped)
+    with contextlib.closing(OpenFile(tmp_path / "file")) as file:
+        assert file.is_right(5, 9994, mapped) and not file.is_right(5, 9995, mapped)
