@@ -12,7 +12,8 @@ from cache_tiers.errors import Damaged, NotFound, Unsupported
 from cache_tiers.locations import view_u32
 from cache_tiers.stores.base import NoStore, Store
 from casfs import settings
-from indexer.format import checkpoints, names
+from casfs.short_digests import in_full
+from indexer.format import chains, checkpoints, names
 from indexer.format.index import Index
 from indexer.format.metadata import image_key, load_index, load_locations, stored_images
 from indexer.format.profiles import Profile, load_profile
@@ -40,6 +41,19 @@ class Change(TypedDict):
     digest: str | None
     state: str
     """current, stored, gone, or removed for the removal of the name."""
+    source: str | None
+
+
+class NameUsage(TypedDict):
+    image: str
+    stored_bytes: int
+    alone_bytes: int
+
+
+class StoreUsage(TypedDict):
+    images: list[NameUsage]
+    named_bytes: int
+    total_bytes: int
 
 
 class ProfileFacts(TypedDict):
@@ -54,6 +68,9 @@ class Described(TypedDict):
     image: str
     digest: str
     platform: str
+    source: str | None
+    """`HOST/PATH@DIGEST` or `hf:ORG/NAME@COMMIT`."""
+    repositories: list[str]
     size: int
     entries: int
     stored_bytes: int
@@ -79,10 +96,27 @@ def list_images(store: Store, name: str | None, warn: Warn, *, unnamed: bool = F
         if store.url != settings.store_url(None) or "://" in store.url:
             raise
         return []
+    if name and (digest := names.parse_image(in_full(store, name)).digest):
+        return [row for row in list_images(store, None, warn, unnamed=True) if row["digest"] == format_digest(digest)]
     with ThreadPoolExecutor(8) as pool:
         wanted = [ref for ref in refs if name in (None, ref.name, str(ref))]
         rows = [row for found in pool.map(lambda ref: _rows_of(store, ref, warn), wanted) for row in found]
         return rows + _unnamed(store, pool, refs, name, warn) if unnamed else rows
+
+
+def usage(store: Store, name: str | None, warn: Warn) -> StoreUsage:
+    """`name` chooses the rows. What they hold alone is judged against all the store's names."""
+    from indexer.gc.shares import measure
+
+    with ThreadPoolExecutor(8) as pool:
+        shares = measure(store, pool, warn)
+    wanted = {row["image"] for row in list_images(store, name, lambda _: None)} if name else None
+    rows = [
+        NameUsage(image=str(ref), stored_bytes=stored, alone_bytes=shares.alone[ref])
+        for ref, stored in shares.stored.items()
+        if wanted is None or str(ref) in wanted
+    ]
+    return StoreUsage(images=rows, named_bytes=shares.named, total_bytes=shares.total)
 
 
 def _rows_of(store: Store, ref: names.ImageRef, warn: Warn) -> list[Listed]:
@@ -139,9 +173,10 @@ def _unnamed(
 
 
 def history(store: Store, name: str, warn: Warn) -> list[Change]:
-    """Return what NAME:TAG, or each tag of NAME, has meant. The newest comes first."""
-    asked = names.parse_image(name)
-    names.check_nameable(asked)
+    """Return what NAME:TAG, or each tag of NAME, has meant, or when it meant a digest. The newest comes first."""
+    asked = names.parse_image(in_full(store, name))
+    if asked.digest:
+        return [each for each in history(store, asked.name, warn) if each["digest"] == format_digest(asked.digest)]
     prefix = names.history_prefix(asked)
     if name.strip() == asked.name:
         prefix = prefix.removesuffix(f"{asked.tag}/")
@@ -153,18 +188,23 @@ def history(store: Store, name: str, warn: Warn) -> list[Change]:
         heads = dict(zip(refs, pool.map(lambda ref: names.current_images(store, ref), refs), strict=True))
     stored = stored_images(store)
     told = {(ref, event.digest) for ref, event in events}
+    sources = {event.digest: event.source for _, event in events if event.source}
     changes, earlier = [], []
 
-    def change(ref: names.ImageRef, time: str | None, platform: str | None, digest: Digest | None) -> Change:
+    def change(
+        ref: names.ImageRef, time: str | None, platform: str | None, digest: Digest | None, source: str = ""
+    ) -> Change:
         state = "removed" if digest is None else "stored" if digest in stored else "gone"
         if platform and digest and heads[ref].get(platform) == digest:
             state = "current"
             del heads[ref][platform]
         text = format_digest(digest) if digest else None
-        return Change(image=str(ref), time=time, platform=platform, digest=text, state=state)
+        known = source or sources.get(digest)
+        return Change(image=str(ref), time=time, platform=platform, digest=text, state=state, source=known)
 
     for ref, event in reversed(events):
-        changes.append(change(ref, moment(event.time), event.platform if event.digest else None, event.digest))
+        platform = event.platform if event.digest else None
+        changes.append(change(ref, moment(event.time), platform, event.digest, event.source))
         earlier += [change(ref, None, None, digest) for digest in event.previous if (ref, digest) not in told]
         told.update((ref, digest) for digest in event.previous)
     # One tag's events are in order by their counter, which no writer's clock may upset.
@@ -173,7 +213,7 @@ def history(store: Store, name: str, warn: Warn) -> list[Change]:
 
 def open_image(store: Store, image: str, platform: str | None) -> Index:
     """Without a platform, take this machine's, or the only one."""
-    ref = names.parse_image(image)
+    ref = names.parse_image(in_full(store, image))
     if platform is None and ref.digest is None and len(offered := names.load_name(store, ref).platforms) == 1:
         [platform] = offered
     return load_index(store, names.resolve(store, ref, platform))
@@ -188,12 +228,14 @@ def readable_profile(store: Store, digest: Digest, warn: Warn) -> Profile | None
 
 
 def describe(store: Store, image: str, index: Index, warn: Warn) -> Described:
-    locations = load_locations(store, index)
+    ref, locations = names.parse_image(in_full(store, image)), load_locations(store, index)
     profile = readable_profile(store, index.digest, warn)
     return {
-        "image": str(names.parse_image(image)),
+        "image": str(ref),
         "digest": format_digest(index.digest),
         "platform": index.tables.platform,
+        "source": _source(store, ref, index.digest),
+        "repositories": [origin.repository for origin in chains.origins_of(store, index.tables.diff_ids)],
         "size": index.tables.size,
         "entries": sum(1 for _ in index.walk()),
         "stored_bytes": sum(locations.length),
@@ -203,6 +245,13 @@ def describe(store: Store, image: str, index: Index, warn: Warn) -> Described:
         "config": json.loads(index.tables.config.decode("utf-8-sig", errors="replace") or "{}"),
         "profile": _profile_facts(profile) if profile else None,
     }
+
+
+def _source(store: Store, ref: names.ImageRef, digest: Digest) -> str | None:
+    if ref.digest:
+        return next(iter(names.sources_of(store, ref).values()), None)
+    head = names.load_name(store, ref)
+    return next((source for platform, source in head.sources.items() if head.platforms.get(platform) == digest), None)
 
 
 def _profile_facts(profile: Profile) -> ProfileFacts:

@@ -20,7 +20,6 @@ from casfs.api.paths import failure, find
 from casfs.api.reader import ImageReader
 from casfs.api.store import Place, Store, address_of
 from indexer.format.index import Inode
-from indexer.format.names import parse_image
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
 
@@ -69,7 +68,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
         image, inside = split_path(stringify_path(path))
         if image not in self._readers:
             known = self._digests.get(image)
-            wanted = str(parse_image(image)._replace(digest=known)) if known else image
+            wanted = f"{image.partition('@')[0]}@{format_digest(known)}" if known else image
             try:
                 index = open_image(self._source._store, wanted, self._platform)
             except NoStore:

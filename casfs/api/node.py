@@ -14,6 +14,7 @@ from casfs.api.store import Place, Store, address_of
 from casfs.control.client import Client
 from casfs.control.mounting import mount
 from casfs.control.operations import MountOptions, Operations, Warmed
+from casfs.short_digests import in_full
 
 
 class Node:
@@ -47,7 +48,7 @@ class Node:
                 if not directory:
                     stack.callback(as_errors()(os.rmdir), target)
                 options = MountOptions(target=target, mode=mode, rw=rw, fill=fill, prefetch=prefetch)
-                reply = mount(client, self._store, image, **options)
+                reply = mount(client, self._store, in_full(self._store, image), **options)
             stack.callback(_unmount, client, target, discard=rw and not directory)
             for warning in reply["warnings"]:
                 warn(warning)
@@ -56,6 +57,7 @@ class Node:
     @as_errors()
     def warm(self, image: str, *, all: bool = False, pin: bool = False) -> Warmed:
         """Bring the image's profile and checkpoints, or `all` of it, to this node."""
+        image = in_full(self._store, image)
         reply = Client(self._cache).ask(
             Operations.warm,
             store=self._store,

@@ -7,6 +7,7 @@ from cache_tiers.digest import Digest, format_digest
 from cache_tiers.errors import Error
 from cache_tiers.stores.base import Store
 from casfs.api.catalog import Warn
+from casfs.short_digests import in_full
 from indexer.format.names import ImageRef, parse_image
 from indexer.promote.copy import copy_image
 from indexer.promote.tag import tag_image
@@ -30,7 +31,7 @@ def _tagged(ref: ImageRef, images: dict[str, Digest]) -> Tagged:
 
 def tag(store: Store, image: str, new: str, warn: Warn, repositories: Sequence[str] = ()) -> Tagged:
     name = parse_image(new)
-    return _tagged(name, tag_image(store, parse_image(image), name, warn, repositories))
+    return _tagged(name, tag_image(store, parse_image(in_full(store, image)), name, warn, repositories))
 
 
 def copy(
@@ -42,7 +43,7 @@ def copy(
     warn: Warn,
     repositories: Sequence[str] = (),
 ) -> Copied:
-    ref = parse_image(image)
+    ref = parse_image(in_full(store, image))
     if new is None and ref.digest is not None:
         raise Error(f"a digest does not say which tag to set in {target.url}: give the copy a name, as NAME:TAG")
     name = ref if new is None else parse_image(new)

@@ -68,8 +68,13 @@ class Store:
         return catalog.list_images(self._store, name, warn, unnamed=all)
 
     @as_errors()
+    def usage(self, name: str | None = None) -> catalog.StoreUsage:
+        """Say what each name holds of the store, as `casfs images --usage` does."""
+        return catalog.usage(self._store, name, warn)
+
+    @as_errors()
     def inspect(self, image: str, *, platform: str | None = None) -> catalog.Described:
-        """Describe an image: its size, layers, config and profile."""
+        """Describe an image: its source, size, layers, config and profile."""
         return catalog.describe(self._store, image, catalog.open_image(self._store, image, platform), warn)
 
     @as_errors()

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from casfs import settings
-from casfs.cli.options import Size, cache_dir_option, json_option, store_option
+from casfs.cli.options import Image, Size, cache_dir_option, json_option, store_option
 from casfs.cli.output import print_json, print_table, printable, size, warn
 from casfs.control.client import Client
 from casfs.control.operations import CachedImage, Operations
@@ -18,7 +18,7 @@ def _cached(image: CachedImage) -> str:
 
 
 @click.command()
-@click.argument("image")
+@click.argument("image", type=Image())
 @click.option("--all", "everything", is_flag=True, help="Fetch every file, not only those in the profile.")
 @click.option("--pin", is_flag=True, help="Never evict it. Pinning a tag again moves the pin to its new image.")
 @click.option("--unpin", is_flag=True, help="Remove the pin, and fetch nothing.")

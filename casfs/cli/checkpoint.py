@@ -18,7 +18,7 @@ from casfs.checkpoints.catalog import decrypt_record, key_file, keys_for_saving
 from casfs.checkpoints.resume import network_note
 from casfs.checkpoints.save import Recipe
 from casfs.checkpoints.sockets import format_address
-from casfs.cli.options import Duration, cache_dir_option, json_option, store_option
+from casfs.cli.options import Duration, Image, cache_dir_option, json_option, store_option
 from casfs.cli.output import print_json, print_table, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
 from casfs.containers.request import Request, container_path
@@ -96,7 +96,7 @@ def create(
 
 
 @checkpoint.command()
-@click.argument("image", required=False)
+@click.argument("image", type=Image(), required=False)
 @store_option
 @cache_dir_option
 @json_option
@@ -133,7 +133,7 @@ def ls(image: str | None, store: str, cache_dir: Path, as_json: bool) -> None:
 
 
 @checkpoint.command()
-@click.argument("targets", nargs=-1, required=True, metavar="ID|IMAGE...")
+@click.argument("targets", type=Image(), nargs=-1, required=True, metavar="ID|IMAGE...")
 @store_option
 @cache_dir_option
 def rm(targets: tuple[str, ...], store: str, cache_dir: Path) -> None:
@@ -154,7 +154,7 @@ def rm(targets: tuple[str, ...], store: str, cache_dir: Path) -> None:
 
 
 @checkpoint.command()
-@click.argument("targets", nargs=-1, metavar="[ID|IMAGE]...")
+@click.argument("targets", type=Image(), nargs=-1, metavar="[ID|IMAGE]...")
 @store_option
 @cache_dir_option
 def encrypt(targets: tuple[str, ...], store: str, cache_dir: Path) -> None:

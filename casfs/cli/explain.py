@@ -12,6 +12,7 @@ from casfs.cli.options import cache_dir_option, json_option
 from casfs.cli.output import print_json, printable, size
 from casfs.control.client import Client
 from casfs.control.operations import Operations
+from casfs.short_digests import spells
 
 if TYPE_CHECKING:
     from casfs.observe.report import StartStats
@@ -44,7 +45,7 @@ def explain(image: str | None, cache_dir: Path, as_json: bool) -> None:
 
 
 def _is_of(start: "StartStats", image: str) -> bool:
-    return start.image in (image, f"{image}:latest") or start.digest == image.rpartition("@")[2]
+    return start.image in (image, f"{image}:latest") or spells(image, start.digest)
 
 
 def lines(start: "StartStats") -> Iterator[str]:

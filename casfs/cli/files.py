@@ -13,8 +13,9 @@ import click
 
 from cache_tiers.errors import Damaged, Error
 from casfs.api.filesystem import FileSystem
-from casfs.cli.options import platform_option, store_option
+from casfs.cli.options import Image, platform_option, store_option
 from casfs.cli.output import warn
+from casfs.short_digests import in_full
 from indexer.format.names import parse_image
 
 _BLOCK = 32 << 20
@@ -31,7 +32,7 @@ def _write(files: FileSystem, path: str, output: IO[bytes]) -> None:
 
 
 @click.command()
-@click.argument("image")
+@click.argument("image", type=Image())
 @click.argument("path")
 @platform_option
 @store_option
@@ -55,7 +56,7 @@ def cp(source: str, dest: str, platform: str | None, store: str) -> None:
     if not (image and colon):
         raise click.UsageError("give the source as IMAGE:PATH, such as app:1:/etc/hostname")
     files = FileSystem(store, platform=platform, cache=False)
-    top = files.info(f"{parse_image(image)}:/{path}")
+    top = files.info(f"{parse_image(in_full(store, image))}:/{path}")
     if top["type"] not in ("file", "directory"):
         raise Error(f"{top['name']} is neither a file nor a directory, nor a link to one")
     name, destination = os.path.basename(path.rstrip("/")), Path(dest)

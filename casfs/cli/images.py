@@ -25,11 +25,16 @@ from indexer.format.metadata import image_key, load_locations
 @click.command()
 @click.argument("name", required=False)
 @click.option("--all", "unnamed", is_flag=True, help="Also list images that have lost their name, until gc takes them.")
+@click.option("--usage", is_flag=True, help="Show what each name holds of the store, alone and in all, and the total.")
 @store_option
 @json_option
-def images(name: str | None, unnamed: bool, store: str, as_json: bool) -> None:
+def images(name: str | None, unnamed: bool, usage: bool, store: str, as_json: bool) -> None:
     """List the images in the store, or those of one NAME[:TAG]."""
     opened = open_store(store)
+    if usage:
+        if unnamed:
+            raise click.UsageError("--usage counts names, so it does not go with --all")
+        return (print_json if as_json else _print_usage)(catalog.usage(opened, name, warn))
     rows = catalog.list_images(opened, name, warn, unnamed=unnamed)
     if as_json:
         print_json(rows)
@@ -37,6 +42,13 @@ def images(name: str | None, unnamed: bool, store: str, as_json: bool) -> None:
         print_table(["IMAGE", "PLATFORM", "SIZE", "PROFILE", "UPDATED", "DIGEST"], map(_cells, rows))
     else:
         complain(f"no image{f' {name}' if name else 's'} in the store {opened.url}: `casfs index` adds one")
+
+
+def _print_usage(usage: catalog.StoreUsage) -> None:
+    rows = ([row["image"], size(row["stored_bytes"]), size(row["alone_bytes"])] for row in usage["images"])
+    print_table(["IMAGE", "STORED", "ALONE"], rows)
+    total, named = usage["total_bytes"], usage["named_bytes"]
+    click.echo(f"the store holds {size(total)}: {size(named)} for its names, and {size(total - named)} more")
 
 
 def _cells(row: catalog.Listed) -> list[str]:
@@ -55,10 +67,17 @@ def history(name: str, store: str, as_json: bool) -> None:
     if as_json:
         return print_json(changes)
     rows = (
-        [each["time"] or "earlier", each["image"], each["platform"] or "", each["state"], each["digest"] or ""]
+        [
+            each["time"] or "earlier",
+            each["image"],
+            each["platform"] or "",
+            each["state"],
+            each["digest"] or "",
+            each["source"] or "",
+        ]
         for each in changes
     )
-    print_table(["SINCE", "IMAGE", "PLATFORM", "STATE", "DIGEST"], rows)
+    print_table(["SINCE", "IMAGE", "PLATFORM", "STATE", "DIGEST", "SOURCE"], rows)
 
 
 @click.command()
@@ -68,7 +87,7 @@ def history(name: str, store: str, as_json: bool) -> None:
 @store_option
 @json_option
 def inspect(image: str, files: bool, platform: str | None, store: str, as_json: bool) -> None:
-    """Describe IMAGE: its size, layers, config and profile."""
+    """Describe IMAGE: its source, size, layers, config and profile."""
     opened = open_store(store)
     index = catalog.open_image(opened, image, platform)
     if files and not as_json:
@@ -91,6 +110,8 @@ def _defaults(index: Index) -> Defaults:
 
 def _summary(facts: dict[str, Any], defaults: Defaults) -> list[tuple[str, str]]:
     fields = [(key.title(), facts[key]) for key in ("image", "digest", "platform")]
+    fields += [("Source", facts["source"])] if facts["source"] else []
+    fields += [("Repository", repository) for repository in facts["repositories"]]
     fields.append(("Size", f"{size(facts['size'])} in {facts['entries']:,} entries"))
     fields.append(("Stored", f"{size(facts['stored_bytes'])}; chunks: {facts['chunks']:,}; packs: {facts['packs']}"))
     fields += [("Layer", layer) for layer in facts["layers"]]

@@ -16,7 +16,7 @@ from cache_tiers.errors import Damaged
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
 from casfs.cli.listing import json_text
-from casfs.cli.options import Duration, json_option, store_option
+from casfs.cli.options import Duration, Image, json_option, store_option
 from casfs.cli.output import complain, print_json, printable, size, warn
 from indexer.format import names
 from indexer.gc.collect import Tally, collect
@@ -29,7 +29,7 @@ _PARTS = {"layer": " (in a layer, for images that share it)", "profile": " (its 
 
 
 @click.command()
-@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
+@click.argument("images", type=Image(), metavar="IMAGE...", nargs=-1, required=True)
 @store_option
 @json_option
 def rm(images: tuple[str, ...], store: str, as_json: bool) -> None:
@@ -133,7 +133,7 @@ def _amount(tally: Tally) -> str:
 
 
 @click.command()
-@click.argument("images", metavar="[IMAGE]...", nargs=-1)
+@click.argument("images", type=Image(), metavar="[IMAGE]...", nargs=-1)
 @click.option("--quick", is_flag=True, help="Check that packs are there and long enough, without reading them.")
 @store_option
 @json_option

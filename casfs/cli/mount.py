@@ -7,7 +7,7 @@ import click
 
 from cache_tiers.errors import Error, NotFound
 from casfs.cache_layout import CacheLayout
-from casfs.cli.options import cache_dir_option, json_option, store_option
+from casfs.cli.options import Image, cache_dir_option, json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, warn
 from casfs.control import mounting
 from casfs.control.client import Client, NoDaemon
@@ -26,7 +26,7 @@ def _shown(mount: Mount) -> dict[str, object]:
 
 
 @click.command()
-@click.argument("image")
+@click.argument("image", type=Image())
 @click.argument("directory", metavar="DIR")
 @click.option(
     "--mode",

@@ -1,5 +1,6 @@
 """Options that several commands share. `store` reaches a command as an absolute path or a URL."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import click
 
 from casfs import settings
 from casfs.cli.output import JSON_PENDING
+from casfs.short_digests import in_full
 from casfs.sizes import parse_size
 
 
@@ -27,6 +29,17 @@ repository_option = click.option(
     metavar="REPO",
     help="Pods that may pull from this repository may use the image too. Repeatable.",
 )
+
+
+class Image(click.ParamType[str]):
+    """An argument that names a stored image. The command gets a short digest in full."""
+
+    name = "image"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        # An option that was typed is processed before the arguments, and one that was not, after them.
+        typed = ctx.params.get("store") if ctx else None
+        return in_full(typed or settings.store_url(os.environ.get("CASFS_STORE")), value)
 
 
 class Duration(click.ParamType[float]):

@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from cache_tiers.digest import format_digest
 from cache_tiers.stores.opener import open_store
-from casfs.cli.options import json_option, store_option
+from casfs.cli.options import Image, json_option, store_option
 from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.signals import stop_promptly
 from indexer.format import names
@@ -19,7 +19,7 @@ from indexer.promote.tag import images_of
 
 
 @click.command()
-@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
+@click.argument("images", type=Image(), metavar="IMAGE...", nargs=-1, required=True)
 @store_option
 @json_option
 def recode(images: tuple[str, ...], store: str, as_json: bool) -> None:

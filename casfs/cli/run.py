@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import click
 
 from cache_tiers.errors import Denied, Error, NotFound
-from casfs.cli.options import cache_dir_option, store_option
+from casfs.cli.options import Image, cache_dir_option, store_option
 from casfs.cli.output import complain, warn
 from casfs.containers.confinement import parse_confinement
 from casfs.containers.images import Images, mounted_images, other_build, pin
@@ -21,6 +21,7 @@ from casfs.containers.request import ImageVolume, Request, container_path, parse
 from casfs.containers.runtimes import RUNTIMES, Runtime, find_runtime
 from casfs.control.client import Client
 from casfs.control.operations import Operations
+from casfs.short_digests import in_full
 
 
 class ContainerCommand(click.Command):
@@ -44,7 +45,7 @@ class ContainerCommand(click.Command):
 
 
 _OPTIONS = [
-    click.argument("image"),
+    click.argument("image", type=Image()),
     click.argument("command", nargs=-1, metavar="[-- CMD...]"),
     click.option(
         "--runtime",
@@ -114,6 +115,7 @@ def container_options(function: Callable[..., None]) -> Callable[..., None]:
             raise
         except Error as error:
             raise click.UsageError(str(error)) from error
+        fields["mounts"] = tuple(each._replace(image=in_full(given["store"], each.image)) for each in fields["mounts"])
         _leave_terminal_if_in_background()
         function(request=Request(**fields), **given)
 

@@ -98,9 +98,14 @@ class Caching:
             return {**await self._describe(opened), "image": name, "fetched": fetched, "warnings": found.warnings}
 
     async def unpin(self, store: str, image: str) -> None:
-        name, url = str(parse_image(image)), (await self._node.open_images.store(store)).url
-        if not await self._node.pins.remove(url, name):
-            raise NotFound(f"{name} from the store {url} is not pinned: see `casfs cache ls`")
+        """A digest that was not pinned as such stands for the tags that pin it."""
+        ref, url, pins = parse_image(image), (await self._node.open_images.store(store)).url, self._node.pins
+        if await pins.remove(url, str(ref)):
+            return
+        if not (tags := [pin.name for pin in pins.pins.values() if (pin.store, pin.digests[0]) == (url, ref.digest)]):
+            raise NotFound(f"{ref} from the store {url} is not pinned: see `casfs cache ls`")
+        for tag in tags:
+            await pins.remove(url, tag)
 
     async def cache_list(self) -> CacheListing:
         node, open_images = self._node, self._node.open_images

@@ -13,11 +13,11 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple
 
 from cache_tiers.digest import Digest, format_digest, parse_digest
-from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unsupported
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import NoStore, Store
 from indexer.format.data_images import holds_programs
@@ -240,8 +240,23 @@ def current_images(store: Store, ref: ImageRef) -> dict[str, Digest]:
 
 
 def sources_of(store: Store, ref: ImageRef) -> dict[str, str]:
-    """Return where each platform's image was indexed from. A digest has no such record."""
-    return {} if ref.digest else load_name(store, ref).sources
+    """Return where each platform's image was indexed from. For a digest, the history of the name's tags tells."""
+    if ref.digest is None:
+        return load_name(store, ref).sources
+    sources = {}
+    with contextlib.suppress(Denied, Unsupported), ThreadPoolExecutor(8) as pool:  # Not every reader may list.
+        history = sorted(info.key for info in store.list(f"history/{quote_name(ref.name)}/"))
+        for found in pool.map(lambda key: _source_in(store, key, ref), history):
+            sources |= found
+    return sources
+
+
+def _source_in(store: Store, key: str, ref: ImageRef) -> dict[str, str]:
+    with contextlib.suppress(NotFound, Damaged, Unsupported):
+        if (event := load_event(store, key)).digest == ref.digest and event.source:
+            check_signature(EVENT, key, event, key)
+            return {event.platform: event.source}
+    return {}
 
 
 def _current_head(store: Store, ref: ImageRef) -> Head:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from cache_tiers.digest import Digest
@@ -55,9 +55,13 @@ class Usage:
                 self._runs[tables.packs[number]].update(runs)
                 self.documents[tables.packs[number]].add(key)
 
+    def runs(self) -> Iterator[Remains]:
+        """Yield what is in use of each pack."""
+        return (Remains(pack, _joined(sorted(self._runs[pack]))) for pack in sorted(self._runs))
+
     def plan(self, sizes: Mapping[Digest, int]) -> list[list[Remains]]:
         """Choose among the packs of `sizes`, and return what each new pack is to hold."""
-        remains = [Remains(pack, _joined(sorted(self._runs[pack]))) for pack in sorted(self._runs) if pack in sizes]
+        remains = [each for each in self.runs() if each.pack in sizes]
         unused = {each.pack: max(sizes[each.pack] - len(PACK_HEADER) - each.size, 0) for each in remains}
         excess = sum(unused.values()) - _MOST_UNUSED * sum(each.size for each in remains)
         chosen = []

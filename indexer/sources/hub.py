@@ -39,7 +39,8 @@ def open_hub(text: str, options: SourceOptions) -> Iterator[Source]:
             _check_name(options.name_after_pattern, files, label)
         read = functools.partial(model.read, commit.sha)
         layer = FileListLayer(label, _select(files, options, label), read, "leave that out with --exclude")
-        yield Source(_default_name(name, revision), [SourceImage(platforms.ANY, CONFIG, [layer])])
+        image = SourceImage(platforms.ANY, CONFIG, [layer], source=f"hf:{name}@{commit.sha}")
+        yield Source(_default_name(name, revision), [image])
 
 
 def _default_name(name: str, revision: str | None) -> str:
