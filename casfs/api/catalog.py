@@ -19,6 +19,7 @@ from indexer.format.metadata import image_key, load_index, load_locations, store
 from indexer.format.profiles import Profile, load_profile
 
 Warn = Callable[[str], None]
+Resolve = Callable[[Store, names.ImageRef, str | None], Digest]
 
 
 class Listed(TypedDict):
@@ -175,8 +176,12 @@ def _unnamed(
 def history(store: Store, name: str, warn: Warn) -> list[Change]:
     """Return what NAME:TAG, or each tag of NAME, has meant, or when it meant a digest. The newest comes first."""
     asked = names.parse_image(in_full(store, name))
-    if asked.digest:
-        return [each for each in history(store, asked.name, warn) if each["digest"] == format_digest(asked.digest)]
+    changes = _changes(store, asked.name if asked.digest else name, warn)
+    return [each for each in changes if not asked.digest or each["digest"] == format_digest(asked.digest)]
+
+
+def _changes(store: Store, name: str, warn: Warn) -> list[Change]:
+    asked = names.parse_image(name)
     prefix = names.history_prefix(asked)
     if name.strip() == asked.name:
         prefix = prefix.removesuffix(f"{asked.tag}/")
@@ -211,12 +216,12 @@ def history(store: Store, name: str, warn: Warn) -> list[Change]:
     return (sorted(changes, key=lambda each: each["time"] or "", reverse=True) if len(refs) > 1 else changes) + earlier
 
 
-def open_image(store: Store, image: str, platform: str | None) -> Index:
+def open_image(store: Store, image: str, platform: str | None, resolve: Resolve = names.resolve) -> Index:
     """Without a platform, take this machine's, or the only one."""
     ref = names.parse_image(in_full(store, image))
     if platform is None and ref.digest is None and len(offered := names.load_name(store, ref).platforms) == 1:
         [platform] = offered
-    return load_index(store, names.resolve(store, ref, platform))
+    return load_index(store, resolve(store, ref, platform))
 
 
 def readable_profile(store: Store, digest: Digest, warn: Warn) -> Profile | None:

@@ -18,6 +18,7 @@ from casfs.api.chunk_cache import ChunkCache
 from casfs.api.opened_file import OpenedFile
 from casfs.api.paths import failure, find
 from casfs.api.reader import ImageReader
+from casfs.api.seen_names import resolve_forward
 from casfs.api.store import Place, Store, address_of
 from indexer.format.index import Inode
 
@@ -70,7 +71,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
             known = self._digests.get(image)
             wanted = f"{image.partition('@')[0]}@{format_digest(known)}" if known else image
             try:
-                index = open_image(self._source._store, wanted, self._platform)
+                index = open_image(self._source._store, wanted, self._platform, resolve_forward)
             except NoStore:
                 raise
             except NotFound as error:

@@ -20,7 +20,10 @@ _NOTICE = "<!-- Generated from the code by `tools/test tests/test_manual.py -k r
 # The variables that are not an option's. Any other that the source names, and that is not internal, is an error.
 _VARIABLES = {
     "CASFS_CDI_DIRS": "The folders in which `--gpus` looks for [CDI specifications](run.md#gpus).",
+    "CASFS_CHUNK_CACHE_SIZE": "The limit for the chunks that `casfs://` [keeps](python.md#the-users-cache).",
     "CASFS_CONFIG": "The path of the [TOML file](node.md#settings).",
+    "CASFS_DOWNLOAD_DIR": "The [folder](python.md#the-users-cache) in which downloads and `casfs://` keep their data.",
+    "CASFS_DOWNLOAD_SIZE": "The limit for the downloads there.",
     "CASFS_ROOT": "Set by casfs for `--ready-cmd` and `--first-work`: the container's root on the host.",
     "CASFS_S3_ENCRYPTION": "The [encryption](store.md#s3) to ask S3 for: `AES256`, `aws:kms` or `aws:kms:dsse`.",
     "CASFS_S3_KMS_KEY": "The KMS key for that encryption. By itself, it implies `aws:kms`.",

@@ -14,6 +14,7 @@ from casfs.api.downloads import eviction, locks
 from casfs.api.downloads.folder import Folder
 from casfs.api.downloads.selection import select
 from casfs.api.downloads.transfer import Transfer, space_for
+from casfs.api.seen_names import resolve_forward
 from casfs.progress import say, showing_progress
 
 
@@ -37,7 +38,7 @@ def download(
 ) -> Downloaded:
     """`address` is what `store` was opened from."""
     limit = user_cache.limit("CASFS_DOWNLOAD_SIZE", "50G")
-    index = catalog.open_image(store, image, platform)
+    index = catalog.open_image(store, image, platform, resolve_forward)
     selection = select(index, image, include, warn)
     root = user_cache.directory("downloads-v1", 0o777)
     folder, incoming, fetched = Folder(root, index, selection), root / f"{index.digest.hex()}.incoming", 0

@@ -85,7 +85,14 @@ def test_what_a_name_holds_alone_is_what_removing_it_frees(store, add, run):
 def test_each_spelling_of_a_digest_finds_its_image(store, add):
     old, new = add("app:1", b"old"), add("app:1", b"new")
     for digest, data in (old, b"old"), (new, b"new"):
-        for text in digest, digest[7:], digest[:19], digest[7:19].upper(), f"app@{digest[:19]}", f"app:1@{digest[7:30]}":
+        for text in (
+            digest,
+            digest[7:],
+            digest[:19],
+            digest[7:19].upper(),
+            f"app@{digest[:19]}",
+            f"app:1@{digest[7:30]}",
+        ):
             assert store.inspect(text)["digest"] == digest
             assert casfs.FileSystem(store).cat_file(f"{text}:/0") == data
     assert [store.inspect(each[:19])["image"] for each in (old, new)] == [f"unnamed@{old}", f"app:1@{new}"]
