@@ -243,7 +243,7 @@ def sources_of(store: Store, ref: ImageRef) -> dict[str, str]:
     """Return where each platform's image was indexed from. For a digest, the history of the name's tags tells."""
     if ref.digest is None:
         return load_name(store, ref).sources
-    sources = {}
+    sources: dict[str, str] = {}
     with contextlib.suppress(Denied, Unsupported), ThreadPoolExecutor(8) as pool:  # Not every reader may list.
         history = sorted(info.key for info in store.list(f"history/{quote_name(ref.name)}/"))
         for found in pool.map(lambda key: _source_in(store, key, ref), history):

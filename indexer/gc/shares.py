@@ -46,7 +46,7 @@ def measure(store: Store, pool: Executor, warn: Callable[[str], None]) -> Shares
 
 
 def _shares(holdings: Mapping[names.ImageRef, Holding], total: int) -> Shares:
-    runs = collections.defaultdict(list)
+    runs: dict[str, list[tuple[Run, names.ImageRef]]] = collections.defaultdict(list)
     for ref, holding in holdings.items():
         for key, held in holding.items():
             runs[key] += [(run, ref) for run in held]

@@ -134,4 +134,4 @@ class Folder:
 def _sync_if_sound(path: Path, digest: Digest) -> bool:
     with path.open("rb") as file:
         os.fsync(file.fileno())
-        return hashlib.file_digest(file, blake3).digest() == digest  # type: ignore[arg-type]  # It is a hash object.
+        return hashlib.file_digest(file, blake3).digest() == digest  # type: ignore[type-var]  # It is a hash object.

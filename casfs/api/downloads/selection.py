@@ -32,7 +32,7 @@ def select(index: Index, image: str, include: Sequence[str], warn: Callable[[str
     """A symlink to a file becomes that file, and none leads out of the folder."""
     entries = _entries(index, image)
     paths = _matching(entries, include, image) if include else list(entries)
-    chosen, left_out = Selection(), []
+    chosen, left_out = Selection(), list[str]()
     # Sorted, a directory comes before all that it holds.
     kept = sorted({"", *paths, *(above for path in paths for above in _parents(path))})
     directories = {entries[path]: path for path in kept if stat.S_ISDIR(index.inode(entries[path]).mode)}

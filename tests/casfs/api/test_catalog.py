@@ -69,7 +69,9 @@ def test_what_a_name_holds_alone_is_what_removing_it_frees(store, add, run):
     store.tag("c:1", "c:2")
     usage = store.usage()
     stored, alone = ([row[key] / MIB for row in usage["images"]] for key in ("stored_bytes", "alone_bytes"))
-    assert (stored, alone) == (pytest.approx([3, 2, 1, 1], abs=0.02), pytest.approx([2, 1, 0, 0], abs=0.3))
+    assert stored == pytest.approx([3, 2, 1, 1], abs=0.02)
+    # `base` ends in the middle of a chunk of b's, so the two do not share its last chunk.
+    assert 2 < alone[0] < 2.5 and alone[1] == pytest.approx(alone[0] - 1, abs=0.02)
     assert alone[2:] == [0, 0]
     on_disk = sum(path.stat().st_size for path in Path(store.url).rglob("*") if path.is_file())
     assert usage["total_bytes"] == on_disk > usage["named_bytes"] > on_disk - 10_000
