@@ -2,15 +2,15 @@
 
 import gc
 import time
-from pathlib import Path
+from typing import Any
 
 import click
 
 from casfs.cli.options import json_option, repository_option, store_option
 from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.signals import stop_promptly
+from casfs.cli.source_options import source_options
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
 _ARGUMENTS = "casfs.index.arguments"
 
 
@@ -31,19 +31,7 @@ def _follows_pattern(image: str | None) -> bool:
 @click.command(cls=_Index, short_help="Store an image, so that nodes can start it lazily.")
 @click.argument("source")
 @click.argument("image", required=False)
-@click.option("--platform", metavar="OS/ARCH[/VARIANT]", help="Which platform to index. Default: this machine's.")
-@click.option("--all-platforms", is_flag=True, help="Index every platform; each node picks its own.")
-@click.option("--plain-http", is_flag=True, help="Speak HTTP to a registry that is not on loopback.")
-@click.option("--ca-file", type=_FILE, help="Also trust the authorities in this PEM file.")
-@click.option("--auth-file", type=_FILE, help="Registry credentials. Default: Podman's and Docker's own files.")
-@click.option("--include", multiple=True, metavar="GLOB", help="hf: only. Take only the files that match. Repeatable.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="hf: only. Leave out the files that match. Repeatable.")
-@click.option(
-    "--dereference/--no-dereference",
-    default=None,
-    help="path: only. Store what symlinks lead to, or the links themselves. "
-    "One of these is needed if a link leads to data outside DIR.",
-)
+@source_options
 @click.option("--repair", is_flag=True, help="Read all of SOURCE, and replace whatever the store has wrong.")
 @repository_option
 @json_option
@@ -51,18 +39,11 @@ def _follows_pattern(image: str | None) -> bool:
 def index(
     source: str,
     image: str | None,
-    platform: str | None,
-    all_platforms: bool,
-    plain_http: bool,
-    ca_file: Path | None,
-    auth_file: Path | None,
-    include: tuple[str, ...],
-    exclude: tuple[str, ...],
-    dereference: bool | None,
     repair: bool,
     repositories: tuple[str, ...],
     as_json: bool,
     store: str,
+    **reading: Any,
 ) -> None:
     """Store SOURCE under the name IMAGE, adding only what the store lacks.
 
@@ -80,19 +61,8 @@ def index(
     from indexer.sources.opener import SourceOptions
 
     target = open_store(store)
-    options = SourceOptions(
-        platform,
-        all_platforms,
-        plain_http,
-        ca_file,
-        auth_file,
-        warn,
-        include,
-        exclude,
-        dereference,
-        target.url,
-        image if _follows_pattern(image) else None,
-    )
+    misplaced = image if _follows_pattern(image) else None
+    options = SourceOptions(warn=warn, store=target.url, name_after_pattern=misplaced, **reading)
     done = indexing.index(target, source, image, options, repair, choose_progress(), repositories)
     gc.freeze()  # Skips the slow garbage collection at exit.
     done["seconds"] = round(time.monotonic() - started, 2)

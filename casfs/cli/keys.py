@@ -1,13 +1,14 @@
-"""`casfs key`: making a signing key, and showing its public half."""
+"""`casfs key` and `casfs sign`: making a signing key, and signing what a store already has."""
 
 import os
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 
 import click
 
 from cache_tiers.errors import Error
-from casfs.cli.options import json_option
-from casfs.cli.output import print_json, printable
+from casfs.cli.options import json_option, store_option
+from casfs.cli.output import print_json, printable, warn
 from indexer.format import keys
 
 
@@ -45,3 +46,36 @@ def public(file: str | None) -> None:
     if not (secret := keys.load_signing_key(file, "FILE") if file else keys.signing_key()):
         raise click.UsageError(f"give the key's FILE, or set {keys.SIGNING_KEY}")
     click.echo(keys.public_pem(keys.public_half(secret)), nl=False)
+
+
+@click.command()
+@click.option("--unsigned", is_flag=True, help="Sign unsigned records even in a store that has signed ones.")
+@click.option("--dry-run", is_flag=True, help="Say what would be signed, and change nothing.")
+@store_option
+@json_option
+def sign(unsigned: bool, dry_run: bool, store: str, as_json: bool) -> None:
+    """Sign what the store already has, with CASFS_SIGNING_KEY.
+
+    This vouches for the store as it is. If someone may have changed it, use `casfs index --repair` instead.
+    To change keys, give the new one, with the old one's public half in CASFS_TRUST.
+    """
+    from humanfriendly.text import pluralize
+
+    from cache_tiers.stores.opener import open_store
+    from indexer.repair.sign import sign_store
+
+    with ThreadPoolExecutor(16) as pool:
+        done = sign_store(open_store(store), pool, warn, unsigned=unsigned, dry_run=dry_run)
+    if as_json:
+        print_json({"dry_run": dry_run, **done._asdict()})
+    else:
+        for record, reason in done.left.items():
+            click.echo(printable(f"{record}: {reason}"))
+        signed = f"{'would sign' if dry_run else 'signed'} {pluralize(done.signed, 'record')}"
+        click.echo(f"{signed}; {done.unchanged} had this key's signature already")
+    if done.left:
+        raise Error(
+            f"{pluralize(len(done.left), 'record')} not signed, as someone else may have written them: "
+            "run `casfs index --repair` on their images; "
+            f"if they are yours, add --unsigned, or add their key to {keys.TRUST}"
+        )

@@ -1,31 +1,22 @@
-"""`casfs rm`, `gc` and `verify`: the maintenance of a store."""
+"""`casfs rm` and `gc`: removing what a store no longer needs."""
 
 import re
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import click
 import msgspec
 from humanfriendly import format_timespan
 from humanfriendly.text import pluralize
 
-from cache_tiers.digest import Digest, format_digest
-from cache_tiers.errors import Damaged
-from cache_tiers.stores.base import Store
+from cache_tiers.digest import format_digest
 from cache_tiers.stores.opener import open_store
-from casfs.cli.listing import json_text
 from casfs.cli.options import Duration, Image, json_option, store_option
-from casfs.cli.output import complain, print_json, printable, size, warn
+from casfs.cli.output import print_json, printable, size, warn
 from indexer.format import names
 from indexer.gc.collect import Tally, collect
 from indexer.gc.notice import NOTICE
 from indexer.gc.retention import Policy
-from indexer.repair.verify import Impact, Problem, Verifier
-
-_PATHS_SHOWN = 20
-_PARTS = {"layer": " (in a layer, for images that share it)", "profile": " (its profile)"}
 
 
 @click.command()
@@ -130,58 +121,3 @@ def gc(
 def _amount(tally: Tally) -> str:
     counts = [pluralize(tally.images, "image"), pluralize(tally.packs, "pack")]
     return f"{size(tally.bytes)} in {pluralize(tally.objects, 'object')} ({', '.join(counts)})"
-
-
-@click.command()
-@click.argument("images", type=Image(), metavar="[IMAGE]...", nargs=-1)
-@click.option("--quick", is_flag=True, help="Check that packs are there and long enough, without reading them.")
-@store_option
-@json_option
-def verify(images: tuple[str, ...], quick: bool, store: str, as_json: bool) -> None:
-    """Check these images, or all named ones, and name the images and paths that each fault affects."""
-    opened = open_store(store)
-    with ThreadPoolExecutor(8) as pool:
-        verifier = Verifier(opened, pool, quick=quick)
-        wanted = _chosen(opened, images) if images else verifier.names()
-        verifier.check(wanted, lambda label: complain(f"checking {label}") if sys.stderr.isatty() else None)
-    problems = list(verifier.problems.values())
-    counts = {"images": len(verifier.images), "packs": len(verifier.pack_sizes)}
-    total = sum(verifier.pack_sizes.values())
-    if as_json:
-        print_json({"ok": not problems, **counts, "bytes": total, "problems": list(map(_as_json, problems))})
-    else:
-        for problem in problems:
-            _print_problem(problem)
-        checked = f"{pluralize(counts['images'], 'image')} and {pluralize(counts['packs'], 'pack')} ({size(total)})"
-        click.echo(f"checked {checked}{'' if problems else ': no problems'}")
-    if problems:
-        raise Damaged(
-            f"{pluralize(len(problems), 'object')} in the store {opened.url} cannot be used: "
-            "run `casfs index --repair SOURCE IMAGE` for each image affected"
-        )
-
-
-def _chosen(store: Store, images: tuple[str, ...]) -> dict[Digest, list[str]]:
-    chosen: dict[Digest, list[str]] = {}
-    for ref in dict.fromkeys(map(names.parse_image, images)):
-        for digest in [ref.digest] if ref.digest else names.load_name(store, ref).platforms.values():
-            chosen.setdefault(digest, []).append(str(ref))
-    return chosen
-
-
-def _as_json(problem: Problem) -> dict[str, Any]:
-    def impact(each: Impact) -> dict[str, Any]:
-        digest = each.digest and format_digest(each.digest)
-        return {"image": each.image, "digest": digest, "part": each.part, "paths": list(map(json_text, each.paths))}
-
-    return {"key": problem.key, "message": problem.message, "affects": list(map(impact, problem.affects))}
-
-
-def _print_problem(problem: Problem) -> None:
-    click.echo(printable(f"{problem.key}: {problem.message}"))
-    for impact in problem.affects:
-        click.echo(printable(f"  affects {impact.image}{_PARTS.get(impact.part, '')}"))
-        for path in impact.paths[:_PATHS_SHOWN]:
-            click.echo(f"    {printable(path)}")
-        if len(impact.paths) > _PATHS_SHOWN:
-            click.echo(f"    and {len(impact.paths) - _PATHS_SHOWN:,} more, which --json lists")

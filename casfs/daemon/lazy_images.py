@@ -123,12 +123,8 @@ class SnapshotImages:
     async def _open(self, store: Store, chain_id: str, chain: Chain | None = None) -> Hold:
         node = self._node
         async with self._mounts.locked(chain_id):
-            image = next((each for each in node.open_images.images.values() if each.metadata.chain == chain_id), None)
-            if image and image.store_url == store.url:
-                hold = node.open_images.hold(image)
-            else:
-                hold = await node.resolver.by_chain(store, chain_id, chain)
-                node.retention.kept_documents |= {hold.image.index.digest.hex()}
+            hold = await node.resolver.by_chain(store, chain_id, chain)
+            node.retention.kept_documents |= {hold.image.index.digest.hex()}
         self._mounts.prefetcher.prefetch(hold.image)
         return hold
 

@@ -49,6 +49,7 @@ from casfs.logs import configure_logs, flush_logs, keep_short
 from casfs.mounts.mounts import Mounts
 from casfs.node.node import Limits, Node, open_shared
 from casfs.prefetch.prefetcher import Prefetcher
+from indexer.format import keys
 
 _MOST_FUSE_THREADS = 8
 
@@ -108,6 +109,7 @@ class Server:
         if not mounts.live:
             await blocking(preload)
             await blocking(preload_decoders)
+            await blocking(keys.preload)
         checkpoints = Checkpoints(node, mounts.prefetcher)
         self._nursery.start_soon(checkpoints.keep_erasing)
         operations = _Operations(self, reporting, node, mounts, self._layout, self._upkeep, checkpoints)

@@ -258,7 +258,7 @@ class Mounts:
         metadata = hold.image.metadata
         metadata.chain = record.chain or metadata.chain
         with trio.CancelScope(shield=True):
-            metadata.set_profile(await blocking(metadata.copy_of, "profile"))
+            metadata.set_profile(await blocking(metadata.copy_of, "profile"), hold.image.index)
         if self.live.get(record.id) is not mount or mount.hold:
             return hold.release()
         self._attach(mount, hold)

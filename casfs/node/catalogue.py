@@ -12,6 +12,7 @@ from cache_tiers.disk.tier import Disk
 from cache_tiers.formats import Format
 from cache_tiers.tasks import blocking
 from casfs import records
+from indexer.format import keys
 
 
 class Alias(msgspec.Struct, frozen=True):
@@ -19,10 +20,20 @@ class Alias(msgspec.Struct, frozen=True):
     name: str
     digest: Digest
     checked: float
+    signer: keys.PublicKey = b""
+    """The key that had signed the store's record, if signatures were checked."""
+    serial: int = 0
+    """For a name, the highest serial number seen. For a chain ID, the stamp of its last repair."""
+    removed: bool = False
+    """The store no longer has the name. The serial number is kept, in case an earlier head is put there."""
 
     @property
     def document(self) -> str:
         return f"{self.digest.hex()}.{digest_of(msgspec.msgpack.encode([self.store, self.name])).hex()[:32]}.alias"
+
+    def is_trusted(self) -> bool:
+        trusted = keys.trusted_keys()
+        return trusted is None or self.signer in trusted
 
 
 ALIAS = Format("alias", 1, Alias)
@@ -31,26 +42,41 @@ ALIAS = Format("alias", 1, Alias)
 class Catalogue:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self.aliases: dict[tuple[str, str], Alias] = {}
+        self._all: dict[tuple[str, str], Alias] = {}
 
     def load(self) -> None:
         """Blocks."""
         found = records.load_all((self._disk.root / "documents").glob("*.alias"), ALIAS)
-        self.aliases = {(each.store, each.name): each for each in sorted(found, key=lambda each: each.checked)}
+        self._all = {(each.store, each.name): each for each in sorted(found, key=lambda each: each.checked)}
+
+    @property
+    def aliases(self) -> dict[tuple[str, str], Alias]:
+        return {key: alias for key, alias in self._all.items() if not alias.removed}
+
+    def last_seen(self, store: str, name: str) -> Alias | None:
+        """Return the alias, even of a name that has been removed."""
+        return self._all.get((store, name))
 
     def find(self, store: str, name: str) -> Digest | None:
-        alias = self.aliases.get((store, name))
-        return alias.digest if alias else None
+        alias = self.last_seen(store, name)
+        return alias.digest if alias and not alias.removed else None
 
-    async def remember(self, store: str, name: str, digest: Digest) -> str:
+    async def remember(self, store: str, name: str, digest: Digest, signer: bytes = b"", serial: int = 0) -> str:
         """Return the name of the alias's document."""
-        alias = Alias(store, name, digest, time.time())
-        if self.find(store, name) != digest or not self._disk.has(alias.document):
-            await self.forget(store, name)
-            self.aliases[store, name] = alias
-            await blocking(self._disk.write_document, alias.document, ALIAS.encode(alias))
+        alias, old = Alias(store, name, digest, time.time(), signer, serial), self.last_seen(store, name)
+        if not old or msgspec.structs.replace(old, checked=alias.checked) != alias or not self._disk.has(old.document):
+            await self._replace(old, alias)
         return alias.document
 
     async def forget(self, store: str, name: str) -> None:
-        if alias := self.aliases.pop((store, name), None):
-            await blocking(self._disk.drop, alias.document)
+        if (old := self.last_seen(store, name)) and old.signer:
+            await self._replace(old, msgspec.structs.replace(old, removed=True))
+        elif old:
+            del self._all[store, name]
+            await blocking(self._disk.drop, old.document)
+
+    async def _replace(self, old: Alias | None, new: Alias) -> None:
+        self._all[new.store, new.name] = new
+        if old:
+            await blocking(self._disk.drop, old.document)
+        await blocking(self._disk.write_document, new.document, ALIAS.encode(new))

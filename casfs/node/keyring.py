@@ -78,7 +78,7 @@ class EncryptedMetadata(Metadata):
         places = Locations.of([locations[row] for row in rows]).tables
         return Profile([], [], pack_u32(rows), places, pack_u32(by_size))
 
-    def set_profile(self, data: bytes | None) -> list[str]:
+    def set_profile(self, data: bytes | None, index: Index) -> list[str]:
         return []
 
     def fetch_erofs(self) -> None:

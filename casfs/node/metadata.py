@@ -22,6 +22,7 @@ from indexer.format import chains, deltas
 from indexer.format.index import INDEX, Index
 from indexer.format.metadata import EROFS, KINDS, ImageDocuments, Part, Tree, decode_erofs, image_key, load_body
 from indexer.format.profiles import Profile, decode_profile
+from indexer.format.signatures import Untrusted
 
 if TYPE_CHECKING:
     from cache_tiers.shared.tier import SharedTier
@@ -38,7 +39,11 @@ log = structlog.get_logger()
 def persist(patience: Patience, call: Callable[[], T]) -> T:
     """Wrong bytes may have gone wrong on the way, so they too are asked for again."""
     again = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(Damaged), stop=tenacity.stop_after_attempt(4), reraise=True
+        retry=tenacity.retry_if_exception(
+            lambda error: isinstance(error, Damaged) and not isinstance(error, Untrusted)
+        ),
+        stop=tenacity.stop_after_attempt(4),
+        reraise=True,
     )
     return again(lambda: patience.retrying()(call))
 
@@ -81,12 +86,15 @@ class Metadata:
         has = self._disk.has if self._disk.loaded else lambda name: os.path.exists(self._disk.path(name))
         return all(has(self.document(part)) for part in ("index", "locations"))
 
-    def set_profile(self, data: bytes | None) -> list[str]:
+    def set_profile(self, data: bytes | None, index: Index) -> list[str]:
         """Return a warning if the profile is unusable. Does not block."""
         if data != self._profile_data:
             self.profile = self._profile_data = None
             try:
-                self.profile, self._profile_data = decode_profile(data, self.digest) if data else None, data
+                profile = decode_profile(data, self.digest) if data else None
+                if profile and not profile.fits(index):
+                    raise Damaged("the store has the profile of another image in its place")
+                self.profile, self._profile_data = profile, data
             except Error as error:
                 log.warning("starting without a profile", image=self.name, error=str(error))
                 return [f"starting without a profile, so record it again with `casfs profile`: {error}"]

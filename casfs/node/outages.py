@@ -9,7 +9,8 @@ from cache_tiers.stores.base import NoStore, Store
 from casfs.node.metadata import HASTY, PATIENT, persist
 from indexer.format import marker
 from indexer.format.metadata import image_key
-from indexer.format.names import ImageRef, resolve
+from indexer.format.names import ImageRef, Resolved, resolve_tag
+from indexer.format.signatures import Untrusted
 from indexer.gc.marks import MARKS_KEY
 
 _UNTIL_OUTAGE = Patience(failing=4, unreachable=1, first_wait=0.03, longest_wait=0.5)
@@ -17,15 +18,15 @@ _UNTIL_OUTAGE = Patience(failing=4, unreachable=1, first_wait=0.03, longest_wait
 _MAGIC = b"casfs "
 
 
-def check_tag(store: Store, ref: ImageRef, known: Digest) -> Digest:
+def check_tag(store: Store, ref: ImageRef, known: Digest) -> Resolved:
     """Return what the tag means now. Raise `Unavailable` or `NoStore` in an outage. This blocks."""
     try:
         try:
-            return persist(_UNTIL_OUTAGE, lambda: resolve(store, ref))
+            return persist(_UNTIL_OUTAGE, lambda: resolve_tag(store, ref))
         except Throttled:
             # A store that asks us to slow down is up.
-            return persist(PATIENT, lambda: resolve(store, ref))
-    except NoStore:
+            return persist(PATIENT, lambda: resolve_tag(store, ref))
+    except (NoStore, Untrusted):
         raise
     except (NotFound, Damaged) as error:
         if _is_there(store, known):

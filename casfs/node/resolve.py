@@ -4,8 +4,10 @@ import contextlib
 import functools
 import os
 import time
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 
+import cachetools
 import structlog
 import trio
 
@@ -13,7 +15,7 @@ from cache_tiers.digest import Digest
 from cache_tiers.errors import Error, NotFound, Unavailable
 from cache_tiers.stores.base import NoStore, Store
 from cache_tiers.tasks import blocking, together
-from casfs.node.catalogue import Catalogue
+from casfs.node.catalogue import Alias, Catalogue
 from casfs.node.image import OpenImage
 from casfs.node.metadata import HASTY, PATIENT, Metadata, build_prefix, find_chain, persist
 from casfs.node.open_images import Hold, OpenImages
@@ -22,12 +24,15 @@ from indexer.format import chains
 from indexer.format.checkpoints import catalog_key, checkpointed_build, profile_key
 from indexer.format.learned import fetch_records
 from indexer.format.metadata import image_key
-from indexer.format.names import ImageRef, parse_image, resolve
+from indexer.format.names import ImageRef, Resolved, parse_image, resolve_tag
 from indexer.format.profiles import Profile, decode_profile
+from indexer.format.signatures import Untrusted, checked_signer
 
 # Seconds to wait for an answer that cannot change a container's files, such as a profile, and for one that can.
 _BRIEF = 2.5
 _LONG = 30.0
+_PULL_TO_MOUNT = 3.0
+"""Seconds for which a chain is not read again, so that the mount after a pull costs no round trip."""
 
 log = structlog.get_logger()
 
@@ -45,6 +50,7 @@ class Resolver:
     def __init__(self, open_images: OpenImages, catalogue: Catalogue) -> None:
         self._open_images = open_images
         self._catalogue = catalogue
+        self._just_read: MutableMapping[tuple[str, str], chains.Chain] = cachetools.TTLCache(1024, _PULL_TO_MOUNT)
 
     async def by_name(self, store_url: str, text: str, *, erofs: bool = False, checkpoints: bool = False) -> Found:
         async def find() -> Found:
@@ -74,14 +80,15 @@ class Resolver:
         ref = parse_image(text)
         store = await self._open_images.store(store_url)
         warnings: list[str] = []
-        digest, changing = ref.digest, None
+        digest, tag, changing = ref.digest, None, None
         if digest is None:
             known = self.known(store, str(ref))
             # The tag has most likely not moved, so ask for what follows from it at the same time.
-            digest, changing = await together(
+            tag, changing = await together(
                 functools.partial(self._resolve, store, ref, known, warnings),
                 functools.partial(self._changing, store, known, checkpoints),
             )
+            digest = tag.digest
             changing = changing if digest == known else None
         resolved = time.monotonic()
         found = await self._open(store, digest, str(ref), erofs, checkpoints, changing)
@@ -91,8 +98,8 @@ class Resolver:
             image.timeline.mark("name resolved", resolved)
             image.timeline.mark("index loaded")
         found.warnings[:0] = warnings
-        if ref.digest is None:
-            image.metadata.documents.add(await self._catalogue.remember(store.url, str(ref), digest))
+        if tag:
+            image.metadata.documents.add(await self._catalogue.remember(store.url, str(ref), *tag))
         return found
 
     async def checkpoint_profile(self, image: OpenImage, checkpoint_id: str) -> Profile | None:
@@ -104,36 +111,80 @@ class Resolver:
         return None
 
     def known(self, store: Store, name: str) -> Digest | None:
-        """Return what a name or chain ID last meant, if that image can be opened without the store."""
-        digest = self._catalogue.find(store.url, name)
-        return digest if digest and self._open_images.metadata(store, digest).is_here() else None
+        """Return what a name or chain ID last meant, if that is trusted and can be opened without the store."""
+        alias = self._openable(store, name)
+        return alias.digest if alias and alias.is_trusted() else None
+
+    def _openable(self, store: Store, name: str) -> Alias | None:
+        alias = self._catalogue.last_seen(store.url, name)
+        if not alias or alias.removed:
+            return None
+        is_open = (store.url, alias.digest) in self._open_images.images
+        return alias if is_open or self._open_images.metadata(store, alias.digest).is_here() else None
 
     async def find_chain(self, store: Store, chain_id: str) -> chains.Chain | None:
         with trio.move_on_after(_BRIEF):
-            return await blocking(persist, HASTY, lambda: chains.lookup(store, chain_id))
+            chain = await blocking(persist, HASTY, lambda: chains.lookup(store, chain_id))
+            if chain:
+                self._just_read[store.url, chain_id] = chain
+            return chain
         raise Unavailable(f"the store {store.url} did not answer within {_BRIEF} s")
 
     async def by_chain(self, store: Store, chain_id: str, chain: chains.Chain | None = None) -> Hold:
-        """A chain ID names its bytes, so what it last meant needs no checking."""
-        known = self.known(store, chain_id)
-        digest = chain.image if chain and chain.image else known
-        if digest is None and chain is None:
-            digest = await blocking(persist, PATIENT, lambda: find_chain(store, chain_id).image)
-        hold = None
-        if digest:
-            with contextlib.suppress(NotFound):
-                hold = (await self._open(store, digest, chain_id, True, False, None)).hold
-        if hold is None:
-            built = await blocking(build_prefix, store, chain_id)
-            await blocking(self._open_images.metadata(store, built.digest).adopt, built)
-            hold = await self._open_images.open(store, built.digest, chain_id)
+        """A chain ID names its bytes, so what it last meant stands until a repair, or until its key loses our trust."""
+        alias, changing = self._openable(store, chain_id), None
+        digest = chain.image if chain else None
+        chain = chain or self._just_read.get((store.url, chain_id))
+        if alias and not chain:
+            chain, changing = await together(
+                functools.partial(self._recheck, store, alias),
+                functools.partial(self._changing, store, alias.digest, False),
+            )
+        elif not chain:
+            chain = await blocking(persist, PATIENT, lambda: find_chain(store, chain_id))
+        if alias and (not chain or (alias.is_trusted() and alias.serial == chain.repaired)):
+            digest = digest or alias.digest
+        elif chain:
+            digest = chain.image
+        hold = await self._open_chain(store, chain_id, digest, changing if alias and alias.digest == digest else None)
         index, metadata = hold.image.index, hold.image.metadata
         if chains.chain_ids(index.tables.diff_ids)[-1:] != [chain_id]:
             hold.release()
             raise NotFound(f"the store's entry for {chain_id} names other layers: run `casfs index --repair`")
         metadata.chain = chain_id
-        metadata.documents.add(await self._catalogue.remember(store.url, chain_id, index.digest))
+        if chain:
+            remembered = index.digest, checked_signer(chain), chain.repaired
+            metadata.documents.add(await self._catalogue.remember(store.url, chain_id, *remembered))
+        elif alias:
+            metadata.documents.add(alias.document)
         return hold
+
+    async def _recheck(self, store: Store, alias: Alias) -> chains.Chain | None:
+        """Return the store's chain, or None if the node is to go on with the image that it has."""
+        try:
+            if chain := await self.find_chain(store, alias.name):
+                return chain
+            reason = "the store no longer has its record"
+        except Error as error:
+            reason = str(error)
+        if not alias.is_trusted():
+            # containerd never pulls again what it has, so refusing would stop every pod when trust is first set.
+            if alias.signer:
+                raise Untrusted(f"the layers {alias.name} were signed by a key that is no longer trusted, and {reason}")
+            log.warning("using layers pulled before signatures were checked", chain=alias.name, reason=reason)
+        return None
+
+    async def _open_chain(
+        self, store: Store, chain_id: str, digest: Digest | None, changing: list[bytes | None] | None
+    ) -> Hold:
+        if digest:
+            if (image := self._open_images.images.get((store.url, digest))) and image.metadata.chain == chain_id:
+                return self._open_images.hold(image)
+            with contextlib.suppress(NotFound):
+                return (await self._open(store, digest, chain_id, True, False, changing)).hold
+        built = await blocking(build_prefix, store, chain_id)
+        await blocking(self._open_images.metadata(store, built.digest).adopt, built)
+        return await self._open_images.open(store, built.digest, chain_id)
 
     async def _open(
         self,
@@ -158,26 +209,40 @@ class Resolver:
         if not name.startswith("sha256:") and "@" not in name:
             hold.image.metadata.name = name
         hold.image.metadata.learned = learned
-        return Found(hold, catalog, hold.image.metadata.set_profile(profile))
+        return Found(hold, catalog, hold.image.metadata.set_profile(profile, hold.image.index))
 
-    async def _resolve(self, store: Store, ref: ImageRef, known: Digest | None, warnings: list[str]) -> Digest:
+    async def _resolve(self, store: Store, ref: ImageRef, known: Digest | None, warnings: list[str]) -> Resolved:
         """Only in an outage does a tag mean what it last meant. A slow answer is waited for, and a denial fails."""
         try:
             with trio.move_on_after(_LONG):
                 if known:
-                    return await blocking(check_tag, store, ref, known)
-                return await blocking(persist, PATIENT, lambda: resolve(store, ref))
+                    return self._not_older(store, ref, await blocking(check_tag, store, ref, known))
+                return self._not_older(store, ref, await blocking(persist, PATIENT, lambda: resolve_tag(store, ref)))
             raise Unavailable(f"the store {store.url} did not answer within {_LONG:g} s")
         except (Unavailable, NoStore) as error:
-            if not known:
+            if not known or not (alias := self._catalogue.last_seen(store.url, str(ref))):
                 raise
             log.warning("could not check a tag", image=str(ref), error=str(error))
             warnings.append(f"the tag of {ref} could not be checked, so this is the image that it last meant: {error}")
-            return known
+            return Resolved(alias.digest, alias.signer, alias.serial)
         except NotFound:
             if known:
                 await self._catalogue.forget(store.url, str(ref))
             raise
+
+    def _not_older(self, store: Store, ref: ImageRef, tag: Resolved) -> Resolved:
+        """A head that was signed stays valid for ever, so a writer of the store could put an earlier one back."""
+        seen = self._catalogue.last_seen(store.url, str(ref))
+        if not seen or not seen.signer or not seen.is_trusted():
+            return tag
+        if seen.digest == tag.digest:
+            return Resolved(tag.digest, tag.signer or seen.signer, max(tag.serial, seen.serial))
+        if tag.signer and tag.serial < seen.serial:
+            raise Untrusted(
+                f"the name {ref} in the store {store.url} is older than one that this node has seen: "
+                f"index it again, or if it was put back on purpose, run `casfs tag {ref} {ref}`"
+            )
+        return tag
 
     async def _changing(self, store: Store, digest: Digest | None, checkpoints: bool) -> list[bytes | None]:
         """Return the image's learned records, profile and catalog of checkpoints, which change under one digest."""

@@ -24,6 +24,8 @@ class Chain(Signed, frozen=True):
     reader: int = 1
     """`image` is known to come from this revision of the tar reader, or a later one."""
     origins: tuple[Origin, ...] = ()
+    repaired: int = 0
+    """When a repair last wrote this, in milliseconds. A node that sees another value drops the tree that it has."""
 
     def gives(self, repository: str | None, manifest: str | None, blob: str | None) -> bool:
         """Tell whether a registry that served this manifest, with this blob as the top layer, holds these layers."""
@@ -68,10 +70,10 @@ def origins_of(store: Store, diff_ids: list[str]) -> tuple[Origin, ...]:
     return chain.origins if chain else ()
 
 
-def publish_chain(store: Store, chain: Chain, *, overrule: bool = False) -> int:
+def publish_chain(store: Store, chain: Chain) -> int:
     """Write the chain unless the store has it already, and return the bytes written.
 
-    The stored chain's origins are kept, and so is its `image` unless this one has another or is to `overrule` it.
+    The stored chain's origins are kept, and so is its `image` unless this one has another or comes from a repair.
     Two writers can race so that `image` is lost. Nodes then build the same tree from the layer records.
     """
     chain_id = chain_ids(chain.diff_ids)[-1]
@@ -80,9 +82,10 @@ def publish_chain(store: Store, chain: Chain, *, overrule: bool = False) -> int:
     except (Damaged, NoStore):
         stored = None
     origins = merge_origins((stored.origins if stored else ()) + chain.origins)
-    if stored and not overrule and chain.image in (None, stored.image) and chain.reader <= stored.reader:
+    repaired = chain.repaired or (stored.repaired if stored else 0)
+    if stored and not chain.repaired and chain.image in (None, stored.image) and chain.reader <= stored.reader:
         chain = stored
-    chain = replace(chain, origins=origins, signature=b"")
+    chain = replace(chain, origins=origins, repaired=repaired, signature=b"")
     if stored and chain == replace(stored, signature=b""):
         return 0
     data = encode_signed(CHAIN, chain_key(chain_id), chain)

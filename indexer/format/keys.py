@@ -7,6 +7,7 @@ does, their text. `cryptography` is imported only to parse a key, so a command w
 import contextlib
 import contextvars
 import functools
+import importlib
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -42,6 +43,12 @@ def trust_text() -> str | None:
     if not setting or _BEGIN in setting:
         return setting or None
     return "\n".join(_read(path, TRUST) for path in _paths(setting)) or setting
+
+
+def preload() -> None:
+    """Import what checking a signature needs, so that a daemon's first start of an image does not wait for that."""
+    importlib.import_module("cryptography.hazmat.primitives.serialization")
+    importlib.import_module("cryptography.hazmat.primitives.asymmetric.ed25519")
 
 
 def become_node() -> None:

@@ -59,8 +59,8 @@ class LayerRecord(Signed, frozen=True):
 class Witness(Signed, frozen=True):
     """Its key records that a blob with that digest was read whole, and held a tar with that diff ID."""
 
-    registries: tuple[str, ...] = ()
-    """The hosts that are known to have had the whole blob."""
+    repositories: tuple[str, ...] = ()
+    """Those that are known to hold the blob, each as `HOST/PATH`."""
 
 
 LAYER = Format("layer", 2, LayerRecord, version_for=lambda record: record.locations.version())

@@ -21,16 +21,17 @@ from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unsupported
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import NoStore, Store
 from indexer.format.data_images import holds_programs
-from indexer.format.keys import signing_key
+from indexer.format.keys import PublicKey, signing_key, trusted_keys
 from indexer.format.metadata import load_index
 from indexer.format.platforms import ANY, choose, normalise, this_platform
-from indexer.format.signatures import Signed, Untrusted, check_signature, encode_signed
+from indexer.format.signatures import Signed, check_signature, checked_signer, encode_signed
 
 MAX_NAME = 250
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _IMAGE = re.compile(rf"(?P<name>(?:{_WORD}:[0-9]+/)?{_WORD}(?:/{_WORD})*)(?::(?P<tag>{_WORD}))?(?:@(?P<digest>.*))?")
 _EVENT_NAME = re.compile(r"([0-9]{12})-[0-9a-f]+-(.+)")
 _REMOVED = "removed"
+_MOST_SKEW = 24 * 3600
 
 
 class ImageRef(NamedTuple):
@@ -61,6 +62,14 @@ class Event(Signed, frozen=True):
     """What the head pointed to just before. gc counts these images' grace from this event."""
     time: float
     source: str = ""
+
+
+class Resolved(NamedTuple):
+    digest: Digest
+    signer: PublicKey
+    """Empty unless signatures are checked."""
+    serial: int
+    """The number of the change that made the tag mean this image."""
 
 
 HEAD = Format("name", 1, Head)
@@ -126,22 +135,21 @@ def load_unchecked_name(store: Store, ref: ImageRef) -> Head:
 
 
 def resolve(store: Store, ref: ImageRef, platform: str | None = None) -> Digest:
-    return ref.digest or resolve_tag(store, ref, platform)[0]
+    return ref.digest or resolve_tag(store, ref, platform).digest
 
 
-def resolve_tag(store: Store, ref: ImageRef, platform: str | None = None) -> tuple[Digest, int]:
-    """Return the image, and the serial number of the change that made the tag mean it."""
+def resolve_tag(store: Store, ref: ImageRef, platform: str | None = None) -> Resolved:
     head = load_name(store, ref)
     offered = head.platforms
     wanted = platform or this_platform()
     if chosen := choose(wanted, offered):
-        return offered[chosen], head.serials.get(chosen, 0)
+        return Resolved(offered[chosen], checked_signer(head), head.serials.get(chosen, 0))
     if platform is None and len(offered) == 1:
         # A builder labels an image of weights with its own platform, which then means nothing.
         ((labelled, only),) = offered.items()
         with contextlib.suppress(NotFound):
             if not holds_programs(load_index(store, only)):
-                return only, head.serials.get(labelled, 0)
+                return Resolved(only, checked_signer(head), head.serials.get(labelled, 0))
     raise NotFound(f"{ref} is indexed for {', '.join(sorted(offered))}, not for {wanted}: index it with --platform")
 
 
@@ -163,6 +171,7 @@ def publish_name(
     sources: Mapping[str, str] | None = None,
 ) -> None:
     """Point these platforms of a name at these images. Unless `only`, its others stay, as matrix builds need.
+    With `only`, a signer always adds an event, so that nodes accept a name that was put back on purpose.
 
     An image for any platform replaces all others, and is replaced by any other. A repeat adds nothing to the history,
     but renews the head's time, by which gc's retention rules order tags.
@@ -175,7 +184,7 @@ def publish_name(
     others = ANY not in previous | wanted and previous.keys() - wanted.keys()
     if only and others:
         _record(store, ref, [{_REMOVED: None}, wanted], head, sources)
-    elif wanted.items() <= previous.items() and _history_implies(store, ref, head):
+    elif wanted.items() <= previous.items() and not (only and signing_key()) and _history_implies(store, ref, head):
         _record(store, ref, [], head, sources)
     else:
         _record(store, ref, [wanted], head, sources)
@@ -276,16 +285,24 @@ def _history(store: Store, ref: ImageRef) -> list[str]:
 
 def _trusted_events(store: Store, history: list[str]) -> dict[str, Event]:
     """Return by key the events in force, as if those that no trusted key has signed were not in the history."""
-    keys, loaded = set(history), dict[str, Event]()
+    # A removal needs no signature: gc has no key, and whoever can write one could as well delete the name.
+    keys = {key for key in history if _is_timely(key) or _parse_event_key(key)[1] != _REMOVED}
+    loaded = dict[str, Event]()
     while unread := set((deciding := events_in_force(keys)).values()) - loaded.keys():
         for key in unread:
-            event = load_event(store, key)
             try:
-                check_signature(EVENT, key, event, key)
+                check_signature(EVENT, key, event := load_event(store, key), key)
                 loaded[key] = event
-            except Untrusted:
+            except Damaged:
+                if trusted_keys() is None:
+                    raise
                 keys.remove(key)
     return {key: loaded[key] for key in deciding.values()}
+
+
+def _is_timely(key: str) -> bool:
+    """A signer numbers events by the clock, in hundredths of a second. A number far ahead of that was made up."""
+    return _parse_event_key(key)[0] < (time.time() + _MOST_SKEW) * 100
 
 
 def _head_of(events: dict[str, Event], now: float) -> Head:
@@ -310,11 +327,14 @@ def _record(
     store: Store, ref: ImageRef, steps: list[Mapping[str, Digest | None]], old: Head, sources: Mapping[str, str]
 ) -> None:
     # A counter orders events, because writers' clocks differ.
-    number = max([0, *old.serials.values(), *(_parse_event_key(key)[0] for key in _history(store, ref))]) + 1
-    now = time.time()
+    history, now = _history(store, ref), time.time()
+    least = 1
     if signing_key():
         # Nodes refuse a number lower than one they have seen, so it must not start again once a history is deleted.
-        number = max(number, int(now * 100))
+        least = int(now * 100)
+        if not all(map(_is_timely, history)):
+            history = [*filter(_is_timely, history), *_trusted_events(store, history)]
+    number = max([least, *(_parse_event_key(key)[0] + 1 for key in history)])
     # The last step is written first, so that a name which is cleared and set again is never without an image.
     for step, changes in reversed(list(enumerate(steps, number))):
         stem = f"{history_prefix(ref)}{step:012}-{os.urandom(8).hex()}-"
@@ -322,8 +342,21 @@ def _record(
             key = stem + quote_name(platform)
             event = Event(platform, digest, list(old.platforms.values()), now, sources.get(platform, ""))
             store.put(key, encode_signed(EVENT, key, event))
+    _settle(store, ref, now)
+
+
+def catch_up(store: Store, ref: ImageRef, written: Head) -> None:
+    """Call this after writing a head again, in case another writer has changed the name meanwhile."""
+    if history := _history(store, ref):
+        with contextlib.suppress(NotFound, Damaged):
+            if load_event(store, history[-1]).time > written.updated:
+                _settle(store, ref, written.updated)
+
+
+def _settle(store: Store, ref: ImageRef, now: float) -> None:
+    """Write the head that the history implies, until the history stays as it is."""
     written = None
-    while (deciding := events_in_force(history := _history(store, ref))) != written:
+    while (history := _history(store, ref)) != written:
         try:
             head = _head_of(_trusted_events(store, history), now)
         except NotFound:
@@ -335,4 +368,4 @@ def _record(
             store.put(name_key(ref), encode_signed(HEAD, name_key(ref), head))
         else:
             store.delete(name_key(ref))
-        written = deciding
+        written = history

@@ -13,6 +13,7 @@ from cache_tiers.formats import Format
 from cache_tiers.locations import Locations, LocationTables, view_u32
 from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
+from indexer.format.index import Index
 from indexer.format.metadata import image_key
 from indexer.format.names import quote_name
 from indexer.format.profile_reads import Read
@@ -20,6 +21,7 @@ from indexer.format.profile_reads import Read
 
 class Profile(msgspec.Struct, frozen=True):
     commands: list[list[str]]
+    """The program of each recorded start, alone in its list. Release 0.1.0 also stored the arguments."""
     reads: list[Read]
     """In first-use order."""
     rows: bytes
@@ -28,6 +30,15 @@ class Profile(msgspec.Struct, frozen=True):
     """Parallel to `rows`."""
     contents: bytes
     """u32: the files of `reads`, as rows of the index's contents, so that a node need not look paths up."""
+
+    def fits(self, index: Index) -> bool:
+        """Tell whether the rows exist in this index. No digest ties a profile to its image, so it may be another's."""
+        return (
+            len(self.rows) == len(self.locations.pack)
+            and len(self.rows) % 4 == len(self.contents) % 4 == 0
+            and max(view_u32(self.rows), default=-1) < len(index.chunks)
+            and max(view_u32(self.contents), default=-1) < index.content_count
+        )
 
     def places(self) -> dict[int, Location]:
         locations = Locations(self.locations)
@@ -49,7 +60,13 @@ def lineage_key(name: str, platform: str) -> str:
 
 
 def decode_profile(data: bytes, digest: Digest) -> Profile:
-    return PROFILE.decode(data, f"the profile of {format_digest(digest)}")
+    return without_arguments(PROFILE.decode(data, f"the profile of {format_digest(digest)}"))
+
+
+def without_arguments(profile: Profile) -> Profile:
+    """Arguments often hold secrets, and every reader of the store can read a profile."""
+    programs = dict.fromkeys(tuple(command[:1]) for command in profile.commands)
+    return msgspec.structs.replace(profile, commands=list(map(list, programs)))
 
 
 def load_profile(store: Store, digest: Digest) -> Profile | None:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 
 from cache_tiers.digest import digest_of
-from cache_tiers.errors import Damaged, Error
+from cache_tiers.errors import Damaged, Denied, Error
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import Store
 from indexer.format import keys
@@ -61,11 +61,16 @@ def check_signature(kind: Format[S], key: str, record: S, what: str) -> None:
     if (trusted := keys.trusted_keys()) is None:
         return
     if not record.signature:
-        raise Untrusted(f"{what} is not signed: index it with {keys.SIGNING_KEY} set, or run `casfs sign`")
+        raise Untrusted(f"{what} is not signed: index its image again with {keys.SIGNING_KEY} set")
     if (signer := signer_of(kind, key, record)) is None:
         raise Untrusted(f"{what} does not match its signature, so it was changed or moved: run `casfs index --repair`")
     if signer not in trusted:
         raise Untrusted(f"{what} is signed by the key {keys.key_id(signer)}, which {keys.TRUST} does not have")
+
+
+def checked_signer(record: Signed) -> PublicKey:
+    """Return the key that signed a record which has passed `check_signature`, or nothing if no key is trusted."""
+    return b"" if keys.trusted_keys() is None else record.signature[:_PUBLIC_KEY_SIZE]
 
 
 def signer_of(kind: Format[S], key: str, record: S) -> PublicKey | None:
@@ -80,14 +85,20 @@ def signer_of(kind: Format[S], key: str, record: S) -> PublicKey | None:
     return None
 
 
+def is_signed(store: Store) -> bool:
+    with contextlib.suppress(Denied):  # S3 answers so for a missing key when we may not list.
+        return store.exists(MARKER_KEY)
+    return False
+
+
 def begin_signing(store: Store) -> None:
     """Call this before writing names. It refuses a writer whose records the store's readers would not accept."""
     if keys.signing_key():
-        if not store.exists(MARKER_KEY):
+        if not is_signed(store):
             store.put(MARKER_KEY, MARKER.encode(_Marker()))
     elif keys.trust_text():
         raise Error(f"{keys.TRUST} is set, so nothing unsigned can be used: set {keys.SIGNING_KEY} to write a store")
-    elif store.exists(MARKER_KEY):
+    elif is_signed(store):
         raise Error(
             f"the store {store.url} is signed, and its nodes would refuse what this writes: set {keys.SIGNING_KEY}, "
             f"or delete the store's object `{MARKER_KEY}` to stop signing it"

@@ -22,6 +22,7 @@ from cache_tiers.packs import PACK_HEADER, pack_key
 from cache_tiers.stores.base import ObjectInfo, Store
 from indexer.format import learned
 from indexer.format.names import Head, ImageRef
+from indexer.format.profiles import PROFILE, without_arguments
 from indexer.gc import marks
 from indexer.gc.compact import Compaction
 from indexer.gc.leases import EXPIRY, Lease, in_force
@@ -120,6 +121,7 @@ class _Survey(NamedTuple):
     usage: Usage
     writers: list[marks.Claims]
     unnamed_images: int
+    with_arguments: set[str]
 
 
 class _Pass:
@@ -187,7 +189,15 @@ class _Pass:
         for writer in writers:
             reachable.add(writer.images, writer.keys)
         unnamed = set(map(image_of_key, _starting(objects, "images/"))) & reachable.images - named.keys()
-        return _Survey(objects, self._garbage(objects, reachable), old_events, reachable.usage, writers, len(unnamed))
+        return _Survey(
+            objects,
+            self._garbage(objects, reachable),
+            old_events,
+            reachable.usage,
+            writers,
+            len(unnamed),
+            reachable.with_arguments,
+        )
 
     def _collect(self, old: marks.Marks, survey: _Survey, expired: list[str]) -> Report:
         objects, garbage = survey.objects, survey.garbage
@@ -198,6 +208,7 @@ class _Pass:
         if self._lease:
             self._sweep(due, survey.old_events)
             self._mark(old.passes + 1, waiting)
+            self._remove_arguments(survey.with_arguments.difference(*(writer.keys for writer in survey.writers)))
         plan = self._plan(survey.usage, objects, survey.writers)
         repacked, written = self._compact(plan, survey.usage, marks.Marks(old.passes + 1, waiting))
         garbage |= {key: objects[key] for key in repacked}
@@ -212,6 +223,15 @@ class _Pass:
             repacked=Tally.of([objects[key] for key in repacked]),
             written=Tally.of(written),
         )
+
+    def _remove_arguments(self, profiles: Iterable[str]) -> None:
+        try:
+            for key in profiles:
+                with contextlib.suppress(NotFound):
+                    profile = without_arguments(PROFILE.decode(self._store.get(key), key))
+                    self._act(self._store.put, key, PROFILE.encode(profile))
+        except Denied as error:
+            self._warn(f"some profiles still hold their commands' arguments, as gc may not rewrite them: {error}")
 
     def _plan(self, usage: Usage, objects: dict[str, ObjectInfo], writers: list[marks.Claims]) -> list[list[Remains]]:
         busy = _claimed(usage, writers)

@@ -85,15 +85,16 @@ class Writer:
         self._claims = Claims(marks.passes)
         self._lock = threading.Lock()
 
-    def claim(self, image: Digest, needed: Iterable[str] = (), planned: Iterable[str] = ()) -> list[str]:
+    def claim(self, image: Digest | None, needed: Iterable[str] = (), planned: Iterable[str] = ()) -> list[str]:
         """Keep gc from an image and from these keys, and return those of `needed` that are not in the store.
 
         `planned` keys, like the image's own documents, are yet to be written, and must be written after this.
         """
         needed = sorted(set(needed))
-        keys = {*needed, *planned, *(image_key(image, part) for part in get_args(Part))}
+        images = [image] if image else []
+        keys = {*needed, *planned, *(image_key(each, part) for each in images for part in get_args(Part))}
         with self._lock:
-            self._claims.images.append(image)
+            self._claims.images += images
             self._claims.keys = sorted(keys.union(self._claims.keys))
             self._lease.write(WRITER.encode(self._claims))
         if not keys.isdisjoint(load_marks(self._store).keys):

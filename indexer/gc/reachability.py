@@ -15,7 +15,7 @@ from indexer.format import chains, checkpoints, names
 from indexer.format.hooks import HOOK
 from indexer.format.layers import LAYER, layer_key
 from indexer.format.metadata import base_keys, image_key, load_index
-from indexer.format.profiles import LINEAGE, PROFILE, load_profile
+from indexer.format.profiles import LINEAGE, PROFILE, without_arguments
 from indexer.gc.usage import Usage
 
 
@@ -70,6 +70,8 @@ class Reachable:
         self.images: set[Digest] = set()
         self.keys: set[str] = set()
         self.usage = Usage()
+        self.with_arguments: set[str] = set()
+        """The profiles in which an earlier release left whole commands."""
         self._store = store
         self._pool = pool
         self._named = named
@@ -126,10 +128,16 @@ class Reachable:
         with part():
             key = image_key(image, "locations")
             yield from self._packs(key, LOCATIONS.decode(self._store.get(key), key))
-        if profile := load_profile(self._store, image):
-            yield from self._packs(image_key(image, "profile"), profile.locations)
+        with contextlib.suppress(NotFound):
+            yield from self._from_profile(image_key(image, "profile"))
         yield from self._checkpoints.get(image, [])
         yield from base_keys(self._store, image)
+
+    def _from_profile(self, key: str) -> list[str]:
+        profile = PROFILE.decode(self._store.get(key), key)
+        if profile != without_arguments(profile):
+            self.with_arguments.add(key)
+        return self._packs(key, profile.locations)
 
     def _packs(self, key: str, tables: LocationTables) -> list[str]:
         self.usage.add(key, tables)
@@ -147,7 +155,7 @@ class Reachable:
                 case "images" if key.endswith(("/index", "/erofs")):
                     return base_keys(self._store, image_of_key(key))
                 case "checkpoints" if key.endswith(checkpoints.PROFILE_SUFFIX):
-                    return self._packs(key, PROFILE.decode(self._store.get(key), key).locations)
+                    return self._from_profile(key)
                 case "checkpoints":
                     return checkpoints.images_named_by(self._store, key)
         return []

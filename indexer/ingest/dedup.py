@@ -100,7 +100,7 @@ class ChunkFinder:
             except _UNUSABLE:
                 return
             self._checker.check_soon(locations.packs)
-            rows = {index.chunks.digest(row): row for row in range(len(locations))}
+            rows = {index.chunks.digest(row): row for row in self._checker.sound_rows(index.chunks, locations)}
             kept = [*self._candidates, (image, rows, locations)][-_MAX_CANDIDATES:]
             while len(kept) > 1 and sum(len(rows) for _, rows, _ in kept) > _MAX_CHUNKS:
                 del kept[0]

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -16,15 +16,14 @@ from indexer.format import limits
 from indexer.format.entries import Entry
 from indexer.format.hooks import HOOK, HOOK_IMAGES, Hook, hook_key
 from indexer.format.index import Index
-from indexer.format.layers import READER, WITNESS, LayerRecord, Witness, witness_key
+from indexer.format.layers import READER, LayerRecord, witness_key
 from indexer.format.metadata import ImageDocuments, decode_locations
-from indexer.format.signatures import encode_signed
 from indexer.ingest import repack
 from indexer.ingest.chunking import cut_file
 from indexer.ingest.dedup import ChunkFinder, Deduplicator
 from indexer.ingest.listed_files import FileFinder, file_hooks
 from indexer.ingest.packing import PackWriter
-from indexer.ingest.reuse import image_diff_ids, recorded_chunks
+from indexer.ingest.reuse import image_diff_ids, recorded_chunks, witness_document
 from indexer.ingest.summary import Progress, Summary
 from indexer.repair.pack_check import PackChecker
 from indexer.sources.base import Layer, ListedLayer, SourceImage
@@ -45,6 +44,7 @@ class Built:
     summary: Summary
     reader: int = 1
     """The index is known to come from this revision of the tar reader."""
+    is_repair: bool = False
 
 
 class ImageIngest:
@@ -63,7 +63,8 @@ class ImageIngest:
         self._unwritten: set[str] = set()
         self._verified: dict[str, list[Entry]] = {}
         """The entries of each layer read, by the key of its witness."""
-        self._witnesses: dict[str, bytes] = {}
+        self._witnesses: dict[str, Future[bytes]] = {}
+        self._repository: str | None = None
         self._summary = Summary()
 
     def build(
@@ -74,6 +75,7 @@ class ImageIngest:
         warn: Callable[[str], None],
     ) -> Built:
         """Read each layer for which `reused` has no record. Every pack is in the store when this returns."""
+        self._repository = image.repository
         for record in filter(None, reused):
             self._records[record.diff_id] = record
             self.places.update(record.placements())
@@ -98,11 +100,11 @@ class ImageIngest:
         self._summary.bytes_new = self._dedup.bytes_new
         hooks = [hook for layer in layers if isinstance(layer, ListedLayer) for hook in file_hooks(layer).values()]
         built = self._finish(documents, self._dedup.hooks + hooks)
-        built.reader = READER
+        built.reader, built.is_repair = READER, self._checker.thorough
         return built
 
     def _without_stored_files(self, layer: Layer, similar: list[Digest]) -> Layer:
-        if not isinstance(layer, ListedLayer):
+        if self._checker.thorough or not isinstance(layer, ListedLayer):
             return layer
         finder = FileFinder(self._store, self._pool, self._checker, layer)
         finder.search(similar)
@@ -121,7 +123,8 @@ class ImageIngest:
         new = [record for diff_id, record in self._records.items() if diff_id in self._unwritten]
         old = [record for diff_id, record in self._records.items() if diff_id not in self._unwritten]
         hook_documents = self._hooks(index.digest, hooks)
-        return Built(documents, index, locations, new, old, hook_documents, self._witnesses, self._summary)
+        witnesses = {key: document.result() for key, document in self._witnesses.items()}
+        return Built(documents, index, locations, new, old, hook_documents, witnesses, self._summary)
 
     def _hooks(self, image: Digest, hooks: list[Digest]) -> dict[str, bytes]:
         # A hook also lists the images that shared most with this one, in case this one is removed first.
@@ -152,9 +155,11 @@ class ImageIngest:
             self._progress.skipped(layer)
             return record.decode_entries() if record else self._verified[witness]
         entries = self._read(layer)
-        if witness:
+        if layer.diff_id and layer.blob_digest:
             self._verified[witness] = entries
-            self._witnesses[witness] = encode_signed(WITNESS, witness, Witness())
+            self._witnesses[witness] = self._pool.submit(
+                witness_document, self._store, layer.diff_id, layer.blob_digest, self._repository
+            )
         return entries
 
     def _read(self, layer: Layer) -> list[Entry]:

@@ -11,7 +11,9 @@ from cache_tiers.locations import Locations
 from cache_tiers.stores.base import Store
 from indexer.format import names
 from indexer.format.index import Index
+from indexer.format.layers import LayerRecord
 from indexer.format.origins import Origin
+from indexer.format.platforms import normalise
 from indexer.format.signatures import begin_signing
 from indexer.gc import marks
 from indexer.ingest import publish, reuse
@@ -49,11 +51,12 @@ def index_source(
     Pods that pull from one of the `repositories` may use the images, like those that pull from the source's own.
     """
     allowed = list(map(parse_repository, repositories))
+    origins = [_origins(image, allowed, warn) for image in source.images]
     digests: dict[str, Digest] = {}
     summary = Summary()
     begin_signing(store)
     with marks.writing(store, warn) as writer:
-        for image in source.images:
+        for image, held_by in zip(source.images, origins, strict=True):
             similar = _previous(store, ref, image.platform)
             stored = store_image(
                 store,
@@ -64,7 +67,7 @@ def index_source(
                 similar=similar,
                 name=ref.name,
                 writer=writer,
-                origins=_origins(image, allowed, warn),
+                origins=held_by,
             )
             summary += stored.summary
             if repair:
@@ -75,6 +78,12 @@ def index_source(
             digests[image.platform] = stored.digest
         writer.confirm()
         names.publish_name(store, ref, digests, sources={image.platform: image.source for image in source.images})
+        if repair and (others := names.current_images(store, ref).keys() - set(map(normalise, digests))):
+            warn(f"{ref} also has images for {', '.join(sorted(others))}, which were not repaired: add --all-platforms")
+        # Another indexer may have written a base's chain at the same time, without these origins.
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for image, held_by in zip(source.images, origins, strict=True):
+                publish.add_origins(store, pool, reuse.image_diff_ids(image), image.platform, held_by)
     return digests, summary
 
 
@@ -103,7 +112,9 @@ def store_image(
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         checker = PackChecker(store, pool, writer.marked_packs, thorough=repair)
         same = pool.submit(lambda: None if repair else reuse.reusable_image(store, pool, image))
-        records = reuse.reusable_layers(store, pool, checker, image.layers)
+        records: list[LayerRecord | None] = (
+            [None for _ in image.layers] if repair else reuse.reusable_layers(store, pool, checker, image)
+        )
         if None not in records and (found := same.result()):
             index, locations = found
             kept = list(filter(None, records))

@@ -1,9 +1,11 @@
 """Writes an image's objects once its packs are stored: claimed from gc first, and each after what it points to."""
 
 import itertools
+import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 
+from cache_tiers.digest import Digest
 from cache_tiers.errors import Unavailable
 from cache_tiers.locations import LocationTables
 from cache_tiers.packs import pack_key
@@ -18,6 +20,7 @@ from indexer.format.signatures import encode_signed
 from indexer.gc.marks import Writer
 from indexer.ingest.bases import smaller_form
 from indexer.ingest.layers import Built
+from indexer.repair.trees import sound_image
 
 Origins = Sequence[Sequence[Origin]]
 """The origins of each prefix of an image's layers, shortest first."""
@@ -53,7 +56,7 @@ def publish_built(
     added = 0 if existed.result() else sum(map(len, [*first.values(), *then.values()]))
     for objects in first, then:
         list(pool.map(store.put, objects, objects.values()))
-    return added + publish_chains(store, pool, built.index, origins, built.reader)
+    return added + publish_chains(store, pool, built.index, origins, built.reader, built.is_repair)
 
 
 def claim_reused(
@@ -65,14 +68,26 @@ def claim_reused(
     return not writer.claim(index.digest, [*needed, *base_keys(store, index.digest)], _chain_keys(index))
 
 
-def publish_chains(store: Store, pool: Executor, index: Index, origins: Origins, reader: int = 1) -> int:
-    """Return the bytes written."""
+def publish_chains(
+    store: Store, pool: Executor, index: Index, origins: Origins, reader: int = 1, repair: bool = False
+) -> int:
+    """Return the bytes written. A `repair` comes after the layers' records are written, and believes only those."""
     diff_ids, chains = index.tables.diff_ids, []
+    stamp = time.time_ns() // 1_000_000 if repair else 0
     for length in range(1, len(diff_ids) + 1):
-        image, revision = (index.digest, reader) if length == len(diff_ids) else (None, 1)
+        image: Digest | None = index.digest
+        revision = reader
+        if length < len(diff_ids):
+            image, revision = sound_image(store, diff_ids[:length]) if repair else (None, 1)
         held_by = tuple(origins[length - 1]) if origins else ()
-        chains.append(Chain(diff_ids[:length], index.tables.platform, image, revision, held_by))
+        chains.append(Chain(diff_ids[:length], index.tables.platform, image, revision, held_by, stamp))
     return sum(pool.map(publish_chain, itertools.repeat(store), chains))
+
+
+def add_origins(store: Store, pool: Executor, diff_ids: list[str], platform: str, origins: Origins) -> None:
+    prefixes = enumerate(origins[: len(diff_ids)], 1)
+    chains = [Chain(diff_ids[:length], platform, origins=tuple(held_by)) for length, held_by in prefixes if held_by]
+    list(pool.map(publish_chain, itertools.repeat(store), chains))
 
 
 def allowed_origins(repositories: Iterable[str], layers: int) -> list[list[Origin]]:

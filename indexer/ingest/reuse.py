@@ -1,5 +1,6 @@
 """Recognises layers, and whole images, that a store already has, so that they are not read again."""
 
+import contextlib
 from collections.abc import Iterator
 from concurrent.futures import Executor
 
@@ -10,15 +11,14 @@ from cache_tiers.packs import Location
 from cache_tiers.stores.base import Store
 from indexer.format import chains
 from indexer.format.index import Index
-from indexer.format.layers import READER, LayerRecord, load_layer, load_witness
+from indexer.format.layers import READER, WITNESS, LayerRecord, Witness, load_layer, load_witness, witness_key
 from indexer.format.metadata import decode_locations, image_key, load_index
+from indexer.format.signatures import encode_signed
 from indexer.repair.pack_check import PackChecker
 from indexer.sources.base import Layer, SourceImage
 
 
-def reusable_layers(
-    store: Store, pool: Executor, checker: PackChecker, layers: list[Layer]
-) -> list[LayerRecord | None]:
+def reusable_layers(store: Store, pool: Executor, checker: PackChecker, image: SourceImage) -> list[LayerRecord | None]:
     """Return the record of each layer that need not be read: its chunks all lie in usable packs."""
 
     def load(layer: Layer) -> LayerRecord | None:
@@ -26,19 +26,36 @@ def reusable_layers(
             return None
         try:
             # A config can claim any diff ID, so only one that was once checked against this very blob is believed.
-            load_witness(store, layer.diff_id, layer.blob_digest)
+            witness = load_witness(store, layer.diff_id, layer.blob_digest)
             record = load_layer(store, layer.diff_id)
         except (NotFound, Damaged):
             return None
         if record.reader < layer.oldest_reader:
             return None
+        if image.repository and image.repository not in witness.repositories:
+            # Pods that pull from this repository are about to be given the layer, and a manifest can list any digest.
+            # A registry that has never sent the blob could also just say that it has it.
+            hosts = {repository.partition("/")[0] for repository in witness.repositories}
+            if image.repository.partition("/")[0] not in hosts or not image.holds(layer.blob_digest):
+                return None
+            key = witness_key(layer.diff_id, layer.blob_digest)
+            store.put(key, encode_signed(WITNESS, key, Witness((*witness.repositories, image.repository))))
         checker.check_soon(record.locations.packs)
         return record
 
     return [
         record if record and checker.holds_all(Locations(record.locations)) else None
-        for record in pool.map(load, layers)
+        for record in pool.map(load, image.layers)
     ]
+
+
+def witness_document(store: Store, diff_id: str, blob_digest: str, repository: str | None) -> bytes:
+    """Return the witness to write for a blob that was read whole, and from this repository."""
+    known: tuple[str, ...] = ()
+    with contextlib.suppress(NotFound, Damaged):
+        known = load_witness(store, diff_id, blob_digest).repositories
+    repositories = tuple(dict.fromkeys(filter(None, (*known, repository))))
+    return encode_signed(WITNESS, witness_key(diff_id, blob_digest), Witness(repositories))
 
 
 def recorded_chunks(
@@ -55,7 +72,9 @@ def recorded_chunks(
         return record
 
     for record in filter(None, pool.map(load, {layer.diff_id for layer in layers if layer.diff_id})):
-        yield from (each for each in record.placements() if checker.holds(each[1]))
+        chunks, locations = record.chunks, Locations(record.locations)
+        placed = ((chunks.digest(row), locations[row]) for row in checker.sound_rows(chunks, locations))
+        yield from (each for each in placed if checker.holds(each[1]))
 
 
 def reusable_image(store: Store, pool: Executor, image: SourceImage) -> tuple[Index, Locations] | None:

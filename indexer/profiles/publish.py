@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, Denied, NotFound, Unsupported
 from cache_tiers.fetch.spans import Part, Span, gather
-from cache_tiers.locations import Locations, pack_u32
+from cache_tiers.locations import Locations, pack_u32, view_u32
 from cache_tiers.packs import Location, PackBuilder, pack_key
 from cache_tiers.stores.base import Store
 from indexer.format.index import Index
 from indexer.format.metadata import image_key, load_chunks, load_index
 from indexer.format.profile_reads import Read, chunk_rows, compact, content_rows, downloaded_whole
-from indexer.format.profiles import LINEAGE, PROFILE, Lineage, Profile, lineage_key, load_profile
+from indexer.format.profiles import LINEAGE, PROFILE, Lineage, Profile, lineage_key, load_profile, without_arguments
 from indexer.gc.marks import writing
 from indexer.profiles.carry_over import carry_over
 
@@ -38,7 +38,6 @@ def add_reads(
     with contextlib.suppress(Damaged):
         old = None if replace else load_profile(store, index.digest)
     commands = [*(old.commands if old else []), command]
-    commands = [list(each) for each in dict.fromkeys(map(tuple, commands))]
     reads = compact(index, [*(old.reads if old else []), *reads])
     hot = _hot_chunks(index, old) if old and _hot_packs_intact(store, index, old) else {}
     profile, written = build_profile(store, index, locations, commands, reads, hot)
@@ -99,7 +98,7 @@ def copy_profile(
     if not ours and all(location == their_locations[row] for row, location in places.items()):
         return profile_of(index, theirs.commands, theirs.reads, {row: locations[row] for row in places}), 0
     both = [ours, theirs] if ours else [theirs]
-    commands = [list(each) for each in dict.fromkeys(tuple(each) for one in both for each in one.commands)]
+    commands = [command for one in both for command in one.commands]
     reads = compact(index, [read for one in both for read in one.reads]) if ours else theirs.reads
     return build_profile(store, index, locations, commands, reads, _hot_chunks(index, ours) if ours else hot)
 
@@ -113,14 +112,19 @@ def repair_profile(store: Store, index: Index, locations: Locations) -> int:
         return 0
     if profile is None:
         return 0
-    places = profile.places()
-    moved = any(places.get(row, locations[row]) != locations[row] for row in _rows_left_in_place(index, places.keys()))
-    if not moved and _hot_packs_intact(store, index, profile):
-        return 0
+    # The rows of a profile that was made for another image mean nothing in this one.
+    if profile.fits(index) and list(view_u32(profile.rows)) == list(chunk_rows(index, profile.reads)):
+        places = profile.places()
+        in_place = _rows_left_in_place(index, places.keys())
+        moved = any(places.get(row, locations[row]) != locations[row] for row in in_place)
+        if not moved and _hot_packs_intact(store, index, profile):
+            return 0
     return _write(store, index, *build_profile(store, index, locations, profile.commands, profile.reads))
 
 
 def _hot_packs_intact(store: Store, index: Index, profile: Profile) -> bool:
+    if not profile.fits(index):
+        return False
     places = profile.places()
     in_place = _rows_left_in_place(index, places.keys())
     try:
@@ -136,7 +140,8 @@ def _rows_left_in_place(index: Index, rows: Set[int]) -> set[int]:
 
 
 def _hot_chunks(index: Index, profile: Profile) -> dict[Digest, Location]:
-    return {index.chunks.digest(row): location for row, location in profile.places().items()}
+    places = profile.places() if profile.fits(index) else {}
+    return {index.chunks.digest(row): location for row, location in places.items()}
 
 
 def build_profile(
@@ -168,7 +173,8 @@ def build_profile(
 def profile_of(index: Index, commands: list[list[str]], reads: list[Read], places: dict[int, Location]) -> Profile:
     """`places` has the chunks of `reads`, in first-use order."""
     contents = dict.fromkeys(content_rows(index, (read.path for read in reads)).values())
-    return Profile(commands, reads, pack_u32(places), Locations.of(list(places.values())).tables, pack_u32(contents))
+    tables = Locations.of(list(places.values())).tables
+    return without_arguments(Profile(commands, reads, pack_u32(places), tables, pack_u32(contents)))
 
 
 def _write(store: Store, index: Index, profile: Profile, written: int) -> int:

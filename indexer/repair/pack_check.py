@@ -1,15 +1,17 @@
 """Decides which stored packs an indexer may rely on."""
 
+import contextlib
+import itertools
 import threading
 from collections.abc import Container, Iterable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from blake3 import blake3
 
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound
-from cache_tiers.locations import Locations
-from cache_tiers.packs import Location, pack_key
+from cache_tiers.locations import ChunkTable, Locations
+from cache_tiers.packs import Location, decode_chunk, pack_key
 from cache_tiers.stores.base import Store
 
 
@@ -36,10 +38,12 @@ class PackChecker:
     def __init__(self, store: Store, pool: Executor, marked: Container[Digest], *, thorough: bool = False) -> None:
         self._store = store
         self._pool = pool
-        self._thorough = thorough
+        self._read: set[tuple[Digest, Location]] = set()
+        """Chunks that a thorough check has found in their places."""
         self._lock = threading.Lock()
         self._sizes: dict[Digest, Future[int]] = {}
         self.marked = marked
+        self.thorough = thorough
 
     def check_soon(self, packs: Iterable[Digest]) -> None:
         with self._lock:
@@ -56,9 +60,33 @@ class PackChecker:
         self.check_soon(locations.packs)
         return all(self.holds(Location(pack, 0, locations.extent(pack))) for pack in locations.packs)
 
+    def sound_rows(self, chunks: ChunkTable, locations: Locations) -> Iterable[int]:
+        """Return the rows whose locations can be believed. No digest covers those, so a thorough check reads them."""
+        if not self.thorough:
+            return range(len(locations))
+
+        def read(pack: Digest, rows: list[int]) -> list[int]:
+            placed = {row: (chunks.digest(row), locations[row]) for row in rows}
+            if unread := [row for row in rows if placed[row] not in self._read]:
+                with contextlib.suppress(NotFound, Damaged):
+                    data = self._store.get(pack_key(pack))
+                    for row in unread:
+                        digest, at = placed[row]
+                        with contextlib.suppress(Damaged):
+                            decode_chunk(data[at.offset : at.offset + at.length], digest, chunks.sizes[row])
+                            self._read.add(placed[row])
+            return [row for row in rows if placed[row] in self._read]
+
+        by_pack: dict[Digest, list[int]] = {}
+        for row in range(len(locations)):
+            by_pack.setdefault(locations[row].pack, []).append(row)
+        # A pool of its own, as the executor's threads call this too.
+        with ThreadPoolExecutor(4) as pool:
+            return list(itertools.chain.from_iterable(pool.map(read, by_pack, by_pack.values())))
+
     def _measure(self, pack: Digest) -> int:
         """Return the pack's size, or 0 if it is not usable."""
         if pack in self.marked:
             return 0
-        size, fault = check_pack(self._store, pack, thorough=self._thorough)
+        size, fault = check_pack(self._store, pack, thorough=self.thorough)
         return 0 if fault else size

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from cache_tiers.digest import Digest
+from cache_tiers.digest import Digest, digest_of
 from cache_tiers.errors import Damaged, NotFound, Unsupported
 from cache_tiers.locations import Locations, view_u32
-from cache_tiers.packs import decode_chunk, pack_key
+from cache_tiers.packs import Location, decode_chunk, pack_key
 from cache_tiers.stores.base import NoStore, Store
 from indexer.format import chains, checkpoints, names
 from indexer.format.index import Index
@@ -20,6 +20,7 @@ from indexer.format.layers import LayerRecord, layer_key, load_layer
 from indexer.format.metadata import image_key, load_erofs, load_index, load_locations
 from indexer.format.profiles import PROFILE
 from indexer.repair.pack_check import check_pack
+from indexer.repair.trees import same_tree
 
 Part = Literal["files", "layer", "profile", "metadata"]
 
@@ -40,6 +41,8 @@ class Problem(msgspec.Struct):
 class _Use(NamedTuple):
     """Chunks that an image needs. `locations` is parallel to `rows`, which are rows of `owner.chunks`."""
 
+    key: str
+    """Of the document that has the locations."""
     part: Part
     owner: Index | LayerRecord
     rows: range | list[int]
@@ -47,7 +50,7 @@ class _Use(NamedTuple):
 
 
 class Verifier:
-    """Reads each pack once, and a faulty one again to find its faulty chunks. If `quick`, it goes by sizes alone."""
+    """Reads a pack again only for chunks that no earlier image has led it to. If `quick`, it goes by sizes alone."""
 
     def __init__(self, store: Store, pool: Executor, *, quick: bool = False) -> None:
         self.problems: dict[str, Problem] = {}
@@ -58,7 +61,8 @@ class Verifier:
         self._quick = quick
         self._pack_faults: dict[Digest, str] = {}
         self._layer = functools.lru_cache(16)(functools.partial(load_layer, store))
-        self._pack = functools.lru_cache(2)(lambda pack: store.get(pack_key(pack)))
+        self._sound: set[int] = set()
+        """A hash of each chunk and location that has been checked, which takes less memory than the pair."""
 
     def names(self) -> dict[Digest, list[str]]:
         """Return every named image in the store."""
@@ -99,12 +103,20 @@ class Verifier:
     def _check(self, digest: Digest, labels: list[str], more_profiles: list[str]) -> None:
         self.images.add(digest)
         for use in self._uses(digest, labels, more_profiles):
-            packs = [pack for pack in use.locations.packs if pack not in self.pack_sizes]
-            self.pack_sizes.update(zip(packs, self._pool.map(self._measure, packs), strict=True))
-            for pack, lost in self._lost_rows(use).items():
+            by_pack = collections.defaultdict[Digest, dict[int, Location]](dict)
+            for place, row in enumerate(use.rows):
+                location = use.locations[place]
+                by_pack[location.pack][row] = location
+            found = self._pool.map(functools.partial(self._lost_rows, use), by_pack, by_pack.values())
+            for pack, lost in zip(by_pack, found, strict=True):
+                if pack in self._pack_faults or (lost and self._quick):
+                    key, message = pack_key(pack), self._pack_faults.get(pack, "the pack is cut short")
+                elif lost:
+                    key, message = use.key, "some chunks are not where it says"
+                else:
+                    continue
                 paths = _paths(use.owner, lost)
-                message = self._pack_faults.get(pack, "the pack is cut short")
-                self._note(pack_key(pack), message, *(Impact(label, digest, use.part, paths) for label in labels))
+                self._note(key, message, *(Impact(label, digest, use.part, paths) for label in labels))
 
     def _uses(self, digest: Digest, labels: list[str], more_profiles: list[str]) -> Iterator[_Use]:
         def reading(key: str, part: Part = "metadata") -> contextlib.AbstractContextManager[None]:
@@ -117,41 +129,62 @@ class Verifier:
             return
         with reading(image_key(digest, "erofs")):
             load_erofs(store, index)
-        with reading(image_key(digest, "locations")):
-            yield _Use("files", index, range(len(index.chunks)), load_locations(store, index))
+        with reading(key := image_key(digest, "locations")):
+            yield _Use(key, "files", index, range(len(index.chunks)), load_locations(store, index))
         for key in [image_key(digest, "profile"), *more_profiles]:
             with reading(key, "profile"), contextlib.suppress(NotFound):
                 profile = PROFILE.decode(store.get(key), key)
-                yield _Use("profile", index, list(view_u32(profile.rows)), Locations(profile.locations))
+                if not profile.fits(index):
+                    raise Damaged("it is the profile of another image")
+                yield _Use(key, "profile", index, list(view_u32(profile.rows)), Locations(profile.locations))
         for diff_id in dict.fromkeys(index.tables.diff_ids):
             with reading(layer_key(diff_id), "layer"):
                 record = self._layer(diff_id)
-                yield _Use("layer", record, range(len(record.chunks)), Locations(record.locations))
+                yield _Use(layer_key(diff_id), "layer", record, range(len(record.chunks)), Locations(record.locations))
         for chain_id in chains.chain_ids(index.tables.diff_ids):
             with reading(chains.chain_key(chain_id), "layer"):
-                if not chains.lookup(store, chain_id):
+                if not (chain := chains.lookup(store, chain_id)):
                     raise NotFound
+                if chain.diff_ids == index.tables.diff_ids and chain.image not in (None, digest):
+                    self._check_chain(chain, index)
 
-    def _measure(self, pack: Digest) -> int:
-        size, fault = check_pack(self._store, pack, thorough=not self._quick)
+    def _check_chain(self, chain: chains.Chain, index: Index) -> None:
+        """Two images with the same layers have the same files, unless tar readers of two revisions made them."""
+        with contextlib.suppress(NotFound):  # Nodes then build the tree from the layers.
+            if chain.image and not same_tree(load_index(self._store, chain.image), index):
+                raise Damaged("pods get other files than the image has")
+
+    def _lost_rows(self, use: _Use, pack: Digest, placed: dict[int, Location]) -> set[int]:
+        """Return the rows that the pack cannot give. No digest covers a location, so each chunk is decoded there."""
+        if self._quick:
+            if pack not in self.pack_sizes:
+                self._measured(pack, *check_pack(self._store, pack, thorough=False))
+            return {row for row, at in placed.items() if at.offset + at.length > self.pack_sizes[pack]}
+        chunks, lost = use.owner.chunks, set[int]()
+        unread = {row: at for row, at in placed.items() if hash((chunks.digest(row), at)) not in self._sound}
+        data = memoryview(self._read(pack) if unread else b"")
+        for row, at in unread.items():
+            try:
+                decode_chunk(data[at.offset : at.offset + at.length], chunks.digest(row), chunks.sizes[row])
+                self._sound.add(hash((chunks.digest(row), at)))
+            except Damaged:
+                lost.add(row)
+        return lost
+
+    def _read(self, pack: Digest) -> bytes:
+        try:
+            data = self._store.get(pack_key(pack))
+        except (NotFound, Damaged) as error:
+            self._measured(pack, 0, "the pack is missing" if isinstance(error, NotFound) else str(error))
+            return b""
+        if pack not in self.pack_sizes:
+            self._measured(pack, len(data), None if digest_of(data) == pack else "the pack does not match its digest")
+        return data
+
+    def _measured(self, pack: Digest, size: int, fault: str | None) -> None:
+        self.pack_sizes[pack] = size
         if fault:
             self._pack_faults[pack] = fault
-        return size
-
-    def _lost_rows(self, use: _Use) -> dict[Digest, set[int]]:
-        """Return each faulty pack, with the rows that it cannot give."""
-        lost = {pack: set[int]() for pack in use.locations.packs if pack in self._pack_faults}
-        chunks = use.owner.chunks
-        for place in use.locations.order:
-            row, (pack, offset, length, _) = use.rows[place], use.locations[place]
-            if offset + length > self.pack_sizes[pack]:
-                lost.setdefault(pack, set()).add(row)
-            elif pack in self._pack_faults:
-                try:
-                    decode_chunk(self._pack(pack)[offset : offset + length], chunks.digest(row), chunks.sizes[row])
-                except Damaged:
-                    lost[pack].add(row)
-        return lost
 
     @contextlib.contextmanager
     def _reading(self, key: str, *impacts: Impact) -> Iterator[None]:

@@ -89,6 +89,8 @@ class SourceImage:
     """The digest of the manifest that the repository served."""
     source: str = ""
     """Where the image came from, pinned, for a name's history."""
+    holds: Callable[[str], bool] = lambda blob_digest: False
+    """Asks the repository whether it has a blob."""
 
 
 @dataclass

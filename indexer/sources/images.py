@@ -45,6 +45,9 @@ class Blobs(ABC):
     def read_manifest(self, digest: str, size: int) -> Blocks:
         return self.read_blob(digest, size)
 
+    def holds(self, digest: str) -> bool:
+        return not self.lacks(digest)
+
     def lacks(self, digest: str) -> bool:
         """`docker save` lists every platform of an image, but holds only those that were pulled."""
         return False
@@ -162,6 +165,7 @@ class ManifestWalk:
             image = self._image(manifest) if manifest.is_image() else self._model(manifest)
             if repository := self._blobs.repository:
                 image.repository, image.manifest, image.source = repository, digest, f"{repository}@{digest}"
+                image.holds = self._blobs.holds
             yield Offer(image.platform, lambda: image)
         for child in manifest.children():
             self._count_manifest()

@@ -67,6 +67,13 @@ class Repository(Blobs):
     def read_blob(self, digest: str, size: int, compressed: bool = False) -> Blocks:
         return download(functools.partial(self._get, f"blobs/{digest}"), size, digest, compressed=compressed)
 
+    def holds(self, digest: str) -> bool:
+        try:
+            with_retries(lambda: self._get(f"blobs/{digest}", {"Range": "bytes=0-0"})).close()
+        except NotFound:
+            return False
+        return True
+
     def _manifest(self, name: str) -> bytes:
         def fetch() -> bytes:
             response = self._get(f"manifests/{name}", {"Accept": ", ".join(MANIFEST_TYPES)})

@@ -130,7 +130,7 @@ def test_each_image_gets_a_profile_that_a_start_fetches(node, model, make_node):
     mounts = [MODEL, "--mount=type=image,src=model,dst=/twin", "--mount=type=image,src=app,dst=/unread"]
     command = ["md5sum", "/srv/a", "/model/weights", "/twin/config"]
     summary = json.loads(node("profile", "--json", "--replace", *mounts, "box", *command).stdout)
-    assert summary["commands"] == [command]
+    assert summary["commands"] == [command[:1]]
     found = [(each["image"], each["target"], each["files"]) for each in summary["mounts"]]
     assert found == [("model", "/model", 2), ("model", "/twin", 2), ("app", "/unread", 0)]
     assert summary["mounts"][0]["digest"] == model != summary["digest"]

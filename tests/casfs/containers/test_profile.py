@@ -14,7 +14,7 @@ def profiled_paths(node):
 def test_commands_add_to_a_profile_until_it_is_replaced(node):
     node("profile", "--replace", "box", "--", "cat", "/srv/b")
     summary = node.json("profile", "box", "--entrypoint", "true")
-    assert summary["commands"] == [["cat", "/srv/b"], ["true"]]
+    assert summary["commands"] == [["cat"], ["true"]]
     node("profile", "box", "--", "cat", "/srv/a")
     assert profiled_paths(node) == [b"/srv/b", b"/srv/a"]
     node("profile", "--replace", "--duration", "1s", "box", "--", "sh", "-c", "cat /srv/a; sleep 100")

@@ -1,9 +1,12 @@
 import pytest
+from msgspec.structs import replace
 
 from cache_tiers.errors import Damaged, NotFound
+from indexer.format.chains import CHAIN, lookup
 from indexer.format.layers import load_layer
 from tests.support.indexing import WatchedStore, files_of, index_into, load_image, noise
 from tests.support.layers import file, layer, oci_image
+from tests.support.signing import forge
 
 SHARED = noise(600_000)
 DAMAGE = {
@@ -54,12 +57,16 @@ def test_repair_writes_documents_again(store, part, damage):
     before = store.get(key)
     DAMAGE[damage](store, key)
     index_into(store, store.sources["first"], "first", repair=True)
-    assert store.get(key) == before
+    if part == "chains/":
+        assert replace(CHAIN.decode(store.get(key), key), repaired=0) == CHAIN.decode(before, key)
+    else:
+        assert store.get(key) == before
 
 
-def test_repair_of_a_sound_image_reads_no_layer_and_adds_nothing(store):
+def test_repair_of_a_sound_image_reads_its_source_and_stores_no_chunk_again(store):
+    packs = store.under("packs/")
     _, summary = index_into(store, store.sources["second"], "second", repair=True)
-    assert (summary.bytes_read, summary.bytes_added, summary.images_mended) == (0, 0, 0)
+    assert (summary.layers_read, summary.images_mended, store.under("packs/")) == (1, 0, packs)
 
 
 @pytest.mark.parametrize("damage", ["cut", "missing"])
@@ -67,3 +74,14 @@ def test_a_plain_run_notices_a_pack_that_is_missing_or_short(store, damage):
     DAMAGE[damage](store, store.pack)
     index_into(store, store.sources["second"], "second")
     assert files_of(store, "second") == {"big": SHARED, "own": b"second"}
+
+
+@pytest.mark.parametrize("forged", [False, True])
+def test_repair_keeps_the_image_of_a_base_only_if_it_has_the_bases_files(tmp_path, forged):
+    store, base = WatchedStore(tmp_path / "store"), layer(file("base", "real"))
+    source = oci_image(tmp_path / "base", base)
+    forge(store, source, oci_image(tmp_path / "other", layer(file("base", "fake"))) if forged else source, "base")
+    index, _ = load_image(store, "base")
+    index_into(store, oci_image(tmp_path / "app", base, layer(file("top", "top"))), repair=True)
+    assert files_of(store) == {"base": b"real", "top": b"top"}
+    assert lookup(store, index.tables.diff_ids[0]).image == (None if forged else index.digest)
