@@ -91,6 +91,8 @@ class CacheLayout:
         self.mounts = state / "mounts"
         self.volumes = state / "volumes"
         """Which image each volume of a pod has."""
+        self.starts = state / "starts"
+        """The accounts of the last starts, for `casfs explain`."""
         self.layers = state / "layers"
         """Writable layers: users' own data."""
         self.savers = state / "savers"

@@ -107,6 +107,7 @@ def cri_containerd(
         stats_collect_period = {stats_seconds}
         cni.conf_dir = "{directory / "cni"}"
         containerd.snapshotter = "{snapshotter}"
+        containerd.disable_snapshot_annotations = false
         containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
         containerd.runtimes.runc.options.Root = "{directory / "runc"}"
     """

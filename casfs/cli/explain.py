@@ -37,7 +37,7 @@ def explain(image: str | None, cache_dir: Path, as_json: bool) -> None:
         known = ", ".join(dict.fromkeys(start.image for start in starts))
         if known:
             raise NotFound(f"the daemon remembers no start of {image}, only of {known}")
-        raise NotFound("no image has been started since the daemon was started or reloaded")
+        raise NotFound("no image has been started on this node")
     if as_json:
         print_json(msgspec.to_builtins(found[0]))
     else:

@@ -109,9 +109,10 @@ class Caching:
 
     async def cache_list(self) -> CacheListing:
         node, open_images = self._node, self._node.open_images
-        names = {(each.store_url, each.index.digest): [each.name] for each in open_images.images.values()}
-        for alias in node.catalogue.aliases.values():
-            names.setdefault((alias.store, alias.digest), []).append(alias.name)
+        names = node.catalogue.display_names()
+        for key, opened in open_images.images.items():
+            if key not in names or not opened.name.startswith("sha256:"):
+                names.setdefault(key, []).insert(0, opened.name)
         images: list[NamedImage] = []
         for (url, digest), known_as in names.items():
             store = await open_images.store(url)

@@ -20,9 +20,11 @@ from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
 from casfs.node.node import Node
 from casfs.node.open_images import Hold
-from casfs.snapshotter.node import Outcome
+from casfs.snapshotter.node import NotAllowed, Outcome
+from casfs.snapshotter.origins import Served
 from indexer.format import chains
 from indexer.format.chains import Chain
+from indexer.format.signatures import Untrusted
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -37,6 +39,17 @@ log = structlog.get_logger()
 
 def _mount_id(owner: str) -> str:
     return digest_of(owner.encode()).hex()[:16]
+
+
+def _why_not(proof: Served, chain: Chain) -> str:
+    if proof.repository is None:
+        return "containerd did not say which image it is pulling: set disable_snapshot_annotations = false"
+    if any(origin.repository == proof.repository for origin in chain.origins):
+        return f"the store has these layers, but not from this manifest of {proof.repository}: index that image"
+    return (
+        f"the store has these layers, but not from {proof.repository}: index the image from there, "
+        f"or if it is the same image, run `casfs tag IMAGE IMAGE --repository {proof.repository}`"
+    )
 
 
 class SnapshotImages:
@@ -55,11 +68,11 @@ class SnapshotImages:
         self._tops: set[str] = set()
         """Whole images that a pull has reached, and has not been seen to go past."""
 
-    def find(self, chain_id: str) -> bool:
-        return self._run(self._find, chain_id)
+    def find(self, chain_id: str, proof: Served | None, name: str | None) -> bool:
+        return self._run(self._find, chain_id, proof, name)
 
-    def mount(self, chain_id: str, owner: str, ids: IdMap | None) -> Path:
-        return self._run(self._mount, chain_id, owner, ids)
+    def mount(self, chain_id: str, owner: str, ids: IdMap | None, name: str | None) -> Path:
+        return self._run(self._mount, chain_id, owner, ids, name)
 
     def release(self, owner: str) -> None:
         self._run(self._mounts.remove, _mount_id(owner), True)
@@ -83,14 +96,15 @@ class SnapshotImages:
     async def _store(self) -> Store:
         return await self._node.open_images.store(self._store_url)
 
-    async def _find(self, chain_id: str) -> bool:
+    async def _find(self, chain_id: str, proof: Served | None, name: str | None) -> bool:
         store = await self._store()
         self._lookups.add(answered := trio.Event())
         try:
             chain = await self._node.resolver.find_chain(store, chain_id)
-        except (Unavailable, NoStore, Damaged):
+        except (Unavailable, NoStore, Damaged) as error:
             # Not after a denial: an ordinary pull works, where uncached reads from the store would fail.
-            if self._node.resolver.known(store, chain_id):
+            # Nor for a pod, since only the store knows which repositories hold the layers.
+            if proof is None and not isinstance(error, Untrusted) and self._node.resolver.known(store, chain_id):
                 return True
             raise
         finally:
@@ -98,13 +112,15 @@ class SnapshotImages:
             answered.set()
         if chain is None:
             return False
+        if proof and not chain.gives(*proof):
+            raise NotAllowed(_why_not(proof, chain))
         self._tops.difference_update(chains.chain_ids(chain.diff_ids))
         if chain.image:
             self._tops.add(chain_id)
-            self._nursery.start_soon(self._prefetch, store, chain_id, chain)
+            self._nursery.start_soon(self._prefetch, store, chain_id, name, chain)
         return True
 
-    async def _prefetch(self, store: Store, chain_id: str, chain: Chain) -> None:
+    async def _prefetch(self, store: Store, chain_id: str, name: str | None, chain: Chain) -> None:
         """Unless the image is only the base of the one being pulled, whose own profile needs the link."""
         await trio.sleep(_NEXT_LAYER)
         for answered in list(self._lookups):
@@ -113,27 +129,30 @@ class SnapshotImages:
             return
         self._tops.remove(chain_id)
         try:
-            with await self._open(store, chain_id, chain):
+            with await self._open(store, chain_id, name, chain):
                 await trio.sleep(_LINGER)
         except (Error, OSError) as error:
             log.warning("cannot prefetch an image", chain=chain_id, error=str(error))
         except Exception:
             log.exception("cannot prefetch an image", chain=chain_id)
 
-    async def _open(self, store: Store, chain_id: str, chain: Chain | None = None) -> Hold:
+    async def _open(self, store: Store, chain_id: str, name: str | None, chain: Chain | None = None) -> Hold:
         node = self._node
         async with self._mounts.locked(chain_id):
             hold = await node.resolver.by_chain(store, chain_id, chain)
             node.retention.kept_documents |= {hold.image.index.digest.hex()}
         self._mounts.prefetcher.prefetch(hold.image)
+        if name:
+            hold.image.metadata.name = name
+            hold.image.metadata.documents.add(await node.catalogue.label(store.url, name, hold.image.index.digest))
         return hold
 
-    async def _mount(self, chain_id: str, owner: str, ids: IdMap | None) -> Path:
+    async def _mount(self, chain_id: str, owner: str, ids: IdMap | None, name: str | None) -> Path:
         mounts, mount_id, asked = self._mounts, _mount_id(owner), time.monotonic()
         path = mounts.table.directory(mount_id) / "root"
         async with mounts.locked(mount_id):
             if mount_id not in mounts.live:
-                with await self._open(await self._store(), chain_id) as image:
+                with await self._open(await self._store(), chain_id, name) as image:
                     record = MountRecord(
                         mount_id,
                         "snapshot",

@@ -79,7 +79,7 @@ class Server:
         large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
         self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large, held.served)
         self._mounts = Mounts(self._node, Prefetcher(self._node), layout, self._slots, held.session)
-        self.starts = Starts(self._node, config.learn)
+        self.starts = Starts(self._node, config.learn, layout.starts)
         self._services = contextlib.ExitStack()
         self._upkeep = Upkeep(layout, self._node, self._mounts.prefetcher, self._health)
         self._ending = False
@@ -209,6 +209,8 @@ class Server:
         self._node.opens.drain()
         with trio.move_on_after(1):
             await self.starts.finished()
+        with trio.move_on_after(1):
+            await self.starts.save()
         with trio.move_on_after(2):
             await blocking(self._services.close)
         with trio.move_on_after(2):

@@ -1,13 +1,19 @@
 """Follows each start to its end: publishes what it read if the node learns, and keeps an account of it afterwards."""
 
+import contextlib
 import time
 from collections import deque
+from pathlib import Path
 
+import msgspec
 import structlog
 import trio
+from msgspec.structs import replace
 
 from cache_tiers.errors import Error
+from cache_tiers.formats import Format
 from cache_tiers.tasks import blocking
+from casfs import records
 from casfs.node.image import OpenImage
 from casfs.node.metadata import HASTY, persist
 from casfs.node.node import Node
@@ -25,12 +31,29 @@ _PUBLISH_SECONDS = 10
 log = structlog.get_logger()
 
 
+class History(msgspec.Struct):
+    starts: list[StartStats]
+    """Oldest first."""
+
+
+HISTORY = Format("starts", 1, History)
+
+
+def _load(path: Path) -> list[StartStats]:
+    with contextlib.suppress(Error, OSError):
+        return HISTORY.decode(path.read_bytes(), str(path)).starts
+    return []
+
+
 class Starts:
-    def __init__(self, node: Node, learn: bool) -> None:
+    def __init__(self, node: Node, learn: bool, path: Path) -> None:
+        """The accounts are kept at `path`, for the next serving process."""
         self._node = node
         self._learn = learn
         self._running: dict[Start, Observed] = {}
-        self._past: deque[StartStats] = deque(maxlen=_KEPT)
+        self._past: deque[StartStats] = deque(_load(path), maxlen=_KEPT)
+        self._path = path
+        self._saving = trio.Lock()
         self._accounts: dict[Start, tuple[object, StartStats]] = {}
         self._finished = trio.lowlevel.ParkingLot()
 
@@ -61,6 +84,13 @@ class Starts:
         past = list(self._past)
         running = [await self._account(observed) for observed in list(self._running.values())]
         return sorted(running + past, key=lambda each: -each.started)
+
+    async def save(self) -> None:
+        """The next serving process cannot follow a start that is under way, so that is saved as it stands."""
+        async with self._saving:
+            accounts = [replace(each, ended=True) for each in reversed(await self.accounts())]
+            with contextlib.suppress(OSError):
+                await blocking(records.save, self._path, HISTORY, History(accounts))
 
     async def finished(self) -> None:
         """Wait for the starts that have ended to be published."""
@@ -106,6 +136,7 @@ class Starts:
             del self._running[start]
             self._accounts.pop(start, None)
             self._finished.unpark_all()
+        await self.save()
 
     async def _publish(self, observed: Observed, when: float) -> None:
         image = observed.image

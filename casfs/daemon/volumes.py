@@ -9,7 +9,6 @@ import functools
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -17,7 +16,7 @@ import structlog
 import trio
 
 from cache_tiers.digest import Digest, digest_of, format_digest
-from cache_tiers.errors import Denied, Error, NotFound, Unavailable
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import Store
 from cache_tiers.tasks import blocking
@@ -28,7 +27,8 @@ from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
 from casfs.node.node import Node
 from casfs.prefetch.volumes import fetch_volume
-from indexer.format.names import ImageRef, load_events, load_name, parse_image, quote_name
+from indexer.format.names import EVENT, ImageRef, load_name, parse_image, quote_name
+from indexer.format.signatures import load_signed
 
 _CHECK_SECONDS = 5
 
@@ -56,10 +56,11 @@ def _check_named(store: Store, ref: ImageRef) -> None:
     with contextlib.suppress(NotFound):
         if ref.digest in load_name(store, ref._replace(digest=None)).platforms.values():
             return
-    with ThreadPoolExecutor(16) as pool:
-        events = load_events(store, pool, f"history/{quote_name(ref.name)}/", log.warning)
-    if all(event.digest != ref.digest for _, event in events):
-        raise Denied(f"no tag of {ref.name} has pointed to the image {ref}: `casfs history {ref.name}` lists those")
+    for found in store.list(f"history/{quote_name(ref.name)}/"):
+        with contextlib.suppress(NotFound, Damaged):
+            if load_signed(store, EVENT, found.key, found.key).digest == ref.digest:
+                return
+    raise Denied(f"no tag of {ref.name} has pointed to the image {ref}: `casfs history {ref.name}` lists those")
 
 
 class PodVolumes:

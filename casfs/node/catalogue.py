@@ -37,6 +37,8 @@ class Alias(msgspec.Struct, frozen=True):
 
 
 ALIAS = Format("alias", 1, Alias)
+# No name in a store has a space, so a pod's name for an image is never taken for one of those.
+_LABEL = "pod "
 
 
 class Catalogue:
@@ -67,6 +69,17 @@ class Catalogue:
         if not old or msgspec.structs.replace(old, checked=alias.checked) != alias or not self._disk.has(old.document):
             await self._replace(old, alias)
         return alias.document
+
+    async def label(self, store: str, name: str, digest: Digest) -> str:
+        """Note what pods call an image, for display. Return the name of the alias's document."""
+        return await self.remember(store, _LABEL + name, digest)
+
+    def display_names(self) -> dict[tuple[str, Digest], list[str]]:
+        """Return the names of each image, by store and digest. A chain ID is given only for want of another."""
+        names: dict[tuple[str, Digest], list[str]] = {}
+        for alias in self.aliases.values():
+            names.setdefault((alias.store, alias.digest), []).append(alias.name.removeprefix(_LABEL))
+        return {key: [name for name in all_ if not name.startswith("sha256:")] or all_ for key, all_ in names.items()}
 
     async def forget(self, store: str, name: str) -> None:
         if (old := self.last_seen(store, name)) and old.signer:

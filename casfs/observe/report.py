@@ -187,7 +187,7 @@ class Stats(msgspec.Struct):
     cache: Usage
     memory: Usage
     snapshotter: dict[str, int]
-    """Always `lazy`, `unindexed`, `store_unreachable` and `disabled`."""
+    """Always `lazy`, `unindexed`, `not_allowed`, `untrusted`, `store_unreachable` and `disabled`."""
     images: list[ImageStats]
     """The mounted images."""
     daemon: DaemonStats

@@ -3,20 +3,24 @@
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import structlog
 from cachetools import TLRUCache
 
 from cache_tiers.errors import Error
-from casfs.snapshotter.node import LazyImages, Outcome
+from casfs.snapshotter.node import LazyImages, NotAllowed, Outcome
+from casfs.snapshotter.origins import MANIFEST, REFERENCE, display_name, served
+from indexer.format.signatures import Untrusted
 
 log = structlog.get_logger()
 
 _CHAIN_ID = re.compile(r"sha256:[0-9a-f]{64}")
+_KUBERNETES = "k8s.io"
+_FAILURES: dict[type[Exception], Outcome] = {NotAllowed: "not_allowed", Untrusted: "untrusted"}
 
 
-def _expiry(_name: str, outcome: Outcome, now: float) -> float:
+def _expiry(_key: object, outcome: Outcome, now: float) -> float:
     # The next layer of a pull is asked for within milliseconds. A pull that comes later may be of a newly indexed
     # image, so it asks again; but asking a store that is down costs much more than asking one that says no.
     return now + (10 if outcome == "store_unreachable" else 1)
@@ -30,33 +34,39 @@ class Pulls:
         self._node = node
         self._lazy = lazy
         self._lock = threading.Lock()
-        self._unpacking: dict[str, Outcome] = {}
-        self._just_committed: TLRUCache[str, Outcome] = TLRUCache(1024, _expiry, clock)
+        self._unpacking: dict[str, tuple[Outcome, str | None]] = {}
+        self._just_committed: TLRUCache[tuple[str, str | None], Outcome] = TLRUCache(1024, _expiry, clock)
+        """By layer and manifest: another image on the same base has an outcome of its own."""
 
-    def is_lazy(self, key: str, parent: str, chain_id: str) -> bool:
+    def is_lazy(self, key: str, parent: str, chain_id: str, labels: Mapping[str, str]) -> bool:
         with self._lock:
-            outcome = self._just_committed.pop(parent, None)
-        outcome = outcome or self._ask(key, chain_id)
+            outcome = self._just_committed.pop((parent, labels.get(MANIFEST)), None)
+        outcome = outcome or self._ask(key, chain_id, labels)
         self._node.count(outcome)
         if outcome != "lazy":
             with self._lock:
-                self._unpacking[key] = outcome
+                self._unpacking[key] = outcome, labels.get(MANIFEST)
         return outcome == "lazy"
 
     def finished(self, key: str, committed_as: str | None = None) -> None:
         with self._lock:
-            if (outcome := self._unpacking.pop(key, None)) and committed_as:
-                self._just_committed[committed_as] = outcome
+            if (unpacked := self._unpacking.pop(key, None)) and committed_as:
+                outcome, manifest = unpacked
+                self._just_committed[committed_as, manifest] = outcome
 
-    def _ask(self, key: str, chain_id: str) -> Outcome:
-        layer = log.bind(chain_id=chain_id, namespace=key.partition("/")[0])
+    def _ask(self, key: str, chain_id: str, labels: Mapping[str, str]) -> Outcome:
+        namespace, name = key.partition("/")[0], display_name(labels)
+        layer = log.bind(chain_id=chain_id, namespace=namespace, image=labels.get(REFERENCE))
+        # In containerd's other namespaces, whoever pulls is root on the node, and could read the store anyway.
+        proof = served(labels) if namespace == _KUBERNETES else None
         try:
-            if self._lazy and _CHAIN_ID.fullmatch(chain_id) and self._node.find(chain_id):
+            if self._lazy and _CHAIN_ID.fullmatch(chain_id) and self._node.find(chain_id, proof, name):
                 layer.info("lazy pull: layer served from the store")
                 return "lazy"
         except (Error, OSError) as error:
-            layer.warning("ordinary pull from this layer up", reason="store_unreachable", error=str(error))
-            return "store_unreachable"
+            failure = _FAILURES.get(type(error), "store_unreachable")
+            layer.warning("ordinary pull from this layer up", reason=failure, error=str(error))
+            return failure
         outcome: Outcome = "unindexed" if self._lazy else "disabled"
         layer.info("ordinary pull from this layer up", reason=outcome)
         return outcome

@@ -20,6 +20,7 @@ from casfs.snapshotter.filters import parse_filters
 from casfs.snapshotter.mapped_layers import MappedLayers
 from casfs.snapshotter.mounts import Mount, plan_mount
 from casfs.snapshotter.node import LazyImages
+from casfs.snapshotter.origins import display_name
 from casfs.snapshotter.pulls import Pulls
 from casfs.snapshotter.records import Kind, Records, Snapshot
 from casfs.trees import disk_usage, remove_tree
@@ -57,7 +58,7 @@ class Snapshots:
         if chain_id := labels.get(TARGET_LABEL):
             with self._lock:
                 self._check_new(key, parent)
-            if self._pulls.is_lazy(key, parent, chain_id):
+            if self._pulls.is_lazy(key, parent, chain_id, labels):
                 self._create("committed", key, parent, labels, chain_id)
                 self._keep_documents()
                 raise Exists(f"layer {chain_id} is served from the casfs store")
@@ -78,7 +79,7 @@ class Snapshots:
             if layer.chain_id:
                 if ids and lower:
                     lower = self._mapped.show(snapshot.id, lower, ids)
-                lower.append(self._lazy_tree(snapshot, layer.chain_id, ids))
+                lower.append(self._lazy_tree(snapshot, layer.chain_id, ids, display_name(layer.labels)))
                 ids = None  # All is mapped now, and containerd must not map it again.
                 break
             lower.append(self._records.folder(layer.id) / "fs")
@@ -214,9 +215,9 @@ class Snapshots:
             self.remove(key)
             raise
 
-    def _lazy_tree(self, snapshot: Snapshot, chain_id: str, ids: IdMap | None) -> Path:
+    def _lazy_tree(self, snapshot: Snapshot, chain_id: str, ids: IdMap | None, name: str | None) -> Path:
         try:
-            tree = self._node.mount(chain_id, f"{_OWNER}{snapshot.id}", ids)
+            tree = self._node.mount(chain_id, f"{_OWNER}{snapshot.id}", ids, name)
         except NotFound as error:
             # As NOT_FOUND, containerd would try to unpack blobs that it never downloaded, and report those instead.
             raise Error(

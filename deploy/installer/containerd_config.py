@@ -25,7 +25,8 @@ _RUNTIMES = ("plugins", "io.containerd.cri.v1.runtime", "containerd")
 _IMAGE_TABLES = {1: (_CRI_1, _IMAGES), 2: (_CRI_2, _IMAGES), 3: (_IMAGES,), 4: (_IMAGES,)}
 _RUNTIME_TABLES = {1: _CRI_1, 2: _CRI_2, 3: _RUNTIMES, 4: _RUNTIMES}
 
-# containerd 2.1 and later pull for a proxy snapshotter only on their local path, which annotations select.
+# The annotations tell casfs which repository a pod may pull from. They also select containerd's local pull, without
+# which 2.1 and later do not unpack for a proxy snapshotter.
 _IMAGE_SETTINGS = {"snapshotter": NAME, "disable_snapshot_annotations": False}
 
 # From this kernel on, an overlay takes ID-mapped layers. Before it, containerd has to copy and chown an image instead.

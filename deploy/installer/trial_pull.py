@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 
 from cache_tiers.errors import Error
+from casfs.snapshotter.origins import REFERENCE
 from deploy.installer.containerd_api import Api
 from deploy.installer.containerd_config import NAME
 
@@ -37,10 +38,13 @@ def _new_image() -> tuple[str, dict[str, bytes]]:
     architecture = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
     rootfs = {"type": "layers", "diff_ids": [_digest(layer)]}
     config = json.dumps({"architecture": architecture, "os": "linux", "rootfs": rootfs}).encode()
+    layer_entry: dict[str, object]
     config_entry, layer_entry = (
         {"mediaType": f"{_OCI}.{kind}", "digest": _digest(data), "size": len(data)}
         for kind, data in (("config.v1+json", config), ("layer.v1.tar", layer))
     )
+    # Any pod's author could do this, to claim that the image came from someone else's repository.
+    layer_entry["annotations"] = {REFERENCE: "claimed.invalid/image:1"}
     document = {"schemaVersion": 2, "mediaType": _MANIFEST, "config": config_entry, "layers": [layer_entry]}
     manifest = json.dumps(document).encode()
     return _digest(layer), {_TAG: manifest, **{_digest(data): data for data in (manifest, config, layer)}}
@@ -95,3 +99,8 @@ def trial_pull(api: Api) -> None:
         api.remove_image(reference)
     if layer is None or _OFFERED not in layer.labels:
         raise Error("a trial pull did not go through casfs: docs/containerd.md has the settings that containerd needs")
+    if layer.labels.get(REFERENCE) != reference:
+        raise Error(
+            "containerd does not tell casfs where an image comes from, so pull secrets would not hold: "
+            "set disable_snapshot_annotations = false in its configuration, as docs/containerd.md shows"
+        )

@@ -25,8 +25,9 @@ tests:
       - {series: 'casfs_restarts_total{instance="bad"}', values: 0+1x30}
       - {series: 'casfs_restarts_total{instance="good"}', values: 0x15 1x14}
       - {series: 'casfs_snapshotter_layers_total{instance="bad", outcome="store_unreachable"}', values: 0+1x30}
+      - {series: 'casfs_snapshotter_layers_total{instance="bad", outcome="untrusted"}', values: 0+1x30}
       - {series: 'casfs_snapshotter_layers_total{instance="good", outcome="unindexed"}', values: 0+1x30}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 30m
-        exp_samples: [{labels: '{instance="bad"}', value: 10}]
+        exp_samples: [{labels: '{instance="bad"}', value: 11}]

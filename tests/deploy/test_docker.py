@@ -58,7 +58,7 @@ def docker(make_directory):
 
 def test_docker_run_of_an_indexed_image_downloads_no_layer(docker):
     image = docker.push(busybox_layer(), layer(directory("www"), file("www/index.html", "lazy")))
-    docker.node("index", image.source, "web")
+    docker.node("index", image.archive, "web")
     options = ["--detach", "--name=web", "--publish=127.0.0.1:8080:80", "--memory=64m"]
     docker("run", *options, image.reference, "sh", "-c", "httpd -h /www && echo serving && sleep 120")
     servers.wait_until(lambda: docker("logs", "web") == "serving\n", "the server")

@@ -1,5 +1,6 @@
-"""Pods under a real kubelet and containerd 2.x, on one cluster for the whole file."""
+"""Pods under a real kubelet and containerd 2.x, on one cluster for the whole file, with a signed store in MinIO."""
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -10,15 +11,21 @@ import time
 from typing import NamedTuple
 
 import pytest
+import requests
+from msgspec.structs import replace
 
+from casfs.snapshotter import origins
 from casfs.trees import disk_usage
+from indexer.format.chains import CHAIN, chain_key
 from tests.casfs.snapshotter.pushed import push_layers
+from tests.indexer.sources.test_registry import HTPASSWD
 from tests.support.indexing import noise
 from tests.support.layers import busybox_layer, file, layer
 from tests.support.node import Node
+from tests.support.real_model import FILES, hub_folder
 from tools import cri, servers
-from tools.cluster import Cluster, one_node
-from tools.sandbox import sandbox, shared
+from tools.cluster import Cluster, add_csi_driver, csi_options, csi_volume, one_node
+from tools.sandbox import Sandbox, sandbox, shared
 
 pytestmark = pytest.mark.conda
 
@@ -41,6 +48,8 @@ class Site(NamedTuple):
     containerd: cri.Cri
     node: Node
     images: dict
+    box: Sandbox
+    minio: servers.S3
 
     def summary(self):
         return json.loads(self.cluster.kubectl("get", "--raw=/api/v1/nodes/node/proxy/stats/summary").stdout)
@@ -48,7 +57,15 @@ class Site(NamedTuple):
     def downloaded(self, name):
         """Whether the registry was asked for each layer. containerd itself drops them once they are unpacked."""
         log = (self.containerd.directory / "registry/server.log").read_text()
+        log = "".join(line for line in log.splitlines() if "containerd/" in line)  # and not the indexer
         return [f"GET /v2/app/blobs/{digest}" in log for digest in self.images[name].blobs]
+
+    def is_waiting(self, pod, reason):
+        states = self.cluster.get(f"pod/{pod}")["status"].get("containerStatuses", [])
+        return any(reason in each["state"].get("waiting", {}).get("reason", "") for each in states)
+
+    def log(self):
+        return (self.node.directory / "casfs.log").read_text()
 
 
 def make_images(directory, registry, node):
@@ -60,17 +77,21 @@ def make_images(directory, registry, node):
         "setup": push(busybox_layer(), layer(file("greeting", "from init"))),
         "weights": push(layer(*map(file, WEIGHTS, WEIGHTS.values()))),
         "plain": push(layer(file("note", "unindexed"), file("bulk", bytes(8 << 20))), busybox_layer() + bytes(512)),
+        "pinned": push(busybox_layer(), layer(file("greeting", "as built"))),
     }
-    for name in ("app", "setup", "weights"):
+    for name in ("app", "setup", "weights", "pinned"):
         node("index", images[name].source, name)
-    with contextlib.closing(Node(directory / "registry", node.store)) as other:
+    node("index", f"path:{hub_folder()}", "default/smol:1", "--dereference")
+    node("tag", "default/smol:1", "other/smol:1")
+    credentials = {name: value for name, value in node.env.items() if name.startswith("AWS_")}
+    with contextlib.closing(Node(directory / "registry", node.store, credentials)) as other:
         other("profile", "--mount", "type=image,src=weights,dst=/mnt", "setup", "--", "sha256sum", "/mnt/used")
     return images
 
 
 def start_pods(cluster, images):
     """All at once: most of a start is waiting."""
-    app, setup, weights, plain = (image.reference for image in images.values())
+    app, setup, weights, plain = (images[name].reference for name in ("app", "setup", "weights", "plain"))
     serve = "echo started; head -c 3000000 /dev/zero >/written; sleep 600"
     cluster.start_pod("server", app, "sh", "-c", serve, priorityClassName="system-node-critical")  # never evicted
     cluster.start_pod("plain", plain, "cat", "/note")
@@ -84,24 +105,35 @@ def start_pods(cluster, images):
     cluster.start_pod("init", app, "cat", "/mnt/greeting", container=mounts, initContainers=[init], volumes=[scratch])
     volume = {"name": "v", "image": {"reference": weights}}
     cluster.start_pod("model", app, "sleep", "600", container=mounts, volumes=[volume])
+    part = {"name": "v", "mountPath": "/part.json", "subPath": "config.json"}
+    both = {"volumeMounts": [*mounts["volumeMounts"], part]}
+    smol = [csi_volume("v", "default/smol:1")]
+    cluster.start_pod("smol", app, "sleep", "600", container=both, volumes=smol, securityContext=user | {"fsGroup": 7})
+    cluster.start_pod("nosy", app, "true", container=mounts, volumes=[csi_volume("v", "other/smol:1")])
 
 
 @pytest.fixture(scope="module")
 def site(make_directory):
     with contextlib.ExitStack() as stack:
+        hub_folder()  # The sandbox has no way to the hub.
         directory = stack.enter_context(shared(make_directory()))
         # A disk of its own for images, small enough to fill.
         (directory / "root").mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={IMAGE_DISK}", "tmpfs", directory / "root"], check=True)
-        node = stack.enter_context(contextlib.closing(Node(directory)))
-        with (directory / "casfs.log").open("wb") as log:
-            node.start("daemon", *cri.daemon_options(directory), stderr=log)
         box = stack.enter_context(sandbox(directory / "sandbox"))
         with box.network():
+            minio = stack.enter_context(servers.minio(directory / "minio"))
+            node = stack.enter_context(contextlib.closing(Node(directory, f"s3://{minio.bucket}/store", minio.env)))
+            node("key", "create", directory / "ci")
+            node.config.write_text('trust = "ci.pub"')
+            with (directory / "casfs.log").open("wb") as log:
+                node.start("daemon", *cri.daemon_options(directory), *csi_options(directory), stderr=log)
+            node.env["CASFS_SIGNING_KEY"] = str(directory / "ci.key")
             images = make_images(directory, stack.enter_context(servers.registry(directory / "registry")), node)
         cluster, containerd = stack.enter_context(one_node(box, directory))
+        add_csi_driver(cluster)
         start_pods(cluster, images)
-        yield Site(cluster, containerd, node, images)
+        yield Site(cluster, containerd, node, images, box, minio)
 
 
 def test_an_indexed_image_runs_without_its_layers_and_has_logs_and_exec(site):
@@ -127,6 +159,93 @@ def test_a_user_has_only_that_users_rights(site):
 def test_an_init_container_is_lazy_too(site):
     assert site.cluster.output("init") == "from init"
     assert site.downloaded("setup") == [False, False]
+
+
+def test_a_user_reads_a_model_from_the_hub_whole_and_by_sub_path(site):
+    site.cluster.wait_for("smol", "Running")
+    paths = {f"/mnt/{name}": name for name in FILES} | {"/part.json": "config.json"}
+    expected = [f"{sha256((hub_folder() / name).read_bytes())}  {path}" for path, name in paths.items()]
+    assert site.cluster.execute("smol", "sha256sum", *paths).splitlines() == expected
+
+
+def test_a_pod_cannot_mount_another_namespaces_model(site):
+    def events():
+        return site.cluster.kubectl("events", "--for=pod/nosy").stdout
+
+    poll(lambda: "a pod in the namespace default may not mount other/smol" in events(), "the pod's event")
+    assert site.cluster.get("pod/nosy")["status"]["phase"] == "Pending"
+
+
+def push_forgery(registry, victim, claimed):
+    """Push an image with the victim's config, over layers of two bytes, which claim to come from `claimed`."""
+    source = f"{registry}/v2/app"
+    media_type = "application/vnd.oci.image.manifest.v1+json"
+    real = requests.get(f"{source}/manifests/{victim.reference.rpartition(':')[2]}", headers={"Accept": media_type})
+    manifest = real.json()
+    for number, entry in enumerate(manifest["layers"]):
+        claims = {origins.REFERENCE: claimed, origins.BLOB: entry["digest"]}
+        claims[origins.MANIFEST] = f"sha256:{sha256(real.content)}"
+        entry |= {"digest": f"sha256:{sha256(dummy := b'%02d' % number)}", "size": 2, "annotations": claims}
+        upload = requests.post(f"{source}/blobs/uploads/").headers["Location"]
+        requests.put(upload, dummy, params={"digest": entry["digest"]}).raise_for_status()
+    requests.put(f"{source}/manifests/forged", json=manifest, headers={"Content-Type": media_type}).raise_for_status()
+
+
+def test_a_pod_that_lists_anothers_layers_gets_none_of_them(site):
+    directory, cluster = site.node.directory, site.cluster
+    (directory / "htpasswd").write_text(HTPASSWD)
+    # Two registries show the same files, but casfs has the image only from the one that asks for a password.
+    locked = {"auth": {"htpasswd": {"realm": "test", "path": str(directory / "htpasswd")}}}
+    locked["storage"] = {"filesystem": {"rootdirectory": str(directory / "open/data")}}
+    with contextlib.ExitStack() as stack:
+        with site.box.network():
+            public = stack.enter_context(servers.registry(directory / "open"))
+            private = stack.enter_context(servers.registry(directory / "locked", locked))
+            image = push_layers(directory / "images", public, busybox_layer(), layer(file("secret", "the owner's")))
+            reference = image.reference.replace(public.address, private.address)
+            login = json.dumps({"auths": {private.address: {"auth": base64.b64encode(b"me:hunter2").decode()}}})
+            (directory / "auth.json").write_text(login)
+            site.node("index", "--auth-file", directory / "auth.json", f"docker://{reference}", "private")
+            push_forgery(public.url, image, reference)
+
+        cluster.start_pod("thief", f"{public.address}/app:forged", "cat", "/secret")
+        cluster.start_pod("no-secret", reference, "cat", "/secret")
+        poll(lambda: all(site.is_waiting(pod, "ImagePull") for pod in ("thief", "no-secret")), "the pulls to fail")
+        assert f"the store has these layers, but not from {public.address}/app" in site.log()
+        assert site.node.stats()["snapshotter"]["not_allowed"] >= 1
+        cluster.kubectl("delete", "pod", "thief", "no-secret")
+
+        kind = "kubernetes.io/dockerconfigjson"
+        cluster.create("Secret", "pull", type=kind, stringData={".dockerconfigjson": login})
+        lazy = site.node.stats()["snapshotter"]["lazy"]
+        cluster.start_pod("owner", reference, "cat", "/secret", imagePullSecrets=[{"name": "pull"}])
+        assert cluster.output("owner") == "the owner's"
+        assert site.node.stats()["snapshotter"]["lazy"] == lazy + 1
+
+
+def test_a_changed_record_cannot_change_a_pinned_pods_files(site):
+    image = site.images["pinned"]
+    with site.box.network():
+        store = site.minio.client()
+        place, other = (
+            {"Bucket": site.minio.bucket, "Key": f"store/{chain_key(site.images[name].chain_ids[-1])}"}
+            for name in ("pinned", "setup")
+        )
+        record, planted = (CHAIN.decode(store.get_object(**each)["Body"].read(), "chain") for each in (place, other))
+        store.put_object(**place, Body=CHAIN.encode(replace(record, image=planted.image)))
+    site.cluster.start_pod("pinned", f"{image.reference}@{record.origins[0].manifests[0]}", "cat", "/greeting")
+    assert site.cluster.output("pinned") == "as built"
+    assert site.node.stats()["snapshotter"]["untrusted"] == 1
+    assert "does not match its signature" in site.log()
+
+
+def test_images_go_by_the_names_in_the_pods_specs(site):
+    site.cluster.wait_for("smol", "Running")
+    site.cluster.wait_for("init", "Succeeded")
+    app, setup = (site.images[name].reference for name in ("app", "setup"))
+    assert {app, "default/smol:1"} <= {image["name"] for image in site.node.stats()["images"]}
+    assert [setup] in [image["names"] for image in site.node.json("cache", "ls")["images"]]
+    assert site.node.json("explain", app)["image"] == app
 
 
 def test_an_image_volumes_profile_is_fetched_before_it_is_read(site):
@@ -177,10 +296,20 @@ def test_a_pod_outlives_a_reload_and_a_kill_of_the_daemon(site):
     site.cluster.wait_for("server", "Running")
     site.node("daemon", "--reload")
     assert reads("m")
+    assert site.node.json("explain", site.images["setup"].reference)["ended"]
     os.kill(site.node.stats()["daemon"]["pid"], signal.SIGKILL)
     assert reads("z")
     (status,) = site.cluster.get("pod/server")["status"]["containerStatuses"]
     assert (status["restartCount"], status["ready"]) == (0, True)
+
+    # The kubelet has found the new driver, both to take a volume away and to ask for one.
+    assert site.cluster.execute("smol", "cat", "/mnt/config.json") == (hub_folder() / "config.json").read_text()
+    volume = {"container": {"volumeMounts": [{"name": "v", "mountPath": "/mnt"}]}}
+    volume["volumes"] = [csi_volume("v", "default/smol:1")]
+    site.cluster.kubectl("delete", "pod", "smol", "nosy", "--wait=false")
+    site.cluster.start_pod("later", site.images["app"].reference, "ls", "/mnt", **volume)
+    assert site.cluster.output("later").split() == sorted(FILES)
+    poll(lambda: not list(site.node.state.glob("volumes/*")), "the volumes to go")
 
 
 def test_kubelet_knows_the_image_disk_and_what_a_container_has_written(site):

@@ -192,13 +192,16 @@ def test_an_older_k3s_is_ready_only_with_the_documented_template(boot):
     assert node.install(containerd=by_hand, error="snapshotter not loaded") == 0
 
     manual = (REPOSITORY / "docs/kubernetes.md").read_text()
-    added = re.search(r'{{ template "base" . }}\n(.*?)```', manual, re.DOTALL)[1]
+    added = re.search(r"```toml\n(\[proxy_plugins.*?)```", manual, re.DOTALL)[1]
     node.config.write_text(generated + added)
     node.systemctl("restart")
     node.host.take_log()
     assert node.install(containerd=by_hand, error="did not go through casfs") == 0
-    # k3s's `snapshotter` option fills in this one word.
-    node.config.write_text(generated.replace('"overlayfs"', '"casfs"') + added)
+    node.config.write_text(template := generated.replace('"overlayfs"', '"casfs"') + added)
+    node.systemctl("restart")
+    node.host.take_log()
+    assert node.install(containerd=by_hand, error="pull secrets would not hold") == 0
+    node.config.write_text(template.replace("annotations = true", "annotations = false"))
     node.systemctl("restart")
     node.host.take_log()
     assert node.install(containerd=by_hand) == 0

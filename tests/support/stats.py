@@ -88,7 +88,14 @@ def sample_stats():
         errors={"store": 12, "damaged": 0, "disk": 0, "read": 0, "gc": 0, "internal": 0},
         cache=Usage(2 * 10**9, 50 * 10**9),
         memory=Usage(10**8, 256 * 10**6),
-        snapshotter={"lazy": 13, "unindexed": 14, "store_unreachable": 0, "disabled": 0},
+        snapshotter={
+            "lazy": 13,
+            "unindexed": 14,
+            "not_allowed": 0,
+            "untrusted": 0,
+            "store_unreachable": 0,
+            "disabled": 0,
+        },
         images=[_image("torch:latest", "a", 14 * 10**8, 35 * 10**7), _image(AWKWARD_NAME, "b", 0, 0)],
         daemon=DaemonStats(__version__, 0, 0, 1_700_000_000.0, 0, True),
     )

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tools.bench.commands import CASFS, run_for_peak
+from tools.bench.commands import CASFS, run, run_for_peak
 from tools.bench.downloads import size_of
 from tools.bench.node import empty_node
 from tools.bench.programs import TORCH
@@ -68,6 +68,11 @@ def scratch_store(rig: Rig) -> Iterator[str]:
 def kept_store(rig: Rig, name: str, fill: Callable[[str], object]) -> str:
     """Return a store's directory, after calling `fill` on it unless an earlier run has. --reindex drops these."""
     return str(rig.prepared(f"stores/buckets/{BUCKET}/{name}", lambda path: fill(str(path))))
+
+
+def allow(store: str | Path, image: str, reference: str) -> None:
+    """Let pods pull a kept store's image lazily by this reference, whose port differs from run to run."""
+    run(*CASFS, "tag", "--store", store, image, image, "--repository", reference)
 
 
 def plain_store(rig: Rig) -> str:

@@ -58,7 +58,7 @@ class Tour:
                 (release / "NAME").write_text(f"tour-{tag}")
                 push_image(self.directory, f"{self.registry}/casfs:{tag}", (release, "/usr/local/lib/casfs"))
             push_image(self.directory, self.app, (files, "/app"))
-            run(*CASFS, "index", "--store", self.directory / "store", f"oci:{self.directory}/images:new", "app")
+            run(*CASFS, "index", "--store", self.directory / "store", f"docker://{self.app}", "app")
 
     def start_cluster(self) -> None:
         say(f"starting a node: systemd, containerd on overlayfs, and a kubelet with the taint {_TAINT}")

@@ -61,6 +61,12 @@ groups:
         annotations:
           summary: "The serving process on {{ $labels.instance }} keeps dying"
           description: Mounts survive this, but reads stall each time. See `journalctl -u casfs`.
+      - alert: CasfsUntrustedRecords
+        expr: increase(casfs_snapshotter_layers_total{outcome="untrusted"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} pulled whole layers because the store's records lack a trusted signature"
+          description: Either an indexer lacks the key, or someone has changed the store. Run `casfs verify`.
       - alert: CasfsPullsNotLazy
         expr: increase(casfs_snapshotter_layers_total{outcome="store_unreachable"}[15m]) > 0
         labels: {severity: warning}

@@ -33,7 +33,7 @@ async def test_a_pull_prefetches_only_its_highest_indexed_image(nursery, autojum
         return CHAINS.get(chain_id)
 
     class Images(SnapshotImages):
-        async def _open(self, store, chain_id, chain=None):
+        async def _open(self, store, chain_id, name, chain=None):
             prefetched.append(chain_id)
             await trio.sleep_forever()
 
@@ -41,7 +41,7 @@ async def test_a_pull_prefetches_only_its_highest_indexed_image(nursery, autojum
     node = SimpleNamespace(open_images=open_images, resolver=SimpleNamespace(find_chain=find_chain))
     images = Images(node, None, None, nursery, "store", Counter())
     for chain_id in pull:
-        assert await images._find(chain_id) == (chain_id in CHAINS)
+        assert await images._find(chain_id, None, None) == (chain_id in CHAINS)
         await trio.sleep(0.01)
     await trio.sleep(1)
     assert prefetched == expected

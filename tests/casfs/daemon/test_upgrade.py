@@ -203,7 +203,7 @@ def test_a_pod_goes_on_through_the_upgrade_and_a_wipe(release, make_node, make_d
     node.cache.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", node.cache], check=True)
     image = push_layers(node.directory / "images", registry, busybox_layer(), layer(file("big", content("big"))))
-    released(release, node, "index", image.source, "app")
+    released(release, node, "index", image.archive, "app")
     with contextlib.ExitStack() as stack:
         upgrade = stack.enter_context(released_daemon(release, node, make_directory, *cri.daemon_options(host)))
         wait_until(lambda: answers(host), "the snapshotter")

@@ -26,13 +26,13 @@ class FolderImages:
         self.trees[chain_id].mkdir(parents=True)
         return self.trees[chain_id]
 
-    def find(self, chain_id):
+    def find(self, chain_id, proof, name):
         self.asked.append(chain_id)
         if self.failure:
             raise self.failure
         return chain_id in self.trees
 
-    def mount(self, chain_id, owner, ids):
+    def mount(self, chain_id, owner, ids, name):
         if chain_id not in self.trees:
             raise NotFound("no such chain")
         self.mounted[owner] = chain_id

@@ -1,6 +1,7 @@
 """The real daemon under a real containerd."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import signal
@@ -78,7 +79,7 @@ def unique(*entries):
 
 @pytest.fixture
 def pushed(tmp_path, registry):
-    return lambda *layers: push_layers(tmp_path / "images", registry, *layers)
+    return functools.partial(push_layers, tmp_path / "images", registry)
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +130,17 @@ def test_an_indexed_image_is_lazy_above_a_base_that_was_unpacked(host, overlayfs
     assert host.pull(app) == {"lazy": 1}
     assert app.downloaded_by(host.containerd) == [True, False]
     assert differences(app, overlayfs, host.containerd) == []
+
+
+def test_a_base_is_lazy_only_from_a_repository_that_is_known_to_hold_it(host, pushed):
+    base = unique()
+    name = index(host.node, pushed(base, unique()))
+    assert host.pull(stranger := pushed(base, unique(), repository="stranger")) == {"not_allowed": 2}
+    assert stranger.downloaded_by(host.containerd) == [True, True]
+
+    promoted = pushed(unique(), repository="promoted")
+    host.node("index", promoted.archive, name, "--repository", promoted.reference)
+    assert host.pull(promoted) == {"lazy": 1}
 
 
 def check_one_device(node, containerd, pushed):

@@ -2,7 +2,10 @@ import pytest
 import structlog
 
 from cache_tiers.errors import Unavailable
+from casfs.snapshotter.node import NotAllowed
+from casfs.snapshotter.origins import REFERENCE, REMAINING_BLOBS, display_name
 from casfs.snapshotter.pulls import Pulls
+from indexer.format.signatures import Untrusted
 from tests.casfs.snapshotter.folders import chain
 
 
@@ -15,7 +18,7 @@ class Clock:
 
 def pull(pulls, clock, *layers, parent=""):
     for name in layers:
-        if not pulls.is_lazy(f"k8s.io/1/{name}", parent, chain(name)):
+        if not pulls.is_lazy(f"k8s.io/1/{name}", parent, chain(name), {}):
             clock.now += 60  # the download
             pulls.finished(f"k8s.io/1/{name}", committed_as=name)
         parent = name
@@ -23,7 +26,13 @@ def pull(pulls, clock, *layers, parent=""):
 
 @pytest.mark.parametrize(
     ("lazy", "failure", "outcome", "questions"),
-    [(True, None, "unindexed", 1), (True, Unavailable("down"), "store_unreachable", 1), (False, None, "disabled", 0)],
+    [
+        (True, None, "unindexed", 1),
+        (True, Unavailable("down"), "store_unreachable", 1),
+        (True, NotAllowed("private"), "not_allowed", 1),
+        (True, Untrusted("changed"), "untrusted", 1),
+        (False, None, "disabled", 0),
+    ],
 )
 def test_an_ordinary_pull_asks_and_logs_once(images, lazy, failure, outcome, questions):
     images.failure, clock = failure, Clock()
@@ -45,5 +54,18 @@ def test_a_later_pull_on_the_same_base_asks_again(images):
 
 
 def test_only_a_chain_id_reaches_the_store(images):
-    assert not Pulls(images, True).is_lazy("key", "", "sha256:../names/app")
+    assert not Pulls(images, True).is_lazy("key", "", "sha256:../names/app", {})
     assert images.asked == []
+
+
+@pytest.mark.parametrize(
+    ("reference", "blobs", "name"),
+    [
+        ("docker.io/library/python:3", "top", "python:3"),
+        ("quay.io/team/app:1", "base,top", "base of quay.io/team/app:1"),
+        (f"quay.io/app@{chain('x')}", "top", f"quay.io/app@{chain('x')}"),
+        ("<b>\n", "top", None),
+    ],
+)
+def test_a_tree_is_named_as_pods_name_its_image(reference, blobs, name):
+    assert display_name({REFERENCE: reference, REMAINING_BLOBS: blobs}) == name

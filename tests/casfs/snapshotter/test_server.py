@@ -47,7 +47,7 @@ def test_failures_have_the_status_that_containerd_expects(served, images):
 
 def test_a_waiting_pull_holds_up_no_other_request(served, images):
     asked, answer = threading.Event(), threading.Event()
-    images.find = lambda _: asked.set() or not answer.wait()
+    images.find = lambda *_: asked.set() or not answer.wait()
     slow = threading.Thread(
         target=call, args=(served, "Prepare"), kwargs={"key": "a", "labels": {TARGET_LABEL: chain("a")}}
     )

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from deploy.installer.containerd_api import connect
 from tools import cri, servers
 from tools.bench.commands import run
+from tools.bench.downloads import store_directory
 from tools.bench.jobs import job
 from tools.bench.node import Node, empty_node
 from tools.bench.programs import TORCH
 from tools.bench.results import MB, Result
 from tools.bench.rig import Rig, note
-from tools.bench.stores import profiled_store
+from tools.bench.stores import APP, allow, profiled_store
 from tools.cluster import PAUSE, Cluster, one_node
 from tools.sandbox import sandbox, shared
 
@@ -92,8 +93,10 @@ class Site:
 def pod_site(
     rig: Rig, snapshotter: str = "casfs", tag: str = "torch", new_node: NewNode | None = None, settings: str = ""
 ) -> Iterator[Site]:
+    """With `new_node`, the image is the one named `tag` in the store of tools/bench/downloads.py."""
     name = rig.pushed(tag).partition("/")[2]
-    new_node = new_node or functools.partial(empty_node, rig, profiled_store(rig))
+    store, image = (str(store_directory(rig)), tag) if new_node else (profiled_store(rig), APP)
+    new_node = new_node or functools.partial(empty_node, rig, store)
     with contextlib.ExitStack() as stack:
         stack.enter_context(shared(rig.directory / "scratch"))
         scratch = stack.enter_context(rig.scratch())
@@ -103,6 +106,8 @@ def pod_site(
             storage = {"filesystem": {"rootdirectory": str(rig.directory / "registry/data")}}
             registry = stack.enter_context(servers.registry(scratch / "registry", {"storage": storage}))
             link = stack.enter_context(servers.slowlink(scratch / "link", registry.port))
+        if snapshotter == "casfs":
+            allow(store, image, f"{link.address}/{name}")
         with new_node(*cri.daemon_options(scratch)):
             cluster, containerd = stack.enter_context(one_node(box, scratch, snapshotter, settings))
         yield Site(rig, cluster, containerd, f"{link.address}/{name}", new_node, box.pid)

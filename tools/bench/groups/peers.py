@@ -13,11 +13,11 @@ from tools.bench.peers.soci import on_soci
 from tools.bench.report import ESTARGZ, ESTARGZ_RECORDED, PARALLEL_PULL, SOCI, faster_than
 from tools.bench.results import MB, Result
 from tools.bench.rig import Rig
-from tools.bench.stores import plain_store, profiled_store
+from tools.bench.stores import APP, allow, plain_store, profiled_store
 
 
 def _on_casfs(rig: Rig, store: str) -> float:
-    reference = rig.pushed("torch")
+    allow(store, APP, reference := rig.pushed("torch"))
     with (
         rig.scratch() as scratch,
         empty_node(rig, store, *cri.daemon_options(scratch)) as node,

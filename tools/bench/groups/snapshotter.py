@@ -14,7 +14,7 @@ from tools.bench.node import Node, empty_node
 from tools.bench.programs import TORCH, Command
 from tools.bench.results import MB, Result
 from tools.bench.rig import Rig, note
-from tools.bench.stores import profiled_store, scratch_store
+from tools.bench.stores import APP, allow, profiled_store, scratch_store
 from tools.tree import tree_differences
 
 
@@ -52,6 +52,7 @@ def _inspect(rig: Rig, tag: str, *flags: str) -> Any:
 @job("cri-lazy", "CRI pull and `ctr run` of `import torch`, with a profile")
 def lazy(rig: Rig, result: Result) -> None:
     reference, store = rig.pushed("torch"), profiled_store(rig)
+    allow(store, APP, reference)
     layers = _inspect(rig, "torch")["layers"]
     top = chain_ids(_inspect(rig, "torch", "--config")["rootfs"]["diff_ids"])[-1]
     seconds, baseline, layer_bytes, registry_bytes, fetched = [], [], [], [], []
