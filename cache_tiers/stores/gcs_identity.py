@@ -1,6 +1,8 @@
 """Tokens for Google Cloud Storage from Application Default Credentials."""
 
+import json
 import logging
+import os
 import time
 from datetime import UTC
 from typing import Any
@@ -35,6 +37,17 @@ class _Session(requests.Session):
         return response
 
 
+def _credentials(request: Request) -> Any:
+    """The variable may hold a service account's key in place of a path, as a Kubernetes Secret gives it to a pod."""
+    setting = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", "").removeprefix("\ufeff").strip()
+    if not setting.startswith("{"):
+        return google.auth.default(_SCOPES, request)[0]
+    from google.oauth2 import service_account
+
+    kind: Any = service_account.Credentials
+    return kind.from_service_account_info(json.loads(setting), scopes=_SCOPES)
+
+
 def fetch_token(store_url: str) -> Token:
     """Credentials are looked up each time, so that a key file that was replaced is read again."""
     problem = f"cannot get credentials for the store {store_url}"
@@ -43,7 +56,7 @@ def fetch_token(store_url: str) -> Token:
     with _Session() as session:
         try:
             request = Request(session)
-            credentials: Any = google.auth.default(_SCOPES, request)[0]
+            credentials = _credentials(request)
             credentials.refresh(request)
             credentials.apply(headers)
         except (GoogleAuthError, ValueError, OSError) as error:

@@ -5,7 +5,8 @@ image:
   tag: ""
   pullSecrets: []
 
-# Required: s3://bucket/prefix, a read-only http(s) URL, or a directory that every node has.
+# Required: s3://bucket/prefix, az://container@account/prefix, gs://bucket/prefix, a read-only http(s) URL, or a
+# directory that every node has.
 store: ""
 s3:
   region: ""
@@ -23,9 +24,32 @@ proxy:
   # Hosts, domains and address ranges to reach directly, with commas between them.
   noProxy: ""
 
-# A Secret with any of AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_SESSION_TOKEN, CASFS_SHARED_CACHE, HTTPS_PROXY and
-# HTTP_PROXY. Without one, the daemon uses the node's own role.
+# A Secret with the store's credentials: AWS_* keys, AZURE_* variables, or a key file's content as
+# GOOGLE_APPLICATION_CREDENTIALS. It may also have CASFS_SHARED_CACHE, HTTPS_PROXY and HTTP_PROXY. Without one, the
+# daemon uses the node's own role or identity.
 credentialsSecret: ""
+
+signing:
+  # Nodes use only what a trusted key has signed. Without this, whoever can write to the store decides what pods run.
+  enabled: true
+  # The public keys that nodes trust, in PEM form: `--set-file signing.trust=ci.pub`. With none, the chart makes a key,
+  # and keeps it in the Secret RELEASE-signing-key.
+  trust: ""
+  # With `trust`: a Secret that has one of those keys as signing.key, for the indexer, and for a gc that removes tags.
+  secret: ""
+
+# Volumes of the CSI driver `casfs`, through which a pod mounts a model from the store.
+csi:
+  enabled: true
+  # Run only this driver, in a pod, and install nothing on the host. Pulls are then not lazy.
+  only: false
+  # The kubelet's --root-dir.
+  kubeletDir: /var/lib/kubelet
+  # Names that a namespace may mount besides those under its own and public/, such as {serving: [models/], "*": [base]}.
+  allow: {}
+  # Of the driver's pod, with `only`. Give it no memory limit: if it is killed, its readers fail.
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
 
 # Keys of the daemon's TOML file: the long options of `casfs daemon`, and state-dir. The cache is /var/lib/casfs, and
 # what cannot be fetched again is in /var/lib/casfs-state.
@@ -51,6 +75,9 @@ startupTaint: ""
 # Add the RuntimeClass `casfs`, whose pods are restored from checkpoints. Turning it on restarts containerd once.
 # Nodes make checkpoints only with `save-checkpoints: true` under `daemon`.
 podRestore: false
+# With podRestore: a Secret that has the checkpoint key as checkpoint.key. With none, the chart makes
+# RELEASE-checkpoint-key.
+checkpointKeySecret: ""
 
 containerd:
   # Edit containerd's configuration and restart it once. Turn this off if the node image has it already.
@@ -86,7 +113,7 @@ installer:
   resources:
     requests: {cpu: 10m, memory: 64Mi}
 
-# A CronJob that runs `casfs gc`, with the options of these names. It needs an s3:// store.
+# A CronJob that runs `casfs gc`, with the options of these names. It needs an s3://, az:// or gs:// store.
 gc:
   # Such as "17 3 * * *". Without one there is no CronJob.
   schedule: ""
@@ -96,9 +123,11 @@ gc:
   keepTags: []
   # The tags that keepLast and keepWithin may remove, such as ["app:build-*"]. ["*"] is every tag of every name.
   match: []
-  # gc may delete, which nodes should not. So it has a role of its own, or a Secret with the AWS_* variables.
+  # gc may delete, which nodes should not. So it has a role of its own, or a Secret with the store's variables.
   serviceAccountName: ""
   credentialsSecret: ""
+  # Such as {azure.workload.identity/use: "true"}.
+  podLabels: {}
   resources:
     requests: {cpu: 500m, memory: 1Gi}
   nodeSelector:
@@ -109,9 +138,11 @@ gc:
 indexer:
   # Where to watch pods. With none, there is no indexer. It can read every Secret of these namespaces.
   namespaces: []
-  # It writes to the store: with the AWS_* keys of this Secret, or with a role that these annotations name.
+  # It writes to the store: with the variables of this Secret, or with a role that these annotations name.
   credentialsSecret: ""
   serviceAccountAnnotations: {}
+  # Such as {azure.workload.identity/use: "true"}.
+  podLabels: {}
   # For `casfs index`, such as --all-platforms.
   options: []
   # The most Jobs at once, and what each asks for.

@@ -1,7 +1,7 @@
 """Starts the Jobs that an image needs. A Job's name follows from its work, so the cluster itself refuses a repeat."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple, cast
 
@@ -15,7 +15,7 @@ from cache_tiers.errors import Error
 from cache_tiers.stores.base import Store
 from deploy.indexing.pods import Wanted, auth_file
 from indexer.format.learned import load_records
-from indexer.format.names import current_images, parse_image
+from indexer.format.names import current_images, parse_image, sources_of
 
 _AUTH = "/registry/config.json"
 
@@ -27,6 +27,10 @@ class _Work(NamedTuple):
     state: object
     """What sets this work apart from an earlier Job's with the same arguments."""
 
+    @property
+    def name(self) -> str:
+        return f"casfs-{self.arguments[0]}-{digest_of(repr(self).encode()).hex()[:20]}"
+
 
 class Jobs:
     def __init__(self, client: Client, store: Store, template: Any, options: list[str], parallel: int) -> None:
@@ -36,6 +40,8 @@ class Jobs:
         self._template = template
         self._options = options
         self._parallel = parallel
+        self._completed: set[str] = set()
+        """The Jobs that have indexed an image again."""
 
     def start_for(self, images: Iterable[Wanted]) -> list[Wanted]:
         """Return the images that had no turn, as enough Jobs are running."""
@@ -48,9 +54,8 @@ class Jobs:
                 left.append(image)
                 continue
             try:
-                for work in self._work(image):
-                    name = f"casfs-{work.arguments[0]}-{digest_of(repr(work).encode()).hex()[:20]}"
-                    if name not in existing:
+                for work in self._work(image, existing):
+                    if (name := work.name) not in existing:
                         existing[name] = self._create(name, work, image)
                         room -= 1
                     if work.arguments[0] == "index" and not _has_ended(existing[name]):
@@ -61,12 +66,17 @@ class Jobs:
                 log.exception("cannot start a Job", image=image.source)
         return left
 
-    def _work(self, image: Wanted) -> Iterator[_Work]:
-        if not (stored := current_images(self._store, parse_image(image.name))):
-            # Another pod's secrets may open what this one's do not.
-            yield _Work(
-                ["index", f"--auth-file={_AUTH}", *self._options, f"docker://{image.source}", image.name], image
-            )
+    def _work(self, image: Wanted, existing: Mapping[str, Any]) -> Iterator[_Work]:
+        ref = parse_image(image.name)
+        # Another pod's secrets may open what this one's do not.
+        index = _Work(["index", f"--auth-file={_AUTH}", *self._options, f"docker://{image.source}", image.name], image)
+        if not (stored := current_images(self._store, ref)):
+            yield index
+        elif index.name not in self._completed and not sources_of(self._store, ref):
+            # casfs 0.1.0 did not record an image's repository, without which no pod's pull is lazy.
+            if _has_ended(existing.get(index.name, {}), "Complete"):
+                self._completed.add(index.name)
+            yield index
         for digest in stored.values():
             if records := load_records(self._store, digest):
                 times = [record.time for record in records]
@@ -105,6 +115,7 @@ class Jobs:
                 raise
 
 
-def _has_ended(job: Any) -> bool:
+def _has_ended(job: Any, how: str | None = None) -> bool:
     conditions = job.get("status", {}).get("conditions", [])
-    return any(each["type"] in ("Complete", "Failed") and each["status"] == "True" for each in conditions)
+    ends = [how] if how else ["Complete", "Failed"]
+    return any(each["type"] in ends and each["status"] == "True" for each in conditions)

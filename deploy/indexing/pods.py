@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from indexer.sources.reference import match_reference
+from indexer.sources.reference import DOCKER_HUB, Reference, match_reference
 
 # A pod may give any text as a secret's name, and it becomes part of a URL.
 _SECRET_NAME = re.compile(r"[a-z0-9][a-z0-9.-]*")
@@ -48,7 +48,16 @@ def images_of(pod: Mapping[str, Any]) -> Iterator[Wanted]:
         digest = digest or named.digest
         source = f"{named.host}/{named.repository}" + (f"@{digest}" if digest else f":{named.tag or 'latest'}")
         if reference := match_reference(source):
-            yield Wanted(source, reference.familiar(), pod["metadata"]["namespace"], secrets)
+            yield Wanted(source, _store_name(reference), pod["metadata"]["namespace"], secrets)
+
+
+def _store_name(reference: Reference) -> str:
+    """Any pod of the namespace `acme` may mount `acme/app` as a volume, so no name may begin with a namespace's."""
+    name = reference.familiar()
+    first, slash, _ = name.partition("/")
+    if not slash or "." in first or ":" in first:
+        return name
+    return f"{DOCKER_HUB}/{name}" if reference.host == DOCKER_HUB else name.replace("/", ":443/", 1)
 
 
 def auth_file(secrets: Iterable[Mapping[str, str]]) -> str:

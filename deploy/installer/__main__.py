@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 import click
+import structlog
 from msgspec.structs import replace
 
 from cache_tiers.errors import Error
@@ -17,40 +18,50 @@ from casfs.snapshotter import DEFAULT_ROOT
 from deploy.installer import network, runtime, service
 from deploy.installer.containerd import Containerd
 from deploy.installer.distributions import Distribution, find_distribution
+from deploy.installer.driver_pod import DriverPod
 from deploy.installer.host import Host
 from deploy.installer.plan import (
     AWS_CONFIG,
+    CHECKPOINT_KEY_FILE,
     CONFIG,
     DEFAULT_PREFIX,
-    SECRET_KEYS,
     UNIT,
     ContainerdPlan,
+    Csi,
     Plan,
     daemon_settings,
     host_files,
     parse_plan,
 )
+from deploy.installer.secrets import read_secrets
 from deploy.installer.taint import remove_taint
 from deploy.installer.warm import keep_warm
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 root_option = click.option("--root", type=_FOLDER, required=True, help="The host's /. In a pod: /proc/1/root.")
 config_option = click.option("--containerd-config", default=ContainerdPlan().config)
+release_option = click.option(
+    "--release", envvar="CASFS_HOST_RELEASE", type=_FOLDER, required=True, help="By default, this one."
+)
+credentials_option = click.option(
+    "--credentials", type=_FOLDER, help="A folder with one file for each key, as a mounted Secret is."
+)
+address_option = click.option("--node-ip", envvar="CASFS_HOST_IP", default="", help="The address for exposed metrics.")
 _PATIENCE = 30
 
+log = structlog.get_logger()
 
-def read_secrets(folder: Path | None) -> dict[str, str]:
-    if folder is None:
-        return {}
-    found = [folder / key for key in SECRET_KEYS if (folder / key).exists()]
-    secrets = {path.name: path.read_text(encoding="utf-8-sig", errors="replace").strip() for path in found}
-    if not secrets:
-        raise Error(f"the credentials in {folder} have none of the keys {', '.join(SECRET_KEYS)}")
-    if broken := [key for key, value in secrets.items() if not (value and value.isprintable() and value.isascii())]:
-        raise Error(f"the credential {broken[0]} must be one line of ASCII text")
-    if ("AWS_ACCESS_KEY_ID" in secrets) != ("AWS_SECRET_ACCESS_KEY" in secrets):
-        raise Error("the credentials need both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither")
-    return secrets
+
+def _fit_to_kubelet(host: Host, plan: Plan) -> Plan:
+    """A kubelet that keeps its files in an unusual place should not cost the node its lazy pulls."""
+    if plan.csi.only:
+        raise Error("a plan with csi.only installs nothing: it is for the chart's driver pod")
+    if not plan.csi.enabled or host.path(plan.csi.kubelet_dir).is_dir():
+        return plan
+    if plan.csi.kubelet_dir != Csi().kubelet_dir:
+        raise Error(f"this node has no {plan.csi.kubelet_dir}: set csi.kubeletDir to the kubelet's --root-dir")
+    log.warning(f"pods' volumes are not served, as there is no {plan.csi.kubelet_dir}: set csi.kubeletDir")
+    return replace(plan, csi=Csi())
 
 
 def _check_host(host: Host, plan: Plan, settings: Mapping[str, object]) -> None:
@@ -84,9 +95,10 @@ def casfs_host() -> None:
 @casfs_host.command()
 @root_option
 @click.option("--plan", "plan_json", envvar="CASFS_HOST_PLAN", required=True, help='JSON, such as {"store": "s3://b"}.')
-@click.option("--release", envvar="CASFS_HOST_RELEASE", type=_FOLDER, required=True, help="By default, this one.")
-@click.option("--credentials", type=_FOLDER, help="A folder with one file for each key, as a mounted Secret is.")
-@click.option("--node-ip", envvar="CASFS_HOST_IP", default="", help="The address for exposed metrics.")
+@release_option
+@credentials_option
+@click.option("--checkpoint-key", type=click.Path(path_type=Path), help="The key file that all nodes share.")
+@address_option
 @click.option("--patience", type=click.FloatRange(0), default=_PATIENCE, help="Seconds for a daemon to answer.")
 @click.option("--every", type=click.FloatRange(0), default=0, help="Repeat after so many seconds; 0 is once.")
 @click.option(
@@ -99,6 +111,7 @@ def install(
     plan_json: str,
     release: Path,
     credentials: Path | None,
+    checkpoint_key: Path | None,
     node_ip: str,
     patience: float,
     every: float,
@@ -110,12 +123,13 @@ def install(
     host, plan = Host(root), parse_plan(plan_json)
     if taint and not node_name:
         raise Error("--remove-taint needs --node-name")
+    plan = _fit_to_kubelet(host, plan)
     distribution = find_distribution(host, plan.containerd)
     if plan.containerd.configure:
         plan = replace(plan, containerd=replace(plan.containerd, root=_containerd_root(host, distribution)))
     awaited = needs_store = bool(ready_file or taint)
     while True:
-        secrets = read_secrets(credentials)
+        secrets = read_secrets(credentials, checkpoint_key)
         settings = daemon_settings(plan, secrets, node_ip)
         containerd = Containerd(host, distribution, settings)
         _check_host(host, plan, settings)
@@ -143,6 +157,23 @@ def install(
         if not every:
             return
         time.sleep(every)
+
+
+@casfs_host.command(hidden=True)
+@click.option("--plan-file", type=click.Path(exists=True, path_type=Path), required=True)
+@click.option("--ready-file", type=click.Path(path_type=Path), required=True)
+@release_option
+@credentials_option
+@address_option
+def serve_volumes(plan_file: Path, ready_file: Path, release: Path, credentials: Path | None, node_ip: str) -> None:
+    """For the chart's driver pod: run the daemon in this container, and follow changes of the plan."""
+
+    def files() -> service.Files:
+        if not (plan := parse_plan(plan_file.read_text())).csi.only:
+            raise Error("this command needs a plan with csi.only: to put casfs on a host, use `casfs-host install`")
+        return host_files(plan, read_secrets(credentials), node_ip)
+
+    sys.exit(DriverPod(release / "bin/casfs", files, ready_file).run())
 
 
 @casfs_host.command(hidden=True)
@@ -190,7 +221,8 @@ def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
     host.run("systemctl", "disable", "--now", "casfs.service")
     # systemd started the daemon again, and a stop leaves its FUSE mount for a successor.
     host.run(*shutdown, "--force")
-    for name in (UNIT, CONFIG, AWS_CONFIG, network.CA_BUNDLE, network.VARIABLES, runtime.TABLE, f"{prefix}/pinned.txt"):
+    written = (UNIT, CONFIG, AWS_CONFIG, CHECKPOINT_KEY_FILE, network.CA_BUNDLE, network.VARIABLES, runtime.TABLE)
+    for name in (*written, f"{prefix}/pinned.txt"):
         host.write(name, None)
     host.run("systemctl", "daemon-reload")
     (host.path(prefix) / "current").unlink()

@@ -1,4 +1,4 @@
-"""How casfs reaches its store from behind a proxy, or with a private CA."""
+"""How casfs reaches its store through variables: a proxy, a private CA, and credentials for Azure and Google Cloud."""
 
 import re
 import shlex
@@ -14,8 +14,13 @@ VARIABLES = "/etc/casfs/network"
 """A shell script that a release's `casfs` command reads, and so the daemon too."""
 
 PROXY_KEYS = ("HTTPS_PROXY", "HTTP_PROXY")
+GOOGLE_KEY = "GOOGLE_APPLICATION_CREDENTIALS"
+CLOUD_KEYS = (
+    *("AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT", "AZURE_STORAGE_KEY", "AZURE_STORAGE_SAS_TOKEN"),
+    *("AZURE_STORAGE_ENDPOINT", "AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_CLIENT_SECRET", GOOGLE_KEY),
+)
 # A machine's own credentials come from these addresses, which a proxy would answer for itself.
-_NEVER_PROXIED = ("169.254.169.254", "169.254.170.23")
+_NEVER_PROXIED = ("169.254.169.254", "169.254.170.23", "metadata.google.internal")
 _CA_KEYS = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 
@@ -42,5 +47,6 @@ def network_files(ca: str, proxy: str, no_proxy: str, secrets: Mapping[str, str]
         variables["NO_PROXY"] = ",".join([*no_proxy.replace(",", " ").split(), *_NEVER_PROXIED])
     if ca:
         variables |= dict.fromkeys(_CA_KEYS, CA_BUNDLE)
+    variables |= {key: secrets[key] for key in CLOUD_KEYS if key in secrets}
     script = "".join(f"export {key}={shlex.quote(value)}\n" for key, value in variables.items())
     return {CA_BUNDLE: ca_bundle(ca) if ca else None, VARIABLES: script.encode() or None}

@@ -34,7 +34,7 @@ def installed_settings(host: Host) -> dict[str, Any]:
     return _settings({CONFIG: host.read(CONFIG)})
 
 
-def _write(host: Host, files: Files) -> None:
+def write_files(host: Host, files: Files) -> None:
     for name, content in files.items():
         host.write(name, content, 0o644 if name == UNIT else 0o600)
 
@@ -76,7 +76,7 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
     verb = "reload" if active and same_environment and not interrupted else "restart"
 
     host.write(unfinished, b"")
-    _write(host, files)
+    write_files(host, files)
     releases.switch(name)
     told = interrupted
     try:
@@ -89,10 +89,10 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
         if previous is None or before[UNIT] is None:
             # With no release to go back to, a service that keeps failing would only delay containerd at each boot.
             host.run("systemctl", "disable", "--now", "casfs.service")
-            _write(host, before)
+            write_files(host, before)
             outcome = "it is switched off"
         else:
-            _write(host, before)
+            write_files(host, before)
             releases.switch(previous)
             if told:
                 _activate(host, plan, "restart", patience)

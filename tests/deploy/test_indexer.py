@@ -27,7 +27,7 @@ def encoded(value):
 
 
 def test_a_pods_images_are_wanted_by_digest_once_they_are_pulled():
-    containers = {"a": "python:3", "b": "quay.io/team/app:1", "not pulled": "app", "odd": "--help"}
+    containers = {"a": "python:3", "b": "quay.io/team/app:1", "c": "team/app", "not pulled": "app", "odd": "--help"}
     pod = {
         "metadata": {"namespace": "team"},
         "spec": {
@@ -35,12 +35,13 @@ def test_a_pods_images_are_wanted_by_digest_once_they_are_pulled():
             "volumes": [{"name": "v", "image": {"reference": "quay.io/team/model:2"}}, {"name": "w"}],
         },
         "status": {
-            "containerStatuses": [{"name": name, "imageID": f"mirror/x@{DIGEST}"} for name in ("a", "b", "odd")]
+            "containerStatuses": [{"name": name, "imageID": f"mirror/x@{DIGEST}"} for name in ("a", "b", "c", "odd")]
         },
     }
     assert [image[:2] for image in images_of(pod)] == [
         (f"docker.io/library/python@{DIGEST}", "python:sha256-abababababab"),
         (f"quay.io/team/app@{DIGEST}", "quay.io/team/app:sha256-abababababab"),
+        (f"docker.io/team/app@{DIGEST}", "docker.io/team/app:sha256-abababababab"),  # not the namespace team's
         ("quay.io/team/model:2", "quay.io/team/model:2"),
     ]
     assert not list(images_of({**pod, "status": {}}))
@@ -114,10 +115,13 @@ def test_a_pods_image_is_indexed_once_and_what_is_learned_of_it_is_merged(make_d
             copied = cluster.get(f"secret/{job}")
             assert json.loads(base64.b64decode(copied["data"]["config.json"])) == logins
             assert copied["metadata"]["ownerReferences"][0]["name"] == job
-            node(verb, source, name)
-            node("run", name, "true", env={"CASFS_LEARN": "true"})
+            [container] = cluster.get(f"job/{job}")["spec"]["template"]["spec"]["containers"]
+            [key] = [each["valueFrom"]["secretKeyRef"] for each in container["env"] if "valueFrom" in each]
+            signer = {"CASFS_SIGNING_KEY": base64.b64decode(cluster.get(f"secret/{key['name']}")["data"][key["key"]])}
+            node(verb, source, name, env=signer)
+            node("run", name, "true", env={"CASFS_LEARN": "true", "CASFS_TRUST": env["CASFS_TRUST"]})
             [merge] = [arguments for other, arguments in arguments_of_jobs(2).items() if other != job]
-            assert node.json(*merge)["starts_merged"] == 1
+            assert node.json(*merge, env=signer)["starts_merged"] == 1
         assert len(cluster.get("jobs")["items"]) == 2
         elsewhere = ("auth", "can-i", "get", "secrets", "--as=system:serviceaccount:default:casfs-indexer")
         assert cluster.kubectl(*elsewhere, check=False).stdout.strip() == "no"

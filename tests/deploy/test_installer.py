@@ -1,6 +1,7 @@
 """The installer's steps on a scratch root. Stub releases stand in for casfs; test_release.py uses a real one."""
 
 import configparser
+import json
 import os
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from deploy.installer.containerd_config import with_casfs, with_runtime
 from deploy.installer.host import Host
 from deploy.installer.network import ca_bundle
 from deploy.installer.plan import daemon_settings, parse_plan
+from indexer.format import keys
+from indexer.format.checkpoint_keys import create_key_file
 from tests.deploy.conftest import REPOSITORY, self_signed
 
 RESTART, RELOAD = "systemctl restart casfs.service", "systemctl reload casfs.service"
@@ -214,11 +217,12 @@ def test_a_proxy_reaches_the_daemon_as_text_and_a_change_restarts_it(host, tmp_p
         script = "test ! -e /etc/casfs/network || . /etc/casfs/network; echo $HTTPS_PROXY $HTTP_PROXY $NO_PROXY"
         return Host(host.root).run("sh", "-c", script).split()
 
+    direct = "169.254.169.254,169.254.170.23,metadata.google.internal"
     host.install(proxy={"url": "http://p:1", "noProxy": "a, .b\n10.0.0.0/8"})
-    assert variables() == ["http://p:1", "http://p:1", "a,.b,10.0.0.0/8,169.254.169.254,169.254.170.23"]
+    assert variables() == ["http://p:1", "http://p:1", f"a,.b,10.0.0.0/8,{direct}"]
     (tmp_path / "HTTPS_PROXY").write_text(url := "http://me:$(x)'\"@p:1")
     host.install("1", "--credentials", tmp_path)
-    assert variables() == [url, "169.254.169.254,169.254.170.23"]
+    assert variables() == [url, direct]
     host.install()
     assert (variables(), host.take_log()) == ([], [RESTART] * 3)
 
@@ -253,6 +257,45 @@ def test_credentials_are_private_and_a_change_reloads(host, tmp_path):
     assert settings(host)["shared-cache"] == 'rediss://:p"w@cache.example'
     assert {path.stat().st_mode & 0o777 for path in (host / "etc/casfs").iterdir()} == {0o600}
     assert host.take_log() == [RESTART, RELOAD]
+
+
+def test_credentials_for_azure_and_google_reach_the_daemon(host, tmp_path):
+    (tmp_path / "AZURE_STORAGE_SAS_TOKEN").write_text("sv=1&sig=a%2B$b\n")
+    (google := tmp_path / "GOOGLE_APPLICATION_CREDENTIALS").write_text("/home/me/key.json")
+    host.install("1", "--credentials", tmp_path, error="must be the content of a key file")
+    google.write_text(json.dumps(key := {"private_key": "one\n'two'\n"}, indent=2))
+    host.install("1", "--credentials", tmp_path)
+    script = f". /etc/casfs/network; env | grep -e AZURE_ -e {google.name} | sort | cut -d= -f2-"
+    token, text = Host(host.root).run("sh", "-c", script).splitlines()
+    assert (token, json.loads(text)) == ("sv=1&sig=a%2B$b", key)
+
+
+def test_a_node_gets_the_public_key_and_the_checkpoint_key_and_never_the_signing_key(host, tmp_path):
+    secret, public = keys.new_key()
+    host.install(trust=secret, error="holds a secret key")
+    (checkpoint_key := tmp_path / "checkpoint.key").write_text("hunter2")
+    host.install("1", "--checkpoint-key", checkpoint_key, error="is no checkpoint key")
+    checkpoint_key.unlink()
+    create_key_file(checkpoint_key)
+    for name, text in {"CASFS_SIGNING_KEY": secret, "CASFS_SHARED_CACHE": "redis://cache"}.items():
+        (tmp_path / name).write_text(text)
+    host.install("1", "--checkpoint-key", checkpoint_key, "--credentials", tmp_path, trust=keys.public_pem(public))
+    assert settings(host)["trust"] == keys.public_pem(public)
+    copy = Host(host.root).path(settings(host)["checkpoint-key"])
+    assert (copy.read_bytes(), copy.stat().st_mode & 0o777) == (checkpoint_key.read_bytes(), 0o600)
+    assert not any(secret.splitlines()[1] in path.read_text() for path in (host / "etc/casfs").iterdir())
+    host.casfs_host("uninstall")
+    assert not copy.exists()
+
+
+def test_volumes_are_served_where_the_kubelet_is(host):
+    host.install(csi={"enabled": True})
+    assert "csi" not in settings(host)
+    csi = {"enabled": True, "kubeletDir": "/data/kubelet", "grants": "a=b/"}
+    host.install(csi=csi, error="set csi.kubeletDir")
+    (host / "data/kubelet").mkdir(parents=True)
+    host.install(csi=csi)
+    assert (settings(host)["csi"], settings(host)["csi-allow"]) == ("/data/kubelet", "a=b/")
 
 
 def test_the_warm_list_is_pinned_past_a_failure_and_unpinned_when_it_shrinks(host):

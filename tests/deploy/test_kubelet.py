@@ -1,5 +1,6 @@
 """Pods under a real kubelet and containerd 2.x, on one cluster for the whole file, with a signed store in MinIO."""
 
+import ast
 import base64
 import contextlib
 import hashlib
@@ -8,6 +9,7 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
@@ -18,14 +20,15 @@ from casfs.snapshotter import origins
 from casfs.trees import disk_usage
 from indexer.format.chains import CHAIN, chain_key
 from tests.casfs.snapshotter.pushed import push_layers
+from tests.deploy.driver_pod import PYTHON, PYTHON_MOUNTS, PYTHON_VOLUMES, apply_chart, launchers_layer
 from tests.indexer.sources.test_registry import HTPASSWD
 from tests.support.indexing import noise
 from tests.support.layers import busybox_layer, file, layer
 from tests.support.node import Node
-from tests.support.real_model import FILES, hub_folder
+from tests.support.real_model import FILES, hub_folder, hub_tensors
 from tools import cri, servers
 from tools.cluster import Cluster, add_csi_driver, csi_options, csi_volume, one_node
-from tools.sandbox import Sandbox, sandbox, shared
+from tools.sandbox import sandbox, shared
 
 pytestmark = pytest.mark.conda
 
@@ -33,6 +36,7 @@ IMAGE_DISK = 256 << 20
 # Too far apart for one fetch to bring two.
 DATA = {name: noise(5 << 20, seed) for seed, name in enumerate("amz")}
 WEIGHTS = {name: noise(6 << 20, seed) for seed, name in enumerate(["used", "spare"], 10)}
+MOUNTS = {"volumeMounts": [{"name": "v", "mountPath": "/mnt"}]}
 
 
 def sha256(data):
@@ -40,7 +44,7 @@ def sha256(data):
 
 
 def poll(ready, what, seconds=60):
-    servers.wait_until(lambda: ready() or time.sleep(0.5), what, seconds)
+    servers.wait_until(lambda: ready() or time.sleep(0.2), what, seconds)
 
 
 class Site(NamedTuple):
@@ -48,15 +52,14 @@ class Site(NamedTuple):
     containerd: cri.Cri
     node: Node
     images: dict
-    box: Sandbox
     minio: servers.S3
 
     def summary(self):
         return json.loads(self.cluster.kubectl("get", "--raw=/api/v1/nodes/node/proxy/stats/summary").stdout)
 
-    def downloaded(self, name):
+    def downloaded(self, name, registry="registry"):
         """Whether the registry was asked for each layer. containerd itself drops them once they are unpacked."""
-        log = (self.containerd.directory / "registry/server.log").read_text()
+        log = (self.containerd.directory / registry / "server.log").read_text()
         log = "".join(line for line in log.splitlines() if "containerd/" in line)  # and not the indexer
         return [f"GET /v2/app/blobs/{digest}" in log for digest in self.images[name].blobs]
 
@@ -78,15 +81,64 @@ def make_images(directory, registry, node):
         "weights": push(layer(*map(file, WEIGHTS, WEIGHTS.values()))),
         "plain": push(layer(file("note", "unindexed"), file("bulk", bytes(8 << 20))), busybox_layer() + bytes(512)),
         "pinned": push(busybox_layer(), layer(file("greeting", "as built"))),
+        "driver": push(busybox_layer() + bytes(1024), launchers_layer()),
     }
     for name in ("app", "setup", "weights", "pinned"):
         node("index", images[name].source, name)
     node("index", f"path:{hub_folder()}", "default/smol:1", "--dereference")
-    node("tag", "default/smol:1", "other/smol:1")
+    node("tag", "weights", "other/weights:1")
     credentials = {name: value for name, value in node.env.items() if name.startswith("AWS_")}
     with contextlib.closing(Node(directory / "registry", node.store, credentials)) as other:
         other("profile", "--mount", "type=image,src=weights,dst=/mnt", "setup", "--", "sha256sum", "/mnt/used")
     return images
+
+
+def push_forgery(registry, victim, claimed):
+    """Push an image with the victim's config, over layers of two bytes, which claim to come from `claimed`."""
+    source = f"{registry}/v2/app"
+    media_type = "application/vnd.oci.image.manifest.v1+json"
+    real = requests.get(f"{source}/manifests/{victim.reference.rpartition(':')[2]}", headers={"Accept": media_type})
+    manifest = real.json()
+    for number, entry in enumerate(manifest["layers"]):
+        claims = {origins.REFERENCE: claimed, origins.BLOB: entry["digest"]}
+        claims[origins.MANIFEST] = f"sha256:{sha256(real.content)}"
+        entry |= {"digest": f"sha256:{sha256(dummy := b'%02d' % number)}", "size": 2, "annotations": claims}
+        upload = requests.post(f"{source}/blobs/uploads/").headers["Location"]
+        requests.put(upload, dummy, params={"digest": entry["digest"]}).raise_for_status()
+    requests.put(f"{source}/manifests/forged", json=manifest, headers={"Content-Type": media_type}).raise_for_status()
+
+
+def login(image):
+    registry = image.reference.partition("/")[0]
+    return json.dumps({"auths": {registry: {"auth": base64.b64encode(b"me:hunter2").decode()}}})
+
+
+def start_registries(stack, directory):
+    """Two registries show the same files, but only the second asks for a password."""
+    (directory / "htpasswd").write_text(HTPASSWD)
+    locked = {"auth": {"htpasswd": {"realm": "test", "path": str(directory / "htpasswd")}}}
+    locked["storage"] = {"filesystem": {"rootdirectory": str(directory / "registry/data")}}
+    public = stack.enter_context(servers.registry(directory / "registry"))
+    return public, stack.enter_context(servers.registry(directory / "locked", locked))
+
+
+def make_private_image(directory, public, locked, node):
+    """casfs has it only from the locked registry. The public one gets a forgery of it."""
+    image = push_layers(directory / "images", public, busybox_layer(), layer(file("secret", "the owner's")))
+    private = image._replace(reference=image.reference.replace(public.address, locked.address))
+    (directory / "auth.json").write_text(login(private))
+    node("index", "--auth-file", directory / "auth.json", private.source, "private")
+    push_forgery(public.url, image, private.reference)
+    return {"private": private, "forged": image._replace(reference=f"{public.address}/app:forged")}
+
+
+def point_record_at(minio, image, other):
+    """As a writer of the bucket could. Return the image, pinned to its digest."""
+    store = minio.client()
+    places = [{"Bucket": minio.bucket, "Key": f"store/{chain_key(each.chain_ids[-1])}"} for each in (image, other)]
+    record, planted = (CHAIN.decode(store.get_object(**place)["Body"].read(), "chain") for place in places)
+    store.put_object(**places[0], Body=CHAIN.encode(replace(record, image=planted.image)))
+    return image._replace(reference=f"{image.reference}@{record.origins[0].manifests[0]}")
 
 
 def start_pods(cluster, images):
@@ -99,17 +151,19 @@ def start_pods(cluster, images):
     cluster.start_pod(
         "user", app, "sh", "-c", "id -un; cat /secret; touch /tmp/f; stat -c %u /tmp/f", securityContext=user
     )
-    mounts = {"volumeMounts": [{"name": "v", "mountPath": "/mnt"}]}
-    init = {"name": "init", "image": setup, "command": ["cp", "/greeting", "/mnt"], **mounts}
+    init = {"name": "init", "image": setup, "command": ["cp", "/greeting", "/mnt"], **MOUNTS}
     scratch = {"name": "v", "emptyDir": {}}
-    cluster.start_pod("init", app, "cat", "/mnt/greeting", container=mounts, initContainers=[init], volumes=[scratch])
+    cluster.start_pod("init", app, "cat", "/mnt/greeting", container=MOUNTS, initContainers=[init], volumes=[scratch])
     volume = {"name": "v", "image": {"reference": weights}}
-    cluster.start_pod("model", app, "sleep", "600", container=mounts, volumes=[volume])
+    cluster.start_pod("model", app, "sleep", "600", container=MOUNTS, volumes=[volume])
     part = {"name": "v", "mountPath": "/part.json", "subPath": "config.json"}
-    both = {"volumeMounts": [*mounts["volumeMounts"], part]}
-    smol = [csi_volume("v", "default/smol:1")]
+    both = {"volumeMounts": [*MOUNTS["volumeMounts"], part, *PYTHON_MOUNTS]}
+    smol = [csi_volume("v", "default/smol:1"), *PYTHON_VOLUMES]
     cluster.start_pod("smol", app, "sleep", "600", container=both, volumes=smol, securityContext=user | {"fsGroup": 7})
-    cluster.start_pod("nosy", app, "true", container=mounts, volumes=[csi_volume("v", "other/smol:1")])
+    cluster.start_pod("nosy", app, "true", container=MOUNTS, volumes=[csi_volume("v", "other/weights:1")])
+    cluster.start_pod("thief", images["forged"].reference, "cat", "/secret")
+    cluster.start_pod("no-secret", images["private"].reference, "cat", "/secret")
+    cluster.start_pod("pinned", images["pinned"].reference, "cat", "/greeting")
 
 
 @pytest.fixture(scope="module")
@@ -125,15 +179,24 @@ def site(make_directory):
             minio = stack.enter_context(servers.minio(directory / "minio"))
             node = stack.enter_context(contextlib.closing(Node(directory, f"s3://{minio.bucket}/store", minio.env)))
             node("key", "create", directory / "ci")
-            node.config.write_text('trust = "ci.pub"')
+            node.config.write_text(f'trust = "ci.pub"\ncsi = "{csi_options(directory)[1]}"')
             with (directory / "casfs.log").open("wb") as log:
-                node.start("daemon", *cri.daemon_options(directory), *csi_options(directory), stderr=log)
+                node.start("daemon", *cri.daemon_options(directory), stderr=log)
             node.env["CASFS_SIGNING_KEY"] = str(directory / "ci.key")
-            images = make_images(directory, stack.enter_context(servers.registry(directory / "registry")), node)
-        cluster, containerd = stack.enter_context(one_node(box, directory))
+            public, locked = start_registries(stack, directory)
+
+        def fill_store():
+            with box.network():
+                images = make_images(directory, public, node) | make_private_image(directory, public, locked, node)
+                return images | {"pinned": point_record_at(minio, images["pinned"], images["setup"])}
+
+        with ThreadPoolExecutor() as pool:  # Much of the cluster's start is waiting.
+            filling = pool.submit(fill_store)
+            cluster, containerd = stack.enter_context(one_node(box, directory))
+        images = filling.result()
         add_csi_driver(cluster)
         start_pods(cluster, images)
-        yield Site(cluster, containerd, node, images, box, minio)
+        yield Site(cluster, containerd, node, images, minio)
 
 
 def test_an_indexed_image_runs_without_its_layers_and_has_logs_and_exec(site):
@@ -161,79 +224,39 @@ def test_an_init_container_is_lazy_too(site):
     assert site.downloaded("setup") == [False, False]
 
 
-def test_a_user_reads_a_model_from_the_hub_whole_and_by_sub_path(site):
+def test_a_user_loads_a_model_from_the_hub_and_reads_a_file_by_sub_path(site):
     site.cluster.wait_for("smol", "Running")
-    paths = {f"/mnt/{name}": name for name in FILES} | {"/part.json": "config.json"}
-    expected = [f"{sha256((hub_folder() / name).read_bytes())}  {path}" for path, name in paths.items()]
-    assert site.cluster.execute("smol", "sha256sum", *paths).splitlines() == expected
+    load = "from tests.support.real_model import tensors; print(tensors(open('/mnt/model.safetensors', 'rb').read()))"
+    assert ast.literal_eval(site.cluster.execute("smol", *PYTHON, "-c", load)) == hub_tensors()
+    assert site.cluster.execute("smol", "ls", "/mnt").split() == sorted(FILES)
+    assert site.cluster.execute("smol", "cat", "/part.json") == (hub_folder() / "config.json").read_text()
 
 
 def test_a_pod_cannot_mount_another_namespaces_model(site):
     def events():
         return site.cluster.kubectl("events", "--for=pod/nosy").stdout
 
-    poll(lambda: "a pod in the namespace default may not mount other/smol" in events(), "the pod's event")
+    poll(lambda: "a pod in the namespace default may not mount other/weights" in events(), "the pod's event")
     assert site.cluster.get("pod/nosy")["status"]["phase"] == "Pending"
 
 
-def push_forgery(registry, victim, claimed):
-    """Push an image with the victim's config, over layers of two bytes, which claim to come from `claimed`."""
-    source = f"{registry}/v2/app"
-    media_type = "application/vnd.oci.image.manifest.v1+json"
-    real = requests.get(f"{source}/manifests/{victim.reference.rpartition(':')[2]}", headers={"Accept": media_type})
-    manifest = real.json()
-    for number, entry in enumerate(manifest["layers"]):
-        claims = {origins.REFERENCE: claimed, origins.BLOB: entry["digest"]}
-        claims[origins.MANIFEST] = f"sha256:{sha256(real.content)}"
-        entry |= {"digest": f"sha256:{sha256(dummy := b'%02d' % number)}", "size": 2, "annotations": claims}
-        upload = requests.post(f"{source}/blobs/uploads/").headers["Location"]
-        requests.put(upload, dummy, params={"digest": entry["digest"]}).raise_for_status()
-    requests.put(f"{source}/manifests/forged", json=manifest, headers={"Content-Type": media_type}).raise_for_status()
-
-
 def test_a_pod_that_lists_anothers_layers_gets_none_of_them(site):
-    directory, cluster = site.node.directory, site.cluster
-    (directory / "htpasswd").write_text(HTPASSWD)
-    # Two registries show the same files, but casfs has the image only from the one that asks for a password.
-    locked = {"auth": {"htpasswd": {"realm": "test", "path": str(directory / "htpasswd")}}}
-    locked["storage"] = {"filesystem": {"rootdirectory": str(directory / "open/data")}}
-    with contextlib.ExitStack() as stack:
-        with site.box.network():
-            public = stack.enter_context(servers.registry(directory / "open"))
-            private = stack.enter_context(servers.registry(directory / "locked", locked))
-            image = push_layers(directory / "images", public, busybox_layer(), layer(file("secret", "the owner's")))
-            reference = image.reference.replace(public.address, private.address)
-            login = json.dumps({"auths": {private.address: {"auth": base64.b64encode(b"me:hunter2").decode()}}})
-            (directory / "auth.json").write_text(login)
-            site.node("index", "--auth-file", directory / "auth.json", f"docker://{reference}", "private")
-            push_forgery(public.url, image, reference)
+    cluster, image = site.cluster, site.images["private"]
+    poll(lambda: all(site.is_waiting(pod, "ImagePull") for pod in ("thief", "no-secret")), "the pulls to fail")
+    repository = site.images["forged"].reference.rpartition(":")[0]
+    assert f"the store has these layers, but not from {repository}" in site.log()
+    assert site.node.stats()["snapshotter"]["not_allowed"] >= 1
+    cluster.kubectl("delete", "pod", "thief", "no-secret")
 
-        cluster.start_pod("thief", f"{public.address}/app:forged", "cat", "/secret")
-        cluster.start_pod("no-secret", reference, "cat", "/secret")
-        poll(lambda: all(site.is_waiting(pod, "ImagePull") for pod in ("thief", "no-secret")), "the pulls to fail")
-        assert f"the store has these layers, but not from {public.address}/app" in site.log()
-        assert site.node.stats()["snapshotter"]["not_allowed"] >= 1
-        cluster.kubectl("delete", "pod", "thief", "no-secret")
-
-        kind = "kubernetes.io/dockerconfigjson"
-        cluster.create("Secret", "pull", type=kind, stringData={".dockerconfigjson": login})
-        lazy = site.node.stats()["snapshotter"]["lazy"]
-        cluster.start_pod("owner", reference, "cat", "/secret", imagePullSecrets=[{"name": "pull"}])
-        assert cluster.output("owner") == "the owner's"
-        assert site.node.stats()["snapshotter"]["lazy"] == lazy + 1
+    cluster.create(
+        "Secret", "pull", type="kubernetes.io/dockerconfigjson", stringData={".dockerconfigjson": login(image)}
+    )
+    cluster.start_pod("owner", image.reference, "cat", "/secret", imagePullSecrets=[{"name": "pull"}])
+    assert cluster.output("owner") == "the owner's"
+    assert site.downloaded("private", "locked") == [False, False]
 
 
 def test_a_changed_record_cannot_change_a_pinned_pods_files(site):
-    image = site.images["pinned"]
-    with site.box.network():
-        store = site.minio.client()
-        place, other = (
-            {"Bucket": site.minio.bucket, "Key": f"store/{chain_key(site.images[name].chain_ids[-1])}"}
-            for name in ("pinned", "setup")
-        )
-        record, planted = (CHAIN.decode(store.get_object(**each)["Body"].read(), "chain") for each in (place, other))
-        store.put_object(**place, Body=CHAIN.encode(replace(record, image=planted.image)))
-    site.cluster.start_pod("pinned", f"{image.reference}@{record.origins[0].manifests[0]}", "cat", "/greeting")
     assert site.cluster.output("pinned") == "as built"
     assert site.node.stats()["snapshotter"]["untrusted"] == 1
     assert "does not match its signature" in site.log()
@@ -277,9 +300,8 @@ def test_a_pod_in_a_user_namespace_has_its_owners_and_copies_nothing(site):
         stat -c '%n %u:%g' / /secret /a /new /mnt/used; sha256sum /mnt/used
     """
     volume = {"name": "v", "image": {"reference": site.images["weights"].reference}}
-    mounts = {"volumeMounts": [{"name": "v", "mountPath": "/mnt"}]}
     app, plain = (site.images[name].reference for name in ("app", "plain"))
-    site.cluster.start_pod("userns", app, "sh", "-ec", script, container=mounts, volumes=[volume], hostUsers=False)
+    site.cluster.start_pod("userns", app, "sh", "-ec", script, container=MOUNTS, volumes=[volume], hostUsers=False)
     site.cluster.start_pod("userns-plain", plain, "stat", "-c", "%u:%g", "/", "/note", hostUsers=False)
     owners = ["/ 0:0", "/secret 0:0", "/a 0:0", "/new 7:8", "/mnt/used 0:0"]
     expected = ["1", "root's own", *owners, f"{sha256(WEIGHTS['used'])}  /mnt/used"]
@@ -302,14 +324,56 @@ def test_a_pod_outlives_a_reload_and_a_kill_of_the_daemon(site):
     (status,) = site.cluster.get("pod/server")["status"]["containerStatuses"]
     assert (status["restartCount"], status["ready"]) == (0, True)
 
-    # The kubelet has found the new driver, both to take a volume away and to ask for one.
-    assert site.cluster.execute("smol", "cat", "/mnt/config.json") == (hub_folder() / "config.json").read_text()
-    volume = {"container": {"volumeMounts": [{"name": "v", "mountPath": "/mnt"}]}}
-    volume["volumes"] = [csi_volume("v", "default/smol:1")]
+    tokenizer = (hub_folder() / "tokenizer.json").read_bytes()
+    assert site.cluster.execute("smol", "sha256sum", "/mnt/tokenizer.json").split()[0] == sha256(tokenizer)
     site.cluster.kubectl("delete", "pod", "smol", "nosy", "--wait=false")
-    site.cluster.start_pod("later", site.images["app"].reference, "ls", "/mnt", **volume)
-    assert site.cluster.output("later").split() == sorted(FILES)
-    poll(lambda: not list(site.node.state.glob("volumes/*")), "the volumes to go")
+    poll(lambda: not list(site.node.state.glob("volumes/*")), "the kubelet to find the new driver, and unmount")
+
+
+def test_a_driver_in_a_pod_takes_new_grants_at_once_and_an_upgrade_waits_for_its_readers(site):
+    cluster, directory = site.cluster, site.node.directory
+    site.node.config.write_text('trust = "ci.pub"')
+    site.node("daemon", "--reload")
+    repository, _, tag = site.images["driver"].reference.rpartition(":")
+    keys = {name: site.minio.env[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+    cluster.create("Secret", "store", stringData=keys)
+    values = {
+        "image": {"repository": repository, "tag": tag},
+        "store": site.node.store,
+        "s3": {"endpoint": site.minio.env["AWS_ENDPOINT_URL"], "region": "us-east-1"},
+        "credentialsSecret": "store",
+        "signing": {"trust": (directory / "ci.pub").read_text()},
+        "daemon": {"cache-dir": str(directory / "in-pod")},
+        "csi": {"only": True, "kubeletDir": str(directory / "kubelet")},
+    }
+
+    def drivers():
+        pods = cluster.get("pods", "--selector=app.kubernetes.io/component=csi")["items"]
+        return [pod["metadata"]["name"] for pod in pods]
+
+    def wait_for_log(words):
+        poll(lambda: words in cluster.kubectl("logs", first, check=False).stdout, f"the driver to say {words!r}")
+
+    assert apply_chart(cluster, values) == ["CSIDriver", "ConfigMap", "DaemonSet"]
+    poll(drivers, "the driver's pod")
+    (first,) = drivers()
+    wait_for_log("the kubelet has registered")
+    values["csi"]["allow"] = {"default": ["other/"]}
+    apply_chart(cluster, values)
+    cluster.kubectl("annotate", "pod", first, "refresh=now")  # Or the kubelet takes a minute to update its files.
+    wait_for_log("the driver has new settings")
+    volumes = [csi_volume("v", "other/weights:1")]
+    cluster.start_pod("reader", site.images["app"].reference, "sleep", "600", container=MOUNTS, volumes=volumes)
+    cluster.wait_for("reader", "Running")
+    cluster.execute(first, "test", "-e", "/tmp/ready")
+
+    apply_chart(cluster, values | {"installer": {"priorityClassName": "system-cluster-critical"}})
+    wait_for_log("waiting to stop")
+    assert cluster.execute("reader", "sha256sum", "/mnt/spare").split()[0] == sha256(WEIGHTS["spare"])
+    assert drivers() == [first]
+    cluster.kubectl("delete", "pod", "reader", "--wait=false")
+    poll(lambda: drivers() not in ([first], []), "the next driver")
+    cluster.kubectl("delete", "daemonset", "casfs-csi", "--wait=false")
 
 
 def test_kubelet_knows_the_image_disk_and_what_a_container_has_written(site):

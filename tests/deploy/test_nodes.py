@@ -146,12 +146,10 @@ def check_install_and_uninstall(node, **plan):
 
 @pytest.mark.parametrize(
     ("name", "program"),
-    [
-        *((name, "containerd") for name in ("eks-1", "gke")),
-        *((name, "containerd2") for name in ("eks-2", "gke", "aks", "aks-kata", "kind", "no-runtimes", "pinned")),
-    ],
+    [("gke", "containerd"), *((name, "containerd2") for name in ("aks", "aks-kata", "kind", "no-runtimes", "pinned"))],
 )
 def test_a_pull_goes_through_casfs_and_no_other_setting_changes(boot, name, program):
+    """The test of pod restore's runtime checks the same for other nodes."""
     check_install_and_uninstall(boot(NODES[name], program))
 
 

@@ -90,9 +90,13 @@ def fill_page_cache(directory: Path) -> None:
     run("find", directory, "-type", "f", "-exec", "sh", "-c", 'cat "$@" >/dev/null', "sh", "{}", "+")
 
 
-def s5cmd_download(folder: Folder, link: StoreLink, target: Path) -> Done:
-    """Download all the folder's files at once."""
-    fill_page_cache(folder.path)
+def s5cmd_script(folder: Folder, target: Path | str) -> str:
+    """Return the lines for `s5cmd run` that download all the folder's files at once."""
     options = f"--concurrency {max(_CONNECTIONS // len(folder.urls), 5)} --part-size {_PART_MIB}"
-    (script := target / "s5cmd.txt").write_text("".join(f"cp {options} {url} {target}/\n" for url in folder.urls))
+    return "".join(f"cp {options} {url} {target}/\n" for url in folder.urls)
+
+
+def s5cmd_download(folder: Folder, link: StoreLink, target: Path) -> Done:
+    fill_page_cache(folder.path)
+    (script := target / "s5cmd.txt").write_text(s5cmd_script(folder, target))
     return run("s5cmd", "--endpoint-url", link.url, "run", script, env=link.env)

@@ -1,5 +1,6 @@
 """From nothing to a lazy pod through the real chart and installer, then an upgrade, and the way back."""
 
+import base64
 import contextlib
 import functools
 import hashlib
@@ -17,7 +18,7 @@ import click
 
 from tools import servers
 from tools.bench.commands import CASFS, run
-from tools.cluster import CHART, KUBENODE, PAUSE, Cluster, node_config
+from tools.cluster import CHART, KUBENODE, PAUSE, Cluster, csi_volume, node_config
 from tools.local_release import build_release
 from tools.namespace import enter_private_mounts
 from tools.sandbox import Sandbox, containerd2_programs, sandbox
@@ -27,6 +28,7 @@ _TAINT = "casfs/not-ready"
 _PROGRAMS = "/opt/casfs/current/bin"
 # The registry listens on the node's loopback, and the node is small.
 _INDEXER = {"namespaces": ["team"], "hostNetwork": True, "resources": {"requests": {"cpu": "10m"}}}
+_VOLUMES, _MOUNTS = [csi_volume("v", "public/app")], {"volumeMounts": [{"name": "v", "mountPath": "/mnt"}]}
 _STARTED = time.monotonic()
 
 
@@ -58,7 +60,7 @@ class Tour:
                 (release / "NAME").write_text(f"tour-{tag}")
                 push_image(self.directory, f"{self.registry}/casfs:{tag}", (release, "/usr/local/lib/casfs"))
             push_image(self.directory, self.app, (files, "/app"))
-            run(*CASFS, "index", "--store", self.directory / "store", f"docker://{self.app}", "app")
+        (self.directory / "store").mkdir()
 
     def start_cluster(self) -> None:
         say(f"starting a node: systemd, containerd on overlayfs, and a kubelet with the taint {_TAINT}")
@@ -76,6 +78,7 @@ class Tour:
         image = {"repository": f"{self.registry}/casfs", "tag": tag}
         values: dict[str, object] = {"image": image, "store": str(self.directory / "store"), "startupTaint": _TAINT}
         values |= {"daemon": {"learn": True}, "indexer": _INDEXER}
+        values["csi"] = {"kubeletDir": str(self.directory / "kubelet")}
         say(f"helm {verb} casfs deploy/chart, with {json.dumps(values)}")
         self.cluster.helm(verb, "casfs", CHART, values=values)
         self.cluster.kubectl("rollout", "status", "daemonset/casfs-installer", "--timeout=120s")
@@ -83,10 +86,14 @@ class Tour:
         expect(self.box.run("cat", "/opt/casfs/current/NAME"), f"tour-{tag}", "the node's release")
 
     def install(self) -> None:
-        say("creating the application's pod, which waits for casfs")
-        self.cluster.start_pod("app", self.app, "sleep", "inf")
         self.cluster.kubectl("create", "namespace", "team")
         self.helm("install", "1")
+        say("indexing the application, signed with the key that the chart has made, and creating its pod")
+        key = base64.b64decode(self.cluster.get("secret/casfs-signing-key")["data"]["signing.key"]).decode()
+        index = ("index", "--store", self.directory / "store", f"docker://{self.app}", "public/app")
+        with self.box.network():
+            run(*CASFS, *index, env={"CASFS_SIGNING_KEY": key})
+        self.cluster.start_pod("app", self.app, "sleep", "inf", container=_MOUNTS, volumes=_VOLUMES)
         self.cluster.wait_for("app", "Running")
         stats = self.stats()
         expect(stats["snapshotter"]["lazy"], 1, "the number of lazy layers")
@@ -128,9 +135,10 @@ class Tour:
 
     def upgrade(self) -> None:
         self.helm("upgrade", "2")
-        found = self.cluster.execute("app", "sha256sum", "/app/data").split()[0]
-        expect(found, hashlib.sha256(self.data).hexdigest(), "the digest of the pod's file")
-        say("the same pod has read all of its file from the new release")
+        for path in ("/app/data", "/mnt/app/data"):
+            found = self.cluster.execute("app", "sha256sum", path).split()[0]
+            expect(found, hashlib.sha256(self.data).hexdigest(), f"the digest of the pod's {path}")
+        say("the same pod has read all of its file from the new release, in its image and in a volume")
         self.restart_containerd()
         self.run_once("after-rewrite", self.app, "ls", "/app/data")
         say("containerd has restarted with casfs taken out of its configuration, and new pods still run from casfs")
@@ -150,6 +158,18 @@ class Tour:
         self.run_once("old-image", PAUSE, "/busybox", "true")
         self.run_once("pulled-again", self.app, "ls", "/app/data")
         say("the node is as it was, and runs the application on overlayfs")
+
+    def only_volumes(self) -> None:
+        say("installing the chart again with csi.only, which puts nothing on the host and finds the old key")
+        values: dict[str, object] = {"image": {"repository": f"{self.registry}/casfs", "tag": "2"}}
+        values["store"] = str(self.directory / "store")
+        values["csi"] = {"only": True, "kubeletDir": str(self.directory / "kubelet")}
+        self.cluster.helm("install", "casfs", CHART, values=values)
+        self.cluster.kubectl("rollout", "status", "daemonset/casfs-csi", "--timeout=120s")
+        command = ("/busybox", "sha256sum", "/mnt/app/data")
+        self.cluster.start_pod("reader", PAUSE, *command, container=_MOUNTS, volumes=_VOLUMES)
+        expect(self.cluster.output("reader").split()[0], hashlib.sha256(self.data).hexdigest(), "the volume's digest")
+        say("a pod on overlayfs has read a volume from the driver's pod")
 
     def pause(self) -> None:
         enter = f"nsenter --target {self.box.pid} --net --mount --pid"
@@ -181,6 +201,7 @@ def main(pause: bool) -> None:
             tour.pause()
         tour.upgrade()
         tour.uninstall()
+        tour.only_volumes()
     run("rm", "-rf", "--one-file-system", directory)
 
 

@@ -37,6 +37,7 @@ containers:
       - {name: HOME, value: /tmp}
       - {name: CASFS_STORE, value: {{ ternary "/store" .Values.store $directory | replace "$" "$$" | quote }}}
       {{- include "casfs.network.env" . | nindent 6 }}
+      {{- include "casfs.trust.env" . | nindent 6 }}
 {{- end }}
 
 {{/* A Job without its name and arguments. One that has failed is tried again once it has been removed, an hour later. */}}
@@ -49,12 +50,13 @@ spec:
   ttlSecondsAfterFinished: 3600
   template:
     metadata:
-      labels: {{- include "casfs.labels" (list . "indexer-job") | nindent 8 }}
+      labels: {{ merge (include "casfs.labels" (list . "indexer-job") | fromYaml) (.Values.indexer.podLabels | default dict) | toJson }}
     spec:
       restartPolicy: Never
       serviceAccountName: {{ .Release.Name }}-indexer-job
       automountServiceAccountToken: false
       {{- include "casfs.indexer.pod" . | nindent 6 }}
+            {{- include "casfs.signing.env" (list . "the indexer") | nindent 12 }}
           command: [casfs]
           resources: {{ toJson .Values.indexer.resources }}
 {{- end }}

@@ -39,7 +39,7 @@ imagePullSecrets:
 {{- end }}
 {{- if or $proxy.url $proxy.noProxy }}
 {{- /* A pod's own credentials come from these addresses, which a proxy would answer for itself. */}}
-{{- $direct := regexSplit "[\\s,]+" (print ($proxy.noProxy | default "") ",169.254.169.254,169.254.170.23") -1 }}
+{{- $direct := regexSplit "[\\s,]+" (print ($proxy.noProxy | default "") ",169.254.169.254,169.254.170.23,metadata.google.internal") -1 }}
 - {name: NO_PROXY, value: {{ compact $direct | join "," | replace "$" "$$" | quote }}}
 {{- end }}
 {{- if .Values.ca }}
@@ -75,11 +75,20 @@ initContainers:
 
 {{/* The values under `csi`, as JSON. With --reuse-values, an upgrade from a chart that had none gets no defaults. */}}
 {{- define "casfs.csi" -}}
-{{- $defaults := dict "enabled" true "kubeletDir" "/var/lib/kubelet" }}
+{{- $resources := dict "requests" (dict "cpu" "100m" "memory" "512Mi") }}
+{{- $defaults := dict "enabled" true "only" false "kubeletDir" "/var/lib/kubelet" "resources" $resources }}
 {{- $csi := mergeOverwrite $defaults (deepCopy (.Values.csi | default dict)) }}
 {{- $grants := list }}
 {{- range $namespace, $names := $csi.allow }}
 {{- range $names }}{{ $grants = append $grants (printf "%s=%s" $namespace .) }}{{ end }}
 {{- end }}
 {{- set $csi "grants" (join "," $grants) | toJson }}
+{{- end }}
+
+{{/* What deploy/installer/plan.py reads. */}}
+{{- define "casfs.plan" -}}
+{{- $_ := required "set store to the store that holds your indexed images, such as s3://bucket/casfs" .Values.store }}
+{{- $plan := pick .Values "store" "s3" "ca" "proxy" "daemon" "warm" "prefix" "containerd" "metrics" "podRestore" }}
+{{- $_ := set $plan "trust" (include "casfs.signing" . | fromJson).trust }}
+{{- set $plan "csi" (pick (include "casfs.csi" . | fromJson) "enabled" "only" "kubeletDir" "grants") | toJson }}
 {{- end }}

@@ -1,7 +1,7 @@
 {{- with .Values.gc }}
 {{- if .schedule }}
-{{- if not (hasPrefix "s3://" $.Values.store) }}
-{{- fail "gc.schedule needs an s3:// store: for a directory, run `casfs gc` on a machine that has it" }}
+{{- if not (regexMatch "^(s3|az|gs)://" $.Values.store) }}
+{{- fail "gc.schedule needs an s3://, az:// or gs:// store: for a directory, run `casfs gc` on a machine that has it" }}
 {{- end }}
 {{- $args := list "gc" (print "--store=" $.Values.store) (print "--grace=" .grace) }}
 {{- with .keepLast }}{{ $args = append $args (print "--keep-last=" (int .)) }}{{ end }}
@@ -28,7 +28,7 @@ spec:
       backoffLimit: 0
       template:
         metadata:
-          labels: {{- include "casfs.labels" (list $ "gc") | nindent 12 }}
+          labels: {{ merge (include "casfs.labels" (list $ "gc") | fromYaml) (.podLabels | default dict) | toJson }}
         spec:
           {{- include "casfs.pod" (list $ .) | nindent 10 }}
           restartPolicy: Never
@@ -45,6 +45,11 @@ spec:
               # Kubernetes reads $$ as $, and would expand $(NAME).
               args: {{ toJson $args | replace "$" "$$" }}
               env: {{- include "casfs.network.env" $ | nindent 16 }}
+                {{- /* Only removing a tag takes a signature. */}}
+                {{- if or .keepLast .keepWithin }}
+                {{- include "casfs.trust.env" $ | nindent 16 }}
+                {{- include "casfs.signing.env" (list $ "gc, to remove tags,") | nindent 16 }}
+                {{- end }}
               volumeMounts:
                 - {name: tmp, mountPath: /tmp}
               {{- with .credentialsSecret }}

@@ -16,7 +16,7 @@ spec:
     matchLabels: {{- $labels | nindent 6 }}
   template:
     metadata:
-      labels: {{- $labels | nindent 8 }}
+      labels: {{ merge (fromYaml $labels) (.Values.indexer.podLabels | default dict) | toJson }}
     spec:
       serviceAccountName: {{ $name }}
       {{- include "casfs.indexer.pod" . | nindent 6 }}

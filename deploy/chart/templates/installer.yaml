@@ -1,4 +1,4 @@
-{{- $_ := required "set store to the store that holds your indexed images, such as s3://bucket/casfs" .Values.store }}
+{{- if not (include "casfs.csi" . | fromJson).only }}
 {{- $pod := deepCopy .Values.installer }}
 {{- with .Values.startupTaint }}
 {{- $_ := set $pod "tolerations" (append $pod.tolerations (dict "key" . "operator" "Exists")) }}
@@ -44,11 +44,14 @@ spec:
             {{- if .Values.credentialsSecret }}
             - --credentials=/credentials
             {{- end }}
+            {{- if .Values.podRestore }}
+            - --checkpoint-key=/checkpoint-key/checkpoint.key
+            {{- end }}
           env:
             # In the pod's spec and not in a ConfigMap, so that a change rolls out a few nodes at a time.
             # Kubernetes reads $$ as $, and would expand $(NAME).
             - name: CASFS_HOST_PLAN
-              value: {{ pick .Values "store" "s3" "ca" "proxy" "daemon" "warm" "prefix" "containerd" "metrics" "podRestore" | toJson | replace "$" "$$" | quote }}
+              value: {{ include "casfs.plan" . | replace "$" "$$" | quote }}
             - name: CASFS_HOST_IP
               valueFrom:
                 fieldRef: {fieldPath: status.hostIP}
@@ -67,12 +70,17 @@ spec:
           resources: {{ toJson .Values.installer.resources }}
           securityContext:
             privileged: true
-      {{- with .Values.credentialsSecret }}
+      {{- $secrets := dict }}
+      {{- with .Values.credentialsSecret }}{{ $_ := set $secrets "credentials" . }}{{ end }}
+      {{- if .Values.podRestore }}{{ $_ := set $secrets "checkpoint-key" (include "casfs.checkpointKeySecret" .) }}{{ end }}
+      {{- with $secrets }}
           volumeMounts:
-            - {name: credentials, mountPath: /credentials, readOnly: true}
+            {{- range $name, $_ := . }}
+            - {name: {{ $name }}, mountPath: /{{ $name }}, readOnly: true}
+            {{- end }}
       volumes:
-        - name: credentials
-          secret:
-            secretName: {{ quote . }}
-            defaultMode: 0400
+        {{- range $name, $secret := . }}
+        - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}, defaultMode: 0400}}
+        {{- end }}
       {{- end }}
+{{- end }}

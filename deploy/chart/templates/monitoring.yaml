@@ -11,7 +11,7 @@ metadata:
   labels: {{ toJson $labels }}
 spec:
   selector:
-    matchLabels: {{- include "casfs.labels" (list . "installer") | nindent 6 }}
+    matchLabels: {{- include "casfs.labels" (list . (ternary "csi" "installer" (include "casfs.csi" . | fromJson).only)) | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
       # The rules and the dashboard expect this job, and show the instance.

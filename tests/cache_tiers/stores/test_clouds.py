@@ -182,6 +182,18 @@ def test_google_with_workload_identity_federation(google_store, mock_server, mon
     assert google_store.get("a") == google_store.get("a") == b"good"
 
 
+def test_google_with_a_keys_text_in_the_variable(google_store, mock_server, monkeypatch):
+    pem = subprocess.run(["openssl", "genrsa", "2048"], capture_output=True, text=True, check=True).stdout
+    tokens = f"http://127.0.0.1:{mock_server(lambda _: answer(access_token='good', expires_in=3600))}/token"
+    key = json.dumps({"type": "service_account", "client_email": "a@b", "private_key": pem, "token_uri": tokens})
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", key[:-40])
+    with pytest.raises(Denied, match="cannot get credentials") as refusal:
+        google_store.get("a")
+    assert "PRIVATE" not in str(refusal.value)
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", key)
+    assert google_store.get("a") == b"good"
+
+
 @pytest.mark.slow
 def test_google_with_the_metadata_service_as_on_gke(google_store, mock_server):
     def metadata(request):

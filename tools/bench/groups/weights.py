@@ -26,10 +26,10 @@ from tools.bench.results import MB, Result
 from tools.bench.rig import Rig, note
 from tools.bench.synthetic import GB
 
-_TAG = "loader"
+LOADER = "loader"
 _HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _AGAINST = "against s5cmd and then a warm start"
-_LOAD = python(
+LOAD = python(
     "import glob, torch, safetensors.torch as s\n"
     "shards = map(s.load_file, sorted(glob.glob('/mnt/*.safetensors')))\n"
     "print(sum(int(t.view(torch.int32).sum(dtype=torch.int32)) for shard in shards for t in shard.values()))"
@@ -52,11 +52,11 @@ def _download_from_hub(folder: Path) -> None:
 
 
 def _arguments(rig: Rig, model: Folder) -> list[str]:
-    image = indexed(rig, _TAG, lambda: f"oci:{rig.image(_TAG)}")
-    return ["--mount", f"type=image,src={model.image},dst=/mnt", image, "--", *_LOAD]
+    image = indexed(rig, LOADER, lambda: f"oci:{rig.image(LOADER)}")
+    return ["--mount", f"type=image,src={model.image},dst=/mnt", image, "--", *LOAD]
 
 
-def _with_profile(rig: Rig, model: Folder) -> Folder:
+def with_profile(rig: Rig, model: Folder) -> Folder:
     """Return another image of the same files, after recording its profile and the program's."""
 
     def link_files(folder: Path) -> None:
@@ -75,10 +75,10 @@ def _with_profile(rig: Rig, model: Folder) -> Folder:
 
 
 def _downloaded_first(rig: Rig, model: Folder, link: StoreLink) -> Done:
-    warm(rig, _TAG, _LOAD)
+    warm(rig, LOADER, LOAD)
     with rig.scratch() as scratch:
         download = s5cmd_download(model, link, scratch)
-        start = under_runc(rig, _TAG, _LOAD, volume=scratch)
+        start = under_runc(rig, LOADER, LOAD, volume=scratch)
     return Done(download.seconds + start.seconds, start.output, download.cpu + start.cpu)
 
 
@@ -91,9 +91,9 @@ def _cold(rig: Rig, model: Folder, link: StoreLink, *options: str) -> Done:
 def _streamed(rig: Rig, model: Folder) -> Done:
     bundle = rig.certificates.bundle
     env = {name: value.replace(str(bundle.parent), "/mnt") for name, value in rig.fast_link.env.items()}
-    warm(rig, _TAG, _LOAD)
+    warm(rig, LOADER, LOAD)
     fill_page_cache(model.path)
-    return under_runc(rig, _TAG, python(_STREAM.format(env=env, urls=model.urls)), volume=bundle.parent)
+    return under_runc(rig, LOADER, python(_STREAM.format(env=env, urls=model.urls)), volume=bundle.parent)
 
 
 def _in_turn(rig: Rig, ways: Mapping[str, Callable[[], Done]]) -> dict[str, list[Done]]:
@@ -120,7 +120,7 @@ def _shards(rig: Rig, result: Result, link: StoreLink, at_most: float) -> None:
         rig,
         {
             "s5cmd": functools.partial(_downloaded_first, rig, model, link),
-            "profiles": functools.partial(_cold, rig, _with_profile(rig, model), link),
+            "profiles": functools.partial(_cold, rig, with_profile(rig, model), link),
             "the program's profile": functools.partial(_cold, rig, model, link),
         },
     )
@@ -142,7 +142,7 @@ def shards_slow(rig: Rig, result: Result) -> None:
 @job("shards-no-profile", "The same behind the fast link, with no profile for either image")
 def shards_without_profile(rig: Rig, result: Result) -> None:
     model, link = sharded_model(rig), rig.fast_link
-    ours = functools.partial(_cold, rig, _with_profile(rig, model), link, "--no-prefetch")
+    ours = functools.partial(_cold, rig, with_profile(rig, model), link, "--no-prefetch")
     done = _in_turn(rig, {"s5cmd": functools.partial(_downloaded_first, rig, model, link), "casfs": ours})
     _add_rows(result, f"with no profiles, {_AGAINST}", model, done["casfs"], done["s5cmd"], 1.25)
 
@@ -150,7 +150,7 @@ def shards_without_profile(rig: Rig, result: Result) -> None:
 @job("shards-streamer", "The same with profiles, beside the Run:ai streamer")
 def shards_beside_streamer(rig: Rig, result: Result) -> None:
     model = sharded_model(rig)
-    ours = functools.partial(_cold, rig, _with_profile(rig, model), rig.fast_link)
+    ours = functools.partial(_cold, rig, with_profile(rig, model), rig.fast_link)
     done = _in_turn(rig, {"Run:ai": functools.partial(_streamed, rig, model), "casfs": ours})
     _add_rows(result, "against the Run:ai streamer on a warm node", model, done["casfs"], done["Run:ai"])
 
@@ -159,7 +159,7 @@ def shards_beside_streamer(rig: Rig, result: Result) -> None:
 def hub_model(rig: Rig, result: Result) -> None:
     model = served_folder(rig, "smollm2", _download_from_hub)
     for name, link in (("fast link", rig.fast_link), ("reference link", rig.reference_link)):
-        ours = functools.partial(_cold, rig, _with_profile(rig, model), link)
+        ours = functools.partial(_cold, rig, with_profile(rig, model), link)
         done = _in_turn(rig, {"s5cmd": functools.partial(_downloaded_first, rig, model, link), "casfs": ours})
         _add_rows(result, f"{name}: with profiles, {_AGAINST}", model, done["casfs"], done["s5cmd"])
     with rig.scratch() as store:
