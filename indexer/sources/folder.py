@@ -36,9 +36,12 @@ class FolderLayer(Layer):
 
     def entries(self, advance: Advance) -> Iterator[tuple[Entry, Body | None]]:
         first_names: dict[tuple[int, int], bytes] = {}
+        private: list[bytes] = []
         try:
             for path, location, status in self._walk():
                 entry = self._describe(path, location, status)
+                if not entry.mode & (stat.S_IXOTH if entry.kind == Kind.DIRECTORY else stat.S_IROTH):
+                    private.append(path)
                 # A file that several links lead to is read once, and they become its hard links.
                 shared = status.st_nlink > 1 or (self._links.follows and entry.kind == Kind.FILE)
                 if shared and entry.kind != Kind.DIRECTORY:
@@ -56,6 +59,12 @@ class FolderLayer(Layer):
             raise _unreadable(error.filename or self._root, error) from error
         if warning := self._links.warning(self.label):
             self._warn(warning)
+        if private:
+            which = limits.quoted(private[0] or b".") + (f" and {len(private) - 1} more" if private[1:] else "")
+            self._warn(
+                f"only the owner or group can read {which} in {self.label}, so a pod that runs as another user cannot: "
+                "if it should, run `chmod -R a+rX` on the folder, and index it again"
+            )
 
     def _walk(self) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
         """Yield parents first and names in byte order, so that a folder always gives the same layer."""

@@ -28,6 +28,7 @@ def test_a_folder_reads_as_its_tar_does(short_path):
 
 
 def test_sockets_are_skipped_and_nothing_is_a_whiteout(short_path):
+    short_path.chmod(0o755)
     (short_path / ".wh.x").touch()
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(short_path / "sock"))
@@ -35,6 +36,18 @@ def test_sockets_are_skipped_and_nothing_is_a_whiteout(short_path):
     (found,) = read_source(f"path:{short_path}", warn=warnings.append)
     assert [(entry.path, entry.kind) for entry, _ in found] == [(b"", Kind.DIRECTORY), (b".wh.x", Kind.FILE)]
     assert warnings == [f"skipping the socket 'sock' in folder {short_path}"]
+
+
+def test_what_other_users_cannot_read_is_named_once(short_path):
+    short_path.chmod(0o755)
+    (short_path / "closed").mkdir(0o744)
+    (short_path / "model.safetensors").touch(0o600)
+    (short_path / "open").touch(0o644)
+    warnings = []
+    read_source(f"path:{short_path}", warn=warnings.append)
+    assert [warning.partition(" in folder")[0] for warning in warnings] == [
+        "only the owner or group can read 'closed' and 1 more"
+    ]
 
 
 @pytest.mark.parametrize("changed", [b"1", b"4321", b"123456"])
@@ -93,6 +106,7 @@ def test_a_whole_cache_keeps_its_links_inside_and_each_blob_is_read_once(hub_cac
 
 
 def test_an_absolute_link_leaves_unless_the_folder_has_its_target(tmp_path):
+    tmp_path.chmod(0o755)
     (tmp_path / "busybox").touch()
     (tmp_path / "sh").symlink_to("/busybox")
     assert read_folder(tmp_path)[1] == []
