@@ -172,19 +172,24 @@ class _Start(NamedTuple):
                 importlib.import_module("casfs.checkpoints.resume")
 
         done = threading.Event()
-        threading.Thread(target=import_ahead).start()
-        with mounted_images(
-            self.client,
-            self.store,
-            image,
-            volumes,
-            warn,
-            prefetch=self.prefetch,
-            checkpoints=checkpoints,
-            command=self.request.command_hash,
-        ) as images:
+        (importing := threading.Thread(target=import_ahead)).start()
+        try:
+            with mounted_images(
+                self.client,
+                self.store,
+                image,
+                volumes,
+                warn,
+                prefetch=self.prefetch,
+                checkpoints=checkpoints,
+                command=self.request.command_hash,
+            ) as images:
+                done.set()
+                yield images
+        finally:
+            # An import that is under way when Python exits would print a traceback below a refused mount's message.
             done.set()
-            yield images
+            importing.join()
 
     def boot(self, images: Images) -> int:
         from casfs.containers.container import Container
