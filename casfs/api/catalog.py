@@ -13,7 +13,7 @@ from cache_tiers.locations import view_u32
 from cache_tiers.stores.base import NoStore, Store
 from casfs import settings
 from casfs.short_digests import in_full
-from indexer.format import chains, checkpoints, names
+from indexer.format import chains, checkpoints, keys, names
 from indexer.format.index import Index
 from indexer.format.metadata import image_key, load_index, load_locations, stored_images
 from indexer.format.profiles import Profile, load_profile
@@ -207,11 +207,14 @@ def _changes(store: Store, name: str, warn: Warn) -> list[Change]:
         known = source or sources.get(digest)
         return Change(image=str(ref), time=time, platform=platform, digest=text, state=state, source=known)
 
+    # A signer notes what a name pointed to even if someone else had put that there.
+    tell_previous = keys.trusted_keys() is None
     for ref, event in reversed(events):
         platform = event.platform if event.digest else None
         changes.append(change(ref, moment(event.time), platform, event.digest, event.source))
-        earlier += [change(ref, None, None, digest) for digest in event.previous if (ref, digest) not in told]
-        told.update((ref, digest) for digest in event.previous)
+        if tell_previous:
+            earlier += [change(ref, None, None, digest) for digest in event.previous if (ref, digest) not in told]
+            told.update((ref, digest) for digest in event.previous)
     # One tag's events are in order by their counter, which no writer's clock may upset.
     return (sorted(changes, key=lambda each: each["time"] or "", reverse=True) if len(refs) > 1 else changes) + earlier
 

@@ -223,11 +223,16 @@ def load_event(store: Store, key: str) -> Event:
 
 
 def load_events(store: Store, pool: Executor, prefix: str, warn: Callable[[str], None]) -> list[tuple[ImageRef, Event]]:
-    """Return the events under a prefix of `history/`, each tag's oldest first. One that cannot be read only warns."""
+    """Return the events under a prefix of `history/`, each tag's oldest first.
+
+    One that cannot be read only warns. So does one that is not trusted, or a user could roll back to a planted image.
+    """
 
     def load(key: str) -> tuple[ImageRef, Event] | None:
         try:
-            return ref_of_key(key), load_event(store, key)
+            if (event := load_event(store, key)).digest:
+                check_signature(EVENT, key, event, key)
+            return ref_of_key(key), event
         except (NotFound, Damaged, Unsupported) as error:
             warn(str(error))
             return None

@@ -50,13 +50,14 @@ def sign_store(store: Store, pool: Executor, warn: Callable[[str], None], *, uns
     """With `unsigned`, records without a signature are signed even if the store has signed ones."""
     if not keys.signing_key():
         raise Error(f"there is no key to sign with: set {keys.SIGNING_KEY}, to a key from `casfs key create`")
-    listed = _records(store)
+    listed = [info.key for prefix in _KINDS for info in store.list(f"{prefix}/")]
     states = dict(zip(listed, pool.map(lambda key: _load(store, key)[0], listed), strict=True))
     accepted = {_State.TRUSTED}
     if unsigned or {_State.OURS, _State.TRUSTED, _State.FOREIGN}.isdisjoint(states.values()):
         accepted.add(_State.UNSIGNED)
     wanted = [key for key, state in states.items() if state in accepted]
-    left = {key: state.value for key, state in states.items() if isinstance(state.value, str) and state not in accepted}
+    settled = {*wanted, *_superseded(listed)}
+    left = {key: state.value for key, state in states.items() if isinstance(state.value, str) and key not in settled}
 
     def sign(key: str) -> None:
         # Read again: it may have been replaced, and holding every layer's record would take too much memory.
@@ -79,13 +80,12 @@ def _kind(key: str) -> Format[Any]:
     return _KINDS[key.partition("/")[0]]
 
 
-def _records(store: Store) -> list[str]:
-    """Of a history only the events in force count. The others decide nothing, and gc judges them by their age."""
-    found = [info.key for prefix in _KINDS if prefix != "history" for info in store.list(f"{prefix}/")]
+def _superseded(listed: list[str]) -> set[str]:
+    """Return the events that no longer decide a name. No repair replaces one, and gc deletes it after the grace."""
     histories: dict[names.ImageRef, list[str]] = {}
-    for info in store.list("history/"):
-        histories.setdefault(names.ref_of_key(info.key), []).append(info.key)
-    return found + [key for history in histories.values() for key in names.events_in_force(history).values()]
+    for key in (key for key in listed if key.startswith("history/")):
+        histories.setdefault(names.ref_of_key(key), []).append(key)
+    return {key for history in histories.values() for key in set(history) - {*names.events_in_force(history).values()}}
 
 
 def _load(store: Store, key: str) -> tuple[_State, Signed | None]:

@@ -1,44 +1,8 @@
-"""The commands of signing and recovery, as the manual and the changelog give them."""
-# ruff: noqa: F811
-
-import json
-from pathlib import Path
+"""The commands of signing and recovery, as the manual gives them."""
 
 from cache_tiers.stores.directory import DirectoryStore
-from indexer.format.profiles import PROFILE
-from tests.casfs.daemon.test_upgrade import release, released  # noqa: F401
-from tests.support.layers import busybox_image, file, layer, oci_image
-from tests.support.signing import forge, objects, plant
-
-
-def test_a_store_of_the_last_release_is_signed_and_loses_its_profiles_arguments(release, make_node, tmp_path):
-    old = make_node()
-    new, store = make_node(old.store), DirectoryStore(old.store)
-    source = busybox_image(tmp_path / "img", layer(file("motd", "hello")))
-    digest = json.loads(released(release, old, "index", "--json", source, "app"))["digest"]
-    released(release, old, "profile", "app", "--", "true", "--api-key=hunter2")
-
-    def profiles_with_the_secret():
-        profiles = (data for key, data in objects(store, "images/").items() if key.endswith("/profile"))
-        return sum(b"hunter2" in PROFILE.unseal(data, "a profile") for data in profiles)
-
-    made = new.json("key", "create", tmp_path / "release")
-    assert Path(made["key"]).stat().st_mode & 0o777 == 0o600
-    signer = {"CASFS_SIGNING_KEY": made["key"]}
-    new.config.write_text(f"trust = {json.dumps(made['public_key'])}\n")
-    assert f"app:latest in the store {store.url} is not signed" in new.refused("run", "app", "cat", "/motd")
-    assert new("sign", env=signer).stdout == "signed 8 records; 0 had this key's signature already\n"
-    new("tag", "app", "app", "--repository", "registry.example/app", env=signer)
-    assert new("run", "app", "cat", "/motd").stdout == "hello"
-    assert "with their signatures, against the source: no problems" in new("verify", "app", "--source", source).stdout
-    # Nodes of the last release read a signed store, so signing need not wait for them.
-    assert released(release, old, "run", "app", "cat", "/motd") == "hello"
-
-    rebuilt = busybox_image(tmp_path / "img", layer(file("motd", "again")))
-    assert new.json("index", rebuilt, "app:2", env=signer)["digest"] != digest
-    assert (len(objects(store, "lineage/")), profiles_with_the_secret()) == (1, 1)
-    new("gc")
-    assert profiles_with_the_secret() == 0
+from tests.support.layers import file, layer, oci_image
+from tests.support.signing import forge, plant
 
 
 def test_verify_shows_a_forgery_against_the_source_and_repair_removes_it(node, tmp_path):
@@ -61,6 +25,7 @@ def test_verify_shows_a_forgery_against_the_source_and_repair_removes_it(node, t
 def test_a_commands_trust_holds_on_a_daemon_that_has_none(node, tmp_path):
     node("index", oci_image(tmp_path / "img", layer(file("motd", "hello"))), "app")
     node("key", "create", "release", cwd=tmp_path)
+    assert (tmp_path / "release.key").stat().st_mode & 0o777 == 0o600
     assert "exists, and a key is never replaced" in node.refused("key", "create", "release", cwd=tmp_path)
     assert (node.mount("app") / "motd").read_text() == "hello"
     refusal = node.refused("mount", "app", node.directory / "m", env={"CASFS_TRUST": "release.pub"}, cwd=tmp_path)

@@ -1,4 +1,4 @@
-"""Checkpoints that earlier releases made, taken through the upgrade steps of the changelog."""
+"""Stores and checkpoints that earlier releases made, taken through the upgrade steps of the changelog."""
 
 import re
 
@@ -18,18 +18,19 @@ def encrypt(node):
     return dict(re.findall(r"encrypted checkpoint (\w+) .* now (\w+)", node("checkpoint", "encrypt").stdout))
 
 
-def test_a_plain_checkpoint_is_restored_only_once_it_is_encrypted(release, make_node, tmp_path):  # noqa: F811
+def test_the_upgrade_signs_a_store_and_leaves_no_secret_in_it(release, make_node, tmp_path):  # noqa: F811
     node = make_node(env={"CASFS_CHECKPOINT_KEY": ""})
     store = open_store(node.store)
     (tmp_path / "weights").write_text("weights")
     released(release, node, "index", f"path:{tmp_path}", "weights")
-    released(release, node, "index", busybox_image(tmp_path / "image"), "app")
+    released(release, node, "index", source := busybox_image(tmp_path / "image"), "app")
+    released(release, node, "profile", "app", "--", "true", f"--api-key={SECRET}")
     script = f": {SECRET}; echo $TOKEN >/written; {PAUSE}; cat /written /m/weights; ls /run/casfs"
     arguments = ["--mount=type=image,src=weights,dst=/m", f"-eTOKEN={SECRET}", "app", "sh", "-c", script]
     for runtime in "runc", "runsc":
         released(release, node, "checkpoint", "create", "--ready-file=/tmp/ready", "--runtime", runtime, *arguments)
     released(release, node, "shutdown")
-    assert {key.split("/")[0] for key in objects_showing(store, SECRET.encode())} == {"checkpoints", "packs"}
+    assert {key.split("/")[0] for key in objects_showing(store, SECRET.encode())} == {"checkpoints", "packs", "images"}
 
     assert "it is not encrypted: if an earlier release" in node.refused("run", "--restore=always", *arguments)
     old = {each["id"]: each["encrypted"] for each in node.json("checkpoint", "ls", "app")}
@@ -37,6 +38,19 @@ def test_a_plain_checkpoint_is_restored_only_once_it_is_encrypted(release, make_
     new = encrypt(node)
     assert new.keys() == old.keys()
     assert not encrypt(node)
+
+    made = node.json("key", "create", tmp_path / "release")
+    signer = {"CASFS_SIGNING_KEY": made["key"]}
+    assert "is not signed" in node.refused("run", *arguments, env={"CASFS_TRUST": made["public_key"]})
+    node("sign", env=signer)
+    node("tag", "app", "app", "--repository", "registry.example.com/app", env=signer)
+    node.config.write_text(f'trust = "{made["public_key"]}"')
+    node("daemon", "--reload")
+    # A rebuild inherits the profile, and not the secret in it.
+    node("index", busybox_image(tmp_path / "rebuilt", layer(file("new"))), "app:2", env=signer)
+    profiles = {info.key for info in store.list("images/") if info.key.endswith("/profile")}
+    assert len(profiles - objects_showing(store, SECRET.encode())) == len(profiles) - 1 > 0
+
     for _ in range(2):
         node("gc", "--grace", "0")
     assert not objects_showing(store, SECRET.encode())
@@ -44,12 +58,15 @@ def test_a_plain_checkpoint_is_restored_only_once_it_is_encrypted(release, make_
         [*new.values()] * 2
     )
     node("verify")
+    assert "with their signatures, against the source: no problems" in node("verify", "app", "--source", source).stdout
     for runtime in "runc", "runsc":
         done = node("run", "--restore=always", "--runtime", runtime, *arguments)
         assert done.stdout == f"{SECRET}\nweightsrestored\n"
         assert "no seccomp filter: create it again" in done.stderr
     assert "has other settings" in node.refused("run", "--restore=always", "--cap-drop=ALL", *arguments)
     node("shutdown")
+    node.config.write_text("")
+    assert released(release, node, "cat", "weights", "/weights") == "weights"
     with pytest.raises(AssertionError, match="format version 2"):
         released(release, node, "checkpoint", "ls", "app")
 

@@ -5,7 +5,10 @@ import contextlib
 import os
 import random
 import shutil
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import trio
@@ -16,17 +19,24 @@ from cache_tiers.digest import digest_of
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.stores.directory import DirectoryStore
 from cache_tiers.tasks import blocking
+from casfs.checkpoints.catalog import usable_checkpoints
+from casfs.checkpoints.publish import Publisher
 from casfs.node import resolve
-from indexer.format import chains, learned, names
+from casfs.node.keyring import Unlocked
+from indexer.format import chains, checkpoints, learned, names
+from indexer.format.checkpoint_keys import CheckpointKeys, read_keys
 from indexer.format.layers import LAYER, WITNESS
 from indexer.format.metadata import load_index
 from indexer.format.profile_reads import Read
 from indexer.format.signatures import Untrusted
+from indexer.gc import marks
+from indexer.gc.collect import collect
 from indexer.promote.tag import tag_image
 from tests.support.in_process import InProcessNode
 from tests.support.indexing import files_of, index_into, noise
 from tests.support.layers import file, layer, oci_image
-from tests.support.maintenance import add_profile, problems
+from tests.support.maintenance import DAY, add_profile, problems
+from tests.support.node import CHECKPOINT_KEY
 from tests.support.signing import Key, forge, holding, objects, plant
 
 SIGNER, INTRUDER = Key.new(), Key.new()
@@ -44,7 +54,10 @@ KINDS = [
     "learned",
     "settings",
     "signed",
+    "gc",
+    "checkpoints",
 ]
+MEMORY = {"pages": noise(300_000, "pages"), "mapped": noise(300_000, "new")}
 
 
 def files(top, base="base"):
@@ -58,6 +71,16 @@ def source(directory, top, base="base"):
 
 def kind_of(key):
     return key.split("/")[2 if key.startswith("images/") else 0]
+
+
+def add_checkpoint(store, image, keys, memory):
+    launch = checkpoints.Launch("runc", ["app"], {}, "/", "", [], "")
+    draft = checkpoints.Checkpoint(image, "app", launch, checkpoints.Machine("1", "x86_64", [], [], ""), b"", 0, 1.0)
+    with tempfile.TemporaryDirectory() as folder, marks.writing(store) as writer:
+        for name, data in memory.items():
+            Path(folder, name).write_bytes(data)
+        publisher = Publisher(store, writer, keys)
+        publisher.publish(publisher.store_folder(draft, Path(folder), print), {image: [Read(b"/top", 0, 9)]})
 
 
 @pytest.fixture(autouse=True)
@@ -81,19 +104,26 @@ def world(tmp_path_factory):
         learned.save_records(store, digest, [learned.Record(store.stat("settings").modified, 1, [Read(b"/top", 0, 9)])])
 
     with holding(SIGNER):
-        index_into(store, source(directory, "old"))
+        old, _ = index_into(store, source(directory, "old"))
         add_hints(store)
+        add_checkpoint(store, old, read_keys(CHECKPOINT_KEY), {"pages": b"of the old build"})
         earlier = objects(store)
         index_into(store, source(directory, "other"), "other")
         digest, _ = index_into(store, real)
         add_hints(store)
+        add_checkpoint(store, digest, read_keys(CHECKPOINT_KEY), MEMORY)
+        collect(store, grace=DAY)
     forgeries = [DirectoryStore(directory / name) for name in ("unsigned", "intruders")]
     for forged, key in zip(forgeries, (None, INTRUDER), strict=True):
         forge(forged, real, source(directory, "evil", "evil"), "app", key)
         with holding(key):
             add_hints(forged)
+        plant(forged, store)
+        add_checkpoint(forged, digest, CheckpointKeys([bytes(32)]), {"pages": b"evil"})
     chain_ids = chains.chain_ids(load_index(store, digest).tables.diff_ids)
-    return SimpleNamespace(store=store, real=real, earlier=earlier, forgeries=forgeries, chain_ids=chain_ids)
+    return SimpleNamespace(
+        store=store, digest=digest, real=real, earlier=earlier, forgeries=forgeries, chain_ids=chain_ids
+    )
 
 
 @contextlib.asynccontextmanager
@@ -124,13 +154,23 @@ async def by_chain(rig, chain_id):
     return await read_all(await rig.node.resolver.by_chain(await rig.node.open_images.store(rig.store.url), chain_id))
 
 
+async def by_checkpoint(rig, digest):
+    """Take the steps of `casfs run app@DIGEST`, up to the files that the runtime would restore."""
+    found = await rig.node.resolver.by_name(rig.store.url, f"app@{digest.hex()}", checkpoints=True)
+    found.hold.release()
+    catalog = checkpoints.decode_catalog(found.checkpoints, digest) if found.checkpoints else []
+    [saved] = usable_checkpoints(catalog, digest, "", CHECKPOINT_KEY)
+    rig.node.open_images.keyring.add(Unlocked(rig.store.url, digest, saved.files, saved.key))
+    return await read_all((await rig.find(f"checkpoint@{saved.files.hex()}")).hold)
+
+
 def attack(store, world, kind, how, draw):
     """Do one thing to every object of a kind."""
     ours = {key: data for key, data in objects(store).items() if kind_of(key) == kind}
     assert ours, kind
     forged = draw.choice(world.forgeries)
     plant(store, forged)
-    theirs = {key: data for key, data in objects(forged).items() if kind_of(key) == kind}
+    theirs = {key: data for key, data in objects(forged).items() if kind_of(key) == kind and data != ours.get(key)}
     for key, data in sorted(ours.items()):
         planted = theirs.get(key) or draw.choice(sorted(theirs.values()) or [b""])
         match how:
@@ -167,6 +207,7 @@ async def test_no_change_to_a_signed_store_gives_other_bytes(world, tmp_path, ki
                 (lambda: by_chain(rig, world.chain_ids[0]), [{"base": files("new")["base"]}]),
                 (lambda: by_chain(rig, world.chain_ids[1]), [files("new")]),
                 (lambda: by_name(rig), named),
+                (lambda: by_checkpoint(rig, world.digest), [MEMORY]),
             ):
                 try:
                     assert await read() in right, how
@@ -174,7 +215,12 @@ async def test_no_change_to_a_signed_store_gives_other_bytes(world, tmp_path, ki
                 except Error:
                     seen["refused"] += 1
 
-            # Nor can the writer get the signer to sign something for it, and a repair puts everything right.
+            if how not in ("forge", "swap"):
+                continue
+            # Nor can the writer get the signer to sign something for it, and a repair puts the image right.
+            for each in list(checkpoints.record_keys(rig.store)):
+                checkpoints.remove_checkpoint(rig.store, *each)
+            rig.store.delete(marks.MARKS_KEY)  # As the message about damaged marks tells the user.
             with holding(SIGNER):
                 with contextlib.suppress(Error):
                     index_into(rig.store, world.real, "again")
@@ -182,9 +228,22 @@ async def test_no_change_to_a_signed_store_gives_other_bytes(world, tmp_path, ki
                 digest, _ = index_into(rig.store, world.real, repair=True)
             assert not problems(rig.store, digest), how
             assert files_of(rig.store) == files("new"), how
-    needed = kind in ("names", "layers", "chains", "index", "erofs", "locations", "packs")
-    assert seen["right"] if needed else not seen["refused"]
-    assert seen["refused"] or not needed
+    needed = kind in ("names", "layers", "chains", "index", "erofs", "locations", "packs", "checkpoints")
+    assert bool(seen["refused"]) == needed
+
+
+async def test_checking_signatures_takes_no_request(world, tmp_path, monkeypatch):
+    asked = [[], []]
+    for keys, trust in zip(asked, ([], [SIGNER]), strict=True):
+        async with node_on_copy(world.store, tmp_path / str(len(trust))) as rig:
+            store = await rig.node.open_images.store(rig.store.url)
+            monkeypatch.setattr(store, "get", get := mock.Mock(wraps=store.get))
+            with holding(trust=trust):
+                assert await by_chain(rig, world.chain_ids[1]) == await by_name(rig) == files("new")
+                assert await by_checkpoint(rig, world.digest) == MEMORY
+            keys += sorted(call.args[0] for call in get.call_args_list)
+    assert asked[0] == asked[1]
+    assert "names/app/latest" in asked[0]
 
 
 async def test_without_trust_the_forgery_works_and_a_repair_ends_it_on_a_node_that_has_it(world, tmp_path):

@@ -2,10 +2,13 @@ import pytest
 from msgspec.structs import replace
 
 from cache_tiers.errors import Damaged, NotFound
+from cache_tiers.locations import LOCATIONS, Locations
 from indexer.format.chains import CHAIN, lookup
 from indexer.format.layers import load_layer
+from indexer.format.metadata import image_key
 from tests.support.indexing import WatchedStore, files_of, index_into, load_image, noise
 from tests.support.layers import file, layer, oci_image
+from tests.support.maintenance import problems
 from tests.support.signing import forge
 
 SHARED = noise(600_000)
@@ -74,6 +77,17 @@ def test_a_plain_run_notices_a_pack_that_is_missing_or_short(store, damage):
     DAMAGE[damage](store, store.pack)
     index_into(store, store.sources["second"], "second")
     assert files_of(store, "second") == {"big": SHARED, "own": b"second"}
+
+
+def test_verify_finds_locations_that_lead_to_other_chunks_of_a_sound_pack(store):
+    index, locations = load_image(store, "second")
+    rows = [locations[row] for row in range(len(locations))]
+    store.put(key := image_key(index.digest, "locations"), LOCATIONS.encode(Locations.of(rows[::-1]).tables))
+    [problem] = problems(store).values()
+    assert problem.key == key
+    assert b"/big" in problem.affects[0].paths
+    index_into(store, store.sources["second"], "second", repair=True)
+    assert not problems(store)
 
 
 @pytest.mark.parametrize("forged", [False, True])

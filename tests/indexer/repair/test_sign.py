@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cache_tiers.digest import parse_digest
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.stores.directory import DirectoryStore
+from casfs.api.catalog import history
 from indexer.format import names
 from indexer.format.signatures import Untrusted
 from indexer.gc.collect import collect
@@ -100,6 +102,21 @@ def test_a_signer_passes_over_an_event_that_was_planted(tmp_path, platform):
         for digest in b"first", b"second":
             names.publish_name(store, APP, {"linux/amd64": digest})
             assert names.load_name(store, APP).platforms == {"linux/amd64": digest}
+
+
+def test_the_history_offers_only_signed_images_to_roll_back_to(store, tmp_path):
+    first = names.resolve(store, APP)
+    second, _ = index_into(store, oci_image(tmp_path / "second", layer(KEPT)))
+    with holding(OLD):
+        sign(store)
+    names.publish_name(store, APP, {"linux/amd64": b"planted"})
+    warnings = []
+    with holding(OLD):
+        index_into(store, store.source)
+        assert not sign(store).left
+        listed = [parse_digest(each["digest"]) for each in history(store, "app", warnings.append)]
+    assert listed == [first, second, first]
+    assert ["is not signed" in each for each in warnings] == [True]
 
 
 def test_a_copy_takes_only_what_it_trusts_and_signs_it_for_its_new_name(store, tmp_path):
