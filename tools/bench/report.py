@@ -50,6 +50,13 @@ SELECTION = {
         Selected("In FUSE mode, with a profile, against warm", "fuse-mode", AGAINST_WARM),
         Selected("Restored under runc, against a warm boot", "restore", f"runc: {_FIRST_ANSWER}"),
         Selected("The same under gVisor", "restore", f"runsc: {_FIRST_ANSWER}"),
+        Selected("With signatures checked, against without", "signatures", "time against an unsigned store"),
+        Selected("Requests that signatures add", "signatures", "requests added"),
+        Selected(
+            "Restored, against the same checkpoint unencrypted",
+            "restore-encryption",
+            "first answer against the same checkpoint in the clear",
+        ),
     ],
     "The same through containerd, beside other ways to pull": [
         Selected(

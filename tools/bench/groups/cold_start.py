@@ -23,6 +23,7 @@ from tools.bench.stores import (
     plain_store,
     profiled_store,
 )
+from tools.servers import BUCKET
 
 _OTHER_PROGRAMS = {"pandas": programs.PANDAS, "scipy": programs.SCIPY, "standard library": programs.STANDARD_LIBRARY}
 _CONTAINERS = 20
@@ -65,6 +66,30 @@ def with_profile(rig: Rig, result: Result) -> None:
     result.ratio("time against warm with a writable layer", _seconds(starts), writable)
     _add_containerd(rig, result, starts, 6)
     _add_traffic(result, starts, requests=30, megabytes=70)
+
+
+@job("signatures", "What checking signatures adds to `import torch`, with a profile")
+def signatures(rig: Rig, result: Result) -> None:
+    with rig.scratch() as scratch:
+        key = json.loads(run(*CASFS, "key", "create", scratch / "key", "--json").output)
+        store = rig.buckets / BUCKET / "signed"
+        run("rm", "-rf", store)
+        copy_store(rig, profiled_store(rig), str(store))
+        run(*CASFS, "sign", "--store", store, env={"CASFS_SIGNING_KEY": key["key"]})
+        checked, plain = list[Start](), list[Start]()
+        sides = [(checked, str(store), {"CASFS_TRUST": key["public_key"]}), (plain, profiled_store(rig), {})]
+        # A difference of 2% is within the noise of a few runs, so there are more, and each side goes first in turn.
+        for _ in range(3 * rig.runs):
+            for starts, side, settings in sides:
+                with empty_node(rig, side, daemon_env=settings) as node:
+                    node.env = {**node.env, **settings}
+                    starts.append(node.start(APP, TORCH))
+            sides.reverse()
+        run("rm", "-rf", store)
+    result.ratio("time against an unsigned store", _seconds(checked), _seconds(plain), at_most=1.02)
+    # The fewest, as the count of a start varies with its hedged and split requests.
+    added = min(start.requests for start in checked) - min(start.requests for start in plain)
+    result.figure("requests added", [added], at_most=0)
 
 
 @job("fuse-mode", "`import torch`, with a profile, in FUSE mode as on Linux 6.1")
