@@ -7,7 +7,7 @@ import pytest
 from tests.support import reference_pages
 from tests.support.walkthroughs import CHECKOUT, follow
 
-PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted(CHECKOUT.glob("docs/*.md"))]
 
 
 def prose(page):
@@ -41,6 +41,12 @@ def test_every_file_that_the_architecture_names_exists():
     assert paths and [path for path in paths if not (CHECKOUT / path).exists()] == []
 
 
+def test_every_test_that_the_threat_model_names_exists():
+    named = set(re.findall(r"`(test_\w+)`", (CHECKOUT / "docs/threat-model.md").read_text()))
+    source = "".join(file.read_text() for file in (CHECKOUT / "tests").rglob("test_*.py"))
+    assert named and named - set(re.findall(r"def (test_\w+)", source)) == set()
+
+
 def test_every_message_under_troubleshooting_is_in_the_source():
     files = [file for top in ("casfs", "indexer", "cache_tiers", "deploy") for file in (CHECKOUT / top).rglob("*.py")]
     # Adjacent string literals are joined, as Python joins them.
@@ -61,3 +67,8 @@ def demo(node):
 
 def test_one_machine(node, demo, pytestconfig):
     follow("first-machine.md", node.directory, pytestconfig.option.record, **demo)
+
+
+def test_signing(node, pytestconfig):
+    stand_ins = {"/srv/demo": node.directory}
+    follow("signing.md", node.directory, pytestconfig.option.record, env=node.env, stand_ins=stand_ins)
