@@ -87,6 +87,12 @@ install_azurite() {
   npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$checkout/.tools/azurite" azurite@3.35.0
 }
 
+install_servers() {
+  [ -d "$checkout/.tools/servers/usr" ] && return
+  say "installing the servers that the tests checkpoint into .tools"
+  "$checkout/tools/get-servers" "$checkout/.tools/servers"
+}
+
 install_runtimes() {
   [ -x "$checkout/.tools/bin/containerd2" ] && { [ -x "$checkout/.tools/containerd2/runc" ] || ! has_micromamba; } && return
   say "installing criu, runsc, containerd 2 and Docker into .tools"

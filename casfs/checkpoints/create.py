@@ -14,6 +14,7 @@ import msgspec
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Error, Unsupported
 from cache_tiers.stores.opener import open_store
+from casfs.checkpoints.cards import requested_cards
 from casfs.checkpoints.catalog import key_file, keys_for_saving
 from casfs.checkpoints.cuda import load_driver
 from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
@@ -64,10 +65,12 @@ class CheckpointCreator:
 
     def create(self, image: str) -> tuple[Checkpoint, int]:
         """Return the checkpoint, and the bytes that it added to the store."""
-        machine = describe_machine(self._runtime, with_gpus=bool(self._request.gpus))
+        machine = describe_machine(self._runtime, requested_cards(self._request.gpus))
         if self._request.gpus:
             if self._runtime.sandboxed:
                 raise Unsupported("the driver cannot reach a process inside runsc to save its GPU: use --runtime runc")
+            if not machine.gpu_models:
+                raise Unsupported(f"--gpus {self._request.gpus} gives no GPU of NVIDIA's, and casfs can save no other")
             load_driver()
         store, layout = open_store(self._url), self._client.layout
         # Without --first-work the trial may do no work to record, so the boot's reads are recorded as a fallback.
@@ -100,9 +103,11 @@ class CheckpointCreator:
                 b"",
                 0,
                 time.time(),
-                *saved,
+                saved.ports,
+                saved.gpus.processes,
                 inputs,
                 ignored,
+                gpu_uuids=saved.gpus.uuids,
             )
             checkpoint = publisher.store_folder(draft, folder, self._warn)
             trial = self._trial_restore(checkpoint, images.pinned)

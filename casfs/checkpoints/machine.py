@@ -1,29 +1,21 @@
 """What this node has that a checkpoint depends on."""
 
 import os
-import re
 import shutil
 import subprocess
-from pathlib import Path
+from collections.abc import Sequence
 
 from cache_tiers.errors import NotFound, Unsupported
+from casfs.checkpoints.cards import Card, driver_version
 from casfs.containers.runtimes import Runtime
 from indexer.format.checkpoints import Machine
 from indexer.format.platforms import cpu_flags
 
-_NVIDIA = Path("/proc/driver/nvidia")
 
-
-def describe_machine(runtime: Runtime, with_gpus: bool) -> Machine:
-    models, driver = describe_gpus(_NVIDIA) if with_gpus else ([], "")
+def describe_machine(runtime: Runtime, cards: Sequence[Card] = ()) -> Machine:
+    """`cards` are the container's own GPUs. The node's others do not matter to it."""
+    models, driver = [card.model for card in cards], driver_version() if cards else ""
     return Machine(_versions(runtime), os.uname().machine, sorted(cpu_flags()), models, driver)
-
-
-def describe_gpus(driver_files: Path) -> tuple[list[str], str]:
-    """Return the GPUs' models in bus order, and the driver's version."""
-    cards = "".join(path.read_text() for path in sorted(driver_files.glob("gpus/*/information")))
-    versions = re.findall(r"\s(\d+\.\d+[.\d]*)\s", "".join(path.read_text() for path in driver_files.glob("version")))
-    return re.findall(r"^Model:\s*(.*)", cards, re.MULTILINE), versions[0] if versions else ""
 
 
 def _versions(runtime: Runtime) -> str:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from cache_tiers.errors import NotFound
+from casfs.checkpoints.cards import Card
 from casfs.checkpoints.inputs import VolumeFiles
 from casfs.checkpoints.machine import describe_machine
 from casfs.containers.confinement import Confinement
@@ -25,6 +26,7 @@ def choose_checkpoint(
     files: VolumeFiles,
     ignored_env: Sequence[str] = (),
     trust_unrecorded: bool = False,
+    cards: Sequence[Card] = (),
 ) -> Checkpoint:
     """Return the newest that matches. Otherwise the error describes the one that comes closest.
 
@@ -36,7 +38,7 @@ def choose_checkpoint(
     ]
     # Asking the runtime for its version takes time, so only a checkpoint that could match is worth it.
     if alike := [checkpoint for checkpoint, differences in compared if not differences]:
-        machine = describe_machine(runtime, with_gpus=bool(launch.gpus))
+        machine = describe_machine(runtime, cards)
         compared = [(checkpoint, machine_differences(checkpoint.machine, machine)) for checkpoint in alike]
     # Inputs come last, as they may have to be hashed.
     stale = []
@@ -106,7 +108,8 @@ def launch_differences(saved: Launch, now: Launch, ignored_env: Sequence[str] = 
         ),
         (saved.cwd != now.cwd, f"has the working directory {saved.cwd}"),
         (saved.user != now.user, f"has the user {saved.user or 'root'}"),
-        (saved.gpus != now.gpus, f"was made with --gpus {saved.gpus}" if saved.gpus else "was made without --gpus"),
+        # Which GPUs they are is the machine's part of the match, as another card of the same model will do.
+        (bool(saved.gpus) != bool(now.gpus), "was made with GPUs" if saved.gpus else "was made without GPUs"),
         (bool(settings), f"has other settings ({', '.join(settings)})"),
     ]
     return [clause for differs, clause in clauses if differs]

@@ -1,13 +1,14 @@
-"""The processes of a container that shares the host's kernel, as /proc shows them."""
+"""The processes of a container, as /proc shows them, or as gVisor reports them."""
 
 import contextlib
 import json
 import os
 import re
 import subprocess
-from pathlib import Path
-from typing import Protocol
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, Protocol
 
+from cache_tiers.errors import Error
 from casfs.checkpoints.sockets import sockets_of
 from casfs.containers.runtimes import Runtime
 from casfs.containers.tree import Tree
@@ -23,6 +24,67 @@ class Running(Protocol):
     def control(self, *arguments: str) -> "subprocess.CompletedProcess[str]": ...
 
 
+class ProcessInfo(NamedTuple):
+    """Its ID and its paths are those inside the container."""
+
+    pid: int
+    program: str
+    env: dict[str, str]
+    open_paths: list[str]
+    mapped_paths: set[str]
+
+    def __str__(self) -> str:
+        return f"process {self.pid} ({PurePosixPath(self.program).name})"
+
+    @property
+    def is_python(self) -> bool:
+        return self._runs(r"python[\d.]*[a-z]?", r"libpython3")
+
+    @property
+    def is_node(self) -> bool:
+        return self._runs(r"node(js)?", r"libnode\.so")
+
+    def _runs(self, program: str, library: str) -> bool:
+        names = (PurePosixPath(path).name for path in self.mapped_paths)
+        return bool(re.fullmatch(program, PurePosixPath(self.program).name)) or any(re.match(library, n) for n in names)
+
+
+def describe_processes(container: Running) -> list[ProcessInfo]:
+    if container.runtime.sandboxed:
+        return _in_sandbox(container)
+    return [process for pid in container_pids(container) if (process := describe_process(pid))]
+
+
+def describe_process(pid: int) -> ProcessInfo | None:
+    """`pid` is the host's. Return None if the process has ended."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        program = os.readlink(f"/proc/{pid}/exe")
+        env = _variables(os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0"))
+        mapped = re.findall(r"^[^/\n]*(/.*)", os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()), re.MULTILINE)
+        return ProcessInfo(inner_pid(pid), program, env, [file.path for file in open_files(pid)], set(mapped))
+    return None
+
+
+def _in_sandbox(container: Running) -> list[ProcessInfo]:
+    done = container.control("trace", "procfs", container.name)
+    if done.returncode:
+        raise Error(f"runsc cannot list the container's processes: {done.stderr.strip()[:300]}")
+    return [
+        ProcessInfo(
+            process["status"]["pid"],
+            process.get("exe", ""),
+            _variables(process.get("env") or []),
+            [file.get("path", "") for file in process.get("fdlist") or []],
+            {area.get("pathname", "") for area in process.get("maps") or []},
+        )
+        for process in (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
+    ]
+
+
+def _variables(entries: list[str]) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in entries)
+
+
 def container_pids(container: Running) -> list[int]:
     """Return the host's IDs for them."""
     pids: list[int] = json.loads(container.control("ps", "--format=json", container.name).stdout or "null") or []
@@ -31,7 +93,7 @@ def container_pids(container: Running) -> list[int]:
 
 def listening_addresses(container: Running) -> list[tuple[str, int]]:
     pids = container_pids(container)
-    names = {name for pid in pids for name, _ in open_files(pid)}
+    names = {file.path for pid in pids for file in open_files(pid)}
     listening = (found for pid in pids[:1] for found in sockets_of(pid) if found.listening)
     return sorted({found.local for found in listening if f"socket:[{found.inode}]" in names})
 
@@ -42,10 +104,16 @@ def inner_pid(pid: int) -> int:
     return int(re.findall(r"^NSpid:.*\s(\d+)$", status, re.MULTILINE)[0])
 
 
-def open_files(pid: int) -> list[tuple[str, bool]]:
-    """Return what each descriptor names inside the container, and whether it is open for writing."""
+class OpenFile(NamedTuple):
+    descriptor: int
+    path: str
+    """Inside the container, or a text such as `socket:[123]`."""
+    writable: bool
+
+
+def open_files(pid: int) -> list[OpenFile]:
     files = []
     for link in Path(f"/proc/{pid}/fd").glob("*"):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            files.append((os.readlink(link), bool(link.lstat().st_mode & 0o200)))
+            files.append(OpenFile(int(link.name), os.readlink(link), bool(link.lstat().st_mode & 0o200)))
     return files

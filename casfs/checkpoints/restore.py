@@ -5,6 +5,9 @@ import json
 from pathlib import Path
 
 from cache_tiers.errors import Error
+from casfs.checkpoints import criu
+from casfs.checkpoints.cuda import resume_gpus
+from casfs.checkpoints.equipment import equip
 from casfs.checkpoints.layer import apply_layer
 from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.ports import Ports
@@ -41,15 +44,14 @@ def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[
     container.exits.callback(ports.close)
     ports.publish(checkpoint.ports)
     work = container.bundle / "work"
+    container.edit_spec = lambda spec: equip(spec, container.bundle, container.notices, container.runtime.sandboxed)
+    criu.set_options(container.bundle, *criu.RESTORE_OPTIONS)
     options = [] if container.runtime.sandboxed else [f"--work-path={work}", "--file-locks"]
     action = ["restore", f"--image-path={files / MEMORY}", *options]
     streams = container.launch_piped(action)
     if not _comes_up(container):
         raise Error(explain(streams.unread_errors() or container.runtime_failure() or "", work / "restore.log"))
-    if checkpoint.gpu_processes:
-        from casfs.checkpoints.cuda import resume_gpus
-
-        resume_gpus(container, checkpoint.gpu_processes)
+    resume_gpus(container, container.spec, checkpoint.gpu_processes, checkpoint.gpu_uuids)
     ports.running.set()
     return streams, ports
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from cache_tiers.errors import Error, NotFound
+from casfs.checkpoints.cards import requested_cards
 from casfs.checkpoints.catalog import key_file, usable_checkpoints
 from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
 from casfs.checkpoints.matching import choose_checkpoint, describe_launch, predates_confinement
@@ -36,7 +37,7 @@ def find_checkpoint(client: Client, images: Images, request: Request, runtime: R
     catalog = usable_checkpoints(records, digest, "", key_file(client.layout))
     launch = describe_launch(runtime.name, plan_process(root.config, request), request, images)
     files = VolumeFiles(str(root.path), request.volumes, mounted_digests(client) if request.volumes else {})
-    return choose_checkpoint(catalog, launch, runtime, files, request.ignore_env, trust_unrecorded=insist)
+    return choose_checkpoint(catalog, launch, runtime, files, request.ignore_env, insist, requested_cards(request.gpus))
 
 
 def run_restored(
@@ -61,7 +62,10 @@ def run_restored(
             raise RestoreFailed(f"checkpoint {checkpoint.id} did not restore: {error}") from error
         say(f"restored checkpoint {checkpoint.id}{network_note(checkpoint)}")
         if predates_confinement(checkpoint.launch):
-            say("it was saved by an earlier release, so it has NET_RAW and no seccomp filter: create it again")
+            say(
+                "it was saved by an earlier release, so it has NET_RAW and no seccomp filter, and replicas share its"
+                " random state: create it again"
+            )
         streams.connect(stdin=0, stdout=1, stderr=2)
     return container.finish()
 

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cache_tiers.errors import Error
-from casfs.checkpoints.cuda import suspend_gpus, without_criu_plugins
+from casfs.checkpoints import criu, gvisor
+from casfs.checkpoints.cards import cards_in
+from casfs.checkpoints.cuda import GpuState
+from casfs.checkpoints.equipment import equip
 from casfs.checkpoints.layer import save_layer
-from casfs.checkpoints.obstacles import explain, find_obstacle
+from casfs.checkpoints.moment import Ended, savable
+from casfs.checkpoints.obstacles import explain, find_obstacles
 from casfs.checkpoints.ports import Address, Ports
 from casfs.checkpoints.processes import listening_addresses
 from casfs.checkpoints.restore import LAYER, MEMORY
 from casfs.containers.container import Container
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import Request
-
-_SETTLE_SECONDS = 2.0
 
 
 class Recipe(NamedTuple):
@@ -27,10 +29,16 @@ class Recipe(NamedTuple):
     first_work: str | None
     timeout: float
     ports: Sequence[Address]
+    shared_random_state: bool = False
 
 
-def save(container: Container, request: Request, recipe: Recipe, folder: Path) -> tuple[list[Address], list[int]]:
-    """Return the addresses that the container listens on, and its processes that have GPU state."""
+class Saved(NamedTuple):
+    ports: list[Address]
+    """The addresses that the container listens on."""
+    gpus: GpuState
+
+
+def save(container: Container, request: Request, recipe: Recipe, folder: Path) -> Saved:
     deadline = time.monotonic() + recipe.timeout
     ports = Ports(container)
     container.exits.callback(ports.close)
@@ -47,21 +55,33 @@ def save(container: Container, request: Request, recipe: Recipe, folder: Path) -
         raise Error("--ready-cmd succeeds before the container has started: stop whatever answers it")
     ports.publish(recipe.ports)
     ports.running.set()
+    container.edit_spec = lambda spec: equip(spec, container.bundle, container.notices, container.runtime.sandboxed)
+    connection_log = container.bundle / "connections.log"
+    container.launch_flags = gvisor.connection_log_flags(connection_log) if container.runtime.sandboxed else []
     container.boot(stdin=None, stdout=2)
     if not wait_until(container, ready, deadline):
         raise Error(f"no checkpoint was made, as {_why_not_ready(container, recipe)}")
     ports.discover()
-    # The connection that --ready-cmd made may take a moment to close.
-    settled = time.monotonic() + _SETTLE_SECONDS
-    if not wait_until(container, lambda: not find_obstacle(container, request.volumes), settled):
-        obstacle = find_obstacle(container, request.volumes) or _why_not_ready(container, recipe)
-        raise Error(f"no checkpoint was made, as {obstacle}")
-    addresses = ports.addresses if container.runtime.sandboxed else listening_addresses(container)
-    gpu_processes = suspend_gpus(container) if request.gpus else []
-    _dump(container, folder / MEMORY)
-    container.destroy()
+    sandboxed, gpus = container.runtime.sandboxed, GpuState(container, cards_in(container.spec))
+    try:
+        with savable(
+            container,
+            container.notices,
+            folder / MEMORY,
+            lambda: find_obstacles(container, request.volumes),
+            allow_sharing=None if recipe.shared_random_state else "--shared-random-state",
+            gpus=gpus.in_memory,
+        ):
+            addresses = ports.addresses if sandboxed else listening_addresses(container)
+            if sandboxed:
+                gvisor.check_no_outgoing(connection_log, addresses)
+            _dump(container, folder / MEMORY)
+            container.destroy()
+    except Error as error:
+        why = _why_not_ready(container, recipe) if isinstance(error, Ended) or container.interrupted else error
+        raise Error(f"no checkpoint was made, as {why}") from error
     save_layer(container.root.upper, folder / LAYER)
-    return addresses, gpu_processes
+    return Saved(addresses, gpus)
 
 
 def _why_not_ready(container: Container, recipe: Recipe) -> str:
@@ -83,7 +103,8 @@ def _dump(container: Container, folder: Path) -> None:
     work = container.bundle / "work"
     # Compressed by the runtime, memory would neither deduplicate nor stream.
     options = ["--compression=none"] if container.runtime.sandboxed else [f"--work-path={work}", "--file-locks"]
-    env = without_criu_plugins(container.bundle)
+    criu.set_options(container.bundle, *criu.DUMP_OPTIONS)
+    env = criu.without_plugins(container.bundle)
     done = container.control("checkpoint", f"--image-path={folder}", *options, container.name, env=env)
     if done.returncode:
         raise Error(f"{container.runtime.name} could not save the container: {explain(done.stderr, work / 'dump.log')}")

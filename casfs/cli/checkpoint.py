@@ -59,6 +59,11 @@ def checkpoint() -> None:
     metavar="[ADDRESS:]PORT",
     help="runsc only: a TCP port to carry into the container, if casfs does not find it. Default address: 127.0.0.1.",
 )
+@click.option(
+    "--shared-random-state",
+    is_flag=True,
+    help="Save it even if it has a random generator that casfs cannot reseed. Replicas then draw the same values.",
+)
 @json_option
 def create(
     image: str,
@@ -70,6 +75,7 @@ def create(
     first_work: str | None,
     timeout: float,
     ports: tuple[str, ...],
+    shared_random_state: bool,
     as_json: bool,
 ) -> None:
     """Boot a container, wait until it is ready, and store its memory and its writable layer. Needs root.
@@ -86,7 +92,9 @@ def create(
         ("/dev/", "/proc/", "/sys/")
     ):
         raise Error(f"casfs cannot see {ready_file} from outside the container: choose a path such as /tmp/ready")
-    recipe = Recipe(ready_file, ready_cmd, first_work, timeout, [_parse_port(text) for text in ports])
+    recipe = Recipe(
+        ready_file, ready_cmd, first_work, timeout, [_parse_port(text) for text in ports], shared_random_state
+    )
     made, added = CheckpointCreator(Client(cache_dir), store, request, recipe, warn).create(image)
     if as_json:
         print_json(_report(public_part(made), made) | {"encrypted": True} | {"bytes_added": added})

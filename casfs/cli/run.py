@@ -81,8 +81,8 @@ _OPTIONS = [
     ),
     click.option(
         "--gpus",
-        metavar="all|NAME,...",
-        help="Add GPUs from the node's CDI specification. Experimental: not yet run on a GPU.",
+        metavar="all|N|device=NAME,...",
+        help="Add all GPUs, N of them, or those named, from the node's CDI specification. Never yet run on a GPU.",
     ),
     store_option,
     cache_dir_option,
@@ -111,6 +111,11 @@ def container_options(function: Callable[..., None]) -> Callable[..., None]:
             fields["mounts"] = parse_mounts(fields["mounts"], fields["volumes"])
             if fields["workdir"]:
                 fields["workdir"] = container_path(fields["workdir"], "the working directory")
+            if fields["gpus"]:
+                from casfs.containers.gpus import select_gpus
+
+                for problem in select_gpus(fields["gpus"]).unread:
+                    warn(problem)
         except (NotFound, Denied):
             raise
         except Error as error:

@@ -16,7 +16,7 @@ from casfs.containers.images import Images
 from casfs.containers.process import check_command, find_identity, plan_process
 from casfs.containers.request import Request, Volume
 from casfs.containers.runtimes import Runtime
-from casfs.containers.spec import build_spec
+from casfs.containers.spec import Spec, build_spec
 from casfs.containers.streams import Streams
 from casfs.containers.tree import Tree
 
@@ -43,6 +43,12 @@ class Container:
         self.interrupted: int | None = None
         """The last signal that asked the container to end."""
         self.exits = contextlib.ExitStack()
+        self.notices = self.bundle / "notices"
+        self.spec: Spec = {}
+        """What the runtime was given, once the container is launched."""
+        self.edit_spec: Callable[[Spec], None] = lambda spec: None
+        self.launch_flags: list[str] = []
+        """More of the runtime's global flags, for the command that starts the container."""
         self._request = request
         self._notice = notice
         self._state = self.bundle / "state"
@@ -115,10 +121,19 @@ class Container:
         if self._request.gpus:
             from casfs.containers.gpus import add_gpus
 
-            add_gpus(spec, self._request.gpus, checkpointed=self._notice is not None)
+            add_gpus(spec, self._request.gpus)
+        if self._notice:
+            environ = self.notices / "environ"
+            environ.touch(0o400)
+            environ.write_bytes(os.fsencode("".join(f"{entry}\0" for entry in spec["process"]["env"])))
+            os.chown(environ, identity.uid, -1)
+        self.edit_spec(spec)
+        self.spec = spec
         (self.bundle / "config.json").write_text(json.dumps(spec))
         logs = [f"--log={self._log}", "--log-format=json", *[f"--panic-log={self._panic_log}"] * self.runtime.sandboxed]
-        command = self.command(*logs, *action, f"--bundle={self.bundle}", f"--pid-file={self._pid_file}", self.name)
+        command = self.command(
+            *logs, *self.launch_flags, *action, f"--bundle={self.bundle}", f"--pid-file={self._pid_file}", self.name
+        )
         self.exits.enter_context(self._forwarding_signals())
         # In a session of its own, the runtime gets no second copy of a signal that the terminal sends to us.
         self._child = subprocess.Popen(
@@ -191,7 +206,7 @@ class Container:
                 copy.chmod(0o644)
                 volumes.append(Volume(str(copy), path, read_only=False))
         if self._notice:
-            notices = self.bundle / "notices"
+            notices = self.notices
             notices.mkdir()
             notices.chmod(0o755)
             (notices / self._notice).write_text(f"{os.urandom(16).hex()}\n")

@@ -1,13 +1,15 @@
 """Gives a container the devices that the node's CDI (Container Device Interface) specifications describe."""
 
+import functools
 import os
 import stat
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from cache_tiers.errors import Damaged, NotFound, Unsupported
+from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
+from casfs.containers.gpu_choice import choose_devices
 from casfs.containers.spec import Spec
 
 DIRECTORIES = "/etc/cdi:/var/run/cdi"
@@ -60,32 +62,44 @@ class _Specification(msgspec.Struct, rename="camel"):
     container_edits: _Edits = msgspec.field(default_factory=_Edits)
 
 
-def add_gpus(spec: Spec, wanted: str, checkpointed: bool = False) -> None:
-    """`wanted` is `all`, or names with commas between: `0`, a UUID, or in full `vendor.com/gpu=0`."""
+class Selection(NamedTuple):
+    edits: list[_Edits]
+    unread: list[str]
+    """What is wrong with each file that was passed over."""
+
+    @property
+    def device_paths(self) -> list[str]:
+        return [node.path for edits in self.edits for node in edits.device_nodes]
+
+
+@functools.cache
+def select_gpus(wanted: str) -> Selection:
+    """`wanted` is the value of `--gpus`."""
     directories = os.environ.get("CASFS_CDI_DIRS") or DIRECTORIES
+    devices: dict[str, tuple[_Edits, _Edits]] = {}
+    unread = []
     # A later directory overrides an earlier one.
-    devices = {
-        f"{specification.kind}={device.name}": (specification, device)
-        for directory in directories.split(":")
-        for path in sorted(Path(directory).glob("*"))
-        if path.suffix in (".json", ".yaml")
-        for specification in [_load(path)]
-        for device in specification.devices
-    }
-    if not devices:
-        raise NotFound(f"--gpus needs a CDI specification in {directories}: make one with {_GENERATE}")
-    names = [
-        full for name in wanted.removeprefix("device=").split(",") for full in _select(name.strip(), list(devices))
-    ]
-    applied: list[_Edits] = []
-    for specification, device in (devices[name] for name in names):
-        for edits in (specification.container_edits, device.container_edits):
-            if edits not in applied:
-                applied.append(edits)
-                _apply(edits, spec)
+    for path in (path for directory in directories.split(":") for path in sorted(Path(directory).glob("*"))):
+        try:
+            if path.suffix in (".json", ".yaml"):
+                found = _load(path)
+                devices |= {f"{found.kind}={d.name}": (found.container_edits, d.container_edits) for d in found.devices}
+        except Error as error:
+            unread.append(str(error))
+    try:
+        if not devices:
+            raise NotFound(f"--gpus needs a CDI specification in {directories}: make one with {_GENERATE}")
+        names = choose_devices(wanted, list(devices))
+    except NotFound as error:
+        raise NotFound("; ".join([*unread, str(error)])) from None
+    edits = [each for name in names for each in devices[name]]
+    return Selection([each for place, each in enumerate(edits) if each not in edits[:place]], unread)
+
+
+def add_gpus(spec: Spec, wanted: str) -> None:
+    for edits in select_gpus(wanted).edits:
+        _apply(edits, spec)
     spec["mounts"].sort(key=lambda mount: mount["destination"].count("/"))
-    if checkpointed:
-        drop_unsavable_hooks(spec)
 
 
 def drop_unsavable_hooks(spec: Spec) -> None:
@@ -93,16 +107,8 @@ def drop_unsavable_hooks(spec: Spec) -> None:
 
     Without it the driver's libraries may make nodes for the other GPUs, which the device rules still keep closed.
     """
-    for hooks in spec.get("hooks", {}).values():
+    for hooks in filter(None, (spec.get("hooks") or {}).values()):
         hooks[:] = [hook for hook in hooks if "disable-device-node-modification" not in hook.get("args", [])]
-
-
-def _select(name: str, devices: list[str]) -> list[str]:
-    gpus = [full for full in devices if "/gpu=" in full]
-    found = [full for full in devices if full == name] or [full for full in gpus if full.endswith(f"={name}")]
-    if found := found or (gpus if name == "all" else []):
-        return found
-    raise NotFound(f"--gpus: this node has no device {name!r}: choose from {', '.join(devices)}")
 
 
 def _load(path: Path) -> _Specification:
@@ -113,7 +119,7 @@ def _load(path: Path) -> _Specification:
         return msgspec.yaml.decode(text, type=_Specification)
     except ImportError as error:
         raise Unsupported(f"reading {path} needs PyYAML: install casfs with its `cuda` extra") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, OSError) as error:
         reason = " ".join(str(error).split())
         raise Damaged(
             f"{path} is not a CDI specification in UTF-8 ({reason}): make it again with {_GENERATE}"

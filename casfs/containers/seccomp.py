@@ -117,7 +117,7 @@ _PERSONALITIES = (0, 0x8, 0x20000, 0x20008, 0xFFFFFFFF)
 def default_filter(capabilities: Set[str], sandboxed: bool) -> dict[str, Any]:
     """Return the `seccomp` of an OCI specification. `capabilities` are the container's, without `CAP_`."""
     machine = os.uname().machine
-    architectures, own_calls = _MACHINES.get(machine, ("", _32_BIT))
+    _, own_calls = _MACHINES.get(machine, ("", _32_BIT))
     names = " ".join([_ALWAYS, own_calls, *(_WITH_CAPABILITY.get(name, "") for name in capabilities)])
     rules: list[dict[str, Any]] = [
         {"names": sorted(set(names.split())), "action": "SCMP_ACT_ALLOW"},
@@ -133,9 +133,14 @@ def default_filter(capabilities: Set[str], sandboxed: bool) -> dict[str, Any]:
         rules.append({"names": ["clone3"], **missing})
     return {
         "defaultAction": "SCMP_ACT_ERRNO",
-        "architectures": [f"SCMP_ARCH_{name}" for name in architectures.split()],
+        "architectures": architectures(),
         "syscalls": rules,
     }
+
+
+def architectures() -> list[str]:
+    """The instruction sets that this machine runs. A filter kills a program of any that it does not name."""
+    return [f"SCMP_ARCH_{name}" for name in _MACHINES.get(os.uname().machine, ("", ""))[0].split()]
 
 
 def _allow_if(name: str, comparison: str, value: int, argument: int = 0) -> dict[str, Any]:

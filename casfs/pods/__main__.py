@@ -8,6 +8,7 @@ from casfs import settings
 from casfs.control.client import Client
 from casfs.control.operations import Operations
 from casfs.pods.bundle import Bundle
+from casfs.pods.node_runtime import add_node_edits, check_gpus_can_be_given
 from casfs.pods.outcomes import Reporter
 from casfs.pods.overlays import lazy_tree
 from casfs.pods.refusals import find_refusal
@@ -16,6 +17,7 @@ _DAEMON_SECONDS = 30
 
 
 def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
+    check_gpus_can_be_given(bundle)
     wishes = bundle.wishes()
     if wishes.never:
         raise Error("the pod has the annotation casfs/restore: never")
@@ -30,6 +32,7 @@ def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
         raise Error(node["why_none"] + wishes.passed_over)
     from casfs.pods.choice import restore_or_save  # Only here, so that a pod with no checkpoint starts sooner.
 
+    add_node_edits(bundle)
     restore_or_save(client, bundle, node, report)
 
 

@@ -11,6 +11,7 @@ from cache_tiers.errors import Error
 
 _CRI = "io.kubernetes.cri."
 _WISHES = ("casfs/restore", "casfs/ready-file", "casfs/ready-port", "casfs/ignore-env", "casfs/container")
+_SHARED_RANDOM_STATE = "casfs/shared-random-state"
 IMAGE_VOLUMES = "/image-volumes/"
 """containerd mounts an image volume on this, the sandbox's ID, and the digest of the image's manifest."""
 
@@ -24,6 +25,7 @@ class Wishes(NamedTuple):
     ignored: list[str]
     instead: str
     """The container that is to be saved, if that is another."""
+    shared_random_state: bool
 
     @property
     def passed_over(self) -> str:
@@ -86,11 +88,13 @@ class Bundle:
 
     def wishes(self) -> Wishes:
         for key in self._annotations:
-            if key.startswith("casfs/") and key not in _WISHES:
-                raise Error(f"casfs has no annotation {key}: write one of {', '.join(_WISHES)}")
+            if key.startswith("casfs/") and key not in (known := (*_WISHES, _SHARED_RANDOM_STATE)):
+                raise Error(f"casfs has no annotation {key}: write one of {', '.join(known)}")
         restore, file, port, ignored, container = (self._annotations.get(key, "").strip() for key in _WISHES)
         if restore not in ("", "auto", "never"):
             raise Error(f"the annotation casfs/restore is {restore[:40]!r}: write auto or never")
+        if (shared := self._annotations.get(_SHARED_RANDOM_STATE, "false").strip()) not in ("true", "false"):
+            raise Error(f"the annotation {_SHARED_RANDOM_STATE} is {shared[:40]!r}: write true or false")
         if file and port:
             raise Error("the pod has both casfs/ready-file and casfs/ready-port: leave one out")
         if file and not file.startswith("/"):
@@ -101,7 +105,14 @@ class Bundle:
         if instead:
             file = port = ""
         path = posixpath.normpath("/" + file.lstrip("/")) if file else None
-        return Wishes(restore == "never", path, int(port) if port else None, ignored.replace(",", " ").split(), instead)
+        return Wishes(
+            restore == "never",
+            path,
+            int(port) if port else None,
+            ignored.replace(",", " ").split(),
+            instead,
+            shared == "true",
+        )
 
     def shows(self, path: str) -> bool:
         """Whether the node can see this path of the container, which it cannot in mounts such as /dev and /proc."""

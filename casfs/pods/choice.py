@@ -1,6 +1,7 @@
 """Chooses between restoring a pod's container, booting it, and booting it to save it."""
 
 from cache_tiers.errors import Error, NotFound
+from casfs.checkpoints.cards import cards_in
 from casfs.checkpoints.catalog import usable_checkpoints
 from casfs.checkpoints.matching import choose_checkpoint
 from casfs.control.client import Client
@@ -43,7 +44,12 @@ def _choose(container: PodContainer, catalog: list[Record]) -> Checkpoint:
         raise NotFound(container.node["why_none"])
     own = usable_checkpoints(catalog, container.digest, container.bundle.namespace, container.key_file)
     checkpoint = choose_checkpoint(
-        own, container.launch, container.runc.runtime, container.files, container.wishes.ignored
+        own,
+        container.launch,
+        container.runc.runtime,
+        container.files,
+        container.wishes.ignored,
+        cards=cards_in(container.bundle.spec),
     )
     if checkpoint.files.hex() in container.node["given_up"]:
         raise NotFound(f"checkpoint {checkpoint.id} has failed twice on this node")

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from cache_tiers.digest import digest_of
+from casfs.checkpoints.cards import cards_in, is_gpu_node
 from casfs.pods.bundle import Bundle
 from casfs.pods.volumes import PodVolume, tokens
 from indexer.format.checkpoints import NAMESPACE, Launch
@@ -18,6 +19,10 @@ _LINK = r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_PROTO|_PO
 def describe_launch(bundle: Bundle, volumes: list[PodVolume]) -> Launch:
     process, linux = bundle.spec["process"], bundle.spec["linux"]
     user, resources = process["user"], linux.get("resources", {})
+    # A restored container gets the device nodes of whichever GPUs its own pod has.
+    devices, cards = linux.get("devices"), cards_in(bundle.spec)
+    if cards:
+        devices = [device for device in devices if not is_gpu_node(device["path"])]
     # A restored process keeps the rights that it was saved with, whatever its new specification says.
     settings = {
         "container name": bundle.name,
@@ -29,7 +34,7 @@ def describe_launch(bundle: Bundle, volumes: list[PodVolume]) -> Launch:
         "allowPrivilegeEscalation": process.get("noNewPrivileges"),
         "readOnlyRootFilesystem": bundle.spec["root"].get("readonly"),
         "procMount": [linux.get("maskedPaths"), linux.get("readonlyPaths")],
-        "devices": linux.get("devices"),
+        "devices": devices,
         "rlimits": process.get("rlimits"),
         "Linux namespaces": sorted(bundle.namespaces),
         "mount options": {mount["destination"]: mount.get("options") for mount in bundle.spec["mounts"]},
@@ -45,7 +50,7 @@ def describe_launch(bundle: Bundle, volumes: list[PodVolume]) -> Launch:
         process["cwd"],
         f"{user['uid']}:{user['gid']}",
         sorted((identity, volume.target, volume.read_only) for volume, _, identity in volumes),
-        "",
+        str(len(cards) or ""),
         {NAMESPACE: bundle.namespace, **digests},
     )
 

@@ -1,7 +1,9 @@
 """The folder /run/casfs of a pod's container, which tells the program whether it is being saved or was restored."""
 
+import copy
 import os
 
+from casfs.checkpoints.equipment import equip
 from casfs.containers.container import CHECKPOINTING, NOTICES, RESTORED
 from casfs.containers.spec import Spec
 from casfs.pods.bundle import Bundle
@@ -24,7 +26,8 @@ class Notices:
             "source": str(self.path),
             "options": ["rbind", "rprivate", "ro"],
         }
-        self.spec: Spec = bundle.spec | {"mounts": [*bundle.spec["mounts"], mount]}
+        self.spec: Spec = copy.deepcopy(bundle.spec) | {"mounts": [*bundle.spec["mounts"], mount]}
+        equip(self.spec, bundle.path, self.path)
         write_spec(bundle.path, self.spec)
 
     def restored(self) -> None:

@@ -1,27 +1,21 @@
 """Waits until a pod's container is ready to be saved, and names what stands in the way."""
 
-import contextlib
-import ipaddress
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from cache_tiers.errors import Error
-from casfs.checkpoints.obstacles import find_obstacle
+from casfs.checkpoints.moment import Ended
+from casfs.checkpoints.obstacles import find_obstacles
 from casfs.checkpoints.processes import container_pids, open_files
-from casfs.checkpoints.sockets import Socket, format_address, sockets_of
+from casfs.checkpoints.sockets import Socket, format_address, plain, sockets_of
 from casfs.containers.readiness import POLL_SECONDS
 from casfs.pods.container import PodContainer
 from casfs.pods.volumes import of_kind
 
 _CREATE_SECONDS = 120
 _READY_SECONDS = 1800
-_SETTLE_SECONDS = 5
-
-
-class Ended(Error):
-    """As an init container does, or any whose pod is deleted. That says nothing against saving the next."""
 
 
 def wait_until_ready(container: PodContainer) -> int:
@@ -41,27 +35,9 @@ def wait_until_ready(container: PodContainer) -> int:
     raise Error(f"{file or f'port {port}'} did not appear within {_READY_SECONDS // 60} minutes")
 
 
-@contextlib.contextmanager
-def paused(container: PodContainer, pid: int, since: float) -> Iterator[None]:
-    """Pause the container at a moment when it can be saved: a probe's connection or process may have to end first."""
-    runc, deadline = container.runc, time.monotonic() + _SETTLE_SECONDS
-    while True:
-        if (done := runc.control("pause", runc.name)).returncode:
-            raise Ended(f"the container could not be paused: {done.stderr.strip()}")
-        try:
-            if not (obstacle := next(filter(None, _obstacles(container, pid, since)), None)):
-                yield
-                return
-        finally:
-            runc.control("resume", runc.name)
-        if time.monotonic() > deadline:
-            raise Error(obstacle)
-        time.sleep(0.3)
-
-
 def _listeners(container: PodContainer, pid: int) -> list[Socket]:
     """Not a sidecar's, which are on the same network."""
-    own = {name for each in container_pids(container.runc) for name, _ in open_files(each)}
+    own = {file.path for each in container_pids(container.runc) for file in open_files(each)}
     return [each for each in sockets_of(pid) if each.listening and f"socket:[{each.inode}]" in own]
 
 
@@ -71,11 +47,10 @@ def _listens(container: PodContainer, pid: int, port: int | None) -> bool:
     return in_pod and any(each.local[1] == port for each in _listeners(container, pid))
 
 
-def _obstacles(container: PodContainer, pid: int, since: float) -> Iterator[str | None]:
-    yield find_obstacle(container.runc, of_kind(container.volumes, "data", "filled", "generated"))
+def obstacles(container: PodContainer, pid: int, since: float) -> Iterator[str]:
+    yield from find_obstacles(container.runc, of_kind(container.volumes, "data", "filled", "generated"))
     for listener in _listeners(container, pid):
-        address = ipaddress.ip_address(listener.local[0])
-        address = getattr(address, "ipv4_mapped", None) or address
+        address, _ = plain(listener.local)
         if not (address.is_unspecified or address.is_loopback):
             yield f"the container listens on {format_address(listener.local)}, the pod's own address: use 0.0.0.0"
     pids = container_pids(container.runc)

@@ -14,8 +14,6 @@ def find_refusal(bundle: Bundle) -> str | None:
         "uses the host's IPC namespace": not _is_sandboxs(namespaces, "ipc"),
         "has a terminal": spec["process"].get("terminal"),
         "has an SELinux label": spec["process"].get("selinuxLabel"),
-        "has GPUs, or other devices that need hooks": any((spec.get("hooks") or {}).values())
-        or any(device["path"].startswith("/dev/nvidia") for device in spec["linux"].get("devices") or []),
     }
     return next((f"a pod that {what} can have no checkpoint" for what, holds in refusals.items() if holds), None)
 

@@ -6,6 +6,7 @@ import socket
 import stat
 from pathlib import Path
 
+from casfs.checkpoints.cuda import resume_gpus
 from casfs.checkpoints.processes import container_pids
 from casfs.checkpoints.restore import mounted_files
 from casfs.checkpoints.resume import prefetch_images
@@ -36,6 +37,7 @@ def restore(container: PodContainer, checkpoint: Checkpoint) -> None:
             runc.restore(files.path, container.scratch, bundle.pid_file)
         finally:
             inside(uts, lambda: socket.sethostname(name))
+        resume_gpus(runc, bundle.spec, checkpoint.gpu_processes, checkpoint.gpu_uuids)
         # It follows from the pod's requests and the node's size, so it is no part of the match.
         if (score := bundle.spec["process"].get("oomScoreAdj")) is not None:
             for pid in container_pids(runc):

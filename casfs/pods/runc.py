@@ -9,8 +9,10 @@ import subprocess
 from pathlib import Path
 
 from cache_tiers.errors import Error
+from casfs.checkpoints import criu
 from casfs.checkpoints.layer import apply_layer, save_layer
 from casfs.checkpoints.obstacles import explain
+from casfs.checkpoints.processes import container_pids
 from casfs.checkpoints.restore import LAYER, MEMORY
 from casfs.containers.request import Volume
 from casfs.containers.runtimes import find_runtime
@@ -25,13 +27,11 @@ _SECONDS = 80
 """kubelet gives up on a container's start after two minutes, and a failed restore must leave time to boot."""
 # The new pod has its own control groups, with its own limits.
 _OPTIONS = ["--manage-cgroups-mode=ignore", "--file-locks"]
-_CRIU_OPTIONS = "criu.conf"
 
 
 def write_spec(bundle: Path, spec: Spec) -> None:
-    """It also names a file for those of criu's options that runc has no flags for."""
-    annotations = spec["annotations"] | {"org.criu.config": str(bundle / _CRIU_OPTIONS)}
-    (staged := bundle / "config.json.new").write_text(json.dumps(spec | {"annotations": annotations}))
+    criu.name_options_file(spec, bundle)
+    (staged := bundle / "config.json.new").write_text(json.dumps(spec))
     staged.replace(bundle / "config.json")
 
 
@@ -54,24 +54,30 @@ class Runc:
     def command(self, *arguments: str) -> list[str]:
         return [self.runtime.path, *self._flags, *arguments]
 
-    def control(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
+    def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
         return subprocess.run(
-            self.command(*arguments), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            self.command(*arguments),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=env,
         )
 
     def save(self, files: Path, upper: Path, scratch: list[Volume]) -> None:
         """The container must be paused, so that its files stay as its memory knows them. It stays paused."""
         (files / MEMORY).mkdir(mode=0o700)
         paths = [f"--image-path={files / MEMORY}", f"--work-path={self._work}"]
-        # No connection is saved, so the network needs no lock; and kubelet's probes may be knocking at any time.
-        self._set_criu_options("network-lock skip", "skip-in-flight")
-        done = self.control("checkpoint", "--leave-running", *_OPTIONS, *paths, self.name)
+        criu.set_options(self.bundle, *criu.DUMP_OPTIONS)
+        env = criu.without_plugins(self.bundle)
+        done = self.control("checkpoint", "--leave-running", *_OPTIONS, *paths, self.name, env=env)
         if done.returncode:
             raise Error(f"runc could not save the container: {explain(done.stderr, self._work / 'dump.log')}")
-        save_layer(upper, files / LAYER)
-        (files / SCRATCH).mkdir()
-        for layer, source in scratch_layers(files, scratch):
-            confined(source, functools.partial(save_layer, source, layer))
+        with criu.remapped_links_kept(files / MEMORY, container_pids(self)):
+            save_layer(upper, files / LAYER)
+            (files / SCRATCH).mkdir()
+            for layer, source in scratch_layers(files, scratch):
+                confined(source, functools.partial(save_layer, source, layer))
 
     def restore(self, files: Path, scratch: list[Volume], pid_file: Path, *, trial: bool = False) -> None:
         """The container gets our standard streams. In a trial it gets none, and is left stopped."""
@@ -86,7 +92,7 @@ class Runc:
         paths = [f"--image-path={files / MEMORY}", f"--work-path={self._work}", f"--pid-file={pid_file}"]
         command = self.command(f"--log={log}", "restore", "--detach", *_OPTIONS, *paths, f"--bundle={self.bundle}")
         pipe = subprocess.PIPE if trial else None
-        self._set_criu_options("network-lock skip", *["leave-stopped"] * trial)
+        criu.set_options(self.bundle, *criu.RESTORE_OPTIONS, *["leave-stopped"] * trial)
         with subprocess.Popen([*command, self.name], stdin=pipe, stdout=pipe, stderr=pipe) as runc:
             try:
                 failed = runc.wait(_SECONDS)
@@ -98,9 +104,6 @@ class Runc:
 
     def delete(self) -> None:
         self.control("delete", "--force", self.name)
-
-    def _set_criu_options(self, *options: str) -> None:
-        (self.bundle / _CRIU_OPTIONS).write_text("".join(f"{option}\n" for option in options))
 
 
 def _kill_tree(pid: int) -> None:

@@ -11,10 +11,13 @@ from msgspec.structs import replace
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Error
 from cache_tiers.stores.opener import open_store
+from casfs.checkpoints.cards import cards_in
 from casfs.checkpoints.create import recorded_by_image
+from casfs.checkpoints.cuda import GpuState
+from casfs.checkpoints.moment import savable
 from casfs.checkpoints.processes import container_pids
 from casfs.checkpoints.publish import Publisher
-from casfs.checkpoints.restore import mounted_files
+from casfs.checkpoints.restore import MEMORY, mounted_files
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.images import Images, mounted_images
 from casfs.containers.request import ImageVolume, Volume
@@ -23,7 +26,7 @@ from casfs.pods.election import won_in_store
 from casfs.pods.mapped_pages import touched_pages
 from casfs.pods.namespaces import in_empty_pod
 from casfs.pods.overlays import upper_layer
-from casfs.pods.readiness import paused, wait_until_ready
+from casfs.pods.readiness import obstacles, wait_until_ready
 from casfs.pods.runc import Runc, write_spec
 from casfs.pods.volumes import Token, tokens
 from indexer.format.checkpoint_keys import read_keys
@@ -44,11 +47,20 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
             mounted_images(client, url, draft.image_by_digest, volumes, _ignore, prefetch=False, record=True)
         )
         (folder := images.root.directory / "checkpoint").mkdir(mode=0o700)
-        with paused(container, pid, since=draft.created):
+        gpus = GpuState(container.runc, cards_in(container.bundle.spec))
+        with savable(
+            container.runc,
+            container.notices.path,
+            folder / MEMORY,
+            lambda: obstacles(container, pid, since=draft.created),
+            allow_sharing=None if container.wishes.shared_random_state else 'casfs/shared-random-state: "true"',
+            gpus=gpus.in_memory,
+        ):
             touched = [read for each in container_pids(container.runc) for read in touched_pages(each)]
             container.runc.save(folder, upper_layer(container.bundle.root), container.scratch)
             inputs = volume_reads.inputs()
         container.release()
+        draft = replace(draft, gpu_processes=gpus.processes, gpu_uuids=gpus.uuids)
         # kubelet itself keeps reading the tokens, so only the saved bytes can tell whether the container has.
         own_tokens = {*first_tokens, *tokens(container.volumes)}
         _check_free_of(own_tokens, folder)

@@ -8,13 +8,14 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from cache_tiers.errors import Error
+from casfs.checkpoints.cards import cards_in
 from casfs.checkpoints.catalog import keys_for_saving
 from casfs.checkpoints.machine import describe_machine
+from casfs.checkpoints.moment import Ended
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.pods.container import PodContainer
 from casfs.pods.election import Taken, check_due, win_on_node
 from casfs.pods.launch import own_variables
-from casfs.pods.readiness import Ended
 from indexer.format.checkpoints import Checkpoint, Record
 
 
@@ -44,7 +45,7 @@ def _draft(container: PodContainer, catalog: list[Record]) -> Checkpoint:
         raise Error(f"casfs cannot see {file} from outside the container: name a path such as /tmp/ready")
     if own := own_variables(container.bundle, container.launch):
         raise Error(f"no other pod could have the same {', '.join(own)}: name that in casfs/ignore-env")
-    machine = describe_machine(container.runc.runtime, with_gpus=False)
+    machine = describe_machine(container.runc.runtime, cards_in(container.bundle.spec))
     name, ignored = container.bundle.image, container.wishes.ignored
     draft = Checkpoint(container.digest, name, container.launch, machine, b"", 0, time.time(), ignored_env=ignored)
     draft = replace(

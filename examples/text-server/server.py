@@ -5,13 +5,11 @@ curl 'http://127.0.0.1:8000/?text=Once+upon+a+time'
 
 import json
 import os
-import random
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = os.environ.get("MODEL", "/model")
@@ -37,9 +35,6 @@ def offer_checkpoint() -> None:
     Path("/tmp/ready").touch()
     while checkpointing.exists():
         time.sleep(0.01)
-    # Every container restored from one checkpoint starts with the same random state.
-    random.seed()
-    torch.seed()
 
 
 class Handler(BaseHTTPRequestHandler):

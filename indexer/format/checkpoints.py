@@ -87,6 +87,8 @@ class Checkpoint(msgspec.Struct, frozen=True):
     """None if they were not recorded."""
     ignored_env: list[str] = []
     """Patterns for the variables that may differ at a restore. `launch` leaves those variables out."""
+    gpu_uuids: list[str] = []
+    """The cards that held that GPU state, in the order of their bus addresses."""
 
     id: str = ""
     key: bytes = b""

@@ -1,7 +1,6 @@
 import pytest
 from msgspec.structs import replace
 
-from casfs.checkpoints.machine import describe_gpus
 from casfs.checkpoints.matching import launch_differences, machine_differences
 from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.sockets import parse_sockets
@@ -21,7 +20,7 @@ MACHINE = Machine("runc 1, criu 4", "x86_64", ["avx", "sse"], ["H100"], "570.1")
         ({"volumes": [("/host", "/data", True)]}, "mounts (/data)"),
         ({"cwd": "/app"}, "working directory"),
         ({"user": "app"}, "user root"),
-        ({"gpus": "all"}, "without --gpus"),
+        ({"gpus": "all"}, "without GPUs"),
         ({"settings": {"namespace": "other"}}, "settings (namespace)"),
     ],
 )
@@ -48,16 +47,6 @@ def test_each_difference_in_the_machine_is_named(change, words):
 def test_the_order_of_variables_and_extra_cpu_features_do_not_matter():
     assert not launch_differences(LAUNCH, replace(LAUNCH, env={"B": "2", "A": "1"}))
     assert not machine_differences(MACHINE, replace(MACHINE, cpu_features=["amx", "avx", "sse"]))
-
-
-def test_gpus_are_read_from_the_drivers_files(tmp_path):
-    assert describe_gpus(tmp_path) == ([], "")
-    (card := tmp_path / "gpus/0000:17:00.0").mkdir(parents=True)
-    (card / "information").write_text("Model: \t\t NVIDIA H100 80GB HBM3\nIRQ:   \t\t 18\n")
-    (tmp_path / "version").write_text(
-        "NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.86.15  Thu Jan 23\nGCC version:  gcc version 12.2.0 \n"
-    )
-    assert describe_gpus(tmp_path) == (["NVIDIA H100 80GB HBM3"], "570.86.15")
 
 
 def test_socket_tables_of_both_families():

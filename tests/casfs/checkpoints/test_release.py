@@ -25,7 +25,7 @@ def test_the_upgrade_signs_a_store_and_leaves_no_secret_in_it(release, make_node
     released(release, node, "index", f"path:{tmp_path}", "weights")
     released(release, node, "index", source := busybox_image(tmp_path / "image"), "app")
     released(release, node, "profile", "app", "--", "true", f"--api-key={SECRET}")
-    script = f": {SECRET}; echo $TOKEN >/written; {PAUSE}; cat /written /m/weights; ls /run/casfs"
+    script = f": {SECRET}; echo $TOKEN >/written; {PAUSE}; cat /written /m/weights; ls /run/casfs | grep restored"
     arguments = ["--mount=type=image,src=weights,dst=/m", f"-eTOKEN={SECRET}", "app", "sh", "-c", script]
     for runtime in "runc", "runsc":
         released(release, node, "checkpoint", "create", "--ready-file=/tmp/ready", "--runtime", runtime, *arguments)
@@ -62,7 +62,7 @@ def test_the_upgrade_signs_a_store_and_leaves_no_secret_in_it(release, make_node
     for runtime in "runc", "runsc":
         done = node("run", "--restore=always", "--runtime", runtime, *arguments)
         assert done.stdout == f"{SECRET}\nweightsrestored\n"
-        assert "no seccomp filter: create it again" in done.stderr
+        assert "no seccomp filter, and replicas share its random state" in done.stderr
     assert "has other settings" in node.refused("run", "--restore=always", "--cap-drop=ALL", *arguments)
     node("shutdown")
     node.config.write_text("")

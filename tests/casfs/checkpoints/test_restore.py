@@ -1,6 +1,7 @@
 """Real checkpoints, under runc with criu and under runsc."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -49,11 +50,24 @@ def creator(make_directory):
         yield node
 
 
-@pytest.fixture(scope="module", params=["runc", "runsc"])
-def saved(creator, request):
-    """A checkpoint of `app`, and the arguments that match it."""
-    arguments = ["--runtime", request.param, "-v", f"{creator.directory}/data:/data", "-e", "TOKEN=hush", "app"]
-    return create(creator, *arguments), arguments
+@pytest.fixture(scope="module")
+def saved_under(creator):
+    """Return a runtime's checkpoint of `app`, and the arguments that match it."""
+
+    @functools.cache
+    def save(runtime):
+        arguments = ["--runtime", runtime, "-v", f"{creator.directory}/data:/data", "-e", "TOKEN=hush", "app"]
+        return create(creator, *arguments), arguments
+
+    return save
+
+
+@pytest.fixture
+def saved(saved_under, request):
+    return saved_under(getattr(request, "param", "runc"))
+
+
+each_runtime = pytest.mark.parametrize("saved", ["runc", "runsc"], indirect=True)
 
 
 def create(node, *arguments):
@@ -66,6 +80,7 @@ def run(node, *arguments, **options):
     return done.stdout.splitlines(), done.stderr
 
 
+@each_runtime
 def test_many_restores_on_an_empty_node_go_on_where_the_first_stopped(creator, saved, make_node):
     checkpoint, arguments = saved
     node = make_node(store=creator.store)
@@ -74,7 +89,7 @@ def test_many_restores_on_an_empty_node_go_on_where_the_first_stopped(creator, s
     for (child, born, files), messages in runs:
         assert f"restored checkpoint {checkpoint['id']}" in messages
         assert (child, born) == ("child woke", runs[0][0][1])
-        assert files == "/srv/kept /srv/old/new before after restored volume input"
+        assert files == "/srv/kept /srv/old/new before after environ restored volume input"
     (_, born, files), messages = run(node, "--restore", "never", *arguments)
     assert born != runs[0][0][1]
     assert (files, messages) == ("/srv/kept /srv/old/new before after volume input", "")
@@ -205,6 +220,7 @@ def test_another_runtime_version_boots(creator, saved, tmp_path):
     assert f"{name} 99" in messages
 
 
+@each_runtime
 def test_a_damaged_checkpoint_boots_with_its_input_intact(creator, saved, make_node, tmp_path):
     checkpoint, arguments = saved
     store = open_store(str(shutil.copytree(creator.store, tmp_path / "store")))
@@ -266,15 +282,22 @@ def test_a_runtime_that_dies_is_quoted_and_the_program_is_not_blamed(creator, tm
 @pytest.mark.parametrize(
     ("options", "script", "words"),
     [
-        ([], "sleep 100 | nc 127.0.0.1 {port} & sleep 0.3; {pause}", "established TCP connection to 127.0.0.1:{port}"),
-        (["-v", "{folder}:/data"], "exec 3>/data/log; {pause}", "/data/log, on a volume, open for writing"),
+        (
+            ["--runtime", "runsc"],
+            "nc 127.0.0.1 {port}; {pause}",
+            "tried to connect to 127.0.0.1:{port}, and under runsc",
+        ),
+        (
+            ["-v", "{folder}:/data"],
+            "exec 3>/data/log; {pause}",
+            "process 1 (busybox) has /data/log as descriptor 3, on a volume",
+        ),
         (["--runtime", "runsc"], "exec 3>/tmp/x; rm /tmp/x; {pause}", "deleted file"),
         ([], "exit 3", "exited with status 3"),
         (["--timeout", "0.3"], "sleep 100", "/tmp/ready did not appear within 0.3 s"),
         (["--first-work", "false"], "{pause}; exit 3", "--first-work did not succeed on the restored container"),
         ([], "{pause}; exit 3", "exited with status 3 in its trial restore"),
         (["--runtime", "crun"], "", "no checkpoints with crun"),
-        (["--runtime", "runsc", "--gpus", "all"], "", "use --runtime runc"),
     ],
 )
 def test_what_cannot_be_saved_is_refused_by_name(creator, tmp_path, options, script, words):

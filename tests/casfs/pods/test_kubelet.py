@@ -60,7 +60,7 @@ FRAGILE = f"{PAUSE}; [ -e /run/casfs/restored ] && exit 3; sleep 600"
 UNSAVED = {
     "token": (f"token=$(cat {TOKEN}); {PAUSE}", f"the container holds {TOKEN}"),
     "bound": (f"httpd -p $(hostname -i):80; {PAUSE}", "the pod's own address"),
-    "connected": (f"httpd -p 80; sleep 600 | nc 127.0.0.1 80 & {PAUSE}", "established TCP connection to 127.0.0.1:80"),
+    "connected": (f"httpd -p 80; sleep 600 | nc $(hostname -i) 80 & {PAUSE}", "no replica will have as its address"),
     "unrestorable": (f"exec 3</dev/termination-log; {PAUSE}; echo x >/dev/termination-log", "does not restore"),
 }
 

@@ -1,0 +1,171 @@
+"""Stock servers are saved unchanged, and replicas of one checkpoint differ as two boots would."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import time
+
+import pytest
+
+from tests.support.layers import busybox_image, file, layer
+from tests.support.node import Node
+from tests.support.stock_servers import COMMANDS, ENV, USR, ask, check_replicas, servers_layer
+from tools import servers
+
+pytestmark = pytest.mark.conda
+
+APP = ["-v", f"{USR}:/usr:ro", "app"]
+PAUSE = """
+import os, time
+open("/tmp/ready", "w").close()
+while os.path.exists("/run/casfs/checkpointing"):
+    time.sleep(0.01)
+"""
+# The thread draws at the first instant that it can, without giving way to casfs's own.
+PROGRAM = """
+import json, mmap, os, random, ssl, sys, tempfile, threading, time, numpy
+
+if sys.argv[1] == "seeded":
+    random.seed(1)
+    numpy.random.seed(1)
+else:
+    states = random.getstate(), numpy.random.get_state()
+    random.seed(1), numpy.random.seed(1)
+    random.setstate(states[0]), numpy.random.set_state(states[1])
+own, stream = random.Random(), numpy.random.default_rng()
+fixed, fixed_stream = random.Random(1), numpy.random.default_rng(1)
+(page := mmap.mmap(-1, 4096, mmap.MAP_PRIVATE)).write(b"state")
+if sys.argv[2] == "runc":
+    page.madvise(18)  # MADV_WIPEONFORK
+calls = []
+os.register_at_checkpoint(before=lambda: calls.append("before"), after=lambda: (time.sleep(0.2), calls.append("after")))
+
+def draw():
+    return {
+        "random": random.random(), "gauss": random.gauss(0, 1), "numpy": numpy.random.random(),
+        "normal": numpy.random.normal(), "own": own.random(), "stream": stream.random(), "ssl": ssl.RAND_bytes(8).hex(),
+        "tempfile": tempfile.mktemp(), "fixed": fixed.random(), "fixed stream": fixed_stream.random(),
+    }
+
+def draw_at_once():
+    while not os.path.exists("/run/casfs/restored"):
+        pass
+    found["draws"] = draw()
+
+found = {"born": draw()}
+(thread := threading.Thread(target=draw_at_once)).start()
+open("/tmp/ready", "w").close()
+while os.path.exists("/run/casfs/checkpointing"):
+    time.sleep(0.01)
+found |= {"calls": list(calls), "env": [os.environ.get(name) for name in "ABC"]}
+thread.join()
+print(json.dumps(found | {"page": page[:5].hex(), "customized": sys.customized}))
+"""
+
+
+@pytest.fixture(scope="module")
+def creator(make_directory):
+    with contextlib.closing(Node(make_directory())) as node:
+        own = layer(file("srv/sitecustomize.py", "import sys; sys.customized = True"), file("srv/libgnutls.so.30", "x"))
+        config = {"Env": [f"{name}={value}" for name, value in ENV.items()]}
+        node("index", busybox_image(node.directory / "image", servers_layer(), own, config=config), "app")
+        yield node
+
+
+def create(node, *arguments, **options):
+    return node("checkpoint", "create", "--ready-file", "/tmp/ready", *arguments, timeout=120, **options)
+
+
+@pytest.mark.parametrize("server", COMMANDS)
+def test_a_stock_server_is_restored_twice_and_answers_with_other_random_values(creator, server, short_path):
+    port = servers.free_port()
+    command = COMMANDS[server].format(host="127.0.0.1", port=port, other_port=servers.free_port()).split()
+    path = "health" if server == "llama" else ""
+    ready = f"busybox wget -Y off -O /dev/null http://127.0.0.1:{port}/{path}"
+    answers = []
+    # The Python applications are saved with a connection to this, which is outside the container.
+    with servers.valkey(short_path) as cache:
+        arguments = [f"-eREDIS_PORT={cache.port}", *APP, *command]
+        creator("checkpoint", "create", "--ready-cmd", ready, "--first-work", ready, *arguments, timeout=150)
+        for _ in range(2):
+            with creator.start("run", "--restore=always", *arguments, stdout=subprocess.DEVNULL) as replica:
+                try:
+                    answers.append(ask(server, "127.0.0.1", port))
+                finally:
+                    replica.terminate()
+    check_replicas(*answers)
+    if server in ("uvicorn", "gunicorn"):
+        assert answers[1]["cached"] == answers[0]["cached"] + 1
+
+
+@pytest.mark.parametrize(("runtime", "seeds"), [("runc", "unseeded"), ("runsc", "unseeded"), ("runc", "seeded")])
+def test_replicas_share_only_the_generators_that_the_program_seeded(creator, runtime, seeds):
+    arguments = ["--runtime", runtime, "--ignore-env", "A,B,C", *APP, "python3", "-c", PROGRAM, seeds, runtime]
+    create(creator, "-eA=old", "-eB=old", *arguments)
+    first = json.loads(creator("run", "--restore", "always", "-eA=new", "-eC=new", *arguments).stdout)
+    second = json.loads(creator("run", "--restore", "always", *arguments).stdout)
+    assert first["born"] == second["born"]
+    alike = {name for name, value in first["draws"].items() if value == second["draws"][name]}
+    assert alike == {"fixed", "fixed stream", *(["random", "gauss", "numpy", "normal"] if seeds == "seeded" else [])}
+    assert (first["calls"], first["env"], first["customized"]) == (["before", "after"], ["new", None, "new"], True)
+    assert first["page"] == (bytes(5) if runtime == "runc" else b"state").hex()
+
+
+def test_under_runsc_the_monotonic_clock_goes_on_from_the_save(creator):
+    script = f"import time; began = time.time(), time.monotonic()\n{PAUSE}\n"
+    script += "print(time.time() - began[0] - (time.monotonic() - began[1]))"
+    arguments = ["--runtime", "runsc", *APP, "python3", "-c", script]
+    create(creator, *arguments)
+    # The two clocks would agree if the monotonic one took in the time since the save, which includes the trial.
+    assert float(creator("run", "--restore", "always", *arguments).stdout) > 0.2
+
+
+@pytest.mark.parametrize(
+    ("options", "script", "words"),
+    [
+        (["-I"], "", "cannot be reseeded, as Python did not load casfs's agent"),
+        ([], "import mmap; m = mmap.mmap(os.open('/srv/libgnutls.so.30', 0), 0, prot=1)", "has loaded GnuTLS"),
+    ],
+)
+def test_a_generator_that_cannot_be_reseeded_needs_the_users_word(creator, options, script, words):
+    arguments = [*APP, "python3", *options, "-c", f"import os\n{script}\n{PAUSE}"]
+    refusal = create(creator, *arguments, check=False).stderr
+    assert words in refusal
+    assert "process 1 (python" in refusal
+    assert "--shared-random-state" in refusal
+    create(creator, "--shared-random-state", *arguments)
+
+
+def test_a_function_that_fails_before_the_save_prevents_it(creator):
+    done = create(
+        creator,
+        "app",
+        "python3",
+        "-c",
+        f"import os\nos.register_at_checkpoint(before=lambda: 1 / 0){PAUSE}",
+        check=False,
+    )
+    assert "ZeroDivisionError" in done.stderr
+    assert "raised an exception while it prepared for the save" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (
+            "s = socket.socket(socket.AF_UNIX); s.connect('/out/socket')",
+            "as descriptor 3, a Unix socket connected to the outside",
+        ),
+        (
+            "s = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW); s.send(bytes([16, 0, 0, 0, 1, 0, 5]) + bytes(9))",
+            "as descriptor 3, which criu cannot save",
+        ),
+    ],
+)
+def test_what_criu_cannot_save_is_named_with_its_process_and_descriptor(creator, short_path, script, words):
+    with socket.create_server(str(short_path / "socket"), family=socket.AF_UNIX):
+        arguments = ["-v", f"{short_path}:/out", *APP, "python3", "-c", f"import os, socket\n{script}\n{PAUSE}"]
+        refusal = create(creator, *arguments, check=False).stderr.splitlines()[-1]
+    assert "as process 1 (python" in refusal
+    assert words in refusal
