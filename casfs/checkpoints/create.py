@@ -87,11 +87,11 @@ class CheckpointCreator:
             folder.mkdir(mode=0o700)
             files = VolumeFiles(str(root.path), self._request.volumes, mounted_digests(self._client))
             with (
-                VolumeReads(files) as volume_reads,
+                VolumeReads(files, self._runtime.sandboxed) as volume_reads,
                 Container(self._runtime, images, self._request, CHECKPOINTING) as container,
             ):
                 saved = save(container, self._request, self._recipe, folder)
-                inputs = volume_reads.inputs()
+                inputs = volume_reads.inputs(saved.mapped_paths)
             digest = bytes.fromhex(root.digest)
             launch = describe_launch(self._runtime.name, container.process, self._request, images)
             ignored = list(self._request.ignore_env)

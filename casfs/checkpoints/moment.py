@@ -10,7 +10,7 @@ from cache_tiers.errors import Error
 from casfs.checkpoints.agents import Agents, is_unparked
 from casfs.checkpoints.criu_images import close_outside_connections
 from casfs.checkpoints.gvisor import hold_monotonic_clock
-from casfs.checkpoints.processes import Running, container_pids, describe_processes
+from casfs.checkpoints.processes import ProcessInfo, Running, container_pids, describe_processes
 from casfs.checkpoints.random_state import find_shared_state, mark_openssl_as_forked, wipe_as_on_fork
 
 _SETTLE_SECONDS = 5
@@ -29,9 +29,10 @@ def savable(
     *,
     allow_sharing: str | None,
     gpus: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
-) -> Iterator[None]:
+) -> Iterator[set[str]]:
     """The block must dump the container into `memory`. It is paused meanwhile, unless it is a sandbox.
 
+    The block gets the paths of the files that the container has mapped.
     `allow_sharing` tells the user how to accept random state that replicas share, and is None if they have.
     `gpus` keeps the GPUs' state in the processes' memory.
     """
@@ -41,11 +42,12 @@ def savable(
         deadline = time.monotonic() + _SETTLE_SECONDS
         while True:
             with agents.parked(), gpus(), _paused(container):
-                if not (obstacle := next(itertools.chain(obstacles(), _sharing(container, allow_sharing)), None)):
+                processes = describe_processes(container)
+                if not (obstacle := next(itertools.chain(obstacles(), _sharing(processes, allow_sharing)), None)):
                     for pid in [] if container.runtime.sandboxed else container_pids(container):
                         wipe_as_on_fork(pid)
                     began = time.time_ns()
-                    yield
+                    yield {path for process in processes for path in process.mapped_paths}
                     break
             if time.monotonic() > deadline:
                 raise Error(obstacle)
@@ -58,8 +60,7 @@ def savable(
         mark_openssl_as_forked(pages)
 
 
-def _sharing(container: Running, allow_sharing: str | None) -> Iterator[str]:
-    processes = describe_processes(container)
+def _sharing(processes: list[ProcessInfo], allow_sharing: str | None) -> Iterator[str]:
     yield from (f"{process} had only just started" for process in processes if is_unparked(process))
     if allow_sharing:
         for shared in find_shared_state(processes):

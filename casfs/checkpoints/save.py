@@ -36,6 +36,7 @@ class Saved(NamedTuple):
     ports: list[Address]
     """The addresses that the container listens on."""
     gpus: GpuState
+    mapped_paths: set[str]
 
 
 def save(container: Container, request: Request, recipe: Recipe, folder: Path) -> Saved:
@@ -71,7 +72,7 @@ def save(container: Container, request: Request, recipe: Recipe, folder: Path) -
             lambda: find_obstacles(container, request.volumes),
             allow_sharing=None if recipe.shared_random_state else "--shared-random-state",
             gpus=gpus.in_memory,
-        ):
+        ) as mapped_paths:
             addresses = ports.addresses if sandboxed else listening_addresses(container)
             if sandboxed:
                 gvisor.check_no_outgoing(connection_log, addresses)
@@ -81,7 +82,7 @@ def save(container: Container, request: Request, recipe: Recipe, folder: Path) -
         why = _why_not_ready(container, recipe) if isinstance(error, Ended) or container.interrupted else error
         raise Error(f"no checkpoint was made, as {why}") from error
     save_layer(container.root.upper, folder / LAYER)
-    return Saved(addresses, gpus)
+    return Saved(addresses, gpus, mapped_paths)
 
 
 def _why_not_ready(container: Container, recipe: Recipe) -> str:

@@ -9,8 +9,9 @@ import contextlib
 import errno
 import os
 import select
+import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
 from inotify_simple import INotify, flags
@@ -20,20 +21,25 @@ from casfs.checkpoints.inputs import VolumeFiles
 from indexer.format.checkpoints import Input
 
 MAX_ENTRIES = 1_000_000
-_WRITTEN = flags.MODIFY | flags.CLOSE_WRITE
 _CHANGED = flags.MODIFY | flags.MOVED_FROM | flags.MOVED_TO | flags.DELETE | flags.CREATE
 
 
 class VolumeReads:
     """A context manager. Enter it before the container starts, and call `inputs` once the container is saved."""
 
-    def __init__(self, files: VolumeFiles) -> None:
+    def __init__(self, files: VolumeFiles, sandboxed: bool = False) -> None:
         self._files = files
+        # gVisor also opens for reading each file that the container only writes.
+        self._reading = flags.ACCESS if sandboxed else flags.ACCESS | flags.CLOSE_NOWRITE
         self._images = {volume.target for volume in files.volumes if files.image_of(volume.source)}
         self._watched: dict[int, list[str]] = collections.defaultdict(list)
         self._read: set[str] = set()
         self._opened: set[str] = set()
         """Opened, and not written since. Reading through mmap raises no event, so these count as read."""
+        self._writable: set[str] = set()
+        """Opened for writing at some time."""
+        self._touched: set[str] = set()
+        """Changed at any time."""
         self._changed: set[str] = set()
         """Changed after they were read."""
         self._new_folders: set[str] = set()
@@ -47,6 +53,7 @@ class VolumeReads:
         self._links = {
             path: self._files.tree.resolve(path) for path, source in entries.items() if os.path.islink(source)
         }
+        self._inodes = {path: inode for path, source in entries.items() if (inode := _inode_with_data(source))}
         targets = {volume.target for volume in self._files.volumes}
         with contextlib.ExitStack() as undo:
             self._inotify = undo.enter_context(INotify(nonblocking=True))
@@ -62,10 +69,15 @@ class VolumeReads:
         self._follower.join()
         self._inotify.close()
 
-    def inputs(self) -> list[Input]:
+    def inputs(self, mapped: Iterable[str] = ()) -> list[Input]:
+        """`mapped` are the files that the container's processes had mapped at the save, on volumes or not."""
+        mapped = set(mapped)
         with self._lock:
             self._drain()
-            read = self._read | self._opened
+            # A file that was opened for writing and has no data is a lock or a marker.
+            markers = {path for path in self._opened & self._writable if not self._inode_now(path)}
+            read = self._read | (self._opened - markers)
+            earlier = (read | mapped) & self._inodes.keys()
             unseen = tuple(f"{folder}/" for folder in self._new_folders)
         watched = {path for paths in self._watched.values() for path in paths if not f"{path}/".startswith(unseen)}
         links = {}
@@ -75,15 +87,26 @@ class VolumeReads:
             # Nothing was seen of a folder that was made during the boot, or of events that the kernel dropped.
             elif self._overflowed or (os.path.isfile(source) and watched.isdisjoint([path, os.path.dirname(path)])):
                 read.add(path)
+            if path in mapped:
+                read.add(path)
         inputs = self._files.describe(read | self._images, self._followed(links, read))
         with self._lock:
             self._drain()
             moved = {link for link in self._followed(self._links, read) if links.get(link) != self._links[link]}
-            # On a writable volume, a change is taken to be the container's own.
-            for path in sorted(self._changed & read | moved):
-                if (volume := self._files.tree.volume_of(path)) and volume.read_only:
-                    raise Error(f"{path} changed after the container had read it: try again once it is settled")
+            # No event names a file that is replaced with its folder, or that is a volume by itself.
+            swapped = {path for path in earlier - self._touched if self._inode_now(path) != self._inodes[path]}
+            for path in sorted(self._changed & (read | mapped) | moved | swapped):
+                # What was made on a writable volume during the boot is taken to be the container's own.
+                volume = self._files.tree.volume_of(path)
+                if path in earlier or path in moved or (volume and volume.read_only):
+                    raise Error(
+                        f"{path} changed after the container had read it, so a restore would answer from the old one:"
+                        " try again once it is settled, or keep what every boot changes off the volume"
+                    )
         return inputs
+
+    def _inode_now(self, path: str) -> int | None:
+        return _inode_with_data(found) if (found := self._files.tree.find(path)) else None
 
     def _followed(self, links: dict[str, str | None], read: set[str]) -> set[str]:
         """Following a link raises no event. So take each that leads to what was read, or out of what is watched."""
@@ -116,7 +139,7 @@ class VolumeReads:
 
     def _watch(self, path: str, source: str) -> None:
         try:
-            watch = self._inotify.add_watch(source, flags.OPEN | flags.ACCESS | _WRITTEN | _CHANGED)
+            watch = self._inotify.add_watch(source, flags.OPEN | flags.CLOSE_WRITE | self._reading | _CHANGED)
         except FileNotFoundError:
             return
         except OSError as error:
@@ -134,14 +157,31 @@ class VolumeReads:
         for event in self._inotify.read(timeout=0):
             self._overflowed |= bool(event.mask & flags.Q_OVERFLOW)
             for watched in self._watched.get(event.wd, []):
-                path = f"{watched}/{event.name}" if event.name else watched
-                if event.mask & _CHANGED and (path in self._read or path in self._opened):
-                    self._changed.add(path)
-                if event.mask & flags.ISDIR and event.mask & (flags.CREATE | flags.MOVED_TO):
-                    self._new_folders.add(path)
-                elif event.mask & flags.ACCESS:
-                    self._read.add(path)
-                elif event.mask & flags.OPEN and not event.mask & flags.ISDIR:
-                    self._opened.add(path)
-                elif event.mask & _WRITTEN and (volume := self._files.tree.volume_of(path)) and not volume.read_only:
-                    self._opened.discard(path)
+                self._note(f"{watched}/{event.name}" if event.name else watched, event.mask)
+
+    def _note(self, path: str, mask: int) -> None:
+        if mask & _CHANGED:
+            self._touched.add(path)
+            if path in self._read or path in self._opened:
+                self._changed.add(path)
+        if mask & flags.ISDIR:
+            if mask & (flags.CREATE | flags.MOVED_TO):
+                self._new_folders.add(path)
+            elif mask & flags.ACCESS:
+                self._read.add(path)
+        elif mask & self._reading:
+            self._read.add(path)
+        elif mask & flags.OPEN:
+            self._opened.add(path)
+        elif mask & flags.CLOSE_WRITE:
+            self._writable.add(path)
+        elif mask & flags.MODIFY and (volume := self._files.tree.volume_of(path)) and not volume.read_only:
+            self._opened.discard(path)
+
+
+def _inode_with_data(source: str) -> int | None:
+    """Return None for anything but a plain file that is not empty."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if stat.S_ISREG((status := os.lstat(source)).st_mode) and status.st_size:
+            return status.st_ino
+    return None

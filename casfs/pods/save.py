@@ -55,10 +55,10 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
             lambda: obstacles(container, pid, since=draft.created),
             allow_sharing=None if container.wishes.shared_random_state else 'casfs/shared-random-state: "true"',
             gpus=gpus.in_memory,
-        ):
+        ) as mapped_paths:
             touched = [read for each in container_pids(container.runc) for read in touched_pages(each)]
             container.runc.save(folder, upper_layer(container.bundle.root), container.scratch)
-            inputs = volume_reads.inputs()
+            inputs = volume_reads.inputs(mapped_paths)
         container.release()
         draft = replace(draft, gpu_processes=gpus.processes, gpu_uuids=gpus.uuids)
         # kubelet itself keeps reading the tokens, so only the saved bytes can tell whether the container has.

@@ -75,6 +75,7 @@ def test_mapped_files_listings_and_new_folders_count_but_logs_do_not(volume):
             mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ).close()
         os.listdir(volume / "blobs")
         (volume / "log").write_text("up")
+        (volume / "lock").touch()
         (volume / "fetched").mkdir()
         (volume / os.fsdecode(b"fetched/\xff")).write_text("weights")
 
@@ -93,7 +94,8 @@ def test_mapped_files_listings_and_new_folders_count_but_logs_do_not(volume):
 def test_a_folder_that_is_replaced_during_the_boot_counts_whole(volume):
     def boot():
         (volume / "blobs").rename(volume / "before")
-        shutil.copytree(volume / "before", volume / "blobs")
+        (volume / "blobs").mkdir()
+        (volume / "blobs/v2").write_text("new")
 
     assert b"/w/blobs/v2" in [each.path for each in inputs_of(volume, boot)]
 
@@ -119,12 +121,52 @@ def test_a_secret_matches_in_another_pod_until_a_key_that_was_read_changes(tmp_p
     assert files_of(secret(3, used="c", unused="b")).first_changed(inputs) == "/w/used"
 
 
+def test_a_file_that_is_opened_for_update_and_mapped_counts(volume):
+    def boot():
+        with (volume / "blobs/v1").open("r+b") as file:
+            mmap.mmap(file.fileno(), 0).close()
+
+    assert b"/w/blobs/v1" in [each.path for each in inputs_of(volume, boot)]
+
+
+def test_a_file_that_was_written_counts_if_it_is_still_mapped(volume):
+    with VolumeReads(files_of(volume)) as reads:
+        (volume / "table").write_text("rows")
+        assert b"/w/table" not in [each.path for each in reads.inputs()]
+        assert b"/w/table" in [each.path for each in reads.inputs(mapped=["/w/table", "/lib/libc.so"])]
+
+
+def swap(folder):
+    folder.rename(old := folder.with_name("old"))
+    shutil.copytree(old, folder, symlinks=True)
+
+
+@pytest.mark.parametrize("read_only", [True, False])
 @pytest.mark.parametrize(
-    "change", [lambda volume: (volume / "blobs/v1").write_text("x"), lambda volume: relink(volume / "current", "v2")]
+    "change",
+    [
+        lambda volume: (volume / "blobs/v1").write_text("x"),
+        lambda volume: (volume / "blobs/v2").replace(volume / "blobs/v1"),
+        lambda volume: relink(volume / "current", "v2"),
+        lambda volume: swap(volume / "blobs"),
+        swap,
+    ],
 )
-def test_a_change_between_the_read_and_the_checkpoint_is_refused(volume, change):
+def test_a_change_between_the_read_and_the_checkpoint_is_refused(volume, change, read_only):
     with pytest.raises(Error, match="changed after the container had read it"):
-        inputs_of(volume, lambda: ((volume / "current/model").read_text(), change(volume)), read_only=True)
+        inputs_of(volume, lambda: ((volume / "current/model").read_text(), change(volume)), read_only)
+
+
+def test_a_volume_of_one_file_that_is_replaced_is_refused(volume):
+    model = volume / "blobs/v1"
+    with pytest.raises(Error, match="/w changed after"):
+        inputs_of(model, lambda: (model.read_text(), (volume / "blobs/v2").replace(model)))
+
+
+def test_the_container_may_change_a_file_that_it_made_itself(volume):
+    state = volume / "state"
+    inputs = inputs_of(volume, lambda: (state.write_text("1"), state.read_text(), state.write_text("2")))
+    assert b"/w/state" in [each.path for each in inputs]
 
 
 def test_volumes_with_too_many_files_are_refused(volume, monkeypatch):
