@@ -24,17 +24,17 @@ from casfs.checkpoints.ports import Address, Ports
 from casfs.checkpoints.publish import Publisher
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.save import Recipe, save
+from casfs.checkpoints.throwaway import throwaway_views
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.container import CHECKPOINTING, RESTORED, Container
 from casfs.containers.images import Images, mounted_images
+from casfs.containers.namespaces import with_replaced
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import ImageVolume, Request
 from casfs.containers.runtimes import Runtime, find_runtime
 from casfs.control.client import Client, ContainerRoot
 from casfs.control.operations import Operations
-from indexer.format.checkpoints import (
-    Checkpoint,
-)
+from indexer.format.checkpoints import Checkpoint
 from indexer.format.index import Index
 from indexer.format.metadata import load_index
 from indexer.format.profile_reads import Read, content_rows
@@ -128,18 +128,22 @@ class CheckpointCreator:
         with (
             mounted_images(self._client, self._url, image, volumes, self._warn, prefetch=False, record=True) as images,
             mounted_files(self._client, self._url, checkpoint) as files,
-            Container(self._runtime, images, self._request, RESTORED) as container,
+            throwaway_views(self._request.volumes, images.root, self._warn) as views,
+            Container(self._runtime, images, _with_sources(self._request, views), RESTORED) as container,
         ):
             try:
                 streams, ports = restore(container, checkpoint, files.path)
             except Error as error:
                 raise Error(f"no checkpoint was made, as the saved container does not restore: {error}") from error
             streams.connect(stdin=None, stdout=2, stderr=2)
-            worked = self._first_work(container, ports)
+            worked = self._first_work(container, ports, views)
             return _Trial(recorded_by_image(self._client, images), ports.addresses, worked)
 
-    def _first_work(self, container: Container, ports: Ports) -> bool:
-        """Let the restored container do its first work, and return whether it did any."""
+    def _first_work(self, container: Container, ports: Ports, views: dict[str, str]) -> bool:
+        """Let the restored container do its first work, and return whether it did any.
+
+        The command sees the volumes as the container does, so that the two can still talk through them.
+        """
         command = self._recipe.first_work
         deadline = time.monotonic() + (self._recipe.timeout if command else _UNPROMPTED_SECONDS)
         worked = False
@@ -147,7 +151,7 @@ class CheckpointCreator:
         def answered() -> bool:
             nonlocal worked
             ports.discover()
-            worked = bool(command and succeeds(command, container, deadline))
+            worked = with_replaced(views, lambda: succeeds(command or "", container, deadline))
             return worked
 
         if command:
@@ -175,6 +179,11 @@ class CheckpointCreator:
             if container.interrupted or container.wait(_QUIET_SECONDS) is not None:
                 return
             before = reads
+
+
+def _with_sources(request: Request, sources: dict[str, str]) -> Request:
+    volumes = [volume._replace(source=sources.get(volume.source, volume.source)) for volume in request.volumes]
+    return request._replace(volumes=volumes)
 
 
 def _not_in_memory(volume: Index, reads: list[Read], held: set[Digest]) -> list[Read]:

@@ -80,7 +80,7 @@ def create(
 ) -> None:
     """Boot a container, wait until it is ready, and store its memory and its writable layer. Needs root.
 
-    The container is then restored once, as a trial, and runs on for a moment. The checkpoint is encrypted
+    The container is then restored once, as a trial whose writes are thrown away. The checkpoint is encrypted
     with the key that CASFS_CHECKPOINT_KEY names, or else with this node's own.
     GPU checkpoints are experimental, and have not yet been run on a GPU.
     """

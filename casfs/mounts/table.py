@@ -96,7 +96,7 @@ class MountTable:
 
     def remove(self, mount_id: str) -> None:
         directory = self.directory(mount_id)
-        for name in ("root", "lower", "meta", "meta"):  # An ID-mapped tree is two mounts in one place.
+        for name in ("views", "root", "lower", "meta", "meta"):  # An ID-mapped tree is two mounts in one place.
             syscalls.detach(directory / name)
         remove_tree(directory)
         if (late := self._late / mount_id).exists():

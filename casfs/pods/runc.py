@@ -14,11 +14,11 @@ from casfs.checkpoints.layer import apply_layer, save_layer
 from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.processes import container_pids
 from casfs.checkpoints.restore import LAYER, MEMORY
+from casfs.containers.namespaces import confined
 from casfs.containers.request import Volume
 from casfs.containers.runtimes import find_runtime
 from casfs.containers.spec import Spec
 from casfs.containers.tree import Tree
-from casfs.pods.namespaces import confined
 
 SCRATCH = "scratch"
 """The folder of a checkpoint with a layer for each scratch volume, numbered in the order of their paths."""

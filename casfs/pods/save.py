@@ -20,11 +20,11 @@ from casfs.checkpoints.publish import Publisher
 from casfs.checkpoints.restore import MEMORY, mounted_files
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.images import Images, mounted_images
+from casfs.containers.namespaces import in_empty_pod
 from casfs.containers.request import ImageVolume, Volume
 from casfs.pods.container import PodContainer
 from casfs.pods.election import won_in_store
 from casfs.pods.mapped_pages import touched_pages
-from casfs.pods.namespaces import in_empty_pod
 from casfs.pods.overlays import upper_layer
 from casfs.pods.readiness import obstacles, wait_until_ready
 from casfs.pods.runc import Runc, write_spec

@@ -172,7 +172,7 @@ def test_a_restore_never_answers_from_a_stale_volume(creator, tmp_path, runtime)
     script = f"model=$(cat /w/model); echo up >>/w/log; {PAUSE}; echo $model $(cat /w/question); echo down >>/w/log"
     arguments = ["--runtime", runtime, "-v", f"{tmp_path}:/w", "app", "sh", "-c", script]
     made = create(creator, "--ignore-env", "A", "-e", "A=1", *arguments)
-    assert made["inputs"] == ["/w/model"]
+    assert (made["inputs"], (tmp_path / "log").read_text()) == (["/w/model"], "up\n")
     (tmp_path / "question").write_text("second")
     (tmp_path / "new").touch()
     assert creator("run", "--restore", "always", "-e", "A=2", *arguments).stdout == "old second\n"
@@ -180,6 +180,21 @@ def test_a_restore_never_answers_from_a_stale_volume(creator, tmp_path, runtime)
     done = creator("run", *arguments)
     assert done.stdout == "new second\n"
     assert done.stderr == f"casfs: booting, as checkpoint {made['id']} had read /w/model, which has changed\n"
+
+
+def test_the_trial_changes_no_volume_and_the_first_work_sees_what_it_wrote(creator, short_path):
+    folder, single = short_path / "a,b", short_path / "single"
+    (folder / "inner").mkdir(parents=True)
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", folder / "inner"], check=True)
+    kept = [folder / "kept", folder / "inner/kept", single]
+    for path in kept:
+        path.write_text("kept")
+    script = f"{PAUSE}; rm /w/kept /w/inner/kept && echo lost >/single && touch /w/answer; sleep 100"
+    volumes = ["-v", f"{folder}:/w", "-v", f"{single}:/single"]
+    create(creator, "--first-work", f"test -e {folder}/answer", "--timeout=30", *volumes, "app", "sh", "-c", script)
+    assert [path.read_text() for path in kept] == ["kept"] * 3
+    assert not (folder / "answer").exists()
+    servers.wait_until(lambda: not os.listdir(creator.state / "mounts"), "the mounts to go")
 
 
 def test_a_volume_that_is_a_casfs_mount_matches_by_its_digest(creator, tmp_path):

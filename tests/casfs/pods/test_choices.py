@@ -14,10 +14,10 @@ import pytest
 
 from cache_tiers.errors import Error
 from cache_tiers.stores.directory import DirectoryStore
+from casfs.containers.namespaces import confined
 from casfs.pods.bundle import Bundle
 from casfs.pods.election import Taken, won_in_store
 from casfs.pods.launch import shared_env
-from casfs.pods.namespaces import confined
 from tests.deploy.conftest import REPOSITORY, write_script
 
 
