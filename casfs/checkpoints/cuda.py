@@ -23,6 +23,7 @@ _LIBRARIES = (
 )
 _LOCK_TIMEOUT_MS = 30_000
 _NOT_INITIALIZED = 3
+_LOCKED, _CHECKPOINTED = 1, 2
 _MAPS_CARDS_SINCE = 580
 
 
@@ -63,7 +64,7 @@ class GpuState:
     @contextlib.contextmanager
     def in_memory(self) -> Iterator[None]:
         """The container must not be paused when the block begins or ends, as the driver works through its threads."""
-        pids = [pid for pid in container_pids(self._container) if _has_state(pid)] if self.uuids else []
+        pids = [pid for pid in container_pids(self._container) if _state(pid) is not None] if self.uuids else []
         self.processes = [inner_pid(pid) for pid in pids]
         with contextlib.ExitStack() as undo:
             # Lock all before saving any: one process's work on the GPU may wait for another's.
@@ -103,14 +104,22 @@ def resume_gpus(container: Running, spec: Spec, processes: Sequence[int], saved_
         _call("Unlock", pid)
 
 
-def _has_state(pid: int) -> bool:
-    """A forked worker may have inherited the device files without having used CUDA."""
+def release_gpus(container: Running) -> None:
+    """Undo as much of a save as was done, for a container that is to run on."""
+    states = {pid: _state(pid) for pid in container_pids(container)}
+    for action, needed_in in [("Restore", [_CHECKPOINTED]), ("Unlock", [_CHECKPOINTED, _LOCKED])]:
+        for pid in (pid for pid, state in states.items() if state in needed_in):
+            _call(action, pid)
+
+
+def _state(pid: int) -> int | None:
+    """Return None if it has no GPU state. A forked worker may have the device files without having used CUDA."""
     if not any(file.path.startswith("/dev/nvidia") for file in open_files(pid)):
-        return False
-    status = load_driver().cuCheckpointProcessGetState(pid, ctypes.byref(ctypes.c_int()))
+        return None
+    status = load_driver().cuCheckpointProcessGetState(pid, ctypes.byref(state := ctypes.c_int()))
     if status != _NOT_INITIALIZED:
         _check("GetState", pid, status)
-    return not status
+    return None if status else state.value
 
 
 def _call(action: str, pid: int, arguments: ctypes.Structure | None = None) -> None:

@@ -44,6 +44,7 @@ class Bundle:
         def option(name: str) -> str:
             return arguments[arguments.index(name) + 1]
 
+        self.arguments = arguments
         self.id = arguments[-1]
         self.path = Path(option("--bundle"))
         self.pid_file = Path(option("--pid-file"))

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from pathlib import Path
 
 from casfs.checkpoints.equipment import equip
 from casfs.containers.container import CHECKPOINTING, NOTICES, RESTORED
@@ -10,11 +11,15 @@ from casfs.pods.bundle import Bundle
 from casfs.pods.runc import write_spec
 
 
+def notices_of(bundle: Bundle) -> Path:
+    return bundle.path / "casfs"
+
+
 class Notices:
     def __init__(self, bundle: Bundle) -> None:
         """Add the folder to the container's specification. The program waits until `release` or `restored`."""
         self._bundle = bundle
-        self.path = bundle.path / "casfs"
+        self.path = notices_of(bundle)
         self.path.mkdir()
         self.path.chmod(0o755)
         self._write("hostname", f"{bundle.env.get('HOSTNAME', bundle.pod)}\n")

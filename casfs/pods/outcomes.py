@@ -15,12 +15,12 @@ class Reporter:
         self._client = client
         self._bundle = bundle
         # Our standard error is the container's. Held open for writing, it would keep containerd from seeing its end.
-        self._log = os.open("/proc/self/fd/2", os.O_PATH)
+        self.log = os.open("/proc/self/fd/2", os.O_PATH)
 
     def say(self, message: str) -> None:
         """Write to the container's log alone."""
         with contextlib.suppress(OSError):
-            log = os.open(f"/proc/self/fd/{self._log}", os.O_WRONLY | os.O_NONBLOCK)
+            log = os.open(f"/proc/self/fd/{self.log}", os.O_WRONLY | os.O_NONBLOCK)
             try:
                 os.write(log, f"casfs: {printable(message)}\n".encode())
             finally:

@@ -47,6 +47,8 @@ class Runc:
         self.name = name
         self.bundle = bundle
         self.tree = Tree(str(root), volumes)
+        self.inherited: list[int] = []
+        """Descriptors that each command keeps open for as long as it runs."""
         self._root = root
         self._flags = flags
         self._work = bundle / "criu"
@@ -62,6 +64,7 @@ class Runc:
             text=True,
             errors="replace",
             env=env,
+            pass_fds=self.inherited,
         )
 
     def save(self, files: Path, upper: Path, scratch: list[Volume]) -> None:

@@ -16,6 +16,7 @@ from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.pods.container import PodContainer
 from casfs.pods.election import Taken, check_due, win_on_node
 from casfs.pods.launch import own_variables
+from casfs.pods.rescue import start_watchdog
 from indexer.format.checkpoints import Checkpoint, Record
 
 
@@ -26,7 +27,7 @@ def start_saver(container: PodContainer, catalog: list[Record]) -> str:
         assert container.notices
         watching, signal = os.pipe()
         if not os.fork():
-            _exit_after(lambda: _supervise(container, draft, signal))
+            _exit_after(lambda: _save_watched(container, draft, signal))
         os.close(signal)
         os.read(watching, 1)
     except (Error, OSError) as error:
@@ -65,20 +66,21 @@ def _exit_after(work: Callable[[], None]) -> NoReturn:
         os._exit(0)
 
 
-def _supervise(container: PodContainer, draft: Checkpoint, signal: int) -> None:
-    """However the saver ends, even for lack of memory, the container is left neither paused nor waiting."""
+def _save_watched(container: PodContainer, draft: Checkpoint, signal: int) -> None:
+    """However this process ends, even for lack of memory, the container is left neither paused nor waiting."""
     os.setsid()
     os.chdir("/")
     nothing = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
         os.dup2(nothing, stream)
-    if not (saver := os.fork()):
-        _exit_after(lambda: _save(container, draft, signal))
-    os.close(signal)
-    if os.waitpid(saver, 0)[1]:
-        container.runc.control("resume", container.runc.name)
-        container.report("save_failed", "no checkpoint was made, as the process that saves it was killed", draft.id)
-    container.release()
+    try:
+        lifeline = start_watchdog(container.bundle, container.client.layout.root, container.report.log, draft.id)
+        # A `runc pause` or `runc checkpoint` may outlive this process, and the rescue must come after it.
+        container.runc.inherited.append(lifeline)
+        _save(container, draft, signal)
+    finally:
+        container.release()
+    os.write(lifeline, b"done\n")
 
 
 def _save(container: PodContainer, draft: Checkpoint, signal: int) -> None:
