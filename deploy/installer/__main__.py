@@ -221,7 +221,16 @@ def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
     host.run("systemctl", "disable", "--now", "casfs.service")
     # systemd started the daemon again, and a stop leaves its FUSE mount for a successor.
     host.run(*shutdown, "--force")
-    written = (UNIT, CONFIG, AWS_CONFIG, CHECKPOINT_KEY_FILE, network.CA_BUNDLE, network.VARIABLES, runtime.TABLE)
+    written = (
+        UNIT,
+        CONFIG,
+        AWS_CONFIG,
+        CHECKPOINT_KEY_FILE,
+        network.CA_BUNDLE,
+        network.VARIABLES,
+        runtime.TABLE,
+        runtime.NODE_RUNTIME,
+    )
     for name in (*written, f"{prefix}/pinned.txt"):
         host.write(name, None)
     host.run("systemctl", "daemon-reload")

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 import tomlkit
@@ -11,6 +12,9 @@ from deploy.installer.host import Host
 
 TABLE = "/etc/casfs/runtime.toml"
 """The runtime's table, kept for when the node writes containerd's configuration anew. It stays until an uninstall."""
+NODE_RUNTIME = "/etc/casfs/node-runtime"
+"""Names the program that `casfs-runc` calls in runc's place, such as NVIDIA's wrapper, which adds the GPUs."""
+_NO_WRAPPERS = ("", "runc", "crun", "youki", "casfs-runc")
 
 
 def runtime_table(program: str, default: Mapping[str, Any]) -> dict[str, object]:
@@ -24,6 +28,10 @@ def keep_table(host: Host, prefix: str, default: Mapping[str, Any]) -> None:
     table = tomlkit.dumps(runtime_table(f"{prefix}/current/bin/casfs-runc", default)).encode()
     if host.read(TABLE) != table:
         host.write(TABLE, table)
+    program = default.get("options", {}).get("BinaryName", "")
+    # Where the default is no wrapper, a file that the user has written stays.
+    if PurePosixPath(program).name not in _NO_WRAPPERS and host.read(NODE_RUNTIME) != (line := f"{program}\n".encode()):
+        host.write(NODE_RUNTIME, line)
 
 
 def kept_table(host: Host) -> dict[str, Any] | None:

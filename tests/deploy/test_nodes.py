@@ -242,6 +242,7 @@ def test_nvidias_toolkit_first(boot):
     node = boot(NODES["eks-1"], "containerd")
     text = (drop_in := install_nvidias_toolkit(node)).read_text()
     assert [node.install(podRestore=True), node.install(podRestore=True)] == [1, 0]
+    assert (node.host / "etc/casfs/node-runtime").read_text() == "/nvidia\n"
     assert running(node) == ("casfs", "nvidia", ["casfs", "nvidia", "runc"])
 
     # The toolkit writes its file again. A restart with casfs's hook loses nothing; one without it is noticed.
