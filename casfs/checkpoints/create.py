@@ -182,8 +182,8 @@ class CheckpointCreator:
 
 
 def _with_sources(request: Request, sources: dict[str, str]) -> Request:
-    volumes = [volume._replace(source=sources.get(volume.source, volume.source)) for volume in request.volumes]
-    return request._replace(volumes=volumes)
+    volumes = (volume._replace(source=sources.get(volume.source, volume.source)) for volume in request.volumes)
+    return request._replace(volumes=tuple(volumes))
 
 
 def _not_in_memory(volume: Index, reads: list[Read], held: set[Digest]) -> list[Read]:

@@ -5,6 +5,7 @@ import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from casfs.checkpoints.criu_images import remapped_links
 from casfs.containers.seccomp import architectures
@@ -44,7 +45,7 @@ def without_plugins(scratch: Path) -> dict[str, str]:
 def forbid_io_uring(spec: Spec) -> None:
     """criu cannot save an io_uring. libuv, and so uvloop and Node, fall back to epoll where there is none."""
     allow_all = {"defaultAction": "SCMP_ACT_ALLOW", "architectures": architectures()}
-    seccomp = spec["linux"].get("seccomp") or allow_all
+    seccomp: dict[str, Any] = spec["linux"].get("seccomp") or allow_all
     rules = [rule | {"names": [n for n in rule["names"] if n != _IO_URING]} for rule in seccomp.get("syscalls") or []]
     if seccomp["defaultAction"] in ("SCMP_ACT_ALLOW", "SCMP_ACT_LOG"):
         rules.append({"names": [_IO_URING], "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS})

@@ -13,8 +13,6 @@ from casfs.checkpoints.gvisor import hold_monotonic_clock
 from casfs.checkpoints.processes import ProcessInfo, Running, container_pids, describe_processes
 from casfs.checkpoints.random_state import find_shared_state, mark_openssl_as_forked, wipe_as_on_fork
 
-_SETTLE_SECONDS = 5
-
 
 class Ended(Error):
     """As an init container does, or any whose pod is deleted. That says nothing against saving the next."""
@@ -27,6 +25,7 @@ def savable(
     memory: Path,
     obstacles: Callable[[], Iterable[str]],
     *,
+    settle_seconds: float,
     allow_sharing: str | None,
     gpus: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
 ) -> Iterator[set[str]]:
@@ -39,7 +38,7 @@ def savable(
     agents = Agents(container, notices)
     with agents.prepared():
         # Something that is in the way, such as a probe's process, may be about to end.
-        deadline = time.monotonic() + _SETTLE_SECONDS
+        deadline = time.monotonic() + settle_seconds
         while True:
             with agents.parked(), gpus(), _paused(container):
                 processes = describe_processes(container)

@@ -70,6 +70,7 @@ def save(container: Container, request: Request, recipe: Recipe, folder: Path) -
             container.notices,
             folder / MEMORY,
             lambda: find_obstacles(container, request.volumes),
+            settle_seconds=1,
             allow_sharing=None if recipe.shared_random_state else "--shared-random-state",
             gpus=gpus.in_memory,
         ) as mapped_paths:

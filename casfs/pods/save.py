@@ -53,6 +53,7 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
             container.notices.path,
             folder / MEMORY,
             lambda: obstacles(container, pid, since=draft.created),
+            settle_seconds=5,  # for a probe's or a hook's process to end
             allow_sharing=None if container.wishes.shared_random_state else 'casfs/shared-random-state: "true"',
             gpus=gpus.in_memory,
         ) as mapped_paths:

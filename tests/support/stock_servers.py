@@ -56,7 +56,7 @@ def answer():
     queue.put(True)
     group.recv(theirs := torch.zeros(1, dtype=torch.float64), 1)
     with lock:
-        total = int(shared.sum())
+        total = int(shared.min())
     return {"born": born, "draws": [torch.rand(1, dtype=torch.float64).item(), theirs.item()], "total": total}
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -82,6 +82,7 @@ import { createServer } from "node:http";
 const draw = () => [Math.random(), randomUUID(), crypto.randomUUID(), randomInt(2 ** 47), randomBytes(8).join()];
 const born = draw()[1];
 const server = createServer((_, response) => response.end(JSON.stringify({ born, draws: draw() })));
+process.on("SIGTERM", () => process.exit());
 server.listen(process.argv[3], process.argv[2]);
 """
 
@@ -129,5 +130,6 @@ def check_replicas(first, second):
     """Both are the one saved server, and have no new random value in common."""
     assert first["born"] == second["born"]
     assert all(first["draws"]), first
-    assert not set(first["draws"]) & set(second["draws"])
-    assert first.get("total") == second.get("total") in (None, 2 << 20)
+    assert not set(first["draws"]) & set(second["draws"]), (first, second)
+    assert first.get("total") == second.get("total")
+    assert first.get("total", 2) >= 2

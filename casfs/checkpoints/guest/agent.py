@@ -185,7 +185,7 @@ def _update_environment(old: dict[bytes, bytes], new: dict[bytes, bytes]) -> Non
 
 
 def _print_failure() -> None:
-    sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+    sys.excepthook(*sys.exc_info())
 
 
 def start() -> None:

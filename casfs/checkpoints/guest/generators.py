@@ -8,8 +8,11 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, compress, repeat
+from operator import methodcaller
 from typing import Any
 
 _MT19937_WORDS = 624
@@ -29,6 +32,8 @@ class Generators:
         self._torch: Any = None
         self._torch_system_seeds: set[int] = set()
         self._cuda_given_seeds: set[int] = set()
+        self._entropy = os.urandom = _Entropy(os.urandom)  # type: ignore[assignment]
+        watchers: dict[str, Callable[[Any], None]]
         watchers = {"random": self._watch_random, "numpy.random": self._watch_numpy, "torch": self._watch_torch}
         for name in watchers.keys() & sys.modules.keys():
             watchers.pop(name)(sys.modules[name])
@@ -37,6 +42,7 @@ class Generators:
 
     def stop_tracking(self) -> None:
         self._tracking = False
+        self._entropy.stop_tracking()
         self._imports.watchers.clear()
         self._numpy_streams.clear()
 
@@ -45,19 +51,29 @@ class Generators:
         import ctypes
 
         steps: list[Callable[[], Any]] = []
+        number_in = partial(int.from_bytes, byteorder="little")
 
         def fresh(buffer: Any) -> Any:
             steps.append(partial(libc.getrandom, buffer, ctypes.c_size_t(ctypes.sizeof(buffer)), 0))
             return buffer
 
-        for generator in list(self._random.values()):
-            steps += [partial(_random.Random.seed, generator), partial(setattr, generator, "gauss_next", None)]
+        def each_random() -> Iterator[Any]:
+            """The table is read when the step runs, as the program may make another generator until then."""
+            references = chain.from_iterable([self._random.data.values()])  # type: ignore[attr-defined]
+            return filter(None, map(methodcaller("__call__"), references))
+
+        # With no argument, `seed` would release the GIL while it asks the system.
+        seed = (ctypes.c_char * 32)()
+        refills = iter(partial(libc.getrandom, seed, ctypes.c_size_t(ctypes.sizeof(seed)), 0), None)
+        seeds = map(number_in, compress(repeat(seed), refills))
+        steps.append(partial(deque, map(_random.Random.seed, each_random(), seeds), 0))
+        steps.append(partial(deque, map(setattr, each_random(), repeat("gauss_next"), repeat(None)), 0))
         if self._numpy is not None and self._numpy.get_state(legacy=False)["bit_generator"] == "MT19937":
             state = {"key": fresh((ctypes.c_uint32 * _MT19937_WORDS)()), "pos": _MT19937_WORDS}
             steps.append(partial(self._numpy.set_state, {"bit_generator": "MT19937", "state": state}))
         for stream, increment in list(self._numpy_streams):
             if stream.state["state"]["inc"] == increment:  # Otherwise the program has put in a state of its own.
-                distance = map(int.from_bytes, [fresh((ctypes.c_char * 16)())], ["little"])
+                distance = map(number_in, [fresh((ctypes.c_char * 16)())])
                 steps.append(partial(next, map(stream.advance, distance)))
         for generator in self._unseeded_in_torch():
             # The new seed is noted, as a save that has to wait for a better moment reseeds more than once.
@@ -84,7 +100,9 @@ class Generators:
             if id(generator) in self._random:
                 self._system_states.add(hash(state))
 
-        self._after(module.Random, "seed", lambda _, generator, a=None, *__, **___: mark(generator, a is None))
+        self._after(
+            module.Random, "seed", lambda _, generator, a=None, *__, **___: mark(generator, self._entropy.gave(a))
+        )
         self._after(module.Random, "getstate", was_read)
         self._after(module.Random, "setstate", lambda _, each, state: mark(each, self._is_system(tuple, state)))
         for name in ("seed", "getstate", "setstate"):
@@ -101,10 +119,10 @@ class Generators:
                 self._system_states.add(hash(_pickled(state)))
 
         def was_made(generator: Any, seed: Any = None) -> None:
-            if seed is None:
+            if self._entropy.gave(seed):
                 self._numpy_streams.append((generator.bit_generator, generator.bit_generator.state["state"]["inc"]))
 
-        self._after(module, "seed", lambda _, seed=None: mark(seed is None))
+        self._after(module, "seed", lambda _, seed=None: mark(self._entropy.gave(seed)))
         self._after(module, "get_state", was_read)
         self._after(module, "set_state", lambda _, state: mark(self._is_system(_pickled, state)))
         self._after(module, "default_rng", was_made)
@@ -115,7 +133,13 @@ class Generators:
         self._torch = module
         self._torch_system_seeds.add(module.default_generator.initial_seed())
         self._after(module.random, "seed", self._torch_system_seeds.add)
-        module.seed = module.random.seed
+
+        def was_seeded(generator: Any, seed: Any) -> None:
+            if self._entropy.gave(seed):
+                self._torch_system_seeds.add(generator.initial_seed())
+
+        self._after(module.random, "manual_seed", was_seeded)
+        module.seed, module.manual_seed = module.random.seed, module.random.manual_seed
         for name in ("manual_seed", "manual_seed_all"):
             self._after(module.cuda, name, lambda _, seed: self._cuda_given_seeds.add(int(seed) % 2**64))
 
@@ -139,6 +163,35 @@ class Generators:
         if not isinstance(owner, type):  # pickle finds a function again by these two.
             noted.__module__, noted.__qualname__ = owner.__name__, name
         setattr(owner, name, noted)
+
+
+class _Entropy:
+    """Takes the place of `os.urandom`, to know a seed that came from there, as that of gunicorn's workers does.
+
+    It is no function, because a function would become a method where a class has `os.urandom` as an attribute.
+    """
+
+    def __init__(self, urandom: Callable[[int], bytes]) -> None:
+        self._urandom = urandom
+        self._recent: deque[int] = deque(maxlen=256)
+        """Hashes of the latest results, as bytes and as numbers."""
+        functools.update_wrapper(self, urandom)
+
+    def __call__(self, size: int) -> bytes:
+        data = self._urandom(size)
+        if self._recent.maxlen and 4 <= len(data) <= 4096:  # A shorter one may equal a fixed seed by chance.
+            self._recent.extend(map(hash, [data, int.from_bytes(data, "little"), int.from_bytes(data, "big")]))
+        return data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self._urandom,)
+
+    def gave(self, seed: Any) -> bool:
+        """Whether the seed is the system's, as it also is if the program gives none."""
+        return seed is None or (isinstance(seed, (bytes, int)) and hash(seed) in self._recent)
+
+    def stop_tracking(self) -> None:
+        self._recent = deque(maxlen=0)
 
 
 class _ImportWatcher:

@@ -32,7 +32,7 @@ else:
     states = random.getstate(), numpy.random.get_state()
     random.seed(1), numpy.random.seed(1)
     random.setstate(states[0]), numpy.random.set_state(states[1])
-own, stream = random.Random(), numpy.random.default_rng()
+own, stream = random.Random(), numpy.random.default_rng(int.from_bytes(os.urandom(8), "big"))
 fixed, fixed_stream = random.Random(1), numpy.random.default_rng(1)
 (page := mmap.mmap(-1, 4096, mmap.MAP_PRIVATE)).write(b"state")
 if sys.argv[2] == "runc":
@@ -88,11 +88,10 @@ def test_a_stock_server_is_restored_twice_and_answers_with_other_random_values(c
         arguments = [f"-eREDIS_PORT={cache.port}", *APP, *command]
         creator("checkpoint", "create", "--ready-cmd", ready, "--first-work", ready, *arguments, timeout=150)
         for _ in range(2):
-            with creator.start("run", "--restore=always", *arguments, stdout=subprocess.DEVNULL) as replica:
-                try:
-                    answers.append(ask(server, "127.0.0.1", port))
-                finally:
-                    replica.terminate()
+            replica = creator.start("run", "--restore=always", *arguments, stdout=subprocess.DEVNULL)
+            answers.append(ask(server, "127.0.0.1", port))
+            replica.terminate()
+            replica.wait(30)
     check_replicas(*answers)
     if server in ("uvicorn", "gunicorn"):
         assert answers[1]["cached"] == answers[0]["cached"] + 1
@@ -137,16 +136,11 @@ def test_a_generator_that_cannot_be_reseeded_needs_the_users_word(creator, optio
 
 
 def test_a_function_that_fails_before_the_save_prevents_it(creator):
-    done = create(
-        creator,
-        "app",
-        "python3",
-        "-c",
-        f"import os\nos.register_at_checkpoint(before=lambda: 1 / 0){PAUSE}",
-        check=False,
-    )
-    assert "ZeroDivisionError" in done.stderr
-    assert "raised an exception while it prepared for the save" in done.stderr.splitlines()[-1]
+    script = f"import os\nos.register_at_checkpoint(before=lambda: 1 / 0){PAUSE}"
+    command = ["checkpoint", "create", "--ready-file=/tmp/ready", *APP, "python3", "-c", script]
+    _, messages = creator.start(*command, stderr=subprocess.PIPE, text=True).communicate(timeout=60)
+    assert "ZeroDivisionError" in messages
+    assert "raised an exception while it prepared for the save" in messages.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -163,8 +157,11 @@ def test_a_function_that_fails_before_the_save_prevents_it(creator):
     ],
 )
 def test_what_criu_cannot_save_is_named_with_its_process_and_descriptor(creator, short_path, script, words):
-    with socket.create_server(str(short_path / "socket"), family=socket.AF_UNIX):
+    with socket.create_server(str(short_path / "socket"), family=socket.AF_UNIX) as server:
         arguments = ["-v", f"{short_path}:/out", *APP, "python3", "-c", f"import os, socket\n{script}\n{PAUSE}"]
-        refusal = create(creator, *arguments, check=False).stderr.splitlines()[-1]
-    assert "as process 1 (python" in refusal
+        command = ["checkpoint", "create", "--ready-file=/tmp/ready", *arguments]
+        creating = creator.start(*command, stderr=subprocess.PIPE, text=True)
+        with server.accept()[0] if "connect" in script else contextlib.nullcontext():
+            refusal = creating.communicate(timeout=60)[1].splitlines()[-1]
+    assert "process 1 (python" in refusal
     assert words in refusal

@@ -18,6 +18,7 @@ from casfs.containers.namespaces import confined
 from casfs.pods.bundle import Bundle
 from casfs.pods.election import Taken, won_in_store
 from casfs.pods.launch import shared_env
+from casfs.pods.node_runtime import check_gpus_can_be_given
 from tests.deploy.conftest import REPOSITORY, write_script
 
 
@@ -94,3 +95,13 @@ def test_only_creating_a_container_starts_python_and_its_crash_means_a_boot(tmp_
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     assert subprocess.check_output(command, cwd=tmp_path, env=env, text=True).split() == calls
     assert not (tmp_path / "casfs/checkpointing").exists()
+
+
+def test_a_pod_whose_gpu_plain_runc_cannot_give_is_told(tmp_path, monkeypatch):
+    monkeypatch.setenv("CASFS_NODE_RUNTIME", "runc")
+    bundle = Bundle(write_bundle(tmp_path, {}))
+    bundle.spec |= {"process": {"env": ["NVIDIA_VISIBLE_DEVICES=GPU-1"]}, "linux": {}}
+    with pytest.raises(Error, match="/etc/casfs/node-runtime"):
+        check_gpus_can_be_given(bundle)
+    bundle.spec["linux"]["devices"] = [{"path": "/dev/nvidia0"}]  # as with CDI
+    check_gpus_can_be_given(bundle)

@@ -6,6 +6,7 @@ Most of a pod's start is waiting, so the fixtures start many at once and the tes
 import contextlib
 import hashlib
 import http.client
+import itertools
 import json
 import os
 import re
@@ -29,6 +30,8 @@ from tests.support.indexing import noise
 from tests.support.layers import busybox_layer, directory, file, layer
 from tests.support.node import CHECKPOINT_KEY, Node
 from tests.support.plain_text import files_showing, objects_showing
+from tests.support.stand_in_nvidia import HOLD_GPU, UUIDS, StandInNvidia, moved
+from tests.support.stock_servers import COMMANDS, ENV, USR, ask, check_replicas, servers_layer
 from tools import cri, servers
 from tools.cluster import one_node
 from tools.pod_runtime import add_runtime_class, casfs_runtime
@@ -91,18 +94,45 @@ class Site:
         volumes = [{"name": "models", "image": {"reference": self.images["weights"]}}, out]
         return self.pod(name, WAITER, annotations, container=fields, volumes=volumes, **options)
 
+    def stock(self, server, name, annotations=None):
+        fields = {
+            "image": self.images["stock"],
+            "command": COMMANDS[server].format(host="0.0.0.0", port=8000, other_port=8001).split(),
+            "env": [{"name": variable, "value": value} for variable, value in ENV.items()],
+            "volumeMounts": [{"name": "usr", "mountPath": "/usr", "readOnly": True}],
+        }
+        return self.pod(
+            name, "", annotations, container=fields, volumes=[{"name": "usr", "hostPath": {"path": str(USR)}}]
+        )
+
+    def with_gpu(self, name, script, card, annotations=None):
+        """The variable is what NVIDIA's device plugin would set. /out is the node's folder `gpu`."""
+        fields = {
+            "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": f"GPU-{UUIDS[card]}"}],
+            "volumeMounts": [{"name": "out", "mountPath": "/out"}],
+        }
+        out = {"name": "out", "hostPath": {"path": str(self.node.directory / "gpu"), "type": "DirectoryOrCreate"}}
+        return self.pod(name, f"{HOLD_GPU}; {script}", annotations, container=fields, volumes=[out])
+
     def create(self, *items):
         self.cluster.kubectl("create", "-f-", stdin={"apiVersion": "v1", "kind": "List", "items": items})
 
     def log(self, pod, until, namespace="default", container="main"):
-        """Return the first match of `until` in what `kubectl logs` shows, once there is one."""
-        deadline = time.monotonic() + 90
+        """Return the first match of `until` in the latest log, once there is one. Polling kubectl would cost a core."""
+        deadline = time.monotonic() + 120
         while True:
-            text = self.cluster.kubectl("logs", "-n", namespace, pod, "-c", container, check=False).stdout
+            logs = self.node.directory.glob(f"private/var/log/pods/{namespace}_{pod}_*/{container}/*.log")
+            lines = "".join(path.read_text() for path in sorted(logs)[-1:])
+            text = re.sub(r"(?m)^\S+ std\w+ . ", "", lines)
             if found := re.search(until, text):
                 return found
             assert time.monotonic() < deadline, text or self.cluster.kubectl("describe", "pod", pod).stdout
-            time.sleep(0.3)
+            time.sleep(0.1)
+
+    def saved(self, pod):
+        outcome = self.log(pod, r"casfs: (?:saved checkpoint (\w+)|no checkpoint was made.*|.*will not be saved.*)")
+        assert outcome[1], outcome.string
+        return outcome[1]
 
     def choice(self, pod, **options):
         return self.log(pod, r"casfs: (restored|booting).*", **options)[0]
@@ -127,7 +157,12 @@ def secret(name, key, namespace="default"):
 
 
 @pytest.fixture(scope="module")
-def site(make_directory):
+def nvidia(make_directory):
+    return StandInNvidia(make_directory())
+
+
+@pytest.fixture(scope="module")
+def site(make_directory, nvidia):
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(shared(make_directory()))
         box = stack.enter_context(sandbox(folder / "sandbox"))
@@ -143,11 +178,13 @@ def site(make_directory):
         registry = stack.enter_context(servers.registry(folder / "registry"))
         app = [busybox_layer(), layer(directory("srv"), file("srv/gone"))]
         others = {"rebuilt": [*app, layer(file("new"))], "weights": [layer(file("weights", WEIGHTS))]}
+        others["stock"] = [busybox_layer(), servers_layer()]
         for name, layers in {"app": app, **others}.items():
             pushed = push_layers(folder / "images", registry, *layers)
             node("index", pushed.source, name)
             images[name] = pushed.reference
-        cluster, _ = stack.enter_context(one_node(box, folder, settings=casfs_runtime(folder, node.cache)))
+        with mock.patch.dict(os.environ, nvidia.env):
+            cluster, _ = stack.enter_context(one_node(box, folder, settings=casfs_runtime(folder, node.cache)))
         add_runtime_class(cluster)
         site = Site(cluster, box, node, images)
         other = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "other"}}
@@ -169,11 +206,7 @@ def saved(site):
         *(site.pod(name, "sleep 600", READY_FILE, **spec) for name, (spec, _) in REFUSED.items()),
     )
     (waiter,) = (pod for pod in WAITERS if "it will be saved" in site.choice(pod))
-    ids = {}
-    for name, pod in {"server": "server", "waiter": waiter, "fragile": "fragile"}.items():
-        outcome = site.log(pod, r"casfs: (?:saved checkpoint (\w+)|no checkpoint was made.*)")
-        assert outcome[1], outcome[0]
-        ids[name] = outcome[1]
+    ids = {name: site.saved(pod) for name, pod in {"server": "server", "waiter": waiter, "fragile": "fragile"}.items()}
     return ids | {"saved waiter": waiter}
 
 
@@ -373,3 +406,63 @@ def test_a_removed_checkpoint_is_unreadable_at_once(site, saved):
     assert not objects_showing(store, wrapped)
     assert not files_showing(site.node.cache / "data", SECRET.encode())
     assert boots(site, "after-rm").startswith("casfs: booting, as ")
+
+
+@pytest.fixture(scope="module")
+def stock(site, saved):
+    """The IDs of the stock servers' checkpoints. Two replicas of each are on their way."""
+    site.create(*(site.stock(server, server, {"casfs/ready-port": "8000"}) for server in COMMANDS))
+    ids = {server: site.saved(server) for server in COMMANDS}
+    site.create(*(site.stock(server, f"{server}-{number}") for server in COMMANDS for number in (1, 2)))
+    return ids
+
+
+@pytest.mark.parametrize("server", COMMANDS)
+def test_a_stock_servers_replicas_answer_with_their_own_random_values_and_names(site, stock, server):
+    answers = {}
+    for pod in (server, f"{server}-1", f"{server}-2"):
+        assert pod == server or site.choice(pod) == f"casfs: restored checkpoint {stock[server]}"
+        answers[pod] = ask(server, site.address(pod), 8000)
+        assert answers[pod].get("host", pod) == pod
+    for pair in itertools.combinations(answers.values(), 2):
+        check_replicas(*pair)
+
+
+@pytest.fixture(scope="module")
+def driver(site, saved, nvidia):
+    """Not sooner, since a pod in a user namespace cannot start while part of /proc is covered."""
+    with nvidia.loaded(site.box.run):
+        yield nvidia
+
+
+def test_a_gpu_pod_gets_its_card_from_the_nodes_runtime_and_is_restored_onto_another(site, driver):
+    script = f"{PAUSE}; echo has /dev/nvidia*; while sleep 600; do :; done"
+    site.create(site.with_gpu("gpu", script, 0, READY_FILE))
+    made = site.saved("gpu")
+    site.log("gpu", "has /dev/nvidia0\n")
+    assert driver.take_calls() == ["Lock", "Checkpoint", "Restore", "Unlock"]
+    site.create(site.with_gpu("same-model", script, 1), site.with_gpu("other-model", script, 2))
+    assert site.choice("same-model") == f"casfs: restored checkpoint {made}"
+    site.log("same-model", "has /dev/nvidia1\n")
+    assert driver.take_calls() == [moved(0, 1), "Unlock"]
+    assert "needs other GPUs (H100)" in site.choice("other-model")
+    site.log("other-model", "has /dev/nvidia2\n")
+
+
+def test_a_pod_whose_saver_is_killed_in_the_middle_runs_on_with_its_gpu(site, driver):
+    script = f"echo up; {PAUSE}; echo goes on; while sleep 600; do :; done"
+    site.create(site.with_gpu("orphan", script, 0, {"casfs/ready-file": "/out/ready"}))
+    site.log("orphan", "up\n")
+    site.address("orphan")
+    container = site.pods("/orphan")["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+    processes = psutil.process_iter(["cmdline"])
+    (saver,) = (each for each in processes if {"casfs.pods", container} <= set(each.info["cmdline"] or ()))
+    (bundle,) = site.node.directory.glob(f"state/*/k8s.io/{container}")
+    (site.node.directory / "gpu/ready").touch()
+    deadline = time.monotonic() + 60
+    while not (bundle / "criu").exists() and time.monotonic() < deadline:  # runc makes it just before it starts criu.
+        time.sleep(0.002)
+    saver.kill()
+    site.log("orphan", "no checkpoint was made, as the process that saves it was killed\n")
+    site.log("orphan", "goes on")
+    assert driver.take_calls() == ["Lock", "Checkpoint", "Restore", "Unlock"]
