@@ -20,6 +20,7 @@ _NOTICE = "<!-- Generated from the code by `tools/test tests/test_manual.py -k r
 # The variables that are not an option's. Any other that the source names, and that is not internal, is an error.
 _VARIABLES = {
     "CASFS_CDI_DIRS": "The folders in which `--gpus` looks for [CDI specifications](run.md#gpus).",
+    "CASFS_NODE_RUNTIME": "The program that `casfs-runc` ends by calling. It overrides `/etc/casfs/node-runtime`.",
     "CASFS_CHECKPOINT_KEY": "The file that holds the [checkpoint key](checkpoints.md#the-checkpoint-key).",
     "CASFS_CHUNK_CACHE_SIZE": "The limit for the chunks that `casfs://` [keeps](python.md#the-users-cache).",
     "CASFS_CONFIG": "The path of the [TOML file](node.md#settings).",

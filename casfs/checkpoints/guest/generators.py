@@ -32,7 +32,7 @@ class Generators:
         self._torch: Any = None
         self._torch_system_seeds: set[int] = set()
         self._cuda_given_seeds: set[int] = set()
-        self._entropy = os.urandom = _Entropy(os.urandom)  # type: ignore[assignment]
+        self._entropy = os.urandom = _Entropy(os.urandom)
         watchers: dict[str, Callable[[Any], None]]
         watchers = {"random": self._watch_random, "numpy.random": self._watch_numpy, "torch": self._watch_torch}
         for name in watchers.keys() & sys.modules.keys():
