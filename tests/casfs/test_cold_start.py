@@ -103,7 +103,7 @@ def test_a_full_node_records_the_same_chunks_and_commands_add_up(profiled):
     added = record(profiled, "sh", "-c", "cat /app/other >/dev/null")
     paths = list(dict.fromkeys(read.path for read in profile_of(profiled).reads if read.path.startswith(b"/app")))
     assert paths == [b"/app/first", b"/app/lib-1.0/second", b"/app/weights", b"/app/other"]
-    assert len(added["commands"]) == 2 and added["bytes_added"] < 400_000
+    assert added["commands"] == [["sh"]] and added["bytes_added"] < 400_000
 
 
 def test_a_rebuild_inherits_the_profile_by_path_and_stores_only_the_difference(profiled, make_node, tmp_path):

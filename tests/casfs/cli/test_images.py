@@ -57,7 +57,7 @@ def test_a_mistyped_store_is_named_but_an_unused_default_is_empty(node, tmp_path
 
 def test_inspect(node, digests):
     assert "Cmd:        sh -c 'a \\x1b'\n" in node("inspect", "old").stdout
-    assert "Profiled:   app --serve\n" in node("inspect", "new:2").stdout
+    assert "Profiled:   app\n" in node("inspect", "new:2").stdout
     facts = node.json("inspect", f"old@{format_digest(digests[0])}", "--files")
     assert (facts["entries"], facts["profile"], len(facts["layers"])) == (9, None, 1)
     files = {entry["path"]: entry for entry in facts["files"]}
