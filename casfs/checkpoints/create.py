@@ -90,8 +90,7 @@ class CheckpointCreator:
                 VolumeReads(files, self._runtime.sandboxed) as volume_reads,
                 Container(self._runtime, images, self._request, CHECKPOINTING) as container,
             ):
-                saved = save(container, self._request, self._recipe, folder)
-                inputs = volume_reads.inputs(saved.mapped_paths)
+                saved, addresses = save(container, self._request, self._recipe, volume_reads, folder)
             digest = bytes.fromhex(root.digest)
             launch = describe_launch(self._runtime.name, container.process, self._request, images)
             ignored = list(self._request.ignore_env)
@@ -103,9 +102,9 @@ class CheckpointCreator:
                 b"",
                 0,
                 time.time(),
-                saved.ports,
+                addresses,
                 saved.gpus.processes,
-                inputs,
+                saved.inputs,
                 ignored,
                 gpu_uuids=saved.gpus.uuids,
             )

@@ -19,8 +19,19 @@ DUMP_OPTIONS = (
     "link-remap",  # A POSIX semaphore is mapped under a name that was removed at once.
     "ghost-limit 1024G",  # A tensor in shared memory is a deleted file.
 )
+IGNORE_CGROUPS = "--manage-cgroups-mode=ignore"
+"""A flag of runc's. A new pod has its own control groups, with its own limits."""
 _OPTIONS_FILE = "criu.conf"
 _IO_URING = "io_uring_setup"
+
+
+def work_folder(bundle: Path) -> Path:
+    """Has criu's logs."""
+    return bundle / "criu"
+
+
+def runc_flags(bundle: Path) -> list[str]:
+    return [f"--work-path={work_folder(bundle)}", "--file-locks"]
 
 
 def name_options_file(spec: Spec, bundle: Path) -> None:

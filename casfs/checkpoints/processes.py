@@ -19,9 +19,10 @@ class Running(Protocol):
 
     runtime: Runtime
     name: str
+    bundle: Path
     tree: Tree
 
-    def control(self, *arguments: str) -> "subprocess.CompletedProcess[str]": ...
+    def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]": ...
 
 
 class ProcessInfo(NamedTuple):

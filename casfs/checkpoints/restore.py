@@ -2,24 +2,24 @@
 
 import contextlib
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cache_tiers.errors import Error
 from casfs.checkpoints import criu
 from casfs.checkpoints.cuda import resume_gpus
 from casfs.checkpoints.equipment import equip
-from casfs.checkpoints.layer import apply_layer
+from casfs.checkpoints.files import MEMORY, apply_layers
 from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.ports import Ports
+from casfs.checkpoints.processes import Running
 from casfs.checkpoints.sockets import check_free
 from casfs.containers.container import Container
+from casfs.containers.request import Volume
 from casfs.containers.streams import Streams
 from casfs.control.client import Client, ContainerRoot
 from casfs.control.operations import Operations
 from indexer.format.checkpoints import Checkpoint
-
-MEMORY = "memory"
-LAYER = "layer"
 
 
 def mounted_files(
@@ -32,28 +32,43 @@ def mounted_files(
     return client.container_root(store, image, prefetch=prefetch, writable=False, label=label)
 
 
+def restore_with(
+    launch: Callable[[list[str]], str | None],
+    container: Running,
+    files: Path,
+    root: Path,
+    scratch: Sequence[Volume] = (),
+    stopped: bool = False,
+) -> None:
+    """Put back the files, and then the processes. With `stopped`, those do not run.
+
+    `launch` runs the runtime with the words that it is given, and returns the runtime's messages if that fails.
+    """
+    apply_layers(files, root, scratch)
+    criu.set_options(container.bundle, *criu.RESTORE_OPTIONS, *["leave-stopped"] * stopped)
+    options = [] if container.runtime.sandboxed else criu.runc_flags(container.bundle)
+    if (failure := launch(["restore", f"--image-path={files / MEMORY}", *options])) is not None:
+        raise Error(explain(failure, criu.work_folder(container.bundle) / "restore.log"))
+
+
 def restore(container: Container, checkpoint: Checkpoint, files: Path) -> tuple[Streams, Ports]:
     """Return once the container runs, with its streams yet to be connected. After a failure, discard its root."""
-    try:
-        apply_layer(files / LAYER, container.root.path)
-    except OSError as error:
-        raise Error(f"its writable layer could not be put back: {error.strerror}") from error
-    for address in [] if container.runtime.sandboxed else checkpoint.ports:
-        check_free(address)
     ports = Ports(container)
+    streams: list[Streams] = []
     container.exits.callback(ports.close)
-    ports.publish(checkpoint.ports)
-    work = container.bundle / "work"
     container.edit_spec = lambda spec: equip(spec, container.bundle, container.notices, container.runtime.sandboxed)
-    criu.set_options(container.bundle, *criu.RESTORE_OPTIONS)
-    options = [] if container.runtime.sandboxed else [f"--work-path={work}", "--file-locks"]
-    action = ["restore", f"--image-path={files / MEMORY}", *options]
-    streams = container.launch_piped(action)
-    if not _comes_up(container):
-        raise Error(explain(streams.unread_errors() or container.runtime_failure() or "", work / "restore.log"))
+
+    def launch(action: list[str]) -> str | None:
+        for address in [] if container.runtime.sandboxed else checkpoint.ports:
+            check_free(address)
+        ports.publish(checkpoint.ports)
+        streams.append(container.launch_piped(action))
+        return None if _comes_up(container) else streams[0].unread_errors() or container.runtime_failure() or ""
+
+    restore_with(launch, container, files, container.root.path)
     resume_gpus(container, container.spec, checkpoint.gpu_processes, checkpoint.gpu_uuids)
     ports.running.set()
-    return streams, ports
+    return streams[0], ports
 
 
 def _comes_up(container: Container) -> bool:

@@ -6,16 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cache_tiers.errors import Error
-from casfs.checkpoints import criu, gvisor
-from casfs.checkpoints.cards import cards_in
-from casfs.checkpoints.cuda import GpuState
+from casfs.checkpoints import gvisor
+from casfs.checkpoints.capture import Captured, Ended, Source, capture
 from casfs.checkpoints.equipment import equip
-from casfs.checkpoints.layer import save_layer
-from casfs.checkpoints.moment import Ended, savable
-from casfs.checkpoints.obstacles import explain, find_obstacles
+from casfs.checkpoints.obstacles import find_obstacles
 from casfs.checkpoints.ports import Address, Ports
 from casfs.checkpoints.processes import listening_addresses
-from casfs.checkpoints.restore import LAYER, MEMORY
+from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.container import Container
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import Request
@@ -32,14 +29,10 @@ class Recipe(NamedTuple):
     shared_random_state: bool = False
 
 
-class Saved(NamedTuple):
-    ports: list[Address]
-    """The addresses that the container listens on."""
-    gpus: GpuState
-    mapped_paths: set[str]
-
-
-def save(container: Container, request: Request, recipe: Recipe, folder: Path) -> Saved:
+def save(
+    container: Container, request: Request, recipe: Recipe, reads: VolumeReads, folder: Path
+) -> tuple[Captured, list[Address]]:
+    """Also return the addresses that the container listens on."""
     deadline = time.monotonic() + recipe.timeout
     ports = Ports(container)
     container.exits.callback(ports.close)
@@ -63,27 +56,28 @@ def save(container: Container, request: Request, recipe: Recipe, folder: Path) -
     if not wait_until(container, ready, deadline):
         raise Error(f"no checkpoint was made, as {_why_not_ready(container, recipe)}")
     ports.discover()
-    sandboxed, gpus = container.runtime.sandboxed, GpuState(container, cards_in(container.spec))
+    addresses: list[Address] = []
+
+    def note_addresses() -> None:
+        addresses.extend(ports.addresses if container.runtime.sandboxed else listening_addresses(container))
+        if container.runtime.sandboxed:
+            gvisor.check_no_outgoing(connection_log, addresses)
+
+    source = Source(
+        container,
+        container.spec,
+        container.notices,
+        container.root.upper,
+        lambda: find_obstacles(container, request.volumes),
+        settle_seconds=1,
+        allow_sharing=None if recipe.shared_random_state else "--shared-random-state",
+        end=container.destroy,
+    )
     try:
-        with savable(
-            container,
-            container.notices,
-            folder / MEMORY,
-            lambda: find_obstacles(container, request.volumes),
-            settle_seconds=1,
-            allow_sharing=None if recipe.shared_random_state else "--shared-random-state",
-            gpus=gpus.in_memory,
-        ) as mapped_paths:
-            addresses = ports.addresses if sandboxed else listening_addresses(container)
-            if sandboxed:
-                gvisor.check_no_outgoing(connection_log, addresses)
-            _dump(container, folder / MEMORY)
-            container.destroy()
+        return capture(source, reads, folder, note_addresses), addresses
     except Error as error:
         why = _why_not_ready(container, recipe) if isinstance(error, Ended) or container.interrupted else error
         raise Error(f"no checkpoint was made, as {why}") from error
-    save_layer(container.root.upper, folder / LAYER)
-    return Saved(addresses, gpus, mapped_paths)
 
 
 def _why_not_ready(container: Container, recipe: Recipe) -> str:
@@ -98,15 +92,3 @@ def _why_not_ready(container: Container, recipe: Recipe) -> str:
         else f"{recipe.ready_file} did not appear"
     )
     return f"{sign} within {recipe.timeout:g} s: check it, or give a longer --timeout"
-
-
-def _dump(container: Container, folder: Path) -> None:
-    folder.mkdir(mode=0o700)
-    work = container.bundle / "work"
-    # Compressed by the runtime, memory would neither deduplicate nor stream.
-    options = ["--compression=none"] if container.runtime.sandboxed else [f"--work-path={work}", "--file-locks"]
-    criu.set_options(container.bundle, *criu.DUMP_OPTIONS)
-    env = criu.without_plugins(container.bundle)
-    done = container.control("checkpoint", f"--image-path={folder}", *options, container.name, env=env)
-    if done.returncode:
-        raise Error(f"{container.runtime.name} could not save the container: {explain(done.stderr, work / 'dump.log')}")

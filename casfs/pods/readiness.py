@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cache_tiers.errors import Error
-from casfs.checkpoints.moment import Ended
+from casfs.checkpoints.capture import Ended
 from casfs.checkpoints.obstacles import find_obstacles
 from casfs.checkpoints.processes import container_pids, open_files
 from casfs.checkpoints.sockets import Socket, format_address, plain, sockets_of

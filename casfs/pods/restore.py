@@ -7,13 +7,13 @@ import stat
 from pathlib import Path
 
 from casfs.checkpoints.cuda import resume_gpus
+from casfs.checkpoints.files import scratch_layers
 from casfs.checkpoints.processes import container_pids
 from casfs.checkpoints.restore import mounted_files
 from casfs.checkpoints.resume import prefetch_images
 from casfs.containers.namespaces import inside
 from casfs.pods.container import PodContainer
 from casfs.pods.overlays import discard_changes
-from casfs.pods.runc import scratch_layers
 from casfs.trees import remove_tree
 from indexer.format.checkpoints import Checkpoint, volume_images
 

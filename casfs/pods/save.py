@@ -11,13 +11,11 @@ from msgspec.structs import replace
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Error
 from cache_tiers.stores.opener import open_store
-from casfs.checkpoints.cards import cards_in
+from casfs.checkpoints.capture import Source, capture
 from casfs.checkpoints.create import recorded_by_image
-from casfs.checkpoints.cuda import GpuState
-from casfs.checkpoints.moment import savable
 from casfs.checkpoints.processes import container_pids
 from casfs.checkpoints.publish import Publisher
-from casfs.checkpoints.restore import MEMORY, mounted_files
+from casfs.checkpoints.restore import mounted_files
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.images import Images, mounted_images
 from casfs.containers.namespaces import in_empty_pod
@@ -47,19 +45,22 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
             mounted_images(client, url, draft.image_by_digest, volumes, _ignore, prefetch=False, record=True)
         )
         (folder := images.root.directory / "checkpoint").mkdir(mode=0o700)
-        gpus = GpuState(container.runc, cards_in(container.bundle.spec))
-        with savable(
+        source = Source(
             container.runc,
+            container.bundle.spec,
             container.notices.path,
-            folder / MEMORY,
+            upper_layer(container.bundle.root),
             lambda: obstacles(container, pid, since=draft.created),
             settle_seconds=5,  # for a probe's or a hook's process to end
             allow_sharing=None if container.wishes.shared_random_state else 'casfs/shared-random-state: "true"',
-            gpus=gpus.in_memory,
-        ) as mapped_paths:
-            touched = [read for each in container_pids(container.runc) for read in touched_pages(each)]
-            container.runc.save(folder, upper_layer(container.bundle.root), container.scratch)
-            inputs = volume_reads.inputs(mapped_paths)
+            scratch=container.scratch,
+        )
+        touched: list[Read] = []
+
+        def note_pages() -> None:
+            touched.extend(read for each in container_pids(container.runc) for read in touched_pages(each))
+
+        gpus, inputs = capture(source, volume_reads, folder, note_pages)
         container.release()
         draft = replace(draft, gpu_processes=gpus.processes, gpu_uuids=gpus.uuids)
         # kubelet itself keeps reading the tokens, so only the saved bytes can tell whether the container has.

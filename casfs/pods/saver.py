@@ -8,10 +8,10 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from cache_tiers.errors import Error
+from casfs.checkpoints.capture import Ended
 from casfs.checkpoints.cards import cards_in
 from casfs.checkpoints.catalog import keys_for_saving
 from casfs.checkpoints.machine import describe_machine
-from casfs.checkpoints.moment import Ended
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.pods.container import PodContainer
 from casfs.pods.election import Taken, check_due, win_on_node
