@@ -60,6 +60,7 @@ print(time.perf_counter() - began)
 """
 _RUNTIMES = ("runc", "runsc")
 _READY_SECONDS = 180
+_SHARE_OF_WARM_BOOT = {"runc": 0.45, "runsc": 0.5}
 
 
 def _restored(rig: Rig, store: str, listen: Callable[[Child], str], *arguments: str) -> tuple[Answer, servers.Traffic]:
@@ -119,7 +120,7 @@ def restore(rig: Rig, result: Result) -> None:
         check_same(boots + restores)
         restored, booted = ([answer.seconds for answer in answers] for answers in (restores, boots))
         label = f"{runtime}: first answer against a boot on a warm node"
-        result.ratio(label, restored, booted, at_most=0.5)
+        result.ratio(label, restored, booted, at_most=_SHARE_OF_WARM_BOOT[runtime])
         _add_traffic(result, runtime, traffic)
 
     with empty_node(rig, store, linked=False) as warm_node:
@@ -179,6 +180,16 @@ def _pulled_and_booted(rig: Rig) -> Answer:
                 child.wait(30)
 
 
+def _warm_boots(rig: Rig, store: str, *arguments: str) -> list[Answer]:
+    boots = []
+    with empty_node(rig, store, linked=False) as node:
+        for _ in range(2 + rig.long_runs):
+            boots.append(timed_answer(node, first_response, "--restore", "never", *arguments))
+            node.settle()
+    # The first boot brings the files to the node, and the second has the kernel cache them as native files.
+    return boots[2:]
+
+
 @job("restore-server", "An HTTP server with distilgpt2, restored on an empty node")
 def restore_server(rig: Rig, result: Result) -> None:
     store = server_store(rig)
@@ -190,8 +201,11 @@ def restore_server(rig: Rig, result: Result) -> None:
         _make_checkpoint(rig, store, runtime, "--first-work", ask, *SERVER_ENV, SERVER)
         arguments = ("--runtime", runtime, *SERVER_ENV, SERVER)
         runs = [_restored(rig, store, first_response, *arguments) for _ in range(rig.long_runs)]
-        check_same(pulls + [answer for answer, _ in runs])
+        boots = _warm_boots(rig, store, *arguments)
+        check_same(pulls + boots + [answer for answer, _ in runs])
         seconds = [answer.seconds for answer, _ in runs]
+        label = f"{runtime}: first answer against a boot on a warm node"
+        result.ratio(label, seconds, [boot.seconds for boot in boots], at_most=_SHARE_OF_WARM_BOOT[runtime])
         if pulls:
             label = f"{runtime}: containerd's pull and boot against the first answer"
             result.ratio(label, [pull.seconds for pull in pulls], seconds, at_least=10)
