@@ -33,6 +33,7 @@ def copy_python(release: Path) -> None:
     shutil.copy2(sys.executable, release / "libexec/python")
     shutil.copytree(sysconfig.get_path("stdlib"), release / "stdlib", ignore=UNUSED_IN_STDLIB)
     shutil.copytree(DEPLOY / "launchers", release / "bin")
+    Path(shutil.copy(release / "packages/casfs/pods/casfs-runc", release / "bin")).chmod(0o755)
     # This file also makes Python ignore PYTHONPATH, PYTHONHOME and the user's site folder.
     (release / "bin/python3._pth").write_text("../stdlib\n../stdlib/lib-dynload\n../packages\n")
 

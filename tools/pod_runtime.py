@@ -15,7 +15,7 @@ _CHECKOUT = Path(__file__).parents[1]
 def casfs_runtime(directory: Path, cache: Path) -> str:
     """Return containerd's settings for it. The launcher runs the `python3` beside it, which is told of our cache."""
     (folder := directory / "bin").mkdir()
-    shutil.copy(_CHECKOUT / "deploy/launchers/casfs-runc", folder)
+    shutil.copy(_CHECKOUT / "casfs/pods/casfs-runc", folder)
     settings = [f"PYTHONPATH={_CHECKOUT}", f"CASFS_CACHE_DIR={cache}", "CASFS_CONFIG=/dev/null"]
     python = shlex.join(["exec", "env", *settings, sys.executable, "-P"])
     (folder / "python3").write_text(f'#!/bin/sh\nshift # -I would hide the checkout\n{python} "$@"\n')

@@ -17,7 +17,7 @@ from casfs.pods.overlays import discard_changes
 from casfs.trees import remove_tree
 from indexer.format.checkpoints import Checkpoint, volume_images
 
-# deploy/launchers/casfs-runc looks for these two.
+# The script casfs-runc looks for these two.
 _RESTORED = "casfs-restored"
 _ROOT_CHANGED = "casfs-root-changed"
 

@@ -132,7 +132,8 @@ def test_a_generator_that_cannot_be_reseeded_needs_the_users_word(creator, optio
     assert words in refusal
     assert "process 1 (python" in refusal
     assert "--shared-random-state" in refusal
-    create(creator, "--shared-random-state", *arguments)
+    if not options:  # Waiting for an agent that never answers takes seconds, so that is done only once.
+        create(creator, "--shared-random-state", *arguments)
 
 
 def test_a_function_that_fails_before_the_save_prevents_it(creator):

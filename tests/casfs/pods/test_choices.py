@@ -19,6 +19,7 @@ from casfs.pods.bundle import Bundle
 from casfs.pods.election import Taken, won_in_store
 from casfs.pods.launch import shared_env
 from casfs.pods.node_runtime import check_gpus_can_be_given
+from deploy.installer.runtime import NODE_RUNTIME
 from tests.deploy.conftest import REPOSITORY, write_script
 
 
@@ -89,7 +90,7 @@ def test_no_symlink_leads_out_of_a_pods_volume(tmp_path):
 def test_only_creating_a_container_starts_python_and_its_crash_means_a_boot(tmp_path, verb, kind, python, calls):
     write_script(tmp_path / "runc", "#!/bin/sh\necho runc")
     write_script(tmp_path / "python3", f"#!/bin/sh\necho python3; {python}")
-    launcher = Path(shutil.copy(REPOSITORY / "deploy/launchers/casfs-runc", tmp_path))
+    launcher = Path(shutil.copy(REPOSITORY / "casfs/pods/casfs-runc", tmp_path))
     words = write_bundle(tmp_path, {"io.kubernetes.cri.container-type": kind})
     command = [launcher, *(verb if word == "create" else word for word in words)]
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
@@ -105,3 +106,14 @@ def test_a_pod_whose_gpu_plain_runc_cannot_give_is_told(tmp_path, monkeypatch):
         check_gpus_can_be_given(bundle)
     bundle.spec["linux"]["devices"] = [{"path": "/dev/nvidia0"}]  # as with CDI
     check_gpus_can_be_given(bundle)
+
+
+@pytest.mark.parametrize(("named", "called"), [("wrapper", "wrapper"), ("uninstalled", "runc")])
+def test_the_launcher_calls_the_runtime_that_the_node_names(tmp_path, named, called):
+    for name in ("runc", "wrapper"):
+        write_script(tmp_path / name, f"#!/bin/sh\necho {name} $*")
+    (setting := tmp_path / "node-runtime").write_text(f"\ufeff {tmp_path / named}\r\n")
+    script = (REPOSITORY / "casfs/pods/casfs-runc").read_text().replace(NODE_RUNTIME, str(setting))
+    write_script(launcher := tmp_path / "casfs-runc", script)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert subprocess.check_output([launcher, "state", "id"], env=env, text=True) == f"{called} state id\n"
