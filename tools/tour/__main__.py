@@ -28,7 +28,7 @@ _TAINT = "casfs/not-ready"
 _PROGRAMS = "/opt/casfs/current/bin"
 # The registry listens on the node's loopback, and the node is small.
 _INDEXER = {"namespaces": ["team"], "hostNetwork": True, "resources": {"requests": {"cpu": "10m"}}}
-_VOLUMES, _MOUNTS = [csi_volume("v", "public/app")], {"volumeMounts": [{"name": "v", "mountPath": "/mnt"}]}
+_VOLUMES, _MOUNTS = [csi_volume("v", "public/model")], {"volumeMounts": [{"name": "v", "mountPath": "/mnt"}]}
 _STARTED = time.monotonic()
 
 
@@ -47,6 +47,7 @@ class Tour:
         self.cluster = Cluster(directory, box.command())
         self.app = f"{registry}/app:1"
         self.data = random.Random(0).randbytes(64 << 20)
+        self.weights = random.Random(1).randbytes(1 << 20)
         self.config = directory / "node/etc/containerd/config.toml"
         self.node_config = f"version = 3\n{node_config(directory)}"
 
@@ -60,7 +61,10 @@ class Tour:
                 (release / "NAME").write_text(f"tour-{tag}")
                 push_image(self.directory, f"{self.registry}/casfs:{tag}", (release, "/usr/local/lib/casfs"))
             push_image(self.directory, self.app, (files, "/app"))
-        (self.directory / "store").mkdir()
+            run(*CASFS, "index", "--store", self.directory / "store", f"docker://{self.app}", "app")
+        (model := self.directory / "model").mkdir()
+        (model / "weights").write_bytes(self.weights)
+        run(*CASFS, "index", "--store", self.directory / "store", f"path:{model}", "public/model")
 
     def start_cluster(self) -> None:
         say(f"starting a node: systemd, containerd on overlayfs, and a kubelet with the taint {_TAINT}")
@@ -88,11 +92,9 @@ class Tour:
     def install(self) -> None:
         self.cluster.kubectl("create", "namespace", "team")
         self.helm("install", "1")
-        say("indexing the application, signed with the key that the chart has made, and creating its pod")
+        say("signing the store with the key that the chart has made, and creating the application's pod")
         key = base64.b64decode(self.cluster.get("secret/casfs-signing-key")["data"]["signing.key"]).decode()
-        index = ("index", "--store", self.directory / "store", f"docker://{self.app}", "public/app")
-        with self.box.network():
-            run(*CASFS, *index, env={"CASFS_SIGNING_KEY": key})
+        run(*CASFS, "sign", "--store", self.directory / "store", env={"CASFS_SIGNING_KEY": key})
         self.cluster.start_pod("app", self.app, "sleep", "inf", container=_MOUNTS, volumes=_VOLUMES)
         self.cluster.wait_for("app", "Running")
         stats = self.stats()
@@ -126,7 +128,7 @@ class Tour:
         ctr("images", "remove", "--sync", *(row[0] for row in rows if row[2] == digest))
         expect(lazy_layers_of_a_pod(), 1, "the number of lazy layers after the image was removed from the node")
         learned = self.directory / "store/learned"
-        servers.wait_until(lambda: len(list(learned.glob("*"))) == 2, "the node to publish both images' starts")
+        servers.wait_until(lambda: len(list(learned.glob("*"))) >= 2, "the node to publish the images' starts")
         kubectl("delete", "pod/new")
         say("a Job has indexed it, its second pull was lazy, and the node has learned its start")
 
@@ -135,9 +137,9 @@ class Tour:
 
     def upgrade(self) -> None:
         self.helm("upgrade", "2")
-        for path in ("/app/data", "/mnt/app/data"):
+        for path, data in (("/app/data", self.data), ("/mnt/weights", self.weights)):
             found = self.cluster.execute("app", "sha256sum", path).split()[0]
-            expect(found, hashlib.sha256(self.data).hexdigest(), f"the digest of the pod's {path}")
+            expect(found, hashlib.sha256(data).hexdigest(), f"the digest of the pod's {path}")
         say("the same pod has read all of its file from the new release, in its image and in a volume")
         self.restart_containerd()
         self.run_once("after-rewrite", self.app, "ls", "/app/data")
@@ -166,9 +168,10 @@ class Tour:
         values["csi"] = {"only": True, "kubeletDir": str(self.directory / "kubelet")}
         self.cluster.helm("install", "casfs", CHART, values=values)
         self.cluster.kubectl("rollout", "status", "daemonset/casfs-csi", "--timeout=120s")
-        command = ("/busybox", "sha256sum", "/mnt/app/data")
+        command = ("/busybox", "sha256sum", "/mnt/weights")
         self.cluster.start_pod("reader", PAUSE, *command, container=_MOUNTS, volumes=_VOLUMES)
-        expect(self.cluster.output("reader").split()[0], hashlib.sha256(self.data).hexdigest(), "the volume's digest")
+        found = self.cluster.output("reader").split()[0]
+        expect(found, hashlib.sha256(self.weights).hexdigest(), "the volume's digest")
         say("a pod on overlayfs has read a volume from the driver's pod")
 
     def pause(self) -> None:
