@@ -146,7 +146,7 @@ def check_install_and_uninstall(node, **plan):
 
 @pytest.mark.parametrize(
     ("name", "program"),
-    [("gke", "containerd"), *((name, "containerd2") for name in ("aks", "aks-kata", "kind", "no-runtimes", "pinned"))],
+    [("gke", "containerd"), *((name, "containerd2") for name in ("aks-kata", "kind", "no-runtimes", "pinned"))],
 )
 def test_a_pull_goes_through_casfs_and_no_other_setting_changes(boot, name, program):
     """The test of pod restore's runtime checks the same for other nodes."""

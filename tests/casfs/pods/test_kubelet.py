@@ -33,7 +33,7 @@ from tests.support.plain_text import files_showing, objects_showing
 from tests.support.stand_in_nvidia import HOLD_GPU, UUIDS, StandInNvidia, moved
 from tests.support.stock_servers import COMMANDS, ENV, USR, ask, check_replicas, servers_layer
 from tools import cri, servers
-from tools.cluster import one_node
+from tools.cluster import add_csi_driver, csi_options, csi_volume, one_node
 from tools.pod_runtime import add_runtime_class, casfs_runtime
 from tools.sandbox import sandbox, shared
 
@@ -44,8 +44,10 @@ BORN = "born=$(cat /proc/sys/kernel/random/uuid)"
 # It knows nothing of checkpoints.
 SERVER = f"""{BORN}; key=$(cat /secret/key); echo $born $key >/srv/page; rm /srv/gone; echo $born >/scratch/kept
 echo $born >/dev/shm/kept; echo serving; exec httpd -f -p 8000 -h /srv"""
-WAITER = f"""{BORN}; [ -e /tmp/written ] && echo dirty; touch /tmp/written; exec 3</models/weights; {PAUSE}
-echo $born $(ls /run/casfs) >/dev/stdout; md5sum <&3; echo $born >>/out/runs; exec sleep 600"""
+WAITER = f"""{BORN}; [ -e /tmp/written ] && echo dirty; touch /tmp/written; exec 3</models/weights
+exec 4</csi/weights 5</part; {PAUSE}
+echo $born $(ls /run/casfs) >/dev/stdout; md5sum <&3; cat - /part <&4 | md5sum; md5sum <&5
+echo $born >>/out/runs; exec sleep 600"""
 TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 READY_FILE = {"casfs/ready-file": "/tmp/ready"}
 PORT = {"casfs/ready-port": "8000", "casfs/ignore-env": "POD_*"}
@@ -92,6 +94,9 @@ class Site:
         }
         out = {"name": "out", "hostPath": {"path": str(self.node.directory / "out"), "type": "DirectoryOrCreate"}}
         volumes = [{"name": "models", "image": {"reference": self.images["weights"]}}, out]
+        volumes.append(csi_volume("csi", "public/weights"))
+        part = {"name": "csi", "mountPath": "/part", "subPath": "weights"}
+        fields["volumeMounts"] += [{"name": "csi", "mountPath": "/csi"}, part]
         return self.pod(name, WAITER, annotations, container=fields, volumes=volumes, **options)
 
     def stock(self, server, name, annotations=None):
@@ -173,7 +178,7 @@ def site(make_directory, nvidia):
         stack.enter_context(mock.patch.dict(os.environ, minio.env))
         node = stack.enter_context(contextlib.closing(Node(folder, f"s3://{minio.bucket}/store", env)))
         with (folder / "casfs.log").open("wb") as log:
-            node.start("daemon", "--save-checkpoints", *cri.daemon_options(folder), stderr=log)
+            node.start("daemon", "--save-checkpoints", *cri.daemon_options(folder), *csi_options(folder), stderr=log)
         images = {}
         registry = stack.enter_context(servers.registry(folder / "registry"))
         app = [busybox_layer(), layer(directory("srv"), file("srv/gone"))]
@@ -186,6 +191,8 @@ def site(make_directory, nvidia):
         with mock.patch.dict(os.environ, nvidia.env):
             cluster, _ = stack.enter_context(one_node(box, folder, settings=casfs_runtime(folder, node.cache)))
         add_runtime_class(cluster)
+        add_csi_driver(cluster)
+        node("tag", "weights", "public/weights")
         site = Site(cluster, box, node, images)
         other = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "other"}}
         site.create(other, secret("first", SECRET), secret("second", "two"), secret("first", SECRET, "other"))
@@ -267,9 +274,10 @@ def test_a_deployments_replicas_are_the_saved_server_each_in_its_own_pod(site, s
     site.cluster.kubectl("delete", "pods", "-l", "app=replica", "--timeout=60s")
 
 
-def test_a_waiting_program_goes_on_with_its_image_volume_and_the_trial_never_ran(site, saved, later):
+def test_a_waiting_program_goes_on_with_its_volumes_and_the_trial_never_ran(site, saved, later):
     born = site.log(saved["saved waiter"], r"(\S+) environ hostname\n")[1]
     site.log("restored", f"{born} environ hostname restored\n(casfs: .*\n)?{hashlib.md5(WEIGHTS).hexdigest()}")
+    site.log("restored", "".join(f"{hashlib.md5(data).hexdigest()}  -\n" for data in (WEIGHTS * 2, WEIGHTS)))
     runs = site.node.directory / "out/runs"
     servers.wait_until(lambda: len(runs.read_text().split()) > len(WAITERS), "the restored program's line")
     assert runs.read_text().split().count(born) == 2
