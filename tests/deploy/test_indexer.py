@@ -11,7 +11,10 @@ import time
 
 import pytest
 
-from deploy.indexing.pods import auth_file, images_of
+from cache_tiers.stores.opener import open_store
+from deploy.indexing.jobs import Jobs
+from deploy.indexing.pods import Wanted, auth_file, images_of
+from indexer.format.names import parse_image, publish_name
 from tests.casfs.snapshotter.pushed import push_layers
 from tests.deploy.cluster import REQUIRED, control_plane
 from tests.support.layers import busybox_layer
@@ -65,6 +68,18 @@ def test_only_the_logins_of_pull_secrets_are_passed_on():
         {".dockercfg": encoded({"a": {"auth": "2"}, "b": {"auth": "3"}})},
     ]
     assert json.loads(auth_file(secrets)) == {"auths": {"a": {"auth": "1"}, "b": {"auth": "3"}}}
+
+
+def test_an_image_with_no_recorded_source_is_indexed_again_once(tmp_path):
+    store = open_store(str(tmp_path))
+    publish_name(store, parse_image("old"), {"linux/amd64": bytes(32)})
+    publish_name(store, parse_image("new"), {"linux/amd64": bytes(32)}, sources={"linux/amd64": "docker://new"})
+    jobs, (old, new) = Jobs(None, store, {}, [], 1), (Wanted(name, name, "team", ()) for name in ("old", "new"))
+    assert list(jobs._work(new, {})) == []
+    [work] = jobs._work(old, {})
+    for ending, later in ("Failed", [work]), ("Complete", []):
+        list(jobs._work(old, {work.name: {"status": {"conditions": [{"type": ending, "status": "True"}]}}}))
+        assert list(jobs._work(old, {})) == later  # The cluster has removed the Job.
 
 
 @pytest.mark.conda
