@@ -4,8 +4,10 @@ A chunk is raw exactly when its stored length is its size. Otherwise it is short
 it is one zstd frame or byte planes.
 """
 
+import contextlib
 import importlib
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import zstandard
@@ -56,31 +58,27 @@ def decode_chunk(stored: B, digest: Digest, size: int) -> B | bytes:
             data = _unpack(stored, size)
         except (Damaged, zstandard.ZstdError) as error:
             raise Damaged(f"chunk {digest.hex()[:16]} is damaged: {error}") from error
-    _check(data, digest)
+    if digest_of(data) != digest:
+        raise Damaged(f"chunk {digest.hex()[:16]} does not match its digest")
     return data
 
 
-def decode_chunk_into(stored: Buffer, digest: Digest, size: int, out: memoryview) -> None:
-    """Decode a chunk into the first `size` bytes of `out`, and check them against its digest.
-
-    After `Damaged`, those bytes are undefined. No work that grows with the chunk holds the GIL.
-    """
-    import numpy
-
-    if len(out := out[:size]) != size:
-        raise ValueError(f"a chunk of {size} bytes does not fit in {len(out)}")
-    try:
-        if len(stored) == size:
-            numpy.frombuffer(out, numpy.uint8)[:] = numpy.frombuffer(stored, numpy.uint8)
-        elif _stated_size(stored) != size:
-            raise Damaged("its size is wrong")
-        elif planes.is_planes(stored):
-            planes.decode_into(stored, out)
-        elif _codecs.decompressor.stream_reader(stored).readinto(out) != size:
-            raise Damaged("it is cut short")
-    except (Damaged, zstandard.ZstdError) as error:
-        raise Damaged(f"chunk {digest.hex()[:16]} is damaged: {error}") from error
-    _check(out, digest)
+def decode_chunks(chunks: Sequence[tuple[memoryview, Digest, int]]) -> list[Buffer | None]:
+    """Do what `decode_chunk` does for each, with None for one that is damaged. Byte planes are faster this way."""
+    found: list[Buffer | None] = [None] * len(chunks)
+    with contextlib.suppress(Damaged, zstandard.ZstdError):
+        together = {
+            place: stored
+            for place, (stored, _, size) in enumerate(chunks)
+            if len(stored) != size <= MAX_CHUNK and planes.is_planes(stored) and planes.decoded_size(stored) == size
+        }
+        for place, data in zip(together, planes.decode(list(together.values())), strict=True):
+            found[place] = data if digest_of(data) == chunks[place][1] else None
+    for place, chunk in enumerate(chunks):
+        if found[place] is None:
+            with contextlib.suppress(Damaged):
+                found[place] = decode_chunk(*chunk)
+    return found
 
 
 def unpack_unsized(stored: bytes) -> bytes:
@@ -100,14 +98,7 @@ def _unpack(stored: Buffer, size: int) -> bytes:
         raise Damaged("its size is wrong")
     if not planes.is_planes(stored):
         return _codecs.decompressor.decompress(stored)
-    data = bytearray(size)
-    planes.decode_into(stored, memoryview(data))
-    return bytes(data)
-
-
-def _check(data: Buffer, digest: Digest) -> None:
-    if digest_of(data) != digest:
-        raise Damaged(f"chunk {digest.hex()[:16]} does not match its digest")
+    return bytes(planes.decode([stored])[0])
 
 
 class PackBuilder:

@@ -4,13 +4,14 @@ The sign and exponent of trained weights take few values, and the mantissa is no
 `p`, `p + width`, `p + 2 * width` and so on, which sets the two apart. Each plane is compressed or left raw by itself,
 so a chunk may begin and end in the middle of a number.
 
-Copying and decompressing both release the GIL. NumPy is imported on first use, because that takes longer than most
-commands do.
+NumPy is imported on first use, because that takes longer than most commands do.
 """
 
+import itertools
 import struct
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import zstandard
 
@@ -18,7 +19,6 @@ from cache_tiers.digest import Buffer
 from cache_tiers.errors import Damaged
 
 if TYPE_CHECKING:
-    from numpy import uint8
     from numpy.typing import NDArray
 
 _MAGIC = b"\x89pl"
@@ -34,20 +34,12 @@ _WORTHWHILE = 0.9
 """A plane that does not shrink to this share of its size stays raw, since it would cost as much to decode as any."""
 
 
-class _Scratch(threading.local):
-    """Memory that each thread reuses. Fresh pages for every chunk would cost more than the work done in them."""
-
+class _Codecs(threading.local):
     def __init__(self) -> None:
         self.decompressor = zstandard.ZstdDecompressor()
-        self._memory = bytearray()
-
-    def memory(self, size: int) -> bytearray:
-        if len(self._memory) < size:
-            self._memory = bytearray(size)
-        return self._memory
 
 
-_scratch = _Scratch()
+_codecs = _Codecs()
 
 
 def is_planes(stored: Buffer) -> bool:
@@ -74,21 +66,35 @@ def decoded_size(stored: Buffer) -> int:
     return _read_header(stored)[0]
 
 
-def decode_into(stored: Buffer, out: memoryview) -> None:
-    """Fill `out`, which has the size of the chunk. The caller checks the result against the chunk's digest."""
+def decode(chunks: Sequence[Buffer]) -> list[memoryview]:
+    """Return the bytes of each chunk, which the caller checks against its digest.
+
+    Every call into NumPy gives up the GIL, and getting it back costs more than the call. So the chunks' planes are laid
+    end to end, and interleaved all at once.
+    """
     import numpy
 
-    size, lengths = _read_header(stored)
-    width = len(lengths)
-    start = _HEADERS[width].size
-    if size != len(out) or start + sum(lengths) != len(stored):
-        raise Damaged("its planes do not add up to its size")
-    view, planes = memoryview(stored), []
-    for first, length in enumerate(lengths):
-        plane = _unpack(view[start : start + length], len(range(first, size, width)))
-        planes.append(numpy.frombuffer(plane, numpy.uint8))
-        start += length
-    _interleave(planes, out)
+    headers = [_read_header(stored) for stored in chunks]
+    decoded: dict[int, memoryview] = {}
+    for width, header in _HEADERS.items():
+        sizes = {place: size for place, (size, lengths) in enumerate(headers) if len(lengths) == width}
+        if not sizes:
+            continue
+        *starts, numbers = itertools.accumulate((-(-size // width) for size in sizes.values()), initial=0)
+        planes = [numpy.empty(numbers, numpy.uint8) for _ in range(width)]
+        targets = [plane.data for plane in planes]
+        for (place, size), start in zip(sizes.items(), starts, strict=True):
+            stored, offset, lengths = memoryview(chunks[place]), header.size, headers[place][1]
+            if offset + sum(lengths) != len(stored):
+                raise Damaged("its planes do not add up to its size")
+            for first, length in enumerate(lengths):
+                count = (size - first + width - 1) // width
+                _unpack(stored[offset : offset + length], targets[first][start : start + count])
+                offset += length
+        whole = _interleave(planes).view(numpy.uint8).data
+        for (place, size), start in zip(sizes.items(), starts, strict=True):
+            decoded[place] = whole[start * width : start * width + size]
+    return [decoded[place] for place in range(len(chunks))]
 
 
 def _read_header(stored: Buffer) -> tuple[int, list[int]]:
@@ -99,31 +105,21 @@ def _read_header(stored: Buffer) -> tuple[int, list[int]]:
     return size, lengths
 
 
-def _unpack(stored: memoryview, size: int) -> Buffer:
-    if len(stored) == size:
-        return stored
-    if zstandard.frame_content_size(stored) != size:
+def _unpack(stored: memoryview, plane: memoryview) -> None:
+    if len(stored) == len(plane):
+        plane[:] = stored
+    elif zstandard.frame_content_size(stored) != len(plane):
         raise Damaged("one of its planes has the wrong size")
-    return _scratch.decompressor.decompress(stored)
+    elif _codecs.decompressor.stream_reader(stored).readinto(plane) != len(plane):
+        raise Damaged("one of its planes is cut short")
 
 
-def _interleave(planes: "list[NDArray[uint8]]", out: memoryview) -> None:
-    """NumPy copies with a stride one byte at a time, but it widens and ORs with vector instructions.
-
-    So each plane is widened to whole numbers, which puts its bytes `width` apart with zeros between them. Reading that
-    from an earlier address shifts the bytes to their place in the numbers.
-    """
+def _interleave(planes: "list[NDArray[Any]]") -> "NDArray[Any]":
+    """NumPy copies with a stride one byte at a time, but it widens, shifts and ORs with vector instructions."""
     import numpy
 
-    width, count = len(planes), len(planes[-1])
-    whole, number = count * width, f"<u{width}"
-    numpy.frombuffer(out, number, count)[:] = planes[0][:count]
-    target = numpy.frombuffer(out, numpy.uint8, whole)
-    scratch = _scratch.memory(width + whole)
-    scratch[:width] = bytes(width)
-    widened = numpy.frombuffer(scratch, number, count, width)
-    for place in range(1, width):
-        widened[:] = planes[place][:count]
-        target |= numpy.frombuffer(scratch, numpy.uint8, whole, width - place)
-    for place in range(len(out) - whole):
-        out[whole + place] = int(planes[place][count])
+    if (half := len(planes) // 2) == 0:
+        return planes[0]
+    numbers: NDArray[Any] = numpy.left_shift(_interleave(planes[half:]), 8 * half, dtype=f"<u{len(planes)}")
+    numbers |= _interleave(planes[:half])
+    return numbers

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import trio
@@ -25,10 +25,21 @@ async def blocking(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) 
     return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_THREADS)
 
 
-def work_in_batches() -> None:
-    """From now on the calling thread waits for its turn when it wakes, instead of interrupting another."""
+def work_in_batches(policy: int = os.SCHED_BATCH) -> None:
+    """From now on the calling thread waits for its turn when it wakes. Else it may interrupt the holder of the GIL."""
     with contextlib.suppress(OSError):  # A sandbox may forbid it.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        os.sched_setscheduler(0, policy, os.sched_param(0))
+
+
+@contextlib.contextmanager
+def working_in_batches() -> Iterator[None]:
+    """The same within a block, for a thread that will do other work later."""
+    before = os.sched_getscheduler(0)
+    work_in_batches()
+    try:
+        yield
+    finally:
+        work_in_batches(before)
 
 
 async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:

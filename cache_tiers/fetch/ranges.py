@@ -11,6 +11,7 @@ from cache_tiers.fetch.origin import Origin
 from cache_tiers.fetch.requests import Attempt, Chunks, Priority, Request, Work
 from cache_tiers.fetch.spans import GAP, Part
 from cache_tiers.local import LocalChunks
+from cache_tiers.tasks import working_in_batches
 
 _MOST_SPANS = 4
 _COPY_BATCH = 2 << 20
@@ -57,7 +58,7 @@ class Range(Request):
 
     def bring(self, attempt: Attempt) -> None:
         download = self.download
-        with contextlib.closing(attempt.receive()) as pieces:
+        with working_in_batches(), contextlib.closing(attempt.receive()) as pieces:
             for chunks in pieces:
                 self._store(chunks)
                 self._arrived.update((digest, len(stored)) for digest, stored in chunks)
@@ -85,7 +86,7 @@ class Range(Request):
         positions = self.positions
         stored = [Stored(data, digest, self._size(positions[digest][0]), positions[digest]) for digest, data in chunks]
         in_memory = self.download.passes_the_disk()
-        self.damaged += decode(stored, lambda checked: self.download.store(checked, in_memory), lasting=in_memory)
+        self.damaged += decode(stored, lambda checked: self.download.store(checked, in_memory), writes=not in_memory)
 
 
 class Copy(Range):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from cache_tiers import planes
 from cache_tiers.digest import digest_of
 from cache_tiers.errors import Damaged
-from cache_tiers.packs import MAX_CHUNK, decode_chunk, decode_chunk_into, unpack_unsized
+from cache_tiers.packs import MAX_CHUNK, decode_chunk, decode_chunks, unpack_unsized
 from tests.support.weights import weights
 
 ENCODINGS = {
@@ -24,7 +24,6 @@ ENCODINGS = {
     "four planes": lambda data: planes.encode(data, 4),
 }
 NUMBERS = {kind: weights(MAX_CHUNK + 3, kind) for kind in ("bf16", "fp16", "fp32", "bf16 as fp32")}
-GUARD = b"\xa5"
 
 
 @st.composite
@@ -34,16 +33,20 @@ def chunks(draw, least=1):
     return NUMBERS[draw(st.sampled_from(list(NUMBERS)))][start : start + size]
 
 
-def decoded_in_place(stored, digest, size, offset=1):
-    memory = bytearray(GUARD * (offset + size + 8))
-    try:
-        decode_chunk_into(memoryview(stored), digest, size, memoryview(memory)[offset:])
-    finally:
-        assert memory[:offset] + memory[offset + size :] == GUARD * (offset + 8)
-    return memory[offset : offset + size]
+def decoded_among_others(stored, digest, size):
+    """Whatever the chunk holds, its neighbours come out right."""
+    others = [NUMBERS["bf16"][1:5002], NUMBERS["fp32"][:7001], NUMBERS["bf16"][:3000]]
+    batch = [(memoryview(planes.encode(data, 2 << n % 2)), digest_of(data), len(data)) for n, data in enumerate(others)]
+    batch.insert(2, (memoryview(stored), digest, size))
+    found = decode_chunks(batch)
+    data = found.pop(2)
+    assert found == others
+    if data is None:
+        raise Damaged(digest.hex())
+    return data
 
 
-DECODERS = [decode_chunk, decoded_in_place]
+DECODERS = [decode_chunk, decoded_among_others]
 
 
 @settings(max_examples=200)
@@ -55,12 +58,12 @@ def test_any_bytes_come_back_from_their_planes(data, width):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-@given(chunks(), st.integers(0, 7))
-def test_both_decoders_give_the_chunk_and_touch_nothing_else(encoding, data, offset):
+@given(chunks())
+def test_both_decoders_give_the_chunk(encoding, data):
     if len(stored := ENCODINGS[encoding](data)) >= len(data):
         stored = data
     assert decode_chunk(stored, digest_of(data), len(data)) == data
-    assert decoded_in_place(stored, digest_of(data), len(data), offset) == data
+    assert decoded_among_others(stored, digest_of(data), len(data)) == data
 
 
 @pytest.mark.parametrize("decode", DECODERS)
@@ -118,15 +121,15 @@ def test_a_wrong_size_is_refused_before_it_is_allocated(stored):
         tracemalloc.stop()
 
 
-def test_a_buffer_that_is_too_short_is_not_called_damage():
-    with pytest.raises(ValueError, match="5 bytes does not fit in 4"):
-        decode_chunk_into(b"chunk", digest_of(b"chunk"), 5, memoryview(bytearray(4)))
+@given(st.lists(st.tuples(st.binary(max_size=9) | chunks(), st.sampled_from([2, 4])), max_size=6))
+def test_chunks_of_any_lengths_and_widths_decode_together(batch):
+    assert planes.decode([planes.encode(data, width) for data, width in batch]) == [data for data, _ in batch]
 
 
 def test_threads_decode_side_by_side():
     def check(seed):
         data = NUMBERS["bf16 as fp32"][seed % 4 : 20_000 * (1 + seed % 11)]
-        return decoded_in_place(planes.encode(data, 2 << seed % 2), digest_of(data), len(data)) == data
+        return decoded_among_others(planes.encode(data, 2 << seed % 2), digest_of(data), len(data)) == data
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(check, range(100)))
