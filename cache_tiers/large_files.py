@@ -74,8 +74,12 @@ class LargeFiles:
                 if download.failures or download.no_room or not (advice.sequential or _is_near(download, positions)):
                     return None
                 missed = not all(download.holds(each) or file.unchecked[each] for each in positions)
+                # A reader that keeps up would otherwise be woken for every piece that arrives. Chunks that pass the
+                # disk are dropped once read, so there no read may wait for those of the next.
+                waits_ahead = advice.streaming and not download.passes_the_disk()
+                more = self._downloader.brought_soon(origin) if waits_ahead else 0
                 with origin.timeline.waiting(self._counters):
-                    await self._downloader.wait(download, origin, positions)
+                    await self._downloader.wait(download, origin, content.span(offset, length + more))
             if not download.has(positions):
                 return None
             length = min(length, content.size - offset)

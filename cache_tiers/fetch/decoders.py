@@ -40,7 +40,7 @@ Sink = Callable[[dict[int, Buffer]], None]
 
 
 def decode(chunks: Iterable[Stored], sink: Sink, writes: bool) -> int:
-    """Give the sound chunks to `sink`, and return how many were damaged. `writes` says that it uses the disk. Blocks."""
+    """Give the sound chunks to `sink`, which uses the disk if it `writes`. Return how many were damaged. Blocks."""
     return _pool(writes).submit(_decode, chunks, sink).result()
 
 

@@ -32,6 +32,7 @@ _FAILURES = 8
 _IDLE_SECONDS = 30
 _TAKE_OVER_AFTER = 1.0
 _GIVE_UP_AFTER = 3.0
+_MOMENT = 0.03
 
 
 class Downloader:
@@ -70,6 +71,10 @@ class Downloader:
             yield download
         finally:
             download.users -= 1
+
+    def brought_soon(self, origin: Origin) -> int:
+        """Return how many bytes the link brings in a moment too short for a reader to notice."""
+        return min(int(self._network.link(origin).bandwidth.rate * _MOMENT), 16 << 20)
 
     def want(self, download: Download, origin: Origin, positions: range, priority: Priority) -> Job:
         self._network.link(origin).submit(job := Job(self, download, origin, positions, priority))
