@@ -75,7 +75,8 @@ class Starts:
         start = image.files.start = Start(image.origin, self._node.counters, asked)
         before = (0, 0.0) if first else (timeline.fetched, timeline.fetching.seconds)
         learns = self._learn and learnable
-        self._running[start] = observed = Observed(image, start, command, *before, "on" if learns else "off")
+        observed = Observed(image, start, command, *before, "on" if learns else "off", self._node.disk.root.parent)
+        self._running[start] = observed
         self._node.nursery.start_soon(self._follow, observed, learns)
 
     async def accounts(self) -> list[StartStats]:

@@ -1,11 +1,15 @@
 """Says where a start's time went, and what to do about it."""
 
+import math
 import os
 import shlex
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 from cache_tiers.digest import format_digest
+from cache_tiers.errors import Damaged
+from casfs.containers.process import read_defaults
 from casfs.node.image import OpenImage
 from casfs.node.start import Start
 from casfs.observe.report import FileWait, Part, StartStats, Used
@@ -27,6 +31,7 @@ class Observed:
     link_seconds_before: float
     learning: str
     """`off`, `on`, `published`, or why publishing failed."""
+    cache_dir: Path
 
 
 def explain(observed: Observed) -> StartStats:
@@ -72,24 +77,42 @@ def explain(observed: Observed) -> StartStats:
         link_rate=fetched / link_seconds if link_seconds > 0 else 0,
         advice="",
     )
-    stats.advice = advice(stats, observed.learning, sum(waits[file_id] for file_id in missed) > waits.total() / 2)
+    stats.advice = _advice(observed, stats, sum(waits[file_id] for file_id in missed) > waits.total() / 2)
     return stats
 
 
-def advice(start: StartStats, learning: str, mostly_missed: bool) -> str:
+def _advice(observed: Observed, start: StartStats, mostly_missed: bool) -> str:
     """`mostly_missed` says that most of the waiting was for files of which the plan lacked a part."""
-    name = shlex.quote(start.image)
+    learning, warm = observed.learning, _command("warm", observed)
     if learning not in ("off", "on", "published"):
         return f"Fix what kept the daemon from publishing this start under learned/ in the store: {learning}"
     if start.waited_seconds < max(_NOTICEABLE, _NOTICEABLE_SHARE * start.seconds):
         if start.mount_seconds > max(1, start.seconds / 2):
-            return f"Run `casfs warm {name}` before the start: most of its time went on getting the image's index."
+            return f"Most of the time went on getting the image's index. Before the start, run {warm}."
         return "Nothing: the start hardly waited for the network."
     if learning == "published" or ("learned" in start.plans and not mostly_missed):
-        return f"Run `casfs profile {name} --learned`, which puts what nodes have learned into a hot pack."
-    if not start.plans or mostly_missed:
-        why = "the profile lacks what this start waited for" if start.plans else "nothing was known of this start"
-        if learning == "on":
-            return f"Record the command with `casfs profile {name}`, unless it is learned once it settles: {why}."
-        return f"Give the daemon --learn, or record the command with `casfs profile {name}`: {why}."
-    return f"Run `casfs warm {name}` before the start: the profile was right, and the link set the pace."
+        return f"To put what nodes have learned into a hot pack, run {_command('profile', observed, '--learned')}."
+    if start.plans and not mostly_missed:
+        return f"The profile was right, and the link set the pace. Before the start, run {warm}."
+    why = "The profile lacks what this start waited for." if start.plans else "Nothing was known of this start."
+    if learning == "on":
+        return f"{why} The node publishes what it has read once the start has settled."
+    if not _has_command(observed.image):
+        return f"{why} Give the daemon --learn, or record a profile of the command that reads this image."
+    record = _command("profile", observed, "--duration", f"{max(math.ceil(2 * start.seconds), 30)}s")
+    return f"{why} Give the daemon --learn, or run {record}. To record another command, add it after --."
+
+
+def _command(verb: str, observed: Observed, *options: str) -> str:
+    """It can be pasted into any shell. The image goes by its digest, as a pod's name for it is not the store's."""
+    image = observed.image
+    where = "--store", image.store_url, "--cache-dir", str(observed.cache_dir)
+    return f"`{shlex.join(['casfs', verb, format_digest(image.index.digest), *where, *options])}`"
+
+
+def _has_command(image: OpenImage) -> bool:
+    try:
+        defaults = read_defaults(image.index.tables.config)
+    except Damaged:
+        return False
+    return any([*(defaults.entrypoint or []), *(defaults.cmd or [])])

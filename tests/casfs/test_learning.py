@@ -1,6 +1,7 @@
 """Learning from starts, the shares of what containers used, and `casfs explain`, on real containers."""
 
 import json
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ from indexer.format.learned import Record, learned_key, load_records, save_recor
 from indexer.format.profile_reads import Read
 from indexer.format.profiles import load_profile
 from tests.casfs.test_cold_start import MB, fetched, index, noise, settled, source
+from tests.support.layers import busybox_image, file, layer
 from tools.servers import wait_until
 
 # The gaps keep each job's files out of the windows that the other's bring.
@@ -152,6 +154,26 @@ def test_explain_and_stats_say_what_was_waited_for_and_whether_the_cache_helped(
     again = json.loads(node("explain", "--json").stdout)
     assert again["used"]["cached"] >= 900_000 and again["used"]["waited"] == 0
     assert again["advice"].startswith("Nothing")
+
+
+def test_the_commands_that_explain_advises_can_be_pasted(app, make_node, tmp_path):
+    config = {"Cmd": ["sh", "-c", "cat /a/two /z/two >/dev/null"]}
+    app("index", busybox_image(tmp_path / "own", layer(*map(file, FILES, FILES.values())), config=config), "own:1")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import casfs.observe.explain as e; e._NOTICEABLE = e._NOTICEABLE_SHARE = 0"
+    )
+    for verb in "profile", "warm":
+        node = make_node(app.store, env={"PYTHONPATH": f"{tmp_path}:{Path(__file__).parents[2]}"})
+        node("run", "own:1", text=False)
+        command = node.json("explain")["advice"].split("`")[1]
+        assert command.startswith(f"casfs {verb} ")
+        env = {
+            name: value
+            for name, value in (os.environ | node.env).items()
+            if name not in ("CASFS_STORE", "CASFS_CACHE_DIR")
+        }
+        done = subprocess.run(command, shell=True, env=env, capture_output=True, timeout=60)
+        assert done.returncode == 0, done.stderr[-500:]
 
 
 def test_a_tar_of_a_small_image_is_neither_merged_nor_prefetched_for_another_command(node, start, tmp_path):

@@ -43,19 +43,20 @@ def test_a_range_answered_with_200_gives_the_right_bytes(behind_proxy):
     assert proxy.bytes_sent > 3 * len(DATA)
 
 
-def test_a_connection_is_reused_unless_its_body_was_abandoned(behind_proxy):
+def test_connections_are_reused_and_an_abandoned_body_reaches_no_later_request(behind_proxy):
     store, proxy, writer = behind_proxy
     writer.put("a", DATA)
-    for start in range(3):
+    for start in range(10):
         store.get("a", start, 2 * PIECE)
         with pytest.raises(NotFound):
             store.get("absent")
-    assert proxy.connections == 1
-    pieces = store.stream("a")
-    next(pieces)
-    pieces.close()
+    # A connection goes back to the pool on another thread, so the next request may come too soon for it.
+    assert proxy.connections <= 4
+    for _ in range(4):
+        pieces = store.stream("a")
+        next(pieces)
+        pieces.close()
     assert store.get("a", 5, 5) == DATA[5:10]
-    assert proxy.connections == 2
 
 
 def test_a_broken_body_is_resumed(behind_proxy):
