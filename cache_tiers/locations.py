@@ -1,6 +1,6 @@
 """Packed tables that say which chunks there are and where each lies, without a Python object for each chunk.
 
-A chunk's *row* is its place in a `ChunkTable`. `Locations` is a parallel table, kept apart so that it can be replaced.
+A chunk's *ID* is its place in a `ChunkTable`. `Locations` is a parallel table, kept apart so that it can be replaced.
 Numbers are little-endian, as on every machine that casfs runs on.
 """
 
@@ -32,21 +32,21 @@ class ChunkTable:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def digest(self, row: int) -> Digest:
-        return self._digests[row * DIGEST_SIZE : (row + 1) * DIGEST_SIZE]
+    def digest(self, chunk_id: int) -> Digest:
+        return self._digests[chunk_id * DIGEST_SIZE : (chunk_id + 1) * DIGEST_SIZE]
 
 
 class FileContent(NamedTuple):
     digest: Digest
     size: int
     head: bytes
-    rows: Sequence[int]
-    """The file's chunks, as rows of a `ChunkTable`."""
+    chunk_ids: Sequence[int]
+    """The file's chunks, by their IDs in a `ChunkTable`."""
     ends: Sequence[int]
     """For each chunk, the offset in the file just past it."""
 
     def span(self, offset: int, length: int) -> range:
-        """Return the places in `rows` of the chunks that a read touches."""
+        """Return the places in `chunk_ids` of the chunks that a read touches."""
         end = min(offset + length, self.size)
         if end <= max(offset, len(self.head)):
             return range(0)
@@ -57,7 +57,7 @@ class FileContent(NamedTuple):
 
 
 class LocationTables(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The stored form. `pack`, `offset` and `length` are u32 by row; `order` is the rows by (pack, offset)."""
+    """As stored. `pack`, `offset` and `length` are u32 by chunk ID, and `order` has the IDs by (pack, offset)."""
 
     packs: list[Digest]
     pack: bytes
@@ -65,7 +65,7 @@ class LocationTables(msgspec.Struct, frozen=True, omit_defaults=True):
     length: bytes
     order: bytes
     planes: bytes = b""
-    """A byte for each row, 1 if the chunk is stored as byte planes. Empty if none is."""
+    """A byte for each chunk, 1 if the chunk is stored as byte planes. Empty if none is."""
 
     def version(self) -> int:
         """The version of a document that holds these tables. A reader of version 1 cannot decode byte planes."""
@@ -85,17 +85,19 @@ class Locations:
         self.order = view_u32(tables.order)
 
     @classmethod
-    def of(cls, rows: Sequence[Location]) -> "Locations":
-        """Packs are numbered as they first appear, so that `order` stays close to row order."""
-        numbers = {pack: number for number, pack in enumerate(dict.fromkeys(row.pack for row in rows))}
-        order = sorted(range(len(rows)), key=lambda row: (numbers[rows[row].pack], rows[row].offset))
-        planes = bytes(row.planes for row in rows)
+    def of(cls, places: Sequence[Location]) -> "Locations":
+        """Packs are numbered as they first appear, so that `order` stays close to the order of chunk IDs."""
+        numbers = {pack: number for number, pack in enumerate(dict.fromkeys(place.pack for place in places))}
+        order = sorted(
+            range(len(places)), key=lambda chunk_id: (numbers[places[chunk_id].pack], places[chunk_id].offset)
+        )
+        planes = bytes(place.planes for place in places)
         return cls(
             LocationTables(
                 packs=list(numbers),
-                pack=pack_u32(numbers[row.pack] for row in rows),
-                offset=pack_u32(row.offset for row in rows),
-                length=pack_u32(row.length for row in rows),
+                pack=pack_u32(numbers[place.pack] for place in places),
+                offset=pack_u32(place.offset for place in places),
+                length=pack_u32(place.length for place in places),
                 order=pack_u32(order),
                 planes=planes if any(planes) else b"",
             )
@@ -111,6 +113,6 @@ class Locations:
         last = self.order[bisect.bisect_right(self.order, self.packs.index(pack), key=self.pack.__getitem__) - 1]
         return self.offset[last] + self.length[last]
 
-    def __getitem__(self, row: int) -> Location:
-        planes = self.tables.planes[row : row + 1] == b"\1"
-        return Location(self.packs[self.pack[row]], self.offset[row], self.length[row], planes)
+    def __getitem__(self, chunk_id: int) -> Location:
+        planes = self.tables.planes[chunk_id : chunk_id + 1] == b"\1"
+        return Location(self.packs[self.pack[chunk_id]], self.offset[chunk_id], self.length[chunk_id], planes)

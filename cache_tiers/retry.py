@@ -23,7 +23,7 @@ class Throttled(Unavailable):
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     """Times are in seconds. A peer that has never answered gets less time than one that throttles or breaks off."""
 
     failing: float = 60.0

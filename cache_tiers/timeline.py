@@ -44,7 +44,7 @@ class Timeline:
         self.fetched = 0
         self.fetching = Stopwatch()
         self.brought: set[Digest] = set()
-        """The chunks and large files that were fetched for its present start."""
+        """The chunks and downloads that were fetched for its present start."""
         self.used = Used()
         self.starts = 0
         self.waited = 0.0

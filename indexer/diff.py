@@ -16,10 +16,10 @@ class Change(NamedTuple):
 
 def _facts(index: Index, number: int) -> dict[str, object]:
     inode = index.inode(number)
-    row = index.content_of(inode)
+    file_id = index.content_of(inode)
     return {
         "type": stat.S_IFMT(inode.mode),
-        "content": None if row is None else index.content_digest(row),
+        "content": None if file_id is None else index.content_digest(file_id),
         "target": index.target(inode) if stat.S_ISLNK(inode.mode) else None,
         "device": (inode.first, inode.second) if stat.S_ISCHR(inode.mode) or stat.S_ISBLK(inode.mode) else None,
         "mode": stat.S_IMODE(inode.mode),
@@ -44,7 +44,7 @@ def changes(old: Index, new: Index) -> Iterator[Change]:
                 yield Change("changed", path, new.inode(after[path]).size, ("type",) if "type" in fields else fields)
 
 
-def new_rows(old: Index, new: Index) -> set[int]:
-    """Return the rows of the chunks that only `new` has."""
+def new_chunks(old: Index, new: Index) -> set[int]:
+    """Return the IDs of the chunks that only `new` has."""
     held = set(map(old.chunks.digest, range(len(old.chunks))))
-    return {row for row in range(len(new.chunks)) if new.chunks.digest(row) not in held}
+    return {chunk_id for chunk_id in range(len(new.chunks)) if new.chunks.digest(chunk_id) not in held}

@@ -67,13 +67,13 @@ def test_files_read_as_the_format_page_says_equal_the_source(store):
     digest = document("names/host~~5000~golden/1")["platforms"]["linux/amd64"]
     index, where = load_index(store, digest), document(f"images/{digest.hex()}/locations")
 
-    def chunk(row):
+    def chunk(chunk_id):
         pack, offset, length = (
-            struct.unpack_from("<I", where[key], 4 * row)[0] for key in ("pack", "offset", "length")
+            struct.unpack_from("<I", where[key], 4 * chunk_id)[0] for key in ("pack", "offset", "length")
         )
         name = where["packs"][pack].hex()
         stored = store.get(f"packs/{name[:2]}/{name}", offset, length)
-        return stored if length == index.chunks.sizes[row] else zstandard.decompress(stored)
+        return stored if length == index.chunks.sizes[chunk_id] else zstandard.decompress(stored)
 
     in_source = set()
     for blob in (GOLDEN / "source/blobs/sha256").iterdir():
@@ -86,10 +86,10 @@ def test_files_read_as_the_format_page_says_equal_the_source(store):
         if stat.S_ISREG((inode := index.inode(number)).mode) and inode.size
     }
     assert len(contents) == 6
-    assert len(contents[b"/lib/large"].rows) > 1
+    assert len(contents[b"/lib/large"].chunk_ids) > 1
     assert len(contents[b"/lib/module.pyc"].head) == 16
     for path, content in contents.items():
-        data = content.head + b"".join(map(chunk, content.rows))
+        data = content.head + b"".join(map(chunk, content.chunk_ids))
         assert blake3(data).digest() == content.digest
         assert (path[1:].decode(errors="surrogateescape"), data) in in_source
 

@@ -34,9 +34,9 @@ def test_planes_read_as_the_format_page_says(store):
     document = store.get(f"images/{index.digest.hex()}/locations")
     where = msgspec.msgpack.decode(zstandard.decompress(document.partition(b"\n")[2]))
     widths = []
-    for row in (row for row, flag in enumerate(where["planes"]) if flag):
+    for chunk_id in (chunk_id for chunk_id, flag in enumerate(where["planes"]) if flag):
         pack, offset, length = (
-            struct.unpack_from("<I", where[key], 4 * row)[0] for key in ("pack", "offset", "length")
+            struct.unpack_from("<I", where[key], 4 * chunk_id)[0] for key in ("pack", "offset", "length")
         )
         name = where["packs"][pack].hex()
         stored = store.get(f"packs/{name[:2]}/{name}", offset, length)
@@ -47,5 +47,5 @@ def test_planes_read_as_the_format_page_says(store):
         for first, length in enumerate(lengths):
             plane, rest = rest[:length], rest[length:]
             chunk[first::width] = plane if length == len(chunk[first::width]) else zstandard.decompress(plane)
-        assert blake3(chunk).digest() == index.chunks.digest(row)
+        assert blake3(chunk).digest() == index.chunks.digest(chunk_id)
     assert widths == [2, 4]

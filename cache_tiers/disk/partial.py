@@ -1,4 +1,4 @@
-"""A large file that is arriving: a sparse file in the cache, into which each checked chunk is written at its offset.
+"""A file that is being downloaded: a sparse file in the cache, into which each checked chunk is written at its offset.
 
 Nothing but the file is stored. What an earlier process left in it is found from its extents, and is checked again
 before it counts as present, so neither a kill nor a power cut can make it serve a wrong byte.
@@ -56,7 +56,7 @@ def _overlaps(stretch: range, others: list[range]) -> bool:
 
 
 class PartialFile:
-    """The only user of its descriptor. Chunks are named by their position in `content.rows`.
+    """The only user of its descriptor. Chunks are named by their position in `content.chunk_ids`.
 
     Any thread may call any method. No lock is held during I/O. Instead each read or write names the bytes that it
     works on, and eviction and closing wait until nothing works on theirs.
@@ -64,9 +64,9 @@ class PartialFile:
 
     def __init__(self, path: str, content: FileContent) -> None:
         self.content = content
-        self.present = bytearray(len(content.rows))
-        self.missing = len(content.rows)
-        self.unchecked = bytearray(len(content.rows))
+        self.present = bytearray(len(content.chunk_ids))
+        self.missing = len(content.chunk_ids)
+        self.unchecked = bytearray(len(content.chunk_ids))
         """Chunks that an earlier process seems to have written."""
         self.evictions = 0
         self.closed = False

@@ -52,7 +52,7 @@ def read_table(path: str) -> Table:
 
 
 def chunk_list(chunks: ChunkTable, content: FileContent) -> bytes:
-    rows = (_ROW.pack(chunks.digest(row), chunks.sizes[row]) for row in content.rows)
+    rows = (_ROW.pack(chunks.digest(chunk_id), chunks.sizes[chunk_id]) for chunk_id in content.chunk_ids)
     return _HEAD.pack(_LIST_MAGIC, len(content.head)) + b"".join(rows)
 
 
@@ -69,7 +69,7 @@ class ChunkMap(Generic[K]):
     def __init__(self) -> None:
         self._places: dict[int, int] = {}
         self._numbers: dict[K, int] = {}
-        self._holders: dict[int, K] = {}
+        self._owners: dict[int, K] = {}
         self._serial = itertools.count(1)
         self.keys: dict[K, array[int]] = {}
         """The keys of the chunks in each segment or file."""
@@ -77,12 +77,12 @@ class ChunkMap(Generic[K]):
     def __contains__(self, digest: Digest) -> bool:
         return chunk_key(digest) in self._places
 
-    def add(self, holder: K, table: Table, offset: int) -> None:
+    def add(self, owner: K, table: Table, offset: int) -> None:
         """`offset` is where the first chunk lies."""
-        self.remove(holder)
-        number = self._numbers[holder] = next(self._serial)
-        self._holders[number] = holder
-        keys = self.keys[holder] = array("Q", (chunk_key(digest) for digest, _ in table))
+        self.remove(owner)
+        number = self._numbers[owner] = next(self._serial)
+        self._owners[number] = owner
+        keys = self.keys[owner] = array("Q", (chunk_key(digest) for digest, _ in table))
         for key, (_, length) in zip(keys, table, strict=True):
             self._places[key] = number << 72 | offset << 24 | length
             offset += length
@@ -90,15 +90,15 @@ class ChunkMap(Generic[K]):
     def find(self, digest: Digest) -> tuple[K, int, int] | None:
         """Return the segment or file that holds the chunk, and the chunk's offset and length in it."""
         place = self._places.get(chunk_key(digest), 0)
-        holder = self._holders.get(place >> 72)
-        return None if holder is None else (holder, place >> 24 & (1 << 48) - 1, place & 0xFFFFFF)
+        owner = self._owners.get(place >> 72)
+        return None if owner is None else (owner, place >> 24 & (1 << 48) - 1, place & 0xFFFFFF)
 
     def drop_chunk(self, digest: Digest) -> None:
         self._places.pop(chunk_key(digest), None)
 
-    def remove(self, holder: K) -> None:
-        number = self._numbers.pop(holder, 0)
-        self._holders.pop(number, None)
-        for key in self.keys.pop(holder, ()):
+    def remove(self, owner: K) -> None:
+        number = self._numbers.pop(owner, 0)
+        self._owners.pop(number, None)
+        for key in self.keys.pop(owner, ()):
             if self._places.get(key, 0) >> 72 == number:
                 self._places.pop(key, None)

@@ -1,4 +1,4 @@
-"""One large file that is arriving: where its chunks are, which are on their way, and who waits for them."""
+"""One file that is being downloaded: where its chunks are, which are on their way, and who waits for them."""
 
 import contextlib
 import math
@@ -28,7 +28,7 @@ class Download:
     def __init__(self, file: PartialFile, chunk_list: bytes, disk: Disk, memory: Memory) -> None:
         self.file = file
         self.content = file.content
-        """As the first origin to open it lists it. Its rows mean nothing to another origin: use `rows`."""
+        """As the first origin to open it lists it. Its chunk IDs mean nothing to another origin: use `chunk_ids`."""
         self.chunk_list = chunk_list
         self.unwritten = Unwritten(file.content, memory)
         self.ranges: dict[int, Request] = {}
@@ -49,8 +49,8 @@ class Download:
         self._streamed = -math.inf
         self._writing_back = False
 
-    def rows(self, origin: Origin) -> Sequence[int]:
-        """Return the file's chunks as rows of an origin that has opened this download."""
+    def chunk_ids(self, origin: Origin) -> Sequence[int]:
+        """Return the file's chunks by their IDs in an origin that has opened this download."""
         return origin.downloads[self]
 
     def holds(self, position: int) -> bool:
@@ -61,8 +61,10 @@ class Download:
 
     def is_all_local(self, origin: Origin, holds: Callable[[Digest], bool]) -> bool:
         """Whether it can be finished without the network. Slow."""
-        chunks = zip(self.rows(origin), self.file.present, self.file.unchecked, strict=True)
-        return all(present or unchecked or holds(origin.chunks.digest(row)) for row, present, unchecked in chunks)
+        chunks = zip(self.chunk_ids(origin), self.file.present, self.file.unchecked, strict=True)
+        return all(
+            present or unchecked or holds(origin.chunks.digest(chunk_id)) for chunk_id, present, unchecked in chunks
+        )
 
     @contextlib.contextmanager
     def awaiting(self, positions: range) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Owns the downloads of large files: opens and closes them, asks for their ranges, and waits for them.
+"""Owns the downloads of single files: opens and closes them, asks for their ranges, and waits for them.
 
 A range that fails is not asked for again. Whoever still lacks a chunk then gets it through the fetcher, with retries.
 """
@@ -26,7 +26,7 @@ from cache_tiers.memory import Memory
 from cache_tiers.tasks import blocking
 
 DOWNLOAD_FROM = 4 << 20
-"""Smaller files travel better in windows, with their neighbours."""
+"""A file of this size or more can be fetched as a download of its own. Smaller ones travel with their neighbours."""
 _FAILURES = 8
 """After so many failed ranges running, the store is taken to be down and the file's queued work is dropped."""
 _IDLE_SECONDS = 30
@@ -161,11 +161,11 @@ class Downloader:
         # Two indexes that list different chunks for one digest cannot both be right, so they share nothing.
         if download.chunk_list != chunks:
             return None
-        origin.downloads[download] = content.rows
+        origin.downloads[download] = content.chunk_ids
         return download
 
     def _would_displace_chunks(self, origin: Origin, content: FileContent) -> bool:
-        is_copy = all(self.local.is_on_disk(origin.chunks.digest(row)) for row in content.rows)
+        is_copy = all(self.local.is_on_disk(origin.chunks.digest(chunk_id)) for chunk_id in content.chunk_ids)
         return is_copy and not self._disk.partials.has_room_for_copy(content)
 
     async def _close_when_idle(self, download: Download) -> None:

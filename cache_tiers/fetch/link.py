@@ -232,7 +232,7 @@ class Link:
         # With a shared cache only the node that is at the store asks again, and only when nothing is coming.
         if self._shared and not (request.tally.store_requests and now > attempt.progressed + _SHARED_SECONDS):
             return False
-        # Each hedge that has not helped doubles the patience, in case it is the link that has become slow.
+        # Each hedge that has not helped doubles the wait, in case it is the link that has become slow.
         seconds = attempt.waited(now) / (1 << request.hedges)
         if seconds < (_AWAITED_SECONDS if request.awaited_since else _PREFETCH_SECONDS):
             return False

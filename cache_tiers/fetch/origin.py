@@ -38,9 +38,9 @@ class Origin:
         self._reloading = trio.Lock()
         self._reloaded = 0.0
         self.unused: dict[Digest, int] = {}
-        """The stored size of what was prefetched and has not been read, by the digest of its chunk or large file."""
+        """The stored size of what was prefetched and has not been read, by the digest of its chunk or download."""
         self.downloads: weakref.WeakKeyDictionary[Any, Sequence[int]] = weakref.WeakKeyDictionary()
-        """The open downloads of its large files, each with the rows that the file's chunks have in `chunks`."""
+        """The open downloads of its files, each with the IDs that the file's chunks have in `chunks`."""
 
     async def relocate(self) -> None:
         """Reload the locations, once for all the readers that are failing."""
@@ -50,8 +50,8 @@ class Origin:
                     self.locations = locations
                 self._reloaded = time.monotonic()
 
-    def part(self, row: int) -> Part:
-        return Part(self.chunks.digest(row), self.locations[row])
+    def part(self, chunk_id: int) -> Part:
+        return Part(self.chunks.digest(chunk_id), self.locations[chunk_id])
 
     def known_size(self, pack: Digest) -> int:
         """Return how long a pack is at least."""

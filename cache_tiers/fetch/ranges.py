@@ -1,4 +1,4 @@
-"""Cuts a large file's download into long ranges, and does the work of a range's thread: check once, write once."""
+"""Cuts a file's download into long ranges, and does the work of a range's thread: check once, write once."""
 
 import contextlib
 from collections.abc import Iterator
@@ -153,12 +153,12 @@ class Job(Work):
     def _cut(self, size: int) -> list[Range]:
         """Take about `size` bytes of what is neither here nor on its way."""
         download, origin = self.download, self.origin
-        rows, copy = download.rows(origin), Copy(self)
+        chunk_ids, copy = download.chunk_ids(origin), Copy(self)
         remote: list[Range] = []
         chosen: dict[Digest, Range] = {}
         taken = 0
         while taken < size and (position := self._next_missing()) is not None:
-            part = origin.part(rows[position])
+            part = origin.part(chunk_ids[position])
             if download.file.unchecked[position] or self.owner.is_here_soon(origin, part.digest):
                 target: Range | None = copy
             else:

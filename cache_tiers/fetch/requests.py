@@ -37,7 +37,7 @@ class Work(ABC):
     """What waits in a link's queue: a request, or a job that is cut into requests as the link has room."""
 
     bulk: bool
-    """Whether it is part of a large file's download. Other chunks go first, as a start is more likely to need them."""
+    """Whether it is part of a file's download. Other chunks go first, as a start is more likely to need them."""
     origin: Origin
     priority: Priority
     urgent = False
@@ -106,7 +106,7 @@ class Request(Work):
 
     @abstractmethod
     def brought(self) -> dict[Digest, int]:
-        """Return the stored size of what has arrived, by the digest of each chunk or of the large file."""
+        """Return the stored size of what has arrived, by the digest of each chunk or of the downloaded file."""
 
     @abstractmethod
     def already_used(self, digest: Digest, size: int) -> int:

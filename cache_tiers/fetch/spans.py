@@ -38,18 +38,18 @@ class Span(NamedTuple):
         return last.offset + last.length - self.start
 
 
-def window_rows(locations: Locations, row: int) -> list[int]:
-    """Return, by offset, the rows that start in the aligned window of `row`."""
-    return rows_from(locations, locations.pack[row], locations.offset[row] // WINDOW * WINDOW, WINDOW)
+def chunks_in_window(locations: Locations, chunk_id: int) -> list[int]:
+    """Return, by offset, the chunks that start in the aligned window of `chunk_id`."""
+    return chunks_from(locations, locations.pack[chunk_id], locations.offset[chunk_id] // WINDOW * WINDOW, WINDOW)
 
 
-def rows_within(locations: Locations, span: Span) -> list[int]:
-    """Return, by offset, the rows of a span and those in its gaps."""
-    return rows_from(locations, locations.packs.index(span.pack), span.start, span.size)
+def chunks_within(locations: Locations, span: Span) -> list[int]:
+    """Return, by offset, the chunks of a span and those in its gaps."""
+    return chunks_from(locations, locations.packs.index(span.pack), span.start, span.size)
 
 
-def rows_from(locations: Locations, pack: int, start: int, size: int) -> list[int]:
-    """Return, by offset, the rows that start in a range of the pack with this number."""
+def chunks_from(locations: Locations, pack: int, start: int, size: int) -> list[int]:
+    """Return, by offset, the chunks that start in a range of the pack with this number."""
 
     def place(other: int) -> tuple[int, int]:
         return locations.pack[other], locations.offset[other]

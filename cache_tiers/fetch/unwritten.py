@@ -25,7 +25,7 @@ class Unwritten:
 
     def __init__(self, content: FileContent, memory: Memory) -> None:
         """The space is borrowed from the `memory` tier."""
-        self.skipped = bytearray(len(content.rows))
+        self.skipped = bytearray(len(content.chunk_ids))
         """Chunks that were read from memory and dropped."""
         self._content = content
         self._memory = memory

@@ -24,7 +24,7 @@ STRIPE = 16
 """Consecutive blocks that a cluster keeps on one server."""
 LEASE = 5.0
 """Seconds until another node takes over from one that makes no progress. If too short, all nodes ask a slow store."""
-PATIENCE = 15.0
+FILL_TIMEOUT = 15.0
 """Seconds that a read waits for other nodes without getting anything, before it goes to the store regardless."""
 
 _BATCH = 2 * STRIPE
@@ -113,7 +113,7 @@ class _Read:
         """Fetch what is ours before waiting for what is not, so that nodes never wait for each other in a ring."""
         ready: dict[int, bytes] = {}
         following = blocks.start
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + FILL_TIMEOUT
         while following < blocks.stop:
             missing = [block for block in range(following, blocks.stop) if block not in ready]
             ours = self._claim(missing, ready) if time.monotonic() < deadline else missing
@@ -122,7 +122,7 @@ class _Read:
                     while following in ready:
                         following += 1
                         yield ready.pop(following - 1)
-                        deadline = time.monotonic() + PATIENCE
+                        deadline = time.monotonic() + FILL_TIMEOUT
             if following < blocks.stop:
                 self._wait_for(following, deadline)
 

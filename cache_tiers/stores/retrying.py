@@ -4,22 +4,22 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from cache_tiers.errors import NotFound
-from cache_tiers.retry import Patience, resuming
+from cache_tiers.retry import RetryPolicy, resuming
 from cache_tiers.stores.base import ObjectInfo, Pieces, Store
 
 T = TypeVar("T")
 
 
 class RetryingStore(Store):
-    def __init__(self, inner: Store, patience: Patience | None = None) -> None:
+    def __init__(self, inner: Store, policy: RetryPolicy | None = None) -> None:
         self.url = inner.url
         self._inner = inner
-        self._patience = patience or Patience()
+        self._policy = policy or RetryPolicy()
         self._answered = False
 
     def _call(self, attempt: Callable[[], T]) -> T:
         try:
-            result = self._patience.retrying(answered_before=self._answered)(attempt)
+            result = self._policy.retrying(answered_before=self._answered)(attempt)
         except NotFound:
             self._answered = True
             raise

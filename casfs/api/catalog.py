@@ -266,7 +266,7 @@ def _profile_facts(profile: Profile) -> ProfileFacts:
     return {
         "commands": profile.commands,
         "files": len({read.path for read in profile.reads}),
-        "chunks": len(view_u32(profile.rows)),
+        "chunks": len(view_u32(profile.chunk_ids)),
         "stored_bytes": sum(view_u32(profile.locations.length)),
         "packs": len(profile.locations.packs),
     }

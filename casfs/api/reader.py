@@ -41,24 +41,24 @@ class ImageReader:
             return b""
         content = self.index.content(number)
         places = content.span(start, end - start)
-        rows = content.rows[places.start : places.stop]
+        chunk_ids = content.chunk_ids[places.start : places.stop]
         try:
-            chunks = self._chunks(set(rows))
+            chunks = self._chunks(set(chunk_ids))
         except (NotFound, Damaged):
             # A compaction or a repair may have moved them.
             self._locations = load_locations(self._store(), self.index)
-            chunks = self._chunks(set(rows))
+            chunks = self._chunks(set(chunk_ids))
         pieces: list[bytes | memoryview] = [content.head[start:end]]
-        for place, row in zip(places, rows, strict=True):
+        for place, chunk_id in zip(places, chunk_ids, strict=True):
             offset = content.start(place)
-            pieces.append(memoryview(chunks[self.index.chunks.digest(row)])[max(start - offset, 0) : end - offset])
+            pieces.append(memoryview(chunks[self.index.chunks.digest(chunk_id)])[max(start - offset, 0) : end - offset])
         return b"".join(pieces)
 
-    def _chunks(self, rows: set[int]) -> Chunks:
+    def _chunks(self, chunk_ids: set[int]) -> Chunks:
         table = self.index.chunks
-        sizes = {table.digest(row): table.sizes[row] for row in rows}
+        sizes = {table.digest(chunk_id): table.sizes[chunk_id] for chunk_id in chunk_ids}
         chunks = self._cached(sizes, sizes)
-        parts = (Part(table.digest(row), self._locations[row]) for row in rows)
+        parts = (Part(table.digest(chunk_id), self._locations[chunk_id]) for chunk_id in chunk_ids)
         spans = gather((part for part in parts if part.digest not in chunks), gap=_GAP)
         if len(spans) <= 1:
             return chunks | (self._fetch_once(spans[0], sizes) if spans else {})

@@ -37,7 +37,7 @@ from casfs.control.operations import Operations
 from indexer.format.checkpoints import Checkpoint
 from indexer.format.index import Index
 from indexer.format.metadata import load_index
-from indexer.format.profile_reads import Read, content_rows
+from indexer.format.profile_reads import Read, file_ids_by_path
 from indexer.gc import marks
 
 _QUIET_SECONDS = 2.0
@@ -188,9 +188,9 @@ def _with_sources(request: Request, sources: dict[str, str]) -> Request:
 def _not_in_memory(volume: Index, reads: list[Read], held: set[Digest]) -> list[Read]:
     """Leave out the files of which the checkpoint holds the greater part: those were copied, not mapped."""
     copied = set()
-    for path, content in content_rows(volume, (read.path for read in reads)).items():
-        rows = volume.content(content).rows
-        if 2 * sum(volume.chunks.digest(row) in held for row in rows) > len(rows):
+    for path, content in file_ids_by_path(volume, (read.path for read in reads)).items():
+        chunk_ids = volume.content(content).chunk_ids
+        if 2 * sum(volume.chunks.digest(chunk_id) in held for chunk_id in chunk_ids) > len(chunk_ids):
             copied.add(path)
     return [read for read in reads if read.path not in copied]
 

@@ -135,7 +135,7 @@ def daemon(cache_dir: Path, reload: bool, check: bool, check_store: bool, **opti
     if reload:
         _refuse_options(options, check)
         return _reload(Client(cache_dir, start=False, timeout=1))
-    from casfs.daemon.holder import hold
+    from casfs.daemon.supervisor import supervise
 
     keys.become_node()
     config = Config(cache_dir=str(cache_dir), **options)
@@ -144,7 +144,7 @@ def daemon(cache_dir: Path, reload: bool, check: bool, check_store: bool, **opti
     if check or not systemd.has_stored_descriptors():
         _check_optional(config)
     if not check:
-        sys.exit(hold(config))
+        sys.exit(supervise(config))
     from casfs.daemon import server  # noqa: F401
     from casfs.node.node import open_shared
 
@@ -223,20 +223,20 @@ def _read_pid_file(layout: CacheLayout) -> int | None:
     return None
 
 
-def _holder_pid(layout: CacheLayout) -> int:
+def _supervisor_pid(layout: CacheLayout) -> int:
     """Read it from the pid file, since a reload must also work when no serving process can start."""
     if pid := _read_pid_file(layout):
         return pid
     with contextlib.suppress(TimeoutError):
         Client(layout.root, start=False, timeout=1).ask(Operations.ping)
-    raise Error("the daemon's holder has died, so it cannot reload: run `casfs shutdown` when you can")
+    raise Error("the daemon's supervisor has died, so it cannot reload: run `casfs shutdown` when you can")
 
 
 def _reload(client: Client) -> None:
-    holder = _holder_pid(client.layout)
+    supervisor = _supervisor_pid(client.layout)
     asked, deadline = time.time(), time.monotonic() + 120
     client.layout.reload_error.unlink(missing_ok=True)
-    os.kill(holder, signal.SIGHUP)
+    os.kill(supervisor, signal.SIGHUP)
     while time.monotonic() < deadline:
         now = None
         with contextlib.suppress(TimeoutError, Unavailable):

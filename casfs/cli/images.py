@@ -17,7 +17,7 @@ from casfs.cli.listing import entry_lines, entry_records, json_text
 from casfs.cli.options import json_option, platform_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, size, warn
 from casfs.containers.process import Defaults, read_defaults
-from indexer.diff import changes, new_rows
+from indexer.diff import changes, new_chunks
 from indexer.format.index import Index
 from indexer.format.metadata import image_key, load_locations
 
@@ -174,14 +174,15 @@ def diff(old: str, new: str, times: bool, platform: str | None, store: str, as_j
 
 def _to_fetch(store: Store, before: Index, after: Index) -> dict[str, Any]:
     """Return what a node that has `before` must download for `after`, in compressed bytes."""
-    rows = new_rows(before, after)
+    chunk_ids = new_chunks(before, after)
     lengths = load_locations(store, after).length
     profile = catalog.readable_profile(store, after.digest, warn)
     keys = [image_key(after.digest, "index"), image_key(after.digest, "erofs"), image_key(after.digest, "locations")]
     return {
-        "chunks": len(rows),
-        "bytes": sum(lengths[row] for row in rows),
-        "profile_bytes": profile and sum(lengths[row] for row in rows.intersection(view_u32(profile.rows))),
+        "chunks": len(chunk_ids),
+        "bytes": sum(lengths[chunk_id] for chunk_id in chunk_ids),
+        "profile_bytes": profile
+        and sum(lengths[chunk_id] for chunk_id in chunk_ids.intersection(view_u32(profile.chunk_ids))),
         "metadata_bytes": 0 if before.digest == after.digest else sum(store.stat(key).size for key in keys),
         "image_bytes": sum(lengths),
     }

@@ -11,7 +11,7 @@ from casfs.cli.options import Image, cache_dir_option, json_option, store_option
 from casfs.cli.output import complain, print_json, print_table, printable, warn
 from casfs.control import mounting
 from casfs.control.client import Client, NoDaemon
-from casfs.control.operations import Mount, MountOptions, Operations
+from casfs.control.operations import MountOptions, MountSummary, Operations
 
 
 def _target(directory: str) -> str:
@@ -20,7 +20,7 @@ def _target(directory: str) -> str:
     return os.path.realpath(directory)
 
 
-def _shown(mount: Mount) -> dict[str, object]:
+def _shown(mount: MountSummary) -> dict[str, object]:
     fields = ("image", "digest", "target", "mode", "writable", "purpose")
     return {field: mount.get(field) for field in fields} | {"digest": f"blake3:{mount['digest']}"}
 

@@ -30,7 +30,7 @@ class MountOptions(TypedDict, total=False):
     label: str | None
 
 
-class Mount(TypedDict):
+class MountSummary(TypedDict):
     id: str
     image: str
     digest: str
@@ -40,7 +40,7 @@ class Mount(TypedDict):
     purpose: str
 
 
-class Mounted(Mount, Warnings):
+class Mounted(MountSummary, Warnings):
     why: str
     directory: str
     config: str
@@ -128,7 +128,8 @@ class Operations(Protocol):
         self, *, target: str, force: bool = ..., discard: bool = ..., leftovers: bool = ...
     ) -> Unmounted: ...
     async def release(self, *, id: str) -> Warnings: ...
-    async def mounts(self) -> list[Mount]: ...
+    async def mounts(self) -> list[MountSummary]: ...
+    # `row` is the file ID. FUSE workers outlive an upgrade, so the name is fixed.
     async def read(self, *, id: str, row: int, offset: int, length: int) -> bytes | bytearray: ...
     async def recorded(self, *, id: str) -> Reads: ...
     async def publish_profile(

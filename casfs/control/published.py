@@ -12,7 +12,7 @@ def summary_of(index: Index, profile: Profile, bytes_added: int) -> Published:
         "digest": format_digest(index.digest),
         "commands": profile.commands,
         "files": len(view_u32(profile.contents)),
-        "chunks": len(view_u32(profile.rows)),
+        "chunks": len(view_u32(profile.chunk_ids)),
         "bytes": sum(view_u32(profile.locations.length)),
         "bytes_added": bytes_added,
     }

@@ -1,1 +1,1 @@
-"""The daemon: a small holder, and the serving process that it keeps alive."""
+"""The daemon: a small supervisor, and the serving process that it keeps alive."""

@@ -46,7 +46,7 @@ class Caching:
             await blocking(recovery.forget_missing, node.disk)
         found = await node.resolver.by_name(store, image, erofs=erofs, checkpoints=True)
         with contextlib.ExitStack() as held:
-            opened = held.enter_context(found.hold)
+            opened = held.enter_context(found.handle)
             plans = [plan_of(opened.metadata.profile)]
             saved = []
             volumes: list[tuple[OpenImage, Plan]] = []
@@ -61,7 +61,7 @@ class Caching:
                     store, checkpoint.image.hex(), checkpoint.files.hex(), checkpoint.key.hex()
                 )
                 other = await node.resolver.by_name(store, f"checkpoint@{checkpoint.files.hex()}", erofs=erofs)
-                saved.append(held.enter_context(other.hold))
+                saved.append(held.enter_context(other.handle))
                 plans.append(plan_of(await node.resolver.checkpoint_profile(opened, checkpoint.id)))
                 for path, digest in volume_images(checkpoint.launch).items():
                     try:
@@ -69,7 +69,7 @@ class Caching:
                     except NotFound:
                         found.warnings.append(f"the image that checkpoint {checkpoint.id} has on {path} is gone")
                         continue
-                    volume = held.enter_context(other.hold)
+                    volume = held.enter_context(other.handle)
                     profile = await node.resolver.checkpoint_profile(volume, checkpoint.id)
                     volumes.append((volume, plan_of(profile)))
             images = list(dict.fromkeys([opened, *saved, *(volume for volume, _ in volumes)]))
@@ -92,8 +92,10 @@ class Caching:
             if not (everything or opened.metadata.profile or saved):
                 found.warnings.append(f"{name} has no profile, so only its index was fetched: add --all, or record one")
             if pin:
-                rows = None if everything else sorted({row for plan in plans for row in plan.rows})
-                await self._pin(opened, Pin(opened.store_url, name, [each.index.digest for each in images], size, rows))
+                chunk_ids = None if everything else sorted({chunk_id for plan in plans for chunk_id in plan.chunk_ids})
+                await self._pin(
+                    opened, Pin(opened.store_url, name, [each.index.digest for each in images], size, chunk_ids)
+                )
             fetched = sum(each.timeline.fetched for each in images) - before
             return {**await self._describe(opened), "image": name, "fetched": fetched, "warnings": found.warnings}
 
@@ -172,7 +174,7 @@ class Caching:
         return {"checked": checked, "damaged": len(damaged), "remount": remount}
 
     async def _pin(self, image: OpenImage, pin: Pin) -> None:
-        if await blocking(lacking_files, image, pin.rows):
+        if await blocking(lacking_files, image, pin.chunk_ids):
             raise Error(f"{pin.name} does not fit in the cache beside what is in use: {self._node.disk.how_to_grow}")
         await self._node.pins.add(pin)
 
@@ -204,6 +206,6 @@ def _space(image: OpenImage, everything: bool) -> int:
     if image.metadata.profile is None:
         return 0
     plan, sizes = plan_of(image.metadata.profile), image.index.chunks.sizes
-    large = {row for number in large_files(image, plan) for row in image.index.content(number).rows}
-    stored = zip(plan.rows, view_u32(image.metadata.profile.locations.length), strict=True)
-    return sum(sizes[row] + (0 if row in large else length) for row, length in stored)
+    large = {chunk_id for number in large_files(image, plan) for chunk_id in image.index.content(number).chunk_ids}
+    stored = zip(plan.chunk_ids, view_u32(image.metadata.profile.locations.length), strict=True)
+    return sum(sizes[chunk_id] + (0 if chunk_id in large else length) for chunk_id, length in stored)

@@ -87,7 +87,7 @@ def _drop_decrypted(disk: Disk, metadata: EncryptedMetadata) -> None:
         for segment in [number for number, held in disk.chunks.keys.items() if not keys.isdisjoint(held)]:
             disk.drop(segment)
         for content in map(index.content, range(index.content_count)):
-            if not private.isdisjoint(map(index.chunks.digest, content.rows)):
+            if not private.isdisjoint(map(index.chunks.digest, content.chunk_ids)):
                 disk.drop(content.digest)
                 disk.partials.discard(content.digest)
         for document in metadata.documents:

@@ -1,4 +1,4 @@
-"""The daemon's settings, and the state that the holder passes to the serving process, and to itself on a reload."""
+"""The daemon's settings, and the state that the supervisor passes to the serving process, and to itself on a reload."""
 
 import dataclasses
 import json
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 _CONFIG = "CASFS_INTERNAL_CONFIG"
-_HELD = "CASFS_INTERNAL_HELD"
+_RESOURCES = "CASFS_INTERNAL_HELD"
 
 RELOADING = "CASFS_INTERNAL_RELOADING"
-"""Set by the holder for its `--check`, which then prints the state directory after the cache."""
+"""Set by the supervisor for its `--check`, which then prints the state directory after the cache."""
 
 FAILED = 3
 """The serving process's exit status when it could not start, and has said why."""
@@ -47,19 +47,20 @@ class Config:
 
     @classmethod
     def inherit(cls) -> "Config":
-        """After an upgrade in place, the holder may be older than this code: a new field needs a default."""
+        """After an upgrade in place, the supervisor may be older than this code: a new field needs a default."""
         return cls(**_known_fields(cls, os.environ.pop(_CONFIG)))
 
 
 @dataclass
-class Held:
-    """The holder's descriptors and state. It passes from one release to the next, so a new field needs a default."""
+class Resources:
+    """The supervisor's descriptors and state. One release passes them to the next, so a new field needs a default."""
 
     lock: int
     control: int
     session: str
     """Names the FUSE connection. A mount that was recorded under another name is stale."""
     holder: int
+    """The supervisor's process ID. The name is part of what one release passes to the next."""
     fuse: int | None = None
     large_fuse: int | None = None
     """The second FUSE connection, for large data files."""
@@ -86,13 +87,13 @@ class Held:
         return [number for number in numbers if number is not None]
 
     def environment(self) -> dict[str, str]:
-        return {_HELD: json.dumps(dataclasses.asdict(self))}
+        return {_RESOURCES: json.dumps(dataclasses.asdict(self))}
 
     @classmethod
-    def inherit(cls) -> "Held | None":
-        if (text := os.environ.pop(_HELD, None)) is None:
+    def inherit(cls) -> "Resources | None":
+        if (text := os.environ.pop(_RESOURCES, None)) is None:
             return None
-        held = cls(**_known_fields(cls, text))
-        for number in held.descriptors():
+        resources = cls(**_known_fields(cls, text))
+        for number in resources.descriptors():
             os.set_inheritable(number, False)
-        return held
+        return resources

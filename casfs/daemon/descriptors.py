@@ -1,4 +1,4 @@
-"""Opens what the holder holds: the locks, the FUSE connections, the control socket and the HTTP port."""
+"""Opens what the supervisor keeps open: the locks, the FUSE connections, the control socket and the HTTP port."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from casfs import syscalls
 from casfs.cache_layout import CacheLayout, find_state
 from casfs.control import protocol
 from casfs.daemon import systemd
-from casfs.daemon.config import Held
+from casfs.daemon.config import Resources
 from casfs.fuse import device
 from casfs.fuse.journal import create_journal
 
@@ -21,29 +21,31 @@ LARGE, JOURNAL = "-large", "-journal"
 """The suffixes of the names under which systemd stores the FUSE connection for large files, and the journal."""
 
 
-def acquire(layout: CacheLayout) -> Held:
+def acquire(layout: CacheLayout) -> Resources:
     stored = systemd.stored_descriptors()
     layout.claim()
     # The processes of a daemon that was just killed or shut down take a moment to go.
     directory = _lock(layout, layout.root, seconds=3)
-    held = Held(_lock(layout, layout.lock, seconds=3), -1, os.urandom(8).hex(), os.getpid(), directory=directory)
-    held.state = None if layout.needs_upgrade else str(layout.state)
-    _adopt(layout, held, dict(stored))
+    resources = Resources(
+        _lock(layout, layout.lock, seconds=3), -1, os.urandom(8).hex(), os.getpid(), directory=directory
+    )
+    resources.state = None if layout.needs_upgrade else str(layout.state)
+    _adopt(layout, resources, dict(stored))
     try:
-        held.control = open_control(layout, held)
+        resources.control = open_control(layout, resources)
     except OSError:
-        if not held.served:
+        if not resources.served:
             raise
         # Reads matter more than commands. Until the state can be written, this socket has a name that nobody knows.
         with socket.create_server("", family=socket.AF_UNIX) as nameless:
-            held.control, held.socket_inode = nameless.detach(), 0
+            resources.control, resources.socket_inode = nameless.detach(), 0
     # On a full disk the daemon must start all the same.
     with contextlib.suppress(OSError):
         _sign(layout)
-    return held
+    return resources
 
 
-def leave_cache(old: CacheLayout, held: Held) -> CacheLayout:
+def leave_cache(old: CacheLayout, resources: Resources) -> CacheLayout:
     """Move the state, the lock and the control socket out of a version 1 cache. Return the new layout."""
     from casfs.daemon.upgrade import move_state
 
@@ -51,22 +53,22 @@ def leave_cache(old: CacheLayout, held: Held) -> CacheLayout:
     new.claim()
     with contextlib.ExitStack() as undo:
         undo.callback(os.close, lock := _lock(new, new.lock))
-        undo.callback(os.close, control := open_control(new, held))
+        undo.callback(os.close, control := open_control(new, resources))
         _sign(new)
         move_state(old, new)
         undo.pop_all()
-    os.close(held.lock)
-    os.close(held.control)
-    held.lock, held.control, held.state = lock, control, str(new.state)
+    os.close(resources.lock)
+    os.close(resources.control)
+    resources.lock, resources.control, resources.state = lock, control, str(new.state)
     return new
 
 
-def keep_cache(layout: CacheLayout, held: Held) -> None:
+def keep_cache(layout: CacheLayout, resources: Resources) -> None:
     """Lock and mark the cache again if it has been emptied or removed."""
-    if held.directory is None or not _is_at(held.directory, layout.root):
+    if resources.directory is None or not _is_at(resources.directory, layout.root):
         layout.root.mkdir(mode=0o700, exist_ok=True)
         layout.root.chmod(0o700)
-        gone, held.directory = held.directory, _lock(layout, layout.root)
+        gone, resources.directory = resources.directory, _lock(layout, layout.root)
         if gone is not None:
             os.close(gone)
     if not layout.marker.exists():
@@ -76,19 +78,19 @@ def keep_cache(layout: CacheLayout, held: Held) -> None:
         link.symlink_to(layout.socket)
 
 
-def connect(layout: CacheLayout, held: Held) -> None:
-    """Open the FUSE connections that are not held yet."""
+def connect(layout: CacheLayout, resources: Resources) -> None:
+    """Open the FUSE connections that are not open yet."""
     if os.geteuid() != 0:
         return
-    if held.fuse is None:
-        held.fuse = _mount(layout.fuse, held.session, spliced=False)
-    if held.journal is None:
-        held.journal = create_journal()
-        systemd.notify(f"FDSTORE=1\nFDNAME={held.session}{JOURNAL}", held.journal)
-    if held.large_fuse is None:
+    if resources.fuse is None:
+        resources.fuse = _mount(layout.fuse, resources.session, spliced=False)
+    if resources.journal is None:
+        resources.journal = create_journal()
+        systemd.notify(f"FDSTORE=1\nFDNAME={resources.session}{JOURNAL}", resources.journal)
+    if resources.large_fuse is None:
         # A failure is not fatal: large files then go through the first connection, more slowly.
         with contextlib.suppress(Error, OSError):
-            held.large_fuse = _mount(layout.large_fuse, held.session + LARGE, spliced=True)
+            resources.large_fuse = _mount(layout.large_fuse, resources.session + LARGE, spliced=True)
 
 
 def release(layout: CacheLayout) -> None:
@@ -101,20 +103,20 @@ def release(layout: CacheLayout) -> None:
     syscalls.detach(layout.large_fuse)
 
 
-def open_control(layout: CacheLayout, held: Held) -> int:
+def open_control(layout: CacheLayout, resources: Resources) -> int:
     layout.socket.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as control, protocol.socket_address(layout.state) as address:
         control.bind(address)
         layout.socket.chmod(0o600)
         control.listen(4096)
-        held.socket_inode = layout.socket.stat().st_ino
+        resources.socket_inode = layout.socket.stat().st_ino
         return control.detach()
 
 
-def has_control(layout: CacheLayout, held: Held) -> bool:
+def has_control(layout: CacheLayout, resources: Resources) -> bool:
     """Whether commands reach the socket that this process opened last, or inherited."""
     try:
-        return held.socket_inode == layout.socket.stat().st_ino
+        return resources.socket_inode == layout.socket.stat().st_ino
     except OSError:
         return False
 
@@ -166,7 +168,7 @@ def _sign(layout: CacheLayout) -> None:
     layout.set_supervised(systemd.supervised())
 
 
-def _adopt(layout: CacheLayout, held: Held, stored: dict[str, int]) -> None:
+def _adopt(layout: CacheLayout, resources: Resources, stored: dict[str, int]) -> None:
     """Take the connections that systemd has kept, if they still work."""
 
     def take(name: str, point: Path) -> int | None:
@@ -175,10 +177,10 @@ def _adopt(layout: CacheLayout, held: Held, stored: dict[str, int]) -> None:
 
     for name in [name for name in stored if not name.endswith((LARGE, JOURNAL))]:
         if (fuse := take(name, layout.fuse)) is not None:
-            held.session, held.fuse, held.large_fuse = name, fuse, take(name + LARGE, layout.large_fuse)
-            held.served = True
-            if held.large_fuse is not None:  # A new connection must not meet the requests of an old one.
-                held.journal = stored.pop(name + JOURNAL, None)
+            resources.session, resources.fuse, resources.large_fuse = name, fuse, take(name + LARGE, layout.large_fuse)
+            resources.served = True
+            if resources.large_fuse is not None:  # A new connection must not meet the requests of an old one.
+                resources.journal = stored.pop(name + JOURNAL, None)
             break
     for name, descriptor in stored.items():
         systemd.notify(f"FDSTOREREMOVE=1\nFDNAME={name}")

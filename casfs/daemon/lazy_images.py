@@ -19,7 +19,7 @@ from casfs.id_maps import IdMap
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
 from casfs.node.node import Node
-from casfs.node.open_images import Hold
+from casfs.node.open_images import ImageHandle
 from casfs.snapshotter.node import NotAllowed, Outcome
 from casfs.snapshotter.origins import Served
 from indexer.format import chains
@@ -136,16 +136,16 @@ class SnapshotImages:
         except Exception:
             log.exception("cannot prefetch an image", chain=chain_id)
 
-    async def _open(self, store: Store, chain_id: str, name: str | None, chain: Chain | None = None) -> Hold:
+    async def _open(self, store: Store, chain_id: str, name: str | None, chain: Chain | None = None) -> ImageHandle:
         node = self._node
         async with self._mounts.locked(chain_id):
-            hold = await node.resolver.by_chain(store, chain_id, chain)
-            node.retention.kept_documents |= {hold.image.index.digest.hex()}
-        self._mounts.prefetcher.prefetch(hold.image)
+            handle = await node.resolver.by_chain(store, chain_id, chain)
+            node.retention.kept_documents |= {handle.image.index.digest.hex()}
+        self._mounts.prefetcher.prefetch(handle.image)
         if name:
-            hold.image.metadata.name = name
-            hold.image.metadata.documents.add(await node.catalogue.label(store.url, name, hold.image.index.digest))
-        return hold
+            handle.image.metadata.name = name
+            handle.image.metadata.documents.add(await node.catalogue.label(store.url, name, handle.image.index.digest))
+        return handle
 
     async def _mount(self, chain_id: str, owner: str, ids: IdMap | None, name: str | None) -> Path:
         mounts, mount_id, asked = self._mounts, _mount_id(owner), time.monotonic()

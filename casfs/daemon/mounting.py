@@ -10,14 +10,14 @@ import trio
 from cache_tiers.errors import Error, NotFound
 from cache_tiers.tasks import blocking
 from casfs.cache_layout import CacheLayout
-from casfs.control.operations import Mount, Mounted, Unmounted, Warnings
+from casfs.control.operations import Mounted, MountSummary, Unmounted, Warnings
 from casfs.daemon.starts import Starts
 from casfs.mounts.layers import WritableLayer
 from casfs.mounts.mounter import check_target
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
 from casfs.node.node import Node
-from casfs.node.open_images import Hold
+from casfs.node.open_images import ImageHandle
 from casfs.node.resolve import Found
 
 
@@ -49,13 +49,13 @@ class Mounting:
         path = Path(target) if target else mounts.table.directory(id) / "root"
         async with mounts.locked(id), mounts.locked(str(path)):
             if id in mounts.live:
-                return self._describe(mounts.live[id].record, Found(Hold(mounts.image_of(id), lambda: None)))
+                return self._describe(mounts.live[id].record, Found(ImageHandle(mounts.image_of(id), lambda: None)))
             if target:
                 await self._make_way(path)
             await blocking(mounts.mounter.make_room)
             erofs = mounts.privileged and mode != "fuse" and not record
             found = await self._node.resolver.by_name(store, image, erofs=erofs, checkpoints=checkpoints)
-            with found.hold as opened:
+            with found.handle as opened:
                 opened.metadata.name = label or opened.name
                 command, boots = mounts.table.command_of(id), prefetch and not found.checkpoints
                 if boots:
@@ -116,19 +116,19 @@ class Mounting:
         await self._mounts.end_container(id, abandoned=False)
         return {"warnings": warnings}
 
-    async def mounts(self) -> list[Mount]:
+    async def mounts(self) -> list[MountSummary]:
         await self._mounts.notice_unmounted()
         live = self._mounts.live.values()
-        return [_summary(mount.record) | {"target": mount.point} for mount in live if mount.standing]
+        return [_summary(mount.record) | {"target": mount.point} for mount in live if mount.mounted]
 
     async def read(self, id: str, row: int, offset: int, length: int) -> bytes | bytearray:
-        with trio.move_on_after(self._node.tiers.patience):
+        with trio.move_on_after(self._node.tiers.read_timeout):
             if mount := self._mounts.live.get(id):
                 await mount.settled.wait()
         return await self._mounts.image_of(id).files.read(row, offset, length)
 
     def _at(self, point: str) -> MountRecord | None:
-        records = (mount.record for mount in self._mounts.live.values() if mount.point == point and mount.standing)
+        records = (mount.record for mount in self._mounts.live.values() if mount.point == point and mount.mounted)
         return next((record for record in records if record.purpose == "mount"), None)
 
     async def _prepare_layer(self, layer: WritableLayer) -> list[str]:
@@ -149,7 +149,7 @@ class Mounting:
             **_summary(record),
             "why": record.why,
             "directory": str(self._mounts.table.directory(record.id)),
-            "config": found.hold.image.index.tables.config.decode(errors="replace"),
+            "config": found.handle.image.index.tables.config.decode(errors="replace"),
             "checkpoints": found.checkpoints.hex() if found.checkpoints else None,
             "checkpointed": found.checkpointed.hex() if found.checkpointed else None,
             "warnings": found.warnings,
@@ -161,7 +161,7 @@ def _check_id(mount_id: str) -> None:
         raise Error(f"{mount_id!r} is not the id of a mount")
 
 
-def _summary(record: MountRecord) -> Mount:
+def _summary(record: MountRecord) -> MountSummary:
     return {
         "id": record.id,
         "image": record.name,

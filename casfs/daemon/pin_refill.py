@@ -20,14 +20,16 @@ _RETRY_SECONDS = 60
 log = structlog.get_logger()
 
 
-def lacking_files(image: OpenImage, rows: Collection[int] | None) -> list[int]:
+def lacking_files(image: OpenImage, chunk_ids: Collection[int] | None) -> list[int]:
     """Return the files of which one of these chunks, or with None any chunk, is not on the disk. Slow."""
     disk, index, on_disk = image.tiers.disk, image.index, image.tiers.local.is_on_disk
-    wanted, lacking = range(len(index.chunks)) if rows is None else set(rows), []
+    wanted, lacking = range(len(index.chunks)) if chunk_ids is None else set(chunk_ids), []
     for file_id in range(index.content_count):
         if not disk.has(digest := index.content_digest(file_id)):
             content = index.content(file_id)
-            absent = (row in wanted and not on_disk(index.chunks.digest(row)) for row in content.rows)
+            absent = (
+                chunk_id in wanted and not on_disk(index.chunks.digest(chunk_id)) for chunk_id in content.chunk_ids
+            )
             if disk.partials.size(digest) < content.size and any(absent):
                 lacking.append(file_id)
     return lacking
@@ -42,9 +44,9 @@ async def keep_pins_filled(node: Node) -> None:
             continue
         seen, retry = now, float("inf")
         await node.mender.mend_all()
-        for image, rows in list(_pinned(node)):
+        for image, chunk_ids in list(_pinned(node)):
             try:
-                await _refill(node, image, rows)
+                await _refill(node, image, chunk_ids)
             except (Error, OSError) as error:
                 log.warning("cannot fetch what a pinned image has lost", image=image.name, error=str(error))
                 retry = time.monotonic() + _RETRY_SECONDS
@@ -53,21 +55,21 @@ async def keep_pins_filled(node: Node) -> None:
 def _pinned(node: Node) -> Iterator[tuple[OpenImage, list[int] | None]]:
     for pin in node.pins.pins.values():
         # Of a checkpoint's volumes, a pin without --all brings only a part, which it does not record.
-        for digest in pin.digests if pin.rows is None else pin.digests[:1]:
+        for digest in pin.digests if pin.chunk_ids is None else pin.digests[:1]:
             if image := node.open_images.images.get((pin.store, digest)):
-                yield image, pin.rows
+                yield image, pin.chunk_ids
 
 
-async def _refill(node: Node, image: OpenImage, rows: list[int] | None) -> None:
+async def _refill(node: Node, image: OpenImage, chunk_ids: list[int] | None) -> None:
     if image not in node.retention.pinned:
         return
-    with node.open_images.hold(image):
-        if lacking := await blocking(lacking_files, image, rows):
+    with node.open_images.acquire(image):
+        if lacking := await blocking(lacking_files, image, chunk_ids):
             log.info("fetching what a pinned image has lost", image=image.name, files=len(lacking))
-            if rows is None:
+            if chunk_ids is None:
                 await warming.warm_all(image, Priority.WARM, _no_progress)
             else:
-                await warming.warm_plan(image, Plan(rows, lacking), _no_progress)
+                await warming.warm_plan(image, Plan(chunk_ids, lacking), _no_progress)
 
 
 async def _no_progress(done: int, total: int) -> None:

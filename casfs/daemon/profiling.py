@@ -52,8 +52,10 @@ class Profiling:
         open_images = self._node.open_images
         key = (await open_images.store(store)).url, parse_image(image).digest or b""
         image_now = open_images.images.get(key)
-        hold = open_images.hold(image_now) if image_now else (await self._node.resolver.by_name(store, image)).hold
-        with hold as opened:
+        handle = (
+            open_images.acquire(image_now) if image_now else (await self._node.resolver.by_name(store, image)).handle
+        )
+        with handle as opened:
             plan = None if reads is None else await blocking(plan_of_reads, opened, _parse(reads))
             if checkpoint and (profile := await self._node.resolver.checkpoint_profile(opened, checkpoint)):
                 plan = plan_of(profile)

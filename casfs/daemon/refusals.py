@@ -1,4 +1,4 @@
-"""What the holder answers while no serving process can start, so that nobody waits for one without end."""
+"""What the supervisor answers while no serving process can start, so that nobody waits for one without end."""
 
 import contextlib
 import functools
@@ -8,19 +8,19 @@ import socket
 import time
 from collections.abc import Callable
 
-from casfs.daemon.config import Held
+from casfs.daemon.config import Resources
 from casfs.fuse import device
 
 REASON = "the serving process cannot start: see the daemon's log"
 _UNHEALTHY = f"HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nContent-Length: {len(REASON)}\r\n\r\n{REASON}"
 
 
-def refuse(held: Held, seconds: float, reads: bool) -> None:
+def refuse(resources: Resources, seconds: float, reads: bool) -> None:
     """For this long, hang up on commands, answer 503 on the HTTP port and, with `reads`, fail reads."""
-    answers: dict[int, Callable[[int], None]] = {held.control: functools.partial(_answer, b"")}
-    if held.http is not None:
-        answers[held.http] = functools.partial(_answer, _UNHEALTHY.encode())
-    for descriptor in (held.fuse, held.large_fuse):
+    answers: dict[int, Callable[[int], None]] = {resources.control: functools.partial(_answer, b"")}
+    if resources.http is not None:
+        answers[resources.http] = functools.partial(_answer, _UNHEALTHY.encode())
+    for descriptor in (resources.fuse, resources.large_fuse):
         if reads and descriptor is not None and device.is_connected(descriptor):
             device.resend(descriptor)
             answers[descriptor] = device.fail_request

@@ -15,7 +15,7 @@ from cache_tiers.stores.base import NoStore
 from cache_tiers.tasks import blocking
 from casfs import __version__
 from casfs.control.operations import PodOutcome
-from casfs.daemon.config import Held
+from casfs.daemon.config import Resources
 from casfs.daemon.health import Health
 from casfs.daemon.starts import Starts
 from casfs.mounts.mounts import Mounts
@@ -32,11 +32,13 @@ def _tier(counters: TierCounters, more_hits: int = 0) -> report.TierStats:
 
 
 class Reporting:
-    def __init__(self, node: Node, mounts: Mounts, starts: Starts, held: Held, health: Health) -> None:
+    def __init__(self, node: Node, mounts: Mounts, starts: Starts, resources: Resources, health: Health) -> None:
         self.snapshotter: Counter[str] = Counter(dict.fromkeys(get_args(Outcome), 0))
         self.pods: Counter[str] = Counter(dict.fromkeys(get_args(PodOutcome), 0))
         resend = True if mounts.privileged else None
-        self.daemon = report.DaemonStats(__version__, os.getpid(), held.holder, time.time(), held.restarts, resend)
+        self.daemon = report.DaemonStats(
+            __version__, os.getpid(), resources.holder, time.time(), resources.restarts, resend
+        )
         self._health = health
         self._node = node
         self._mounts = mounts
@@ -62,7 +64,7 @@ class Reporting:
 
     async def collect(self) -> report.Stats:
         node, counters = self._node, self._node.counters
-        mounted = dict.fromkeys(mount.image for mount in self._mounts.live.values() if mount.image and mount.standing)
+        mounted = dict.fromkeys(mount.image for mount in self._mounts.live.values() if mount.image and mount.mounted)
         busy = self._mounts.prefetcher.busy or self._starts.busy
         starts = await self._starts.accounts()
         images = [await self._image(image) for image in mounted]

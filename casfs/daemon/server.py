@@ -1,4 +1,4 @@
-"""The serving process. It may be killed at any moment: all that the next one needs is on disk or in the holder.
+"""The serving process. It may be killed at any moment: all that the next one needs is on disk or in the supervisor.
 
 FUSE is served first, since containers are waiting for it. The trio thread never touches a mount, which would deadlock.
 """
@@ -25,10 +25,10 @@ from casfs import __version__
 from casfs.cache_layout import CacheLayout
 from casfs.checkpoints.catalog import key_file
 from casfs.control.server import serve_control
-from casfs.daemon import descriptors, endpoints, holder, upgrade
+from casfs.daemon import descriptors, endpoints, supervisor, upgrade
 from casfs.daemon.caching import Caching
 from casfs.daemon.checkpoints import Checkpoints
-from casfs.daemon.config import FAILED, REPLACE_ME, Config, Held
+from casfs.daemon.config import FAILED, REPLACE_ME, Config, Resources
 from casfs.daemon.health import Health
 from casfs.daemon.lazy_images import SnapshotImages
 from casfs.daemon.mounting import Mounting
@@ -57,28 +57,32 @@ log = structlog.get_logger()
 
 
 class Server:
-    def __init__(self, config: Config, held: Held, nursery: trio.Nursery) -> None:
-        assert held.state is not None
+    def __init__(self, config: Config, resources: Resources, nursery: trio.Nursery) -> None:
+        assert resources.state is not None
         self._config = config
-        self._held = held
+        self._resources = resources
         self._nursery = nursery
-        self._layout = layout = CacheLayout(Path(config.cache_dir), Path(held.state))
+        self._layout = layout = CacheLayout(Path(config.cache_dir), Path(resources.state))
         self._health = Health()
         try:
             shared = open_shared(config.shared_cache)
         except Error as error:
-            if not held.served:
+            if not resources.served:
                 raise
             shared = None
             self._health.warn(f"the shared cache is not used: {error}")
-        if config.listen != held.listen:
+        if config.listen != resources.listen:
             self._health.warn(f"it could not listen on {config.listen}")
         kubelet = bool(config.snapshotter or config.csi) or os.path.isdir("/var/lib/kubelet")
         limits = Limits(config.cache_size, config.memory_size, config.read_timeout, config.min_free, kubelet)
         self._node = Node(nursery, layout, limits, shared)
-        large = None if held.large_fuse is None else (layout.large_fuse, held.large_fuse)
-        self._slots = None if held.fuse is None else Slots(layout.slot, (layout.fuse, held.fuse), large, held.served)
-        self._mounts = Mounts(self._node, Prefetcher(self._node), layout, self._slots, held.session)
+        large = None if resources.large_fuse is None else (layout.large_fuse, resources.large_fuse)
+        self._slots = (
+            None
+            if resources.fuse is None
+            else Slots(layout.slot, (layout.fuse, resources.fuse), large, resources.served)
+        )
+        self._mounts = Mounts(self._node, Prefetcher(self._node), layout, self._slots, resources.session)
         self.starts = Starts(self._node, config.learn, layout.starts)
         self._services = contextlib.ExitStack()
         self._upkeep = Upkeep(layout, self._node, self._mounts.prefetcher, self._health)
@@ -93,7 +97,7 @@ class Server:
         await self._nursery.start(self._obey_signals)
         await node.load_cache()
         await mounts.clear(stale)
-        reporting = Reporting(node, mounts, self.starts, self._held, self._health)
+        reporting = Reporting(node, mounts, self.starts, self._resources, self._health)
         self._nursery.start_soon(mounts.keep_reconciled)
         self._nursery.start_soon(mounts.bring_layers_over)
         self._nursery.start_soon(upgrade.clear_old_mounts, self._layout)
@@ -116,23 +120,23 @@ class Server:
         operations.serve_pods(
             Pods(node.resolver, mounts, reporting.pods, self._config.save_checkpoints, key_file(self._layout))
         )
-        self._nursery.start_soon(serve_control, self._held.control, operations, node.counters.errors)
+        self._nursery.start_soon(serve_control, self._resources.control, operations, node.counters.errors)
         await self._start_services(reporting)
         gc.freeze()
         log.info("ready", version=__version__, pid=os.getpid(), cache=self._config.cache_dir, mounts=len(mounts.live))
-        if os.getppid() == self._held.holder:
-            os.kill(self._held.holder, holder.READY)
+        if os.getppid() == self._resources.holder:
+            os.kill(self._resources.holder, supervisor.READY)
 
     async def _serve_fuse(self, task_status: trio.TaskStatus[None]) -> None:
-        if self._held.fuse is None or self._slots is None:
+        if self._resources.fuse is None or self._slots is None:
             return task_status.started()
-        memory = self._held.journal
+        memory = self._resources.journal
         assert memory is not None
         if large := self._slots.large:
             threads = min(len(os.sched_getaffinity(0)), _MOST_FUSE_THREADS)
             session = Session(Journal(large.descriptor, memory, 1), self._handlers(large), threads)
             self._nursery.start_soon(session.serve)
-        await Session(Journal(self._held.fuse, memory), self._handlers(self._slots.main)).serve(task_status)
+        await Session(Journal(self._resources.fuse, memory), self._handlers(self._slots.main)).serve(task_status)
         if not self._ending:
             log.error("the FUSE connection was aborted or unmounted, so every mount is dead; shutting down")
             await self._end()
@@ -144,8 +148,8 @@ class Server:
 
     async def _start_services(self, reporting: Reporting) -> None:
         token = trio.lowlevel.current_trio_token()
-        if self._held.http is not None:
-            await blocking(self._start_http, socket.socket(fileno=self._held.http), reporting, token)
+        if self._resources.http is not None:
+            await blocking(self._start_http, socket.socket(fileno=self._resources.http), reporting, token)
         config = self._config
         if config.snapshotter:
             images = SnapshotImages(
@@ -162,7 +166,7 @@ class Server:
     async def _start_endpoint(self, part: str, endpoint: endpoints.Endpoint) -> None:
         self._services.callback(endpoint.close)
         await endpoint.open()
-        if endpoint.failure and not (self._mounts.live or self._held.served):
+        if endpoint.failure and not (self._mounts.live or self._resources.served):
             raise Error(endpoint.failure)
         self._nursery.start_soon(endpoint.keep_open, self._health, part, self._is_ending)
 
@@ -275,21 +279,21 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-async def _main(config: Config, held: Held) -> None:
+async def _main(config: Config, resources: Resources) -> None:
     async with trio.open_nursery() as nursery:
         try:
-            await Server(config, held, nursery).run()
+            await Server(config, resources, nursery).run()
         except (Error, OSError) as error:
-            holder.say(f"error: {error}")
+            supervisor.say(f"error: {error}")
             _exit(FAILED)
 
 
 def main() -> None:
-    config, held = Config.inherit(), Held.inherit()
-    assert held is not None
-    if held.state is None:
-        # casfs was upgraded in place, and the holder still runs the last release. A reload moves the state.
-        os.kill(held.holder, signal.SIGHUP)
+    config, resources = Config.inherit(), Resources.inherit()
+    assert resources is not None
+    if resources.state is None:
+        # casfs was upgraded in place, and the supervisor still runs the last release. A reload moves the state.
+        os.kill(resources.holder, signal.SIGHUP)
         sys.exit(FAILED)
     configure_logs(config.log_format)
     os.chdir("/")
@@ -298,7 +302,7 @@ def main() -> None:
     # A reply to a page fault must not wait the default 5 ms behind a thread that is busy with a prefetch.
     sys.setswitchinterval(0.0005)
     try:
-        trio.run(_main, config, held)
+        trio.run(_main, config, resources)
     except BaseException:
         log.exception("the serving process failed")
     _exit(1)

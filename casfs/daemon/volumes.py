@@ -131,7 +131,7 @@ class PodVolumes:
         mounts, mount_id, asked = self._mounts, _mount_id(target), time.monotonic()
         await blocking(mounts.mounter.make_room)
         found = await self._node.resolver.by_name(store, str(ref._replace(digest=digest or ref.digest)), erofs=True)
-        with found.hold as image:
+        with found.handle as image:
             image.metadata.name = str(ref)
             if image.metadata.profile or image.metadata.learned:
                 mounts.prefetcher.prefetch(image)

@@ -15,8 +15,8 @@ import trio
 
 from cache_tiers.counters import Counters
 from cache_tiers.disk.partial import Slice
+from cache_tiers.download_reader import Found
 from cache_tiers.errors import Error, Unavailable
-from cache_tiers.large_files import Found
 from casfs.fuse import device, wire
 from casfs.fuse.killed import process_of, stuck_dying
 from casfs.fuse.views import View
@@ -43,15 +43,13 @@ class NotYet(Unavailable):
 
 
 class Handlers:
-    def __init__(
-        self, connection: int, view_of: Callable[[int], View], counters: Counters, patience: float = 0
-    ) -> None:
-        """A request waits `patience` seconds for a view that is on its way."""
+    def __init__(self, connection: int, view_of: Callable[[int], View], counters: Counters, timeout: float = 0) -> None:
+        """A request waits `timeout` seconds for a view that is on its way."""
         self.set_long_readahead: Callable[[bool], None] = lambda long: None
         self._connection = connection
         self._view_of = view_of
         self._counters = counters
-        self._patience = patience
+        self._timeout = timeout
         self._reading: dict[trio.CancelScope, int] = {}
         """The handle of each read that waits."""
         self._streams: list[tuple[int, Slice]] = []
@@ -107,7 +105,7 @@ class Handlers:
                         scope.cancel()
 
     async def _answer_when(self, ready: trio.Event, request: Request) -> Reply:
-        with trio.move_on_after(self._patience):
+        with trio.move_on_after(self._timeout):
             await ready.wait()
         reply = self.answer(request, waited=True)
         return await reply if isinstance(reply, Coroutine) else reply

@@ -64,7 +64,7 @@ class Slots:
     def __init__(
         self, counter: Path, main: tuple[Path, int], large: tuple[Path, int] | None, used: bool = False
     ) -> None:
-        """Each connection is a mount point and a descriptor. A holder of an earlier release has no `large`.
+        """Each connection is a mount point and a descriptor. A supervisor of an earlier release has no `large`.
 
         `used` says that the connections have been served before.
         """

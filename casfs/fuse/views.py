@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Awaitable, Callable, Iterator
 
-from cache_tiers.large_files import Found
+from cache_tiers.download_reader import Found
 from casfs.fuse.wire import Attributes
 from casfs.id_maps import IdMap
 from indexer.format.index import ROOT, Index

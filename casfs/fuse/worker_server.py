@@ -30,16 +30,16 @@ class _Daemon:
         self._idle: list[trio.SocketStream] = []
         self._give_up_at: float | None = None
 
-    async def read(self, row: int, offset: int, length: int) -> bytes:
+    async def read(self, file_id: int, offset: int, length: int) -> bytes:
         try:
-            return await self._ask(row, offset, length)
+            return await self._ask(file_id, offset, length)
         except Error:
             with contextlib.suppress(OSError):
                 CacheLayout(self._cache_dir).reopen_log()
             raise
 
-    async def _ask(self, row: int, offset: int, length: int) -> bytes:
-        request = protocol.request_for(Operations.read, id=self._mount_id, row=row, offset=offset, length=length)
+    async def _ask(self, file_id: int, offset: int, length: int) -> bytes:
+        request = protocol.request_for(Operations.read, id=self._mount_id, row=file_id, offset=offset, length=length)
         while True:
             stream = self._idle.pop() if self._idle else await self._connect()
             try:

@@ -70,7 +70,7 @@ class Mounter:
         await self._choose(record, "fuse" if fuse else "kernel", mode, record.why or NEEDS_ROOT)
         await self._stack(record, image, mode)
         if record.purpose == "mount":
-            await blocking(self._note_standing, record)
+            await blocking(self._note_mounted, record)
 
     def make_room(self) -> None:
         """Something else may have filled the disk, and a mount needs a few records and documents on it. Blocks."""
@@ -86,7 +86,7 @@ class Mounter:
             except OSError as error:
                 raise Error(f"cannot mount on {record.path}: {error.strerror}") from error
 
-    def _note_standing(self, record: MountRecord) -> None:
+    def _note_mounted(self, record: MountRecord) -> None:
         record.shows = syscalls.our_mounts().get(str(record.path), "")
         with contextlib.suppress(OSError):
             self.table.save(record)

@@ -21,7 +21,7 @@ from casfs.mounts.recording import Recording
 from casfs.mounts.table import MountRecord
 from casfs.node.image import OpenImage
 from casfs.node.node import Node
-from casfs.node.open_images import Hold
+from casfs.node.open_images import ImageHandle
 from casfs.prefetch.prefetcher import Prefetcher
 from casfs.prefetch.scans import Scan
 
@@ -31,18 +31,18 @@ log = structlog.get_logger()
 
 
 @dataclass
-class Mount:
+class LiveMount:
     record: MountRecord
-    hold: Hold | None = None
+    handle: ImageHandle | None = None
     """None for a mount that was taken over while its index was neither in the cache nor to be had from the store."""
-    standing: bool = False
+    mounted: bool = False
     moved_to: str | None = None
     settled: trio.Event = field(default_factory=trio.Event)
     """Set once it has its image, or has gone."""
 
     @property
     def image(self) -> OpenImage | None:
-        return self.hold.image if self.hold else None
+        return self.handle.image if self.handle else None
 
     @property
     def point(self) -> str:
@@ -53,7 +53,7 @@ class Mounts:
     def __init__(
         self, node: Node, prefetcher: Prefetcher, layout: CacheLayout, slots: Slots | None, session: str
     ) -> None:
-        self.live: dict[str, Mount] = {}
+        self.live: dict[str, LiveMount] = {}
         self.mounter = Mounter(node, layout, slots)
         self.table = self.mounter.table
         self.session = session
@@ -71,7 +71,7 @@ class Mounts:
     def locked_layers(self, target: bytes) -> contextlib.AbstractAsyncContextManager[None]:
         return self.locked(f"layers at {os.fsdecode(target)}")
 
-    def writer_at(self, target: bytes) -> Mount | None:
+    def writer_at(self, target: bytes) -> LiveMount | None:
         """Return the mount that uses a writable layer of this mount point, wherever it has been moved to."""
         return next(
             (each for each in self.live.values() if each.record.writable and each.record.target == target), None
@@ -97,19 +97,19 @@ class Mounts:
         fresh = await self._slots.next_number() if self._slots else 0
         shared = (other.slot for other in self.of_image(image) if not (other.has_own_slot or record.has_own_slot))
         record.slot, record.boot = next(shared, fresh), boot_id()
-        mount = self.live[record.id] = Mount(record)
-        self._attach(mount, self._node.open_images.hold(image))
+        mount = self.live[record.id] = LiveMount(record)
+        self._attach(mount, self._node.open_images.acquire(image))
         with trio.CancelScope(shield=True):
             try:
                 await self.mounter.mount(record, image, "fuse" if record.recording else mode)
             except BaseException:
                 await self._forget(mount)
                 raise
-        mount.standing = True
+        mount.mounted = True
         image.timeline.mark("mounted")
         log.info("mounted", image=record.name, target=str(record.path), mode=record.mode, purpose=record.purpose)
 
-    async def put_back(self, mount: Mount) -> None:
+    async def put_back(self, mount: LiveMount) -> None:
         """Mount again what something else has unmounted. It keeps its slot, through which containers may still read.
 
         Call with the mount's id locked.
@@ -148,7 +148,7 @@ class Mounts:
             # A container keeps its snapshot's tree and its volumes even when those have been unmounted.
             kept = record.detached or record.purpose in ("snapshot", "volume")
             if record.session == self.session and (point or kept):
-                self.live[record.id] = Mount(record, standing=not record.detached, moved_to=point)
+                self.live[record.id] = LiveMount(record, mounted=not record.detached, moved_to=point)
                 if self._slots:
                     self._slots.awaited.setdefault(record.slot, trio.Event())
             else:
@@ -167,8 +167,8 @@ class Mounts:
             if record.session != self.session:
                 log.warning("clearing a stale mount", image=record.name, target=str(record.path))
                 # After a reboot or a plain `umount`, what is at that place may be a mount of another cache.
-                standing = not record.detached and record.boot in ("", boot_id())
-                if standing and (point := self._locate(record, points, stale)):
+                mounted = not record.detached and record.boot in ("", boot_id())
+                if mounted and (point := self._locate(record, points, stale)):
                     with contextlib.suppress(Error):
                         if record.shows in (points.pop(point), ""):
                             await blocking(self.mounter.unmount, point, True)
@@ -198,17 +198,17 @@ class Mounts:
 
     async def notice_unmounted(self) -> None:
         """Let go of what `umount` has removed behind our back."""
-        standing = [mount for mount in self.live.values() if mount.standing]
-        points = await blocking(syscalls.our_mounts) if standing else {}
+        mounted = [mount for mount in self.live.values() if mount.mounted]
+        points = await blocking(syscalls.our_mounts) if mounted else {}
         records = [mount.record for mount in self.live.values()]
-        for mount in standing:
+        for mount in mounted:
             if mount.record.purpose != "mount":
                 continue
             if point := self._locate(mount.record, points, records):
                 mount.moved_to = point
             else:
                 async with self.locked(mount.record.id):
-                    if self.live.get(mount.record.id) is mount and mount.standing:
+                    if self.live.get(mount.record.id) is mount and mount.mounted:
                         await self._detach(mount)
 
     async def forget_unused(self) -> None:
@@ -224,19 +224,19 @@ class Mounts:
             return target
         # Mounts of one image in FUSE mode look alike.
         taken = {str(other.path) for other in records if not other.detached}
-        taken |= {other.point for other in self.live.values() if other.record is not record and other.standing}
+        taken |= {other.point for other in self.live.values() if other.record is not record and other.mounted}
         return next((point for point, shows in points.items() if shows == record.shows and point not in taken), None)
 
     async def _reconcile(self) -> None:
         await self.notice_unmounted()
         await self.forget_unused()
         containers = {mount.record.id for mount in self.live.values() if mount.record.purpose == "container"}
-        for mount_id in containers | await blocking(self.table.strays, set(self.live)):
+        for mount_id in containers | await blocking(self.table.orphans, set(self.live)):
             leased = await blocking(self.table.is_leased, mount_id)
             if not leased and (mount_id in containers or not (mount_id in self._locks or mount_id in self.live)):
                 await self.end_container(mount_id, abandoned=True)
         for mount in list(self.live.values()):
-            if mount.image is None and (mount.standing or mount.record.detached):
+            if mount.image is None and (mount.mounted or mount.record.detached):
                 await self._reopen(mount)
 
     async def _is_here(self, record: MountRecord) -> bool:
@@ -247,27 +247,27 @@ class Mounts:
             return False
         return open_images.metadata(store, record.digest).is_here()
 
-    async def _reopen(self, mount: Mount) -> None:
+    async def _reopen(self, mount: LiveMount) -> None:
         record, open_images = mount.record, self._node.open_images
         try:
             store = await open_images.store(record.store)
-            hold = await open_images.open(store, record.digest, record.name)
+            handle = await open_images.open(store, record.digest, record.name)
         except Error as error:
             log.error("cannot serve a mount yet", image=record.name, target=str(record.path), error=str(error))
             return
-        metadata = hold.image.metadata
+        metadata = handle.image.metadata
         metadata.chain = record.chain or metadata.chain
         with trio.CancelScope(shield=True):
-            metadata.set_profile(await blocking(metadata.copy_of, "profile"), hold.image.index)
-        if self.live.get(record.id) is not mount or mount.hold:
-            return hold.release()
-        self._attach(mount, hold)
+            metadata.set_profile(await blocking(metadata.copy_of, "profile"), handle.image.index)
+        if self.live.get(record.id) is not mount or mount.handle:
+            return handle.release()
+        self._attach(mount, handle)
 
-    def _attach(self, mount: Mount, hold: Hold) -> None:
-        record, image = mount.record, hold.image
+    def _attach(self, mount: LiveMount, handle: ImageHandle) -> None:
+        record, image = mount.record, handle.image
         if self._slots and all(other.slot != record.slot for other in self.of_image(image)):
             self._fill_slot(self._slots, record, image)
-        mount.hold = hold
+        mount.handle = handle
         mount.settled.set()
         self.prefetcher.mounted(image)
         if record.fill:
@@ -296,9 +296,9 @@ class Mounts:
         mount_ids = [each.id for each in self.of_image(image) if each.slot == slot and each.mode == "kernel"]
         return await blocking(self.table.link_late_file, mount_ids, path)
 
-    async def _detach(self, mount: Mount) -> None:
+    async def _detach(self, mount: LiveMount) -> None:
         """The mount has left our tree. A container may have it still, as Docker's do of a volume."""
-        mount.standing = False
+        mount.mounted = False
         if mount.record.purpose != "mount" or not await self._is_in_use(mount.record):
             return await self._forget(mount)
         mount.record.detached = True
@@ -317,15 +317,15 @@ class Mounts:
             return False
         return bool(others) or await blocking(self._slots.is_in_use, record.slot)
 
-    async def _forget(self, mount: Mount) -> None:
+    async def _forget(self, mount: LiveMount) -> None:
         record = mount.record
         del self.live[record.id]
         mount.settled.set()
         last = all(other.record.slot != record.slot for other in self.live.values())
         if self._slots and last:
             self._slots.empty(record.slot)
-        if mount.hold:
-            with mount.hold as image:
+        if mount.handle:
+            with mount.handle as image:
                 if not self.of_image(image):
                     self.prefetcher.unmounted(image)
         await blocking(self.table.remove, record.id)

@@ -102,7 +102,7 @@ class MountTable:
         if (late := self._late / mount_id).exists():
             remove_tree(late)
 
-    def strays(self, known: set[str]) -> set[str]:
+    def orphans(self, known: set[str]) -> set[str]:
         """Return the directories and old leases that no mount in `known` has."""
         found = set()
         for entry in os.scandir(self._directory):

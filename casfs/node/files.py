@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 
 from cache_tiers.disk.partial import Slice
+from cache_tiers.download_reader import Found
 from cache_tiers.errors import Damaged, Error
 from cache_tiers.fetch.origin import Origin
-from cache_tiers.large_files import Found
 from cache_tiers.tiers import Tiers
 from cache_tiers.timeline import task_waited
 from casfs.node.metadata import Metadata
@@ -61,7 +61,9 @@ class FileReader:
             self.on_demanded()
         self.demanded.add(file_id)
         waited = task_waited.get()
-        advice = await self._policy.advise(file_id, content, offset, length, lambda row: not start.has_used(row))
+        advice = await self._policy.advise(
+            file_id, content, offset, length, lambda chunk_id: not start.has_used(chunk_id)
+        )
         try:
             found = await self._tiers.read(self._origin, content, offset, length, advice)
             # The kernel would take a short reply for the end of the file, and fill the rest of the page with zeros.

@@ -56,7 +56,7 @@ class OpenImage:
         disk, chunks = self.tiers.disk, self.index.chunks
         digests = map(self.index.content_digest, range(self.index.content_count))
         files = [size for digest in digests if (size := disk.order.size(digest) or disk.partials.size(digest))]
-        places = [place for row in range(len(chunks)) if (place := disk.chunks.find(chunks.digest(row)))]
+        places = [place for chunk_id in range(len(chunks)) if (place := disk.chunks.find(chunks.digest(chunk_id)))]
         return sum(files) + sum(length for _, _, length in places), len(files) + len({place[0] for place in places})
 
     def resident(self) -> int:
@@ -67,7 +67,9 @@ class OpenImage:
             content = self.index.content(file_id)
             here = content.size
             if not disk.has(content.digest):
-                absent = sum(chunks.sizes[row] for row in content.rows if not holds(chunks.digest(row)))
+                absent = sum(
+                    chunks.sizes[chunk_id] for chunk_id in content.chunk_ids if not holds(chunks.digest(chunk_id))
+                )
                 here = 0 if absent == content.size - len(content.head) else here - absent
                 here = max(here, min(disk.partials.size(content.digest), content.size))
             total += here * self.duplicates.get(file_id, 1)

@@ -74,9 +74,9 @@ class EncryptedMetadata(Metadata):
         """A restore reads all of the files, and the memory last. So no profile is stored, which would show paths."""
         index = self.decrypted.index
         by_size = sorted(range(index.content_count), key=lambda file_id: index.content(file_id).size)
-        rows = dict.fromkeys(row for file_id in by_size for row in index.content(file_id).rows)
-        places = Locations.of([locations[row] for row in rows]).tables
-        return Profile([], [], pack_u32(rows), places, pack_u32(by_size))
+        chunk_ids = dict.fromkeys(chunk_id for file_id in by_size for chunk_id in index.content(file_id).chunk_ids)
+        places = Locations.of([locations[chunk_id] for chunk_id in chunk_ids]).tables
+        return Profile([], [], pack_u32(chunk_ids), places, pack_u32(by_size))
 
     def set_profile(self, data: bytes | None, index: Index) -> list[str]:
         return []

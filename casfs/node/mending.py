@@ -75,7 +75,7 @@ class Mender:
     async def _mend(self, path: Path, digest: Digest) -> None:
         if not (found := _find(digest, list(self._open_images.images.values()))):
             return
-        with self._open_images.hold(found[0]):
+        with self._open_images.acquire(found[0]):
             await self._mend_from(path, *found)
 
     async def _mend_from(self, path: Path, image: OpenImage, content: FileContent) -> None:
@@ -88,8 +88,10 @@ class Mender:
         with await blocking(_open_for_writing, path) as file:
             hasher = blake3(content.head)
             await blocking(_write, file, {0: content.head})
-            for first in range(0, len(content.rows), _BATCH):
-                for chunk in await self._mend_chunks(file, image, content, range(len(content.rows))[first:][:_BATCH]):
+            for first in range(0, len(content.chunk_ids), _BATCH):
+                for chunk in await self._mend_chunks(
+                    file, image, content, range(len(content.chunk_ids))[first:][:_BATCH]
+                ):
                     hasher.update(chunk)
             await blocking(file.truncate, content.size)
         if hasher.digest() == digest:
@@ -102,9 +104,9 @@ class Mender:
         """Return the right bytes of these chunks."""
         chunks = await blocking(lambda: {each: _sound_chunk(file, image, content, each) for each in positions})
         wrong = [position for position, chunk in chunks.items() if not chunk]
-        self._tiers.fetch(image.origin, [content.rows[position] for position in wrong], Priority.READAHEAD)
+        self._tiers.fetch(image.origin, [content.chunk_ids[position] for position in wrong], Priority.READAHEAD)
         for position in wrong:
-            chunks[position] = await self._tiers.peek(image.origin, content.rows[position])
+            chunks[position] = await self._tiers.peek(image.origin, content.chunk_ids[position])
         # All are written, since a chunk that was right in the page cache may be rotten on the disk.
         await blocking(_write, file, {content.start(position): chunk for position, chunk in chunks.items()})
         return list(chunks.values())
@@ -139,9 +141,11 @@ def _open_for_writing(path: Path) -> BinaryIO:
 
 def _sound_chunk(file: BinaryIO, image: OpenImage, content: FileContent, position: int) -> bytes:
     """Return no bytes if the file has the chunk wrong."""
-    row, chunks = content.rows[position], image.index.chunks
+    chunk_id, chunks = content.chunk_ids[position], image.index.chunks
     with contextlib.suppress(OSError):
-        if digest_of(data := os.pread(file.fileno(), chunks.sizes[row], content.start(position))) == chunks.digest(row):
+        if digest_of(data := os.pread(file.fileno(), chunks.sizes[chunk_id], content.start(position))) == chunks.digest(
+            chunk_id
+        ):
             return data
     return b""
 

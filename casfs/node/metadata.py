@@ -15,7 +15,7 @@ from cache_tiers.digest import Digest, digest_of, format_digest
 from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Damaged, Error, NotFound
 from cache_tiers.locations import LOCATIONS, Locations
-from cache_tiers.retry import Patience
+from cache_tiers.retry import RetryPolicy
 from cache_tiers.stores.base import NoStore, Store
 from indexer.build import image
 from indexer.format import chains, deltas
@@ -29,14 +29,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-PATIENT = Patience(failing=20, unreachable=3)
-HASTY = Patience(failing=1.5, unreachable=0.2, first_wait=0.03)
+PATIENT = RetryPolicy(failing=20, unreachable=3)
+HASTY = RetryPolicy(failing=1.5, unreachable=0.2, first_wait=0.03)
 """For when this node has a copy to fall back on."""
 
 log = structlog.get_logger()
 
 
-def persist(patience: Patience, call: Callable[[], T]) -> T:
+def persist(policy: RetryPolicy, call: Callable[[], T]) -> T:
     """Wrong bytes may have gone wrong on the way, so they too are asked for again."""
     again = tenacity.Retrying(
         retry=tenacity.retry_if_exception(
@@ -45,7 +45,7 @@ def persist(patience: Patience, call: Callable[[], T]) -> T:
         stop=tenacity.stop_after_attempt(4),
         reraise=True,
     )
-    return again(lambda: patience.retrying()(call))
+    return again(lambda: policy.retrying()(call))
 
 
 def find_chain(store: Store, chain_id: str) -> chains.Chain:
@@ -156,10 +156,10 @@ class Metadata:
     def copy_of(self, part: str) -> bytes | None:
         return self._disk.read(self.document(part))
 
-    def refresh(self, part: str, key: str, patience: Patience) -> bytes | None:
+    def refresh(self, part: str, key: str, policy: RetryPolicy) -> bytes | None:
         """Return a document that can change or be absent, and keep a copy."""
         try:
-            data = patience.retrying()(self._store.get, key)
+            data = policy.retrying()(self._store.get, key)
         except NoStore:
             raise
         except NotFound:

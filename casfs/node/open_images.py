@@ -26,7 +26,7 @@ from casfs.node.retention import RetentionPolicy
 from indexer.format.index import Index
 
 
-class Hold:
+class ImageHandle:
     """Keeps an image open, and its files in the cache, until the `with` block ends or `release` is called."""
 
     def __init__(self, image: OpenImage, release: Callable[[], None]) -> None:
@@ -46,7 +46,7 @@ class OpenImages:
         self.images = retention.images
         self._tiers = tiers
         self._logins = logins
-        self._holds: Counter[OpenImage] = Counter()
+        self._references: Counter[OpenImage] = Counter()
         self._stores: dict[str, Store] = {}
         self._locks: weakref.WeakValueDictionary[tuple[str, Digest], trio.Lock] = weakref.WeakValueDictionary()
 
@@ -61,13 +61,13 @@ class OpenImages:
         unlocked = self.keyring.entries.get(digest)
         return EncryptedMetadata(unlocked.key, *arguments) if unlocked else Metadata(*arguments)
 
-    async def open(self, store: Store, digest: Digest, name: str, erofs: bool = False) -> Hold:
+    async def open(self, store: Store, digest: Digest, name: str, erofs: bool = False) -> ImageHandle:
         """With `erofs`, the EROFS image is fetched beside the index."""
         tiers, key = self._tiers, (store.url, digest)
         store = await self.store(store.url)  # The image outlives the credentials with which it was asked for.
         async with self._locks.setdefault(key, trio.Lock()):
             if key in self.images:
-                return self.hold(self.images[key])
+                return self.acquire(self.images[key])
             metadata = self.metadata(store, digest, name)
             loads: list[Callable[[], object]] = [metadata.index, metadata.locations, *[metadata.fetch_erofs] * erofs]
             index, locations, *_ = await together(*(functools.partial(blocking, load) for load in loads))
@@ -81,20 +81,20 @@ class OpenImages:
             prefetch = PrefetchPolicy(tiers, index, origin)
             files = FileReader(tiers, index, origin, metadata, prefetch)
             self.images[key] = OpenImage(tiers, index, origin, metadata, prefetch, files)
-            hold = self.hold(self.images[key])
+            handle = self.acquire(self.images[key])
             if tiers.disk.file_chunks.keys:
                 with trio.CancelScope(shield=True):
                     await blocking(self._drop_disputed_files, index)
-            return hold
+            return handle
 
-    def hold(self, image: OpenImage) -> Hold:
-        self._holds[image] += 1
-        return Hold(image, functools.partial(self._release, image))
+    def acquire(self, image: OpenImage) -> ImageHandle:
+        self._references[image] += 1
+        return ImageHandle(image, functools.partial(self._release, image))
 
     def _release(self, image: OpenImage) -> None:
-        self._holds[image] -= 1
-        if not self._holds[image]:
-            del self._holds[image], self.images[image.store_url, image.index.digest]
+        self._references[image] -= 1
+        if not self._references[image]:
+            del self._references[image], self.images[image.store_url, image.index.digest]
             # They were in use until now, and the image's files are of no use without them.
             self._tiers.disk.touch(*image.metadata.documents)
             self._tiers.disk.reconsider()

@@ -78,5 +78,5 @@ def _use(image: OpenImage, digest: bytes) -> int:
         return size
     if (file_id := image.index.find_content(digest)) is None:
         return 0
-    chunk_ids = image.index.content(file_id).rows
+    chunk_ids = image.index.content(file_id).chunk_ids
     return sum(image.origin.unused.pop(image.index.chunks.digest(chunk_id), 0) for chunk_id in chunk_ids)

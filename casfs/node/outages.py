@@ -4,7 +4,7 @@ import contextlib
 
 from cache_tiers.digest import Digest
 from cache_tiers.errors import Damaged, NotFound, Unreachable
-from cache_tiers.retry import Patience, Throttled
+from cache_tiers.retry import RetryPolicy, Throttled
 from cache_tiers.stores.base import NoStore, Store
 from casfs.node.metadata import HASTY, PATIENT, persist
 from indexer.format import marker
@@ -13,7 +13,7 @@ from indexer.format.names import ImageRef, Resolved, resolve_tag
 from indexer.format.signatures import Untrusted
 from indexer.gc.marks import MARKS_KEY
 
-_UNTIL_OUTAGE = Patience(failing=4, unreachable=1, first_wait=0.03, longest_wait=0.5)
+_UNTIL_OUTAGE = RetryPolicy(failing=4, unreachable=1, first_wait=0.03, longest_wait=0.5)
 """Long enough that a few failed requests start no outdated image, and short enough to start one in an outage."""
 _MAGIC = b"casfs "
 

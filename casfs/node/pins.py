@@ -15,7 +15,7 @@ from cache_tiers.formats import Format
 from cache_tiers.tasks import blocking
 from casfs import records
 from casfs.node.image import OpenImage
-from casfs.node.open_images import Hold, OpenImages
+from casfs.node.open_images import ImageHandle, OpenImages
 from casfs.node.retention import RetentionPolicy
 
 log = structlog.get_logger()
@@ -28,7 +28,7 @@ class Pin(msgspec.Struct, frozen=True):
     """The image, then those of its checkpoints and of their volumes."""
     size: int
     """The disk space that it was expected to take."""
-    rows: list[int] | None = None
+    chunk_ids: list[int] | None = msgspec.field(default=None, name="rows")
     """The image's chunks that are pinned, or None for all."""
 
 
@@ -36,9 +36,9 @@ PIN = Format("pin", 1, Pin)
 
 
 def _pinned_keys(pin: Pin, image: OpenImage) -> frozenset[int]:
-    if pin.rows is None or image.index.digest != pin.digests[0]:
+    if pin.chunk_ids is None or image.index.digest != pin.digests[0]:
         return image.chunk_keys
-    return frozenset(chunk_key(image.index.chunks.digest(row)) for row in pin.rows)
+    return frozenset(chunk_key(image.index.chunks.digest(chunk_id)) for chunk_id in pin.chunk_ids)
 
 
 class Pins:
@@ -49,16 +49,16 @@ class Pins:
         self._retention = retention
         self._disk = disk
         self.pins = {(pin.store, pin.name): pin for pin in records.load_all(directory.glob("*.pin"), PIN)}
-        self._holds: dict[tuple[str, str], list[Hold]] = {}
+        self._handles: dict[tuple[str, str], list[ImageHandle]] = {}
         self._writing = trio.Lock()
 
     async def restore(self, from_disk: bool) -> None:
-        """Hold the pinned images that are not held yet."""
-        for pin in [pin for key, pin in self.pins.items() if key not in self._holds]:
+        """Open the pinned images that are not open yet."""
+        for pin in [pin for key, pin in self.pins.items() if key not in self._handles]:
             try:
                 store = await self._open_images.store(pin.store)
                 if not from_disk or all(self._open_images.metadata(store, each).is_here() for each in pin.digests):
-                    await self._hold(pin)
+                    await self._open(pin)
             except Error as error:
                 log.warning("cannot open a pinned image yet", image=pin.name, error=str(error))
 
@@ -66,32 +66,34 @@ class Pins:
         async with self._writing:
             await blocking(records.save, self._path(pin.store, pin.name), PIN, pin, durable=True)
             self.pins[pin.store, pin.name] = pin
-        await self._hold(pin)
+        await self._open(pin)
 
     async def remove(self, store: str, name: str) -> bool:
         async with self._writing:
             await blocking(self._path(store, name).unlink, missing_ok=True)
             self._replace((store, name), [])
-            del self._holds[store, name]
+            del self._handles[store, name]
             return self.pins.pop((store, name), None) is not None
 
     def _path(self, store: str, name: str) -> Path:
         return self._directory / f"{digest_of(msgspec.msgpack.encode([store, name])).hex()[:32]}.pin"
 
-    async def _hold(self, pin: Pin) -> None:
+    async def _open(self, pin: Pin) -> None:
         store = await self._open_images.store(pin.store)
         with contextlib.ExitStack() as opened:
             images = [opened.enter_context(await self._open_images.open(store, each, pin.name)) for each in pin.digests]
             if self.pins.get((pin.store, pin.name)) is pin:
-                self._replace((pin.store, pin.name), list(map(self._open_images.hold, images)))
+                self._replace((pin.store, pin.name), list(map(self._open_images.acquire, images)))
 
-    def _replace(self, key: tuple[str, str], holds: list[Hold]) -> None:
-        old, self._holds[key] = self._holds.get(key, []), holds
+    def _replace(self, key: tuple[str, str], handles: list[ImageHandle]) -> None:
+        old, self._handles[key] = self._handles.get(key, []), handles
         pinned: dict[OpenImage, frozenset[int]] = {}
-        for each, hold in ((each, hold) for each, held in self._holds.items() for hold in held):
-            keys = _pinned_keys(self.pins[each], hold.image)
-            pinned[hold.image] = pinned[hold.image] | keys if hold.image in pinned else keys
+        for each, handle in (
+            (each, handle) for each, handles_of_pin in self._handles.items() for handle in handles_of_pin
+        ):
+            keys = _pinned_keys(self.pins[each], handle.image)
+            pinned[handle.image] = pinned[handle.image] | keys if handle.image in pinned else keys
         self._retention.pinned = pinned
         self._disk.reconsider()
-        for hold in old:
-            hold.release()
+        for handle in old:
+            handle.release()

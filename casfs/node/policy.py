@@ -1,7 +1,7 @@
 """The prefetch policy of one image: what plans and guesses already cover, and what else each read should bring.
 
 casfs.prefetch tells it what has been set going, and reads ask it for advice. Files are named by their file id, which is
-the number of their content in the index, and chunks by their row.
+the number of their content in the index, and chunks by their ID.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from indexer.format.large_files import LARGE, data_files
 _READAHEAD_FROM = 2 << 20
 # The first few reads outside the profile fetch one chunk, since the kernel's read-around differs a little from run to
 # run. After that the profile is taken to be stale, and a miss fetches a window.
-_STRAYS = 6
+_MISSES_BEFORE_STALE = 6
 
 Predict = Callable[[int], Awaitable[bool]]
 """Told of the first read of a file that no plan has. Returns whether its misses can do without a window."""
@@ -38,8 +38,8 @@ class PrefetchPolicy:
         self._downloading: set[int] = set()
         self._predict: Predict | None = None
         self._predicted: dict[int, bool] = {}
-        self._on_stray: Callable[[int], None] | None = None
-        self._strays = 0
+        self._on_miss: Callable[[int], None] | None = None
+        self._profile_misses = 0
         self._programs: set[int] = set()
         self._patterns: cachetools.LRUCache[int, Readahead] = cachetools.LRUCache(256)
 
@@ -63,9 +63,9 @@ class PrefetchPolicy:
         """The large files that are being fetched whole, for a plan or as shards of a set."""
         return self._downloading
 
-    def add_plan(self, source: str, rows: Iterable[int], files: Iterable[int]) -> None:
+    def add_plan(self, source: str, chunk_ids: Iterable[int], files: Iterable[int]) -> None:
         self._sources.add(source)
-        self._planned.update(rows)
+        self._planned.update(chunk_ids)
         self._profiled |= frozenset(files)
 
     def add_downloads(self, files: Iterable[int]) -> None:
@@ -79,12 +79,12 @@ class PrefetchPolicy:
         """The first predictor stays until the image is unmounted."""
         self._predict = self._predict or predict
 
-    def report_strays(self, on_stray: Callable[[int], None] | None) -> None:
-        """`on_stray` is told of each chunk that is about to be used for the first time, and is in no plan."""
-        self._on_stray = on_stray
+    def report_misses(self, on_miss: Callable[[int], None] | None) -> None:
+        """`on_miss` is told of each chunk that is about to be used for the first time, and is in no plan."""
+        self._on_miss = on_miss
 
     def unmounted(self) -> None:
-        self._predict = self._on_stray = None
+        self._predict = self._on_miss = None
         self._downloading.clear()
 
     def expects_long_reads(self, file_id: int) -> bool:
@@ -101,10 +101,10 @@ class PrefetchPolicy:
         """Note a read, and say what else it should bring. `is_new` tells whether this start has yet to use a chunk."""
         positions = content.span(offset, length)
         self.pages.note_read(file_id, positions)
-        if self._on_stray:
-            for row in content.rows[positions.start : positions.stop]:
-                if is_new(row) and row not in self._planned:
-                    self._on_stray(row)
+        if self._on_miss:
+            for chunk_id in content.chunk_ids[positions.start : positions.stop]:
+                if is_new(chunk_id) and chunk_id not in self._planned:
+                    self._on_miss(chunk_id)
         if self._predict and file_id not in self._predicted and file_id not in self._profiled:
             self._predicted[file_id] = await self._predict(file_id)
         window = self._wants_window(file_id, content, positions)
@@ -126,9 +126,11 @@ class PrefetchPolicy:
             self._patterns[file_id] = self._new_pattern(content, PROGRAM)
 
     def _wants_window(self, file_id: int, content: FileContent, positions: range) -> bool:
-        if file_id in self._profiled and self._strays < _STRAYS:
-            parts = (self._origin.part(content.rows[position]) for position in positions)
-            self._strays += not self._tiers.disk.has(content.digest) and bool(self._tiers.lacking(self._origin, parts))
+        if file_id in self._profiled and self._profile_misses < _MISSES_BEFORE_STALE:
+            parts = (self._origin.part(content.chunk_ids[position]) for position in positions)
+            self._profile_misses += not self._tiers.disk.has(content.digest) and bool(
+                self._tiers.lacking(self._origin, parts)
+            )
             return False
         # In a large data file, one miss says little about the next.
         return (file_id not in self.data_files or file_id in self._programs) and not self._predicted.get(file_id)

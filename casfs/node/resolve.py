@@ -18,7 +18,7 @@ from cache_tiers.tasks import blocking, together
 from casfs.node.catalogue import Alias, Catalogue
 from casfs.node.image import OpenImage
 from casfs.node.metadata import HASTY, PATIENT, Metadata, build_prefix, find_chain, persist
-from casfs.node.open_images import Hold, OpenImages
+from casfs.node.open_images import ImageHandle, OpenImages
 from casfs.node.outages import check_tag
 from indexer.format import chains
 from indexer.format.checkpoints import catalog_key, checkpointed_build, profile_key
@@ -39,7 +39,7 @@ log = structlog.get_logger()
 
 @dataclass
 class Found:
-    hold: Hold
+    handle: ImageHandle
     checkpoints: bytes | None = None
     warnings: list[str] = field(default_factory=list)
     checkpointed: Digest | None = None
@@ -55,7 +55,7 @@ class Resolver:
     async def by_name(self, store_url: str, text: str, *, erofs: bool = False, checkpoints: bool = False) -> Found:
         async def find() -> Found:
             found = await self._by_name(store_url, text, erofs, checkpoints)
-            on_failure.enter_context(found.hold)
+            on_failure.enter_context(found.handle)
             return found
 
         if not checkpoints:
@@ -64,7 +64,7 @@ class Resolver:
             results = await together(find, functools.partial(self.checkpointed_build, store_url, text))
             on_failure.pop_all()
         found: Found = results[0]
-        found.checkpointed = results[1] if results[1] != found.hold.image.index.digest else None
+        found.checkpointed = results[1] if results[1] != found.handle.image.index.digest else None
         return found
 
     async def checkpointed_build(self, store_url: str, name: str) -> Digest | None:
@@ -92,7 +92,7 @@ class Resolver:
             changing = changing if digest == known else None
         resolved = time.monotonic()
         found = await self._open(store, digest, str(ref), erofs, checkpoints, changing)
-        image = found.hold.image
+        image = found.handle.image
         if not image.timeline.moments:
             image.timeline.backdate(began)
             image.timeline.mark("name resolved", resolved)
@@ -130,7 +130,7 @@ class Resolver:
             return chain
         raise Unavailable(f"the store {store.url} did not answer within {_BRIEF} s")
 
-    async def by_chain(self, store: Store, chain_id: str, chain: chains.Chain | None = None) -> Hold:
+    async def by_chain(self, store: Store, chain_id: str, chain: chains.Chain | None = None) -> ImageHandle:
         """A chain ID names its bytes, so what it last meant stands until a repair, or until its key loses our trust."""
         alias, changing = self._openable(store, chain_id), None
         digest = chain.image if chain else None
@@ -146,10 +146,10 @@ class Resolver:
             digest = digest or alias.digest
         elif chain:
             digest = chain.image
-        hold = await self._open_chain(store, chain_id, digest, changing if alias and alias.digest == digest else None)
-        index, metadata = hold.image.index, hold.image.metadata
+        handle = await self._open_chain(store, chain_id, digest, changing if alias and alias.digest == digest else None)
+        index, metadata = handle.image.index, handle.image.metadata
         if chains.chain_ids(index.tables.diff_ids)[-1:] != [chain_id]:
-            hold.release()
+            handle.release()
             raise NotFound(f"the store's entry for {chain_id} names other layers: run `casfs index --repair`")
         metadata.chain = chain_id
         if chain:
@@ -157,7 +157,7 @@ class Resolver:
             metadata.documents.add(await self._catalogue.remember(store.url, chain_id, *remembered))
         elif alias:
             metadata.documents.add(alias.document)
-        return hold
+        return handle
 
     async def _recheck(self, store: Store, alias: Alias) -> chains.Chain | None:
         """Return the store's chain, or None if the node is to go on with the image that it has."""
@@ -176,12 +176,12 @@ class Resolver:
 
     async def _open_chain(
         self, store: Store, chain_id: str, digest: Digest | None, changing: list[bytes | None] | None
-    ) -> Hold:
+    ) -> ImageHandle:
         if digest:
             if (image := self._open_images.images.get((store.url, digest))) and image.metadata.chain == chain_id:
-                return self._open_images.hold(image)
+                return self._open_images.acquire(image)
             with contextlib.suppress(NotFound):
-                return (await self._open(store, digest, chain_id, True, False, changing)).hold
+                return (await self._open(store, digest, chain_id, True, False, changing)).handle
         built = await blocking(build_prefix, store, chain_id)
         await blocking(self._open_images.metadata(store, built.digest).adopt, built)
         return await self._open_images.open(store, built.digest, chain_id)
@@ -195,21 +195,21 @@ class Resolver:
         checkpoints: bool,
         changing: list[bytes | None] | None,
     ) -> Found:
-        async def open_image() -> Hold:
-            hold = await self._open_images.open(store, digest, name, erofs)
-            on_failure.enter_context(hold)
-            return hold
+        async def open_image() -> ImageHandle:
+            handle = await self._open_images.open(store, digest, name, erofs)
+            on_failure.enter_context(handle)
+            return handle
 
         async def refresh() -> list[bytes | None]:
             return changing or await self._changing(store, digest, checkpoints)
 
         with contextlib.ExitStack() as on_failure:
-            hold, (learned, profile, catalog) = await together(open_image, refresh)
+            handle, (learned, profile, catalog) = await together(open_image, refresh)
             on_failure.pop_all()
         if not name.startswith("sha256:") and "@" not in name:
-            hold.image.metadata.name = name
-        hold.image.metadata.learned = learned
-        return Found(hold, catalog, hold.image.metadata.set_profile(profile, hold.image.index))
+            handle.image.metadata.name = name
+        handle.image.metadata.learned = learned
+        return Found(handle, catalog, handle.image.metadata.set_profile(profile, handle.image.index))
 
     async def _resolve(self, store: Store, ref: ImageRef, known: Digest | None, warnings: list[str]) -> Resolved:
         """Only in an outage does a tag mean what it last meant. A slow answer is waited for, and a denial fails."""

@@ -47,8 +47,8 @@ class RetentionPolicy:
         for image, pinned in self._pins():
             if (file_id := image.index.find_content(digest)) is not None:
                 content = image.index.content(file_id)
-                rows = (content.rows[position] for position in content.span(offset, length))
-                if not pinned.isdisjoint(map(chunk_key, map(image.index.chunks.digest, rows))):
+                chunk_ids = (content.chunk_ids[position] for position in content.span(offset, length))
+                if not pinned.isdisjoint(map(chunk_key, map(image.index.chunks.digest, chunk_ids))):
                     return Need.KEPT
         return min(self.of_file(digest), Need.RUNNING)
 

@@ -27,7 +27,7 @@ class Start:
         self.used = Used()
         self.uses: list[tuple[int, int]] = []
         """Each is a file id and the position of a chunk in that file."""
-        self.fetched_rows: set[int] = set()
+        self.fetched_chunks: set[int] = set()
         """The chunks of `uses` that the node did not have."""
         self.opened_whole: set[int] = set()
         """Files that the kernel read by itself, so that nobody knows which parts."""
@@ -40,24 +40,24 @@ class Start:
             self.ended.set()
 
     def unseen(self, content: FileContent, positions: Iterable[int]) -> list[int]:
-        return [position for position in positions if not self._seen[content.rows[position]]]
+        return [position for position in positions if not self._seen[content.chunk_ids[position]]]
 
     def use(self, file_id: int, content: FileContent, positions: Iterable[int], waited: float = 0) -> None:
         """A container has got these chunks, after waiting so many seconds for the network."""
         chunks, brought, listing = self._origin.chunks, self._origin.timeline.brought, not self.ended.is_set()
         downloaded, had, came = content.digest in brought, 0, 0
         for position in self.unseen(content, positions):
-            row = content.rows[position]
-            self._seen[row] = 1
-            fetched = bool(waited) or downloaded or chunks.digest(row) in brought
+            chunk_id = content.chunk_ids[position]
+            self._seen[chunk_id] = 1
+            fetched = bool(waited) or downloaded or chunks.digest(chunk_id) in brought
             if fetched:
-                came += chunks.sizes[row]
+                came += chunks.sizes[chunk_id]
             else:
-                had += chunks.sizes[row]
+                had += chunks.sizes[chunk_id]
             if listing and len(self.uses) < _MAX_USES:
                 self.uses.append((file_id, position))
                 if fetched:
-                    self.fetched_rows.add(row)
+                    self.fetched_chunks.add(chunk_id)
         for total in self._totals:
             total.cached += had
             total.prefetched += 0 if waited else came
@@ -70,10 +70,10 @@ class Start:
 
     def opened(self, file_id: int, content: FileContent) -> None:
         """A container has opened a whole file of the cache."""
-        if positions := self.unseen(content, range(len(content.rows))):
+        if positions := self.unseen(content, range(len(content.chunk_ids))):
             if not self.ended.is_set():
                 self.opened_whole.add(file_id)
             self.use(file_id, content, positions)
 
-    def has_used(self, row: int) -> bool:
-        return bool(self._seen[row])
+    def has_used(self, chunk_id: int) -> bool:
+        return bool(self._seen[chunk_id])

@@ -42,15 +42,19 @@ def explain(observed: Observed) -> StartStats:
     missed, unused = Counter[int](), Counter[int]()
     if planned:
         for file_id, position in list(start.uses):
-            if (row := index.content(file_id).rows[position]) in start.fetched_rows and row not in planned:
-                missed[file_id] += index.chunks.sizes[row]
+            if (
+                chunk_id := index.content(file_id).chunk_ids[position]
+            ) in start.fetched_chunks and chunk_id not in planned:
+                missed[file_id] += index.chunks.sizes[chunk_id]
         in_vain = {
-            row for row in list(planned) if not start.has_used(row) and index.chunks.digest(row) in timeline.brought
+            chunk_id
+            for chunk_id in list(planned)
+            if not start.has_used(chunk_id) and index.chunks.digest(chunk_id) in timeline.brought
         }
         for file_id in image.prefetch.profiled if in_vain else ():
-            if rows := in_vain.intersection(index.content(file_id).rows):
-                unused[file_id] = sum(index.chunks.sizes[row] for row in rows)
-                in_vain -= rows
+            if chunk_ids := in_vain.intersection(index.content(file_id).chunk_ids):
+                unused[file_id] = sum(index.chunks.sizes[chunk_id] for chunk_id in chunk_ids)
+                in_vain -= chunk_ids
     shown = {file_id for each in (waits, missed, unused) for file_id, _ in each.most_common(_FILES)}
     paths = {file_id: os.fsdecode(path) for file_id, path in paths_of(index, shown).items()}
 

@@ -151,6 +151,7 @@ class DaemonStats(msgspec.Struct):
     version: str
     pid: int
     holder_pid: int
+    """The supervisor's process ID, under its released name."""
     started: float
     restarts: int
     """How often the serving process has died. Reloads do not count."""

@@ -18,8 +18,8 @@ _DAEMON_SECONDS = 30
 
 def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
     check_gpus_can_be_given(bundle)
-    wishes = bundle.wishes()
-    if wishes.never:
+    options = bundle.pod_options()
+    if options.never:
         raise Error("the pod has the annotation casfs/restore: never")
     if refusal := find_refusal(bundle):
         raise Error(refusal)
@@ -28,8 +28,8 @@ def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
         raise Error("the image was not pulled lazily: index it")
     trees |= bundle.csi_mounts()  # The daemon passes over those that are not its own.
     node = client.ask(Operations.pod_start, container=bundle.title, pod=bundle.pod_uid, image=bundle.image, trees=trees)
-    if not node["checkpoints"] and not wishes.to_save:
-        raise Error(node["why_none"] + wishes.passed_over)
+    if not node["checkpoints"] and not options.to_save:
+        raise Error(node["why_none"] + options.passed_over)
     from casfs.pods.choice import restore_or_save  # Only here, so that a pod with no checkpoint starts sooner.
 
     add_node_edits(bundle)

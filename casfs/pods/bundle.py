@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from cache_tiers.errors import Error
 
 _CRI = "io.kubernetes.cri."
-_WISHES = ("casfs/restore", "casfs/ready-file", "casfs/ready-port", "casfs/ignore-env", "casfs/container")
+_OPTION_KEYS = ("casfs/restore", "casfs/ready-file", "casfs/ready-port", "casfs/ignore-env", "casfs/container")
 _SHARED_RANDOM_STATE = "casfs/shared-random-state"
 IMAGE_VOLUMES = "/image-volumes/"
 """containerd mounts an image volume on this, the sandbox's ID, and the digest of the image's manifest."""
 
 
-class Wishes(NamedTuple):
+class PodOptions(NamedTuple):
     """The pod's `casfs/` annotations."""
 
     never: bool
@@ -87,11 +87,11 @@ class Bundle:
             if match
         }
 
-    def wishes(self) -> Wishes:
+    def pod_options(self) -> PodOptions:
         for key in self._annotations:
-            if key.startswith("casfs/") and key not in (known := (*_WISHES, _SHARED_RANDOM_STATE)):
+            if key.startswith("casfs/") and key not in (known := (*_OPTION_KEYS, _SHARED_RANDOM_STATE)):
                 raise Error(f"casfs has no annotation {key}: write one of {', '.join(known)}")
-        restore, file, port, ignored, container = (self._annotations.get(key, "").strip() for key in _WISHES)
+        restore, file, port, ignored, container = (self._annotations.get(key, "").strip() for key in _OPTION_KEYS)
         if restore not in ("", "auto", "never"):
             raise Error(f"the annotation casfs/restore is {restore[:40]!r}: write auto or never")
         if (shared := self._annotations.get(_SHARED_RANDOM_STATE, "false").strip()) not in ("true", "false"):
@@ -106,7 +106,7 @@ class Bundle:
         if instead:
             file = port = ""
         path = posixpath.normpath("/" + file.lstrip("/")) if file else None
-        return Wishes(
+        return PodOptions(
             restore == "never",
             path,
             int(port) if port else None,

@@ -29,12 +29,12 @@ def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Repo
             outcome, why = "restore_failed", f"checkpoint {checkpoint.id} did not restore: {error}"
         else:
             return report("restored", f"restored checkpoint {checkpoint.id}", subject)
-    if container.wishes.to_save:
+    if container.options.to_save:
         from casfs.pods.saver import start_saver
 
         why += f"; {start_saver(container, catalog)}"
     else:
-        why += container.wishes.passed_over
+        why += container.options.passed_over
         container.release()
     report(outcome, f"booting, as {why}", subject)
 
@@ -48,7 +48,7 @@ def _choose(container: PodContainer, catalog: list[Record]) -> Checkpoint:
         container.launch,
         container.runc.runtime,
         container.files,
-        container.wishes.ignored,
+        container.options.ignored,
         cards=cards_in(container.bundle.spec),
     )
     if checkpoint.files.hex() in container.node["given_up"]:

@@ -21,14 +21,14 @@ class PodContainer:
         self.bundle = bundle
         self.node = node
         self.report = report
-        self.wishes = bundle.wishes()
+        self.options = bundle.pod_options()
         self.store = node["store"]
         self.key_file = Path(node["checkpoint_key"])
         self.digest = bytes.fromhex(node["digests"]["/"])
         self.volumes = pod_volumes(bundle, node["digests"])
         self.scratch = of_kind(self.volumes, "scratch")
         self.files = VolumeFiles(str(bundle.root), of_kind(self.volumes, "data", "filled"), {})
-        self.launch = without_env(describe_launch(bundle, self.volumes), self.wishes.ignored)
+        self.launch = without_env(describe_launch(bundle, self.volumes), self.options.ignored)
         self.runc = Runc(bundle.flags, bundle.id, bundle.path, bundle.root, [each.volume for each in self.volumes])
 
     @functools.cached_property

@@ -20,7 +20,7 @@ _READY_SECONDS = 1800
 
 def wait_until_ready(container: PodContainer) -> int:
     """Return the container's first process."""
-    began, file, port = time.monotonic(), container.wishes.ready_file, container.wishes.ready_port
+    began, file, port = time.monotonic(), container.options.ready_file, container.options.ready_port
     while not container.bundle.pid_file.exists():
         if not container.bundle.path.exists() or time.monotonic() > began + _CREATE_SECONDS:
             raise Ended("the container did not start")

@@ -52,7 +52,7 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
             upper_layer(container.bundle.root),
             lambda: obstacles(container, pid, since=draft.created),
             settle_seconds=5,  # for a probe's or a hook's process to end
-            allow_sharing=None if container.wishes.shared_random_state else 'casfs/shared-random-state: "true"',
+            allow_sharing=None if container.options.shared_random_state else 'casfs/shared-random-state: "true"',
             scratch=container.scratch,
         )
         touched: list[Read] = []

@@ -40,14 +40,14 @@ def _draft(container: PodContainer, catalog: list[Record]) -> Checkpoint:
     """Return the checkpoint to be, which has its ID but no files yet."""
     if container.node["saver_env"] is None:
         raise Error("this node's daemon does not have --save-checkpoints")
-    if (file := container.wishes.ready_file) and container.runc.tree.find(file):
+    if (file := container.options.ready_file) and container.runc.tree.find(file):
         raise Error(f"{file} exists before the container has started: name another in casfs/ready-file")
     if file and not container.bundle.shows(file):
         raise Error(f"casfs cannot see {file} from outside the container: name a path such as /tmp/ready")
     if own := own_variables(container.bundle, container.launch):
         raise Error(f"no other pod could have the same {', '.join(own)}: name that in casfs/ignore-env")
     machine = describe_machine(container.runc.runtime, cards_in(container.bundle.spec))
-    name, ignored = container.bundle.image, container.wishes.ignored
+    name, ignored = container.bundle.image, container.options.ignored
     draft = Checkpoint(container.digest, name, container.launch, machine, b"", 0, time.time(), ignored_env=ignored)
     draft = replace(
         draft, id=keys_for_saving(container.key_file, container.client.layout, container.report.say).id_of(draft)

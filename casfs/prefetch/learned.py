@@ -48,15 +48,15 @@ class LearnedJobs:
         self._taken.add(number)
         return self._plan(number, command)
 
-    def reading(self, row: int) -> Plan | None:
+    def reading(self, chunk_id: int) -> Plan | None:
         """Return the smallest job that reads a chunk which no plan has brought."""
         left = [number for number in self._likely if number not in self._taken]
         self.any_left = bool(left)
         for number in left:
             if number not in self._plans:
                 plan = self._plan(number, None)
-                self._plans[number] = plan, frozenset(plan.rows)
-        found = [number for number in left if row in self._plans[number][1]]
+                self._plans[number] = plan, frozenset(plan.chunk_ids)
+        found = [number for number in left if chunk_id in self._plans[number][1]]
         if not found:
             return None
         self._taken.add(number := min(found, key=lambda each: len(self._plans[each][1])))

@@ -20,8 +20,8 @@ _SCAN = 1000
 def has_news(image: OpenImage, start: Start) -> bool:
     """Whether the start needed chunks that the profile does not have, or is the first that anything is known of."""
     if profile := image.metadata.profile:
-        return not start.fetched_rows <= set(view_u32(profile.rows))
-    return bool(start.fetched_rows or not image.metadata.learned)
+        return not start.fetched_chunks <= set(view_u32(profile.chunk_ids))
+    return bool(start.fetched_chunks or not image.metadata.learned)
 
 
 def publish(image: OpenImage, start: Start, when: float, command: int | None) -> bool:
@@ -57,7 +57,7 @@ def _is_large_program(image: OpenImage, content: FileContent) -> bool:
 
 def _publish_file(store: Store, content: FileContent, record: Record) -> None:
     """What was read of a large program holds for the same file in any image, so it goes under the file's digest too."""
-    if 2 * len(record.reads) < len(content.rows):
+    if 2 * len(record.reads) < len(content.chunk_ids):
         save_records(store, content.digest, with_record(load_records(store, content.digest), record))
 
 
@@ -67,10 +67,14 @@ def _reads(image: OpenImage, start: Start, uses: Sequence[tuple[int, int]]) -> l
     reads = []
     for file_id, position in uses:
         content = image.index.content(file_id)
-        if file_id in image.prefetch.data_files and 2 * counts[file_id] >= len(content.rows):
+        if file_id in image.prefetch.data_files and 2 * counts[file_id] >= len(content.chunk_ids):
             reads.append(Read(paths[file_id], 0, content.size))
         # A start uses a small part of a large library, and which part was not seen.
-        elif content.size <= LARGE or file_id not in start.opened_whole or content.rows[position] in start.fetched_rows:
+        elif (
+            content.size <= LARGE
+            or file_id not in start.opened_whole
+            or content.chunk_ids[position] in start.fetched_chunks
+        ):
             offset = content.start(position)
             reads.append(Read(paths[file_id], offset, content.ends[position] - offset))
     return list(dict.fromkeys(reads))

@@ -37,7 +37,7 @@ async def _push(image: OpenImage, file_id: int, positions: Sequence[int], overta
     pager = Pager(image, content, push)
     for batch in _batches([position for run in runs(positions) for position in run]):
         for position in batch:
-            digest = chunks.digest(content.rows[position])
+            digest = chunks.digest(content.chunk_ids[position])
             await tiers.fetcher.landed(image.origin, digest)
             tiers.counters.prefetch_used += image.origin.unused.pop(digest, 0)
         # Reads of these pages will not be seen, so they count as used now.
@@ -69,8 +69,8 @@ class Pager:
     def push(self, positions: list[int]) -> None:
         content, chunks = self._content, self._image.index.chunks
         for position in positions:
-            row, start, end = content.rows[position], content.start(position), content.ends[position]
-            if (data := self._image.tiers.local.get(chunks.digest(row), chunks.sizes[row])) is None:
+            chunk_id, start, end = content.chunk_ids[position], content.start(position), content.ends[position]
+            if (data := self._image.tiers.local.get(chunks.digest(chunk_id), chunks.sizes[chunk_id])) is None:
                 continue
             if start == self._carried_to:
                 data, start = self._carried + data, start - len(self._carried)

@@ -15,7 +15,7 @@ import trio
 
 from cache_tiers.errors import Error
 from cache_tiers.fetch.requests import Priority
-from cache_tiers.fetch.spans import WINDOW, Span, gather, rows_from, rows_within
+from cache_tiers.fetch.spans import WINDOW, Span, chunks_from, chunks_within, gather
 from cache_tiers.locations import FileContent
 from cache_tiers.tasks import blocking
 from casfs.node.image import OpenImage
@@ -37,7 +37,7 @@ _MOST_PROGRAMS, _MOST_SCRIPTS = 400, 16
 
 
 def stored_size(image: OpenImage, content: FileContent) -> int:
-    return sum(map(image.origin.locations.length.__getitem__, content.rows))
+    return sum(map(image.origin.locations.length.__getitem__, content.chunk_ids))
 
 
 def _sizes(priority: Priority) -> list[int]:
@@ -102,39 +102,41 @@ class Predictor:
     def _take_small(self, file_ids: Iterable[int]) -> None:
         image = self._image
         contents = (image.index.content(each) for each in file_ids if each not in image.prefetch.profiled)
-        rows = (row for content in contents if stored_size(image, content) <= _NEAR for row in content.rows)
-        image.tiers.fetch(image.origin, rows, Priority.READAHEAD)
+        chunk_ids = (
+            chunk_id for content in contents if stored_size(image, content) <= _NEAR for chunk_id in content.chunk_ids
+        )
+        image.tiers.fetch(image.origin, chunk_ids, Priority.READAHEAD)
 
     def _take_nearest(self, content: FileContent) -> bool:
         """One small file, like a setting, is often all that a start reads in its window. A second brings it all."""
-        origin, row = self._image.origin, content.rows[0]
-        pack, offset = origin.locations.pack[row], origin.locations.offset[row]
-        if len(content.rows) > 1 or (pack, offset // WINDOW) in self._windows:
+        origin, chunk_id = self._image.origin, content.chunk_ids[0]
+        pack, offset = origin.locations.pack[chunk_id], origin.locations.offset[chunk_id]
+        if len(content.chunk_ids) > 1 or (pack, offset // WINDOW) in self._windows:
             return False
         self._windows.add((pack, offset // WINDOW))
-        self._image.tiers.fetch(origin, rows_from(origin.locations, pack, offset, _NEAR), Priority.DEMAND)
+        self._image.tiers.fetch(origin, chunks_from(origin.locations, pack, offset, _NEAR), Priority.DEMAND)
         return True
 
     def _has_come(self, content: FileContent) -> bool:
-        return not self._image.tiers.lacking(self._image.origin, map(self._image.origin.part, content.rows[:1]))
+        return not self._image.tiers.lacking(self._image.origin, map(self._image.origin.part, content.chunk_ids[:1]))
 
     async def _take_package(self, related: Related, package: int, suffix: bytes) -> None:
         image, origin = self._image, self._image.origin
         contents: list[FileContent] = []
 
         def plan() -> list[Span]:
-            rows: list[int] = []
+            chunk_ids: list[int] = []
             room = _PACKAGE
             for content in map(image.index.content, related.modules(package, suffix)):
                 if (size := stored_size(image, content)) <= _WHOLE_EXTENSION:
                     if (room := room - size) < 0:
                         break
-                    rows += content.rows
+                    chunk_ids += content.chunk_ids
                     contents.append(content)
-            absent = (part for part in map(origin.part, rows) if not image.tiers.local.holds(part.digest))
+            absent = (part for part in map(origin.part, chunk_ids) if not image.tiers.local.holds(part.digest))
             spans = gather(absent)
             # What a request reads through on its way costs nothing more to keep.
-            return [Span(list(map(origin.part, rows_within(origin.locations, span)))) for span in spans]
+            return [Span(list(map(origin.part, chunks_within(origin.locations, span)))) for span in spans]
 
         lacking = [image.tiers.lacking(origin, span.parts) for span in await blocking(plan)]
         requests = image.tiers.fetcher.fetch(origin, (Span(parts) for parts in lacking if parts), Priority.GUESS)
@@ -152,7 +154,9 @@ class Predictor:
                 continue
             self._programs.add(file_id)
             whole = stored_size(image, content) <= WHOLE_PROGRAM
-            image.tiers.fetch(image.origin, content.rows if whole else content.rows[:1], priority, _sizes(priority))
+            image.tiers.fetch(
+                image.origin, content.chunk_ids if whole else content.chunk_ids[:1], priority, _sizes(priority)
+            )
             self._spawn(f"program {file_id}", functools.partial(self._follow, related, file_id, whole, priority))
             if not whole:
                 self._spawn(f"borrow {file_id}", functools.partial(self._borrow, content))
@@ -165,8 +169,8 @@ class Predictor:
             positions = content.span(offset, length)
             for position in positions:
                 if position not in chunks:
-                    row = content.rows[position]
-                    chunks[position] = await image.tiers.peek(image.origin, row)
+                    chunk_id = content.chunk_ids[position]
+                    chunks[position] = await image.tiers.peek(image.origin, chunk_id)
             data = b"".join(chunks[position] for position in positions)
             return data[offset - content.start(positions.start) :][:length] if positions else b""
 
@@ -183,12 +187,12 @@ class Predictor:
     async def _borrow(self, content: FileContent) -> None:
         with contextlib.suppress(Error):
             if records := await blocking(load_records, self._image.origin.store, content.digest):
-                reads = Job(records).reads()[: len(content.rows)]
+                reads = Job(records).reads()[: len(content.chunk_ids)]
                 self._fetch_ranges(
                     content, [(read.offset, 1) for read in reads if read.offset >= 0], Priority.READAHEAD
                 )
 
     def _fetch_ranges(self, content: FileContent, ranges: list[tuple[int, int]], priority: Priority) -> None:
         positions = itertools.chain.from_iterable(itertools.starmap(content.span, ranges))
-        rows = map(content.rows.__getitem__, positions)
-        self._image.tiers.fetch(self._image.origin, rows, priority, _sizes(priority))
+        chunk_ids = map(content.chunk_ids.__getitem__, positions)
+        self._image.tiers.fetch(self._image.origin, chunk_ids, priority, _sizes(priority))

@@ -91,31 +91,31 @@ class Prefetcher:
 
     def _follow(self, image: OpenImage, jobs: LearnedJobs, command: int | None) -> None:
         """Fetch the likeliest job now, and another whenever the start reads something that only that one has."""
-        strays: list[int] = []
+        misses: list[int] = []
         choosing = trio.Lock()
 
         async def take(choose: Callable[[], Plan | None]) -> None:
             async with choosing:
                 if plan := await blocking(choose):
-                    image.prefetch.add_plan(plan.source, plan.rows, ())
+                    image.prefetch.add_plan(plan.source, plan.chunk_ids, ())
                     self.prefetch(image, plan)
 
         def next_job() -> Plan | None:
-            row = strays.pop(0)
-            return None if row in image.prefetch.planned else jobs.reading(row)
+            chunk_id = misses.pop(0)
+            return None if chunk_id in image.prefetch.planned else jobs.reading(chunk_id)
 
-        async def follow_strays() -> None:
-            while strays and jobs.any_left:
+        async def follow_misses() -> None:
+            while misses and jobs.any_left:
                 await take(next_job)
             if not jobs.any_left:
-                image.prefetch.report_strays(None)
+                image.prefetch.report_misses(None)
 
-        def on_stray(row: int) -> None:
-            if not image.tiers.local.holds(image.index.chunks.digest(row)):
-                strays.append(row)
-                self.spawn(image, "strays", follow_strays)
+        def on_miss(chunk_id: int) -> None:
+            if not image.tiers.local.holds(image.index.chunks.digest(chunk_id)):
+                misses.append(chunk_id)
+                self.spawn(image, "misses", follow_misses)
 
-        image.prefetch.report_strays(on_stray)
+        image.prefetch.report_misses(on_miss)
         self.spawn(image, f"learned {command}", lambda: take(lambda: jobs.first(command)))
 
     def opened(self, image: OpenImage, file_id: int, push: Push | None) -> bool:
@@ -157,12 +157,12 @@ class Prefetcher:
         """Run work for an image, unless the same is running. It is cancelled when the image's last mount goes."""
         if (running := self._tasks.get((image, name))) and not running.scope.cancel_called:
             return
-        task, hold = _Task(), self._node.open_images.hold(image)
+        task, handle = _Task(), self._node.open_images.acquire(image)
         self._tasks[image, name] = task
 
         async def run() -> None:
             try:
-                with hold, task.scope:
+                with handle, task.scope:
                     await work()
             except Error as error:
                 log.warning("background work failed", work=name, image=image.name, error=str(error))

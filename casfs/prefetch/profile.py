@@ -17,7 +17,7 @@ from cache_tiers.tasks import blocking, together
 from casfs.node.image import OpenImage
 from casfs.prefetch.weights import fetch_whole
 from casfs.prefetch.whole_files import make_whole
-from indexer.format.profile_reads import Read, chunk_rows, content_rows, downloaded_whole
+from indexer.format.profile_reads import Read, chunk_ids_of, downloaded_whole, file_ids_by_path
 from indexer.format.profiles import Profile
 
 # Small first, so that the first files arrive after one round trip; then large, so that there are few requests.
@@ -32,27 +32,27 @@ log = structlog.get_logger()
 class Plan(NamedTuple):
     """Both in first-use order."""
 
-    rows: Sequence[int]
+    chunk_ids: Sequence[int]
     contents: Sequence[int]
     hot: Locations | None = None
-    """Where `rows` lie in hot packs."""
+    """Where `chunk_ids` lie in hot packs."""
     source: str = "recorded"
 
 
 def plan_of(profile: Profile | None) -> Plan:
     if profile is None:
         return Plan([], [])
-    return Plan(view_u32(profile.rows), view_u32(profile.contents), Locations(profile.locations))
+    return Plan(view_u32(profile.chunk_ids), view_u32(profile.contents), Locations(profile.locations))
 
 
 def plan_of_reads(image: OpenImage, reads: list[Read]) -> Plan:
-    contents = content_rows(image.index, (read.path for read in reads)).values()
-    return Plan(chunk_rows(image.index, reads), list(dict.fromkeys(contents)))
+    contents = file_ids_by_path(image.index, (read.path for read in reads)).values()
+    return Plan(chunk_ids_of(image.index, reads), list(dict.fromkeys(contents)))
 
 
 def large_files(image: OpenImage, plan: Plan) -> list[int]:
     """Return the plan's files that are downloaded whole, in first-use order."""
-    whole = downloaded_whole(image.index, set(plan.rows)) if image.prefetch.data_files else set()
+    whole = downloaded_whole(image.index, set(plan.chunk_ids)) if image.prefetch.data_files else set()
     return [file_id for file_id in plan.contents if file_id in whole]
 
 
@@ -62,19 +62,19 @@ def request_plan(image: OpenImage, plan: Plan, priority: Priority, large: Collec
     whole = (
         file_id for file_id in plan.contents if file_id in large or tiers.disk.has(image.index.content_digest(file_id))
     )
-    covered = {row for file_id in whole for row in image.index.content(file_id).rows}
+    covered = {chunk_id for file_id in whole for chunk_id in image.index.content(file_id).chunk_ids}
     origin.hot = plan.hot or origin.hot
     parts = (
-        Part(chunks.digest(row), plan.hot[position]) if plan.hot else origin.part(row)
-        for position, row in enumerate(plan.rows)
-        if row not in covered
+        Part(chunks.digest(chunk_id), plan.hot[position]) if plan.hot else origin.part(chunk_id)
+        for position, chunk_id in enumerate(plan.chunk_ids)
+        if chunk_id not in covered
     )
     return tiers.fetcher.fetch(origin, gather(tiers.lacking(origin, parts), _SIZES if plan.hot else ()), priority)
 
 
 async def prefetch(image: OpenImage, plan: Plan) -> None:
     large = large_files(image, plan)
-    image.prefetch.add_plan(plan.source, plan.rows, set(plan.contents) - set(large))
+    image.prefetch.add_plan(plan.source, plan.chunk_ids, set(plan.contents) - set(large))
     image.prefetch.add_downloads(large)
     await together(
         lambda: _prefetch_chunks(image, plan, set(large)), lambda: fetch_whole(image, large, Priority.PROFILE)
@@ -113,15 +113,19 @@ class _FileWriter:
         self._image = image
         self._order = {file_id: turn for turn, file_id in enumerate(plan.contents)}
         self._pending: list[tuple[int, FileContent]] = []
-        rank = {row: position for position, row in enumerate(plan.rows)}
+        rank = {chunk_id: position for position, chunk_id in enumerate(plan.chunk_ids)}
         for file_id, turn in self._order.items():
             content = image.index.content(file_id)
             if image.tiers.disk.has(content.digest):
                 continue
-            if content.size <= _EAGER and all(row in rank for row in content.rows):
+            if content.size <= _EAGER and all(chunk_id in rank for chunk_id in content.chunk_ids):
                 self._pending.append((turn, content))
             else:
-                wanted = sorted((rank[row], position) for position, row in enumerate(content.rows) if row in rank)
+                wanted = sorted(
+                    (rank[chunk_id], position)
+                    for position, chunk_id in enumerate(content.chunk_ids)
+                    if chunk_id in rank
+                )
                 image.prefetch.pages.add(file_id, [position for _, position in wanted])
 
     def advance(self) -> bool:

@@ -48,9 +48,9 @@ class Scan:
                     await self._advanced.wait()
 
     def _continues(self, content: FileContent) -> bool:
-        rows = content.rows
-        place = max(rows, default=0)
-        if self._position < place <= max(self._position, self._reach) + len(rows) + _NEAR:
+        chunk_ids = content.chunk_ids
+        place = max(chunk_ids, default=0)
+        if self._position < place <= max(self._position, self._reach) + len(chunk_ids) + _NEAR:
             self._evidence, self._position = min(self._evidence + 1, 2 * _ENOUGH), place
             return self._evidence >= _ENOUGH
         # A copy of an earlier file has that one's place, so one jump does not end a scan.
@@ -65,8 +65,8 @@ class Scan:
         self._order = self._order or await blocking(self._small_files)
         batch = self._coming()
         while batch and self._evidence >= _ENOUGH:
-            rows = [row for content in batch for row in content.rows]
-            image.tiers.fetch(image.origin, rows, Priority.READAHEAD)
+            chunk_ids = [chunk_id for content in batch for chunk_id in content.chunk_ids]
+            image.tiers.fetch(image.origin, chunk_ids, Priority.READAHEAD)
             for start in range(0, len(batch), _BATCH):
                 await self._make(batch[start : start + _BATCH])
                 self._release_reader()
@@ -94,15 +94,17 @@ class Scan:
     async def _make(self, contents: list[FileContent]) -> None:
         image = self._image
         for content in contents:
-            for row in content.rows:
-                await image.tiers.fetcher.landed(image.origin, image.index.chunks.digest(row))
-        wanted = [content for content in contents if max(content.rows) > self._position]
+            for chunk_id in content.chunk_ids:
+                await image.tiers.fetcher.landed(image.origin, image.index.chunks.digest(chunk_id))
+        wanted = [content for content in contents if max(content.chunk_ids) > self._position]
         if wanted and not await blocking(lambda: sum(make_whole(image, content) for content in wanted)):
             self._evidence = 0  # The cache has no room, or the store is down.
-        self._reach = max(self._reach, *contents[-1].rows)
+        self._reach = max(self._reach, *contents[-1].chunk_ids)
 
     def _small_files(self) -> tuple["array[int]", "array[int]"]:
         """Return their places, in order, and their numbers."""
         contents = enumerate(map(self._image.index.content, range(self._image.index.content_count)))
-        keys = sorted(max(each.rows) << 32 | number for number, each in contents if each.rows and each.size <= _LARGEST)
+        keys = sorted(
+            max(each.chunk_ids) << 32 | number for number, each in contents if each.chunk_ids and each.size <= _LARGEST
+        )
         return array("I", (key >> 32 for key in keys)), array("I", (key & 0xFFFFFFFF for key in keys))

@@ -30,7 +30,12 @@ async def fetch_volume(image: OpenImage) -> None:
     """All of it yields to the profile of the pod's own image, which the program needs first."""
     index, disk = image.index, image.tiers.disk
     small, weights = await blocking(likely_files, index, frozenset(image.prefetch.data_files))
-    rows = [row for content in map(index.content, small) if not disk.has(content.digest) for row in content.rows]
-    image.tiers.fetch(image.origin, sorted(set(rows)), Priority.GUESS)
+    chunk_ids = [
+        chunk_id
+        for content in map(index.content, small)
+        if not disk.has(content.digest)
+        for chunk_id in content.chunk_ids
+    ]
+    image.tiers.fetch(image.origin, sorted(set(chunk_ids)), Priority.GUESS)
     image.prefetch.add_downloads(weights)
     await fetch_whole(image, weights, Priority.GUESS)

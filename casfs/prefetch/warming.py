@@ -19,7 +19,7 @@ _BATCH = 48 << 20
 
 
 class _Batch(NamedTuple):
-    rows: list[int]
+    chunk_ids: list[int]
     ends: list[FileContent]
     """The files whose last chunk is in this batch or an earlier one."""
 
@@ -29,45 +29,45 @@ def stored_size(image: OpenImage) -> int:
 
 
 def whole_size(image: OpenImage) -> int:
-    return sum(footprint(image.index.content(row).size) for row in range(image.index.content_count))
+    return sum(footprint(image.index.content(file_id).size) for file_id in range(image.index.content_count))
 
 
 def warmed_size(image: OpenImage) -> int:
     """Return the disk that a full image takes. Files that are not downloaded whole leave their chunks there too."""
     lengths = image.origin.locations.length
-    contents = [image.index.content(row) for row in range(image.index.content_count)]
-    rows = {row for content in contents if not is_large(content) for row in content.rows}
-    return sum(footprint(content.size) for content in contents) + sum(lengths[row] for row in rows)
+    contents = [image.index.content(file_id) for file_id in range(image.index.content_count)]
+    chunk_ids = {chunk_id for content in contents if not is_downloaded(content) for chunk_id in content.chunk_ids}
+    return sum(footprint(content.size) for content in contents) + sum(lengths[chunk_id] for chunk_id in chunk_ids)
 
 
-def is_large(content: FileContent) -> bool:
+def is_downloaded(content: FileContent) -> bool:
     return content.size >= DOWNLOAD_FROM and not content.head
 
 
 def _stored(image: Fetchable, contents: Iterable[FileContent]) -> int:
-    return sum(image.origin.locations.length[row] for content in contents for row in content.rows)
+    return sum(image.origin.locations.length[chunk_id] for content in contents for chunk_id in content.chunk_ids)
 
 
 async def warm_plan(image: OpenImage, plan: prefetch.Plan, progress: Progress) -> None:
     file_ids = prefetch.large_files(image, plan)
     contents = [image.index.content(file_id) for file_id in plan.contents if file_id not in file_ids]
-    large = [content for content in map(image.index.content, file_ids) if not image.tiers.disk.has(content.digest)]
-    _check_room(image, sum(content.size for content in large))
+    downloads = [content for content in map(image.index.content, file_ids) if not image.tiers.disk.has(content.digest)]
+    _check_room(image, sum(content.size for content in downloads))
     requests = prefetch.request_plan(image, plan, Priority.WARM, file_ids)
-    done = _stored(image, large)
+    done = _stored(image, downloads)
     total = done + sum(request.span.size for request in requests)
-    await image.tiers.large.download(
-        image.origin, large, Priority.WARM, lambda fetched: progress(min(fetched, done), total)
+    await image.tiers.downloads.download(
+        image.origin, downloads, Priority.WARM, lambda fetched: progress(min(fetched, done), total)
     )
     for request in requests:
         await progress(done, total)
         await request.done.wait()
         done += request.span.size
-    rows = set(plan.rows)
-    entire = [content for content in contents if rows.issuperset(content.rows)]
+    chunk_ids = set(plan.chunk_ids)
+    entire = [content for content in contents if chunk_ids.issuperset(content.chunk_ids)]
     await _settle(image, entire)
     partial = [content for content in contents if not image.tiers.disk.has(content.digest)]
-    await _secure(image, [row for content in partial for row in content.rows if row in rows])
+    await _secure(image, [chunk_id for content in partial for chunk_id in content.chunk_ids if chunk_id in chunk_ids])
     await progress(total, total)
 
 
@@ -87,27 +87,32 @@ async def bring(
     image: Fetchable, contents: Sequence[FileContent], priority: Priority, progress: Progress, whole: bool = True
 ) -> None:
     """Fetch and check these files, given in the order of their chunks. Unless `whole`, they are kept as chunks."""
-    large = [content for content in contents if whole and is_large(content)]
-    batches = await blocking(lambda: list(_batches(image, (c for c in contents if not (whole and is_large(c))))))
+    downloads = [content for content in contents if whole and is_downloaded(content)]
+    batches = await blocking(lambda: list(_batches(image, (c for c in contents if not (whole and is_downloaded(c))))))
     lengths = image.origin.locations.length
-    done, total = await blocking(lambda: (_stored(image, large), _stored(image, contents)))
+    done, total = await blocking(lambda: (_stored(image, downloads), _stored(image, contents)))
     await progress(0, total)
-    await image.tiers.large.download(image.origin, large, priority, lambda fetched: progress(min(fetched, done), total))
+    await image.tiers.downloads.download(
+        image.origin, downloads, priority, lambda fetched: progress(min(fetched, done), total)
+    )
     requests: list[list[SpanRequest]] = []
     for position, batch in enumerate(batches):
         await progress(done, total)
         # The link works two batches ahead of the disk.
         requests += [
-            image.tiers.fetch(image.origin, ahead.rows, priority) for ahead in batches[len(requests) : position + 3]
+            image.tiers.fetch(image.origin, ahead.chunk_ids, priority)
+            for ahead in batches[len(requests) : position + 3]
         ]
         for request in requests[position]:
             await request.done.wait()
         if failed := [part for request in requests[position] if request.error for part in request.span.parts]:
             digests = {part.digest for part in failed}
-            await _secure(image, [row for row in batch.rows if image.index.chunks.digest(row) in digests])
+            await _secure(
+                image, [chunk_id for chunk_id in batch.chunk_ids if image.index.chunks.digest(chunk_id) in digests]
+            )
         requests[position].clear()
-        await (_settle(image, batch.ends) if whole else _secure(image, batch.rows))
-        done += sum(lengths[row] for row in batch.rows)
+        await (_settle(image, batch.ends) if whole else _secure(image, batch.chunk_ids))
+        done += sum(lengths[chunk_id] for chunk_id in batch.chunk_ids)
     await progress(total, total)
 
 
@@ -117,21 +122,21 @@ def _check_room(image: OpenImage, size: int) -> None:
 
 
 def _lacking(image: OpenImage) -> list[FileContent]:
-    contents = (image.index.content(row) for row in range(image.index.content_count))
+    contents = (image.index.content(file_id) for file_id in range(image.index.content_count))
     lacking = [content for content in contents if not image.tiers.disk.has(content.digest)]
     # Chunks are numbered in path order, which is how they lie in packs.
-    return sorted(lacking, key=lambda content: max(content.rows, default=0))
+    return sorted(lacking, key=lambda content: max(content.chunk_ids, default=0))
 
 
 def _batches(image: Fetchable, contents: Iterable[FileContent]) -> Iterator[_Batch]:
     batch, size = _Batch([], []), 0
     for content in contents:
-        for row in content.rows:
+        for chunk_id in content.chunk_ids:
             if size >= _BATCH:
                 yield batch
                 batch, size = _Batch([], []), 0
-            batch.rows.append(row)
-            size += image.origin.locations.length[row]
+            batch.chunk_ids.append(chunk_id)
+            size += image.origin.locations.length[chunk_id]
         batch.ends.append(content)
     yield batch
 
@@ -139,13 +144,17 @@ def _batches(image: Fetchable, contents: Iterable[FileContent]) -> Iterator[_Bat
 async def _settle(image: Fetchable, contents: list[FileContent]) -> None:
     failed = await blocking(lambda: [content for content in contents if not make_whole(image, content)])
     for content in failed:
-        await _secure(image, content.rows)
+        await _secure(image, content.chunk_ids)
         await blocking(make_whole, image, content)
 
 
-async def _secure(image: Fetchable, rows: Sequence[int]) -> None:
+async def _secure(image: Fetchable, chunk_ids: Sequence[int]) -> None:
     """See that the chunks are here and sound."""
     tiers, chunks = image.tiers, image.index.chunks
-    bad = await blocking(lambda: [row for row in rows if not tiers.local.get(chunks.digest(row), chunks.sizes[row])])
-    for row in bad:
-        await tiers.ensure(image.origin, row, window=True)
+    bad = await blocking(
+        lambda: [
+            chunk_id for chunk_id in chunk_ids if not tiers.local.get(chunks.digest(chunk_id), chunks.sizes[chunk_id])
+        ]
+    )
+    for chunk_id in bad:
+        await tiers.ensure(image.origin, chunk_id, window=True)

@@ -37,7 +37,7 @@ async def fetch_whole(image: OpenImage, file_ids: Sequence[int], priority: Prior
     """Download these files in order, up to the first that would push the others out of the cache."""
     disk, contents = image.tiers.disk, _fitting(image, file_ids)
     try:
-        await image.tiers.large.download(image.origin, contents, priority)
+        await image.tiers.downloads.download(image.origin, contents, priority)
     except Error as error:
         log.warning("large files will be fetched as they are read", image=image.name, error=str(error))
     if contents and all(disk.has(content.digest) for content in contents):
@@ -51,7 +51,7 @@ async def await_whole(image: OpenImage, file_id: int) -> bool:
 
     async def download() -> None:
         with contextlib.suppress(Error):
-            await image.tiers.large.download(image.origin, _fitting(image, [file_id]), Priority.READAHEAD)
+            await image.tiers.downloads.download(image.origin, _fitting(image, [file_id]), Priority.READAHEAD)
         nursery.cancel_scope.cancel()
 
     with trio.move_on_after(seconds):

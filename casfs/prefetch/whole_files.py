@@ -39,7 +39,7 @@ async def complete(image: OpenImage, file_ids: Iterable[int]) -> None:
         async with tiers.downloader.opened(origin, content) as download:
             local = await blocking(download.is_all_local, origin, tiers.local.holds) if download else False
             if local:
-                await tiers.large.download(origin, [content], Priority.WARM)
+                await tiers.downloads.download(origin, [content], Priority.WARM)
     others = (content for content in contents if not tiers.downloader.has_begun(content.digest))
     await blocking(lambda: [make_whole(image, content) for content in others if tiers.holds_all(origin, content)])
 
@@ -49,7 +49,7 @@ def make_whole(image: Fetchable, content: FileContent) -> bool:
     disk = image.tiers.disk
     if disk.has(content.digest):
         return True
-    listed = chunk_list(image.index.chunks, content) if len(content.rows) > 1 else b""
+    listed = chunk_list(image.index.chunks, content) if len(content.chunk_ids) > 1 else b""
     try:
         return disk.write_file(content.digest, content.size, _checked(image, content), listed)
     except NotFound:
@@ -60,9 +60,9 @@ def _checked(image: Fetchable, content: FileContent) -> Iterator[bytes]:
     chunks = image.index.chunks
     hasher = blake3()
     head = content.head
-    for row in content.rows:
-        digest = chunks.digest(row)
-        if (data := image.tiers.local.get(digest, chunks.sizes[row])) is None:
+    for chunk_id in content.chunk_ids:
+        digest = chunks.digest(chunk_id)
+        if (data := image.tiers.local.get(digest, chunks.sizes[chunk_id])) is None:
             raise NotFound(f"chunk {digest.hex()} is not on this node")
         if digest == content.digest:
             yield data

@@ -10,17 +10,17 @@ _OVERLAY = ["index=off", "metacopy=off", "redirect_dir=nofollow"]
 _OVERLAY += ["xino=on"]
 
 
-class Mount(NamedTuple):
+class MountSpec(NamedTuple):
     type: str
     source: str
     options: list[str]
 
 
-def plan_mount(folder: Path, lower: list[Path], writable: bool) -> Mount:
+def plan_mount(folder: Path, lower: list[Path], writable: bool) -> MountSpec:
     """`folder` is the snapshot's own, and `lower` lists the trees beneath it from the top down."""
     if not lower:
-        return Mount("bind", str(folder / "fs"), ["rw" if writable else "ro", "rbind"])
+        return MountSpec("bind", str(folder / "fs"), ["rw" if writable else "ro", "rbind"])
     if len(lower) == 1 and not writable:
-        return Mount("bind", str(lower[0]), ["ro", "rbind"])
+        return MountSpec("bind", str(lower[0]), ["ro", "rbind"])
     upper = [f"workdir={folder / 'work'}", f"upperdir={folder / 'fs'}"] if writable else []
-    return Mount("overlay", "overlay", [*_OVERLAY, *upper, "lowerdir=" + ":".join(map(str, lower))])
+    return MountSpec("overlay", "overlay", [*_OVERLAY, *upper, "lowerdir=" + ":".join(map(str, lower))])

@@ -12,7 +12,7 @@ import grpc
 import structlog
 
 from cache_tiers.errors import Error
-from cache_tiers.retry import Patience
+from cache_tiers.retry import RetryPolicy
 from casfs.rpc.server import listen
 from casfs.snapshotter.node import LazyImages
 from casfs.snapshotter.service import handlers
@@ -36,9 +36,9 @@ def _claim_root(root: Path, stack: contextlib.ExitStack) -> None:
     if (root / "metadata.db").exists():
         raise Error(f"{root} belongs to containerd's own snapshotter: choose another --snapshotter-root")
     lock = stack.enter_context((root / "lock").open("ab"))
-    patience = Patience(HANDOVER_SECONDS, first_wait=0.02, longest_wait=0.02, retry_on=BlockingIOError)
+    policy = RetryPolicy(HANDOVER_SECONDS, first_wait=0.02, longest_wait=0.02, retry_on=BlockingIOError)
     try:
-        patience.retrying()(fcntl.flock, lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        policy.retrying()(fcntl.flock, lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError as error:
         raise Error(f"another casfs daemon serves {root}: stop it, or choose another --snapshotter-root") from error
 

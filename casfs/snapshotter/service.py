@@ -4,7 +4,7 @@ import grpc
 
 from casfs.rpc.protos import snapshots_pb2 as api
 from casfs.rpc.server import service
-from casfs.snapshotter.mounts import Mount
+from casfs.snapshotter.mounts import MountSpec
 from casfs.snapshotter.records import Snapshot
 from casfs.snapshotter.snapshots import Snapshots
 
@@ -18,7 +18,7 @@ def _info(snapshot: Snapshot) -> api.Info:
     return info
 
 
-def _mounts(mount: Mount) -> api.MountsResponse:
+def _mounts(mount: MountSpec) -> api.MountsResponse:
     return api.MountsResponse(mounts=[mount._asdict()])
 
 

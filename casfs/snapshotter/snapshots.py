@@ -18,7 +18,7 @@ from casfs.id_maps import IdMap, format_ranges, parse_ranges
 from casfs.rpc.errors import Exists, Invalid
 from casfs.snapshotter.filters import parse_filters
 from casfs.snapshotter.mapped_layers import MappedLayers
-from casfs.snapshotter.mounts import Mount, plan_mount
+from casfs.snapshotter.mounts import MountSpec, plan_mount
 from casfs.snapshotter.node import LazyImages
 from casfs.snapshotter.origins import display_name
 from casfs.snapshotter.pulls import Pulls
@@ -53,7 +53,7 @@ class Snapshots:
         self._release_orphans()
         self._keep_documents()
 
-    def prepare(self, key: str, parent: str, labels: Mapping[str, str]) -> Mount:
+    def prepare(self, key: str, parent: str, labels: Mapping[str, str]) -> MountSpec:
         """Make a writable snapshot, or raise `Exists` for a layer that needs no download."""
         if chain_id := labels.get(TARGET_LABEL):
             with self._lock:
@@ -64,10 +64,10 @@ class Snapshots:
                 raise Exists(f"layer {chain_id} is served from the casfs store")
         return self._open("active", key, parent, labels)
 
-    def view(self, key: str, parent: str, labels: Mapping[str, str]) -> Mount:
+    def view(self, key: str, parent: str, labels: Mapping[str, str]) -> MountSpec:
         return self._open("view", key, parent, labels)
 
-    def mounts(self, key: str) -> Mount:
+    def mounts(self, key: str) -> MountSpec:
         with self._lock:
             snapshot = self._records.get(key)
             ancestors = list(self._records.ancestors(snapshot))
@@ -207,7 +207,7 @@ class Snapshots:
             return None
         return IdMap(*(parse_ranges(labels.get(label, "")) for label in ID_LABELS))
 
-    def _open(self, kind: Kind, key: str, parent: str, labels: Mapping[str, str]) -> Mount:
+    def _open(self, kind: Kind, key: str, parent: str, labels: Mapping[str, str]) -> MountSpec:
         self._create(kind, key, parent, labels, None)
         try:
             return self.mounts(key)

@@ -47,7 +47,7 @@ credentials_option = click.option(
     "--credentials", type=_FOLDER, help="A folder with one file for each key, as a mounted Secret is."
 )
 address_option = click.option("--node-ip", envvar="CASFS_HOST_IP", default="", help="The address for exposed metrics.")
-_PATIENCE = 30
+_TIMEOUT = 30
 
 log = structlog.get_logger()
 
@@ -99,7 +99,7 @@ def casfs_host() -> None:
 @credentials_option
 @click.option("--checkpoint-key", type=click.Path(path_type=Path), help="The key file that all nodes share.")
 @address_option
-@click.option("--patience", type=click.FloatRange(0), default=_PATIENCE, help="Seconds for a daemon to answer.")
+@click.option("--timeout", type=click.FloatRange(0), default=_TIMEOUT, help="Seconds for a daemon to answer.")
 @click.option("--every", type=click.FloatRange(0), default=0, help="Repeat after so many seconds; 0 is once.")
 @click.option(
     "--ready-file", type=click.Path(path_type=Path), help="Created once casfs reads the store and gets pulls."
@@ -113,7 +113,7 @@ def install(
     credentials: Path | None,
     checkpoint_key: Path | None,
     node_ip: str,
-    patience: float,
+    timeout: float,
     every: float,
     ready_file: Path | None,
     taint: str | None,
@@ -135,19 +135,19 @@ def install(
         _check_host(host, plan, settings)
         if plan.containerd.configure:
             containerd.check_supported()
-        service.install(host, plan, release, host_files(plan, secrets, node_ip), patience, needs_store)
+        service.install(host, plan, release, host_files(plan, secrets, node_ip), timeout, needs_store)
         if awaited:
-            service.check_store(host, plan, patience)
+            service.check_store(host, plan, timeout)
         if plan.containerd.configure:
             if plan.pod_restore:
                 runtime.keep_table(host, plan.prefix, distribution.effective(host).default_table)
-            containerd.configure(plan.prefix, patience)
+            containerd.configure(plan.prefix, timeout)
         else:
             containerd.set_hook(None)
         if awaited:
-            containerd.adopt_images(patience)
-            containerd.prove(patience)
-            containerd.check_running(patience, {} if plan.pod_restore else None)
+            containerd.adopt_images(timeout)
+            containerd.prove(timeout)
+            containerd.check_running(timeout, {} if plan.pod_restore else None)
             if taint:
                 remove_taint(node_name, taint)
             if ready_file:
@@ -189,7 +189,7 @@ def before_containerd(root: Path, containerd_config: str) -> None:
 @config_option
 def after_containerd(root: Path, containerd_config: str) -> None:
     """For systemd: give casfs the node's images. No pod could, since it needs the pause image itself."""
-    _installed_containerd(Host(root), containerd_config).adopt_images(_PATIENCE)
+    _installed_containerd(Host(root), containerd_config).adopt_images(_TIMEOUT)
 
 
 @casfs_host.command(hidden=True)
@@ -216,7 +216,7 @@ def uninstall(root: Path, prefix: str, containerd_config: str) -> None:
     host.run(*shutdown)  # refuses while a container runs from casfs
     containerd.set_hook(None)
     if originals:
-        containerd.restore(originals, _PATIENCE)
+        containerd.restore(originals, _TIMEOUT)
     containerd.files.remove_backups()
     host.run("systemctl", "disable", "--now", "casfs.service")
     # systemd started the daemon again, and a stop leaves its FUSE mount for a successor.

@@ -14,7 +14,7 @@ import structlog
 import tenacity
 
 from cache_tiers.errors import Error
-from cache_tiers.retry import Patience
+from cache_tiers.retry import RetryPolicy
 from deploy.installer import node_images
 from deploy.installer.containerd_api import Api, connect
 from deploy.installer.containerd_config import NAME, OVERLAYFS, imports, names_casfs
@@ -56,21 +56,21 @@ class Containerd:
         return self._host.is_active(self._distribution.service, or_starting=True)
 
     @contextlib.contextmanager
-    def _api(self, patience: float = 0) -> Iterator[Api]:
+    def _api(self, timeout: float = 0) -> Iterator[Api]:
         with connect(
             self._host.path(self._distribution.socket or self._distribution.effective(self._host).socket)
         ) as api:
             # CRI refuses calls until it has found its pods again.
-            stop, wait = tenacity.stop_after_delay(patience), tenacity.wait_fixed(0.1)
+            stop, wait = tenacity.stop_after_delay(timeout), tenacity.wait_fixed(0.1)
             tenacity.Retrying(stop=stop, wait=wait, reraise=True)(api.image_folder)
             yield api
 
     def _is_ours(self, image_folder: str) -> bool:
         return image_folder == self._root or image_folder.endswith(f".{NAME}")
 
-    def _lacking(self, patience: float, runtime: Mapping[str, Any] | None) -> str | None:
+    def _lacking(self, timeout: float, runtime: Mapping[str, Any] | None) -> str | None:
         """Say what the running containerd lacks. `runtime` is the table that its runtime `casfs` must have, if any."""
-        with self._api(patience) as api:
+        with self._api(timeout) as api:
             folder, (default, runtimes) = api.image_folder(), api.runtimes()
         if not self._is_ours(folder):
             return f"the running containerd does not use casfs, and keeps images in {folder}"
@@ -80,8 +80,8 @@ class Containerd:
             return "the running containerd does not have the runtime casfs as podRestore needs it"
         return None
 
-    def check_running(self, patience: float, runtime: Mapping[str, Any] | None) -> None:
-        if lacking := self._lacking(patience, runtime):
+    def check_running(self, timeout: float, runtime: Mapping[str, Any] | None) -> None:
+        if lacking := self._lacking(timeout, runtime):
             raise Error(lacking)
 
     def check_supported(self) -> None:
@@ -122,14 +122,14 @@ class Containerd:
         for runtime, snapshotter in now.pinned.items():
             log.warning("this runtime cannot run lazily pulled images", runtime=runtime, snapshotter=snapshotter)
 
-    def adopt_images(self, patience: float) -> None:
-        with self._api(patience) as api:
+    def adopt_images(self, timeout: float) -> None:
+        with self._api(timeout) as api:
             node_images.adopt(self._host, api)
 
-    def prove(self, patience: float) -> None:
-        with self._api(patience) as api:
+    def prove(self, timeout: float) -> None:
+        with self._api(timeout) as api:
             # A containerd that started before the snapshotter pauses for seconds between attempts to reach it.
-            Patience(failing=patience).retrying()(trial_pull, api)
+            RetryPolicy(failing=timeout).retrying()(trial_pull, api)
 
     def set_hook(self, prefix: str | None) -> None:
         """Have systemd run the installer in `prefix` around each start of containerd, or no longer for None."""
@@ -143,7 +143,7 @@ class Containerd:
         if self._host.read(_FAILED) == config and time.time() < failed.stat().st_mtime + _PAUSE_AFTER_FAILURE:
             raise Error(f"containerd failed with casfs less than an hour ago: remove {_FAILED} to try again now")
 
-    def configure(self, prefix: str, patience: float) -> None:
+    def configure(self, prefix: str, timeout: float) -> None:
         host, service, main = self._host, self._distribution.service, self.files.main
         before, table = self.files.present(), kept_table(host)
         after, interrupted = self.files.with_casfs(before), host.read(self._unfinished) is not None
@@ -152,7 +152,7 @@ class Containerd:
         else:
             # containerd reports no settings of a proxy plugin, so a release that changes those needs a restart too.
             # A file that has only lost casfs does not: the running containerd has not read it.
-            stale = bool(self._lacking(patience, table)) or (after[main] != before[main] and names_casfs(before[main]))
+            stale = bool(self._lacking(timeout, table)) or (after[main] != before[main] and names_casfs(before[main]))
         if not (stale or interrupted):
             self.edit()
             self.set_hook(prefix)
@@ -171,9 +171,9 @@ class Containerd:
             # A containerd that is not running, as when a node image is built, stays so.
             host.run("systemctl", "try-restart", service)
             if self.is_running():
-                self.check_running(patience, table)
-                self.adopt_images(patience)
-                self.prove(patience)
+                self.check_running(timeout, table)
+                self.adopt_images(timeout)
+                self.prove(timeout)
         except Error as error:
             self.set_hook(None)
             self.files.write(before)
@@ -192,12 +192,12 @@ class Containerd:
         with self._api() as api:
             node_images.give_up(api)
 
-    def restore(self, files: Files, patience: float) -> None:
+    def restore(self, files: Files, timeout: float) -> None:
         """Restart containerd with these files, which have no casfs."""
         self.files.write(files)
         self._host.run("systemctl", "try-restart", self._distribution.service)
         if self.is_running():
-            with self._api(patience) as api:
+            with self._api(timeout) as api:
                 if self._is_ours(api.image_folder()):
                     raise Error("containerd still uses casfs: take it out of its configuration by hand, and try again")
 

@@ -39,24 +39,24 @@ def write_files(host: Host, files: Files) -> None:
         host.write(name, content, 0o644 if name == UNIT else 0o600)
 
 
-def _activate(host: Host, plan: Plan, verb: str, patience: float) -> None:
+def _activate(host: Host, plan: Plan, verb: str, timeout: float) -> None:
     host.run("systemctl", "daemon-reload")
     host.run("systemctl", "enable", "casfs.service")
     host.run("systemctl", verb, "casfs.service")
-    answered = tenacity.Retrying(stop=tenacity.stop_after_delay(patience), wait=tenacity.wait_fixed(0.5), reraise=True)
+    answered = tenacity.Retrying(stop=tenacity.stop_after_delay(timeout), wait=tenacity.wait_fixed(0.5), reraise=True)
     answered(host.run, plan.casfs, "stats", "--json")
 
 
-def check_store(host: Host, plan: Plan, patience: float) -> None:
+def check_store(host: Host, plan: Plan, timeout: float) -> None:
     """The daemon itself reads, as only it has all of its credentials and variables."""
-    retrying = tenacity.Retrying(stop=tenacity.stop_after_delay(patience), wait=tenacity.wait_fixed(2), reraise=True)
+    retrying = tenacity.Retrying(stop=tenacity.stop_after_delay(timeout), wait=tenacity.wait_fixed(2), reraise=True)
     try:
         retrying(host.run, plan.casfs, "daemon", "--check-store")
     except Error as error:
         raise Error(f"this node cannot read the store: {error}") from error
 
 
-def install(host: Host, plan: Plan, release: Path, files: Files, patience: float, needs_store: bool) -> None:
+def install(host: Host, plan: Plan, release: Path, files: Files, timeout: float, needs_store: bool) -> None:
     """With `needs_store`, a new release or new settings stay only if the daemon can read the store with them."""
     active = host.is_active("casfs.service")
     releases = Releases(host, plan.prefix)
@@ -82,9 +82,9 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
     try:
         host.run(plan.casfs, "daemon", "--check")
         told = True
-        _activate(host, plan, verb, patience)
+        _activate(host, plan, verb, timeout)
         if needs_store:
-            check_store(host, plan, patience)
+            check_store(host, plan, timeout)
     except Error as error:
         if previous is None or before[UNIT] is None:
             # With no release to go back to, a service that keeps failing would only delay containerd at each boot.
@@ -95,7 +95,7 @@ def install(host: Host, plan: Plan, release: Path, files: Files, patience: float
             write_files(host, before)
             releases.switch(previous)
             if told:
-                _activate(host, plan, "restart", patience)
+                _activate(host, plan, "restart", timeout)
             outcome = f"the host is back at {previous} with its old settings"
         host.write(unfinished, None)
         raise Error(f"casfs {name} did not work, and {outcome}: {error}") from error

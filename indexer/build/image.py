@@ -38,9 +38,9 @@ def build_image(
     del erofs
 
     contents = _Contents(inode.entry.content for inode in inodes if inode.entry.content)
-    tree = _Tree(inodes, contents.rows)
+    tree = _Tree(inodes, contents.file_ids)
     del inodes
-    contents.rows.clear()
+    contents.file_ids.clear()
     body = msgspec.msgpack.encode(
         IndexTables(
             platform=platform,
@@ -53,7 +53,7 @@ def build_image(
             text=bytes(tree.text),
             xattrs=[list(xattrs) for xattrs in tree.xattrs],
             contents=bytes(contents.table),
-            ref_rows=contents.ref_rows.tobytes(),
+            ref_chunks=contents.ref_chunks.tobytes(),
             ref_ends=contents.ref_ends.tobytes(),
             chunk_digests=b"".join(contents.chunks),
             chunk_sizes=pack_u32(contents.chunk_sizes),
@@ -86,36 +86,36 @@ class _Contents:
     def __init__(self, contents: Iterable[Content]) -> None:
         self.chunks: dict[Digest, int] = {}
         self.chunk_sizes = array("I")
-        self.ref_rows = array("I")
+        self.ref_chunks = array("I")
         self.ref_ends = array("Q")
-        self.rows: dict[Digest, int] = {}
+        self.file_ids: dict[Digest, int] = {}
         unsorted = bytearray()
         for content in contents:
-            if content.digest not in self.rows:
-                self.rows[content.digest] = len(unsorted)
-                first, count, head = len(self.ref_rows), len(content.refs) // CHUNK_REF.size, content.head
+            if content.digest not in self.file_ids:
+                self.file_ids[content.digest] = len(unsorted)
+                first, count, head = len(self.ref_chunks), len(content.refs) // CHUNK_REF.size, content.head
                 unsorted += CONTENT.pack(content.digest, content.size, first, count, len(head), head)
                 self._add_refs(content)
         self.table = bytearray()
-        for row, digest in enumerate(sorted(self.rows)):
-            offset, self.rows[digest] = self.rows[digest], row
+        for file_id, digest in enumerate(sorted(self.file_ids)):
+            offset, self.file_ids[digest] = self.file_ids[digest], file_id
             self.table += unsorted[offset : offset + CONTENT.size]
 
     def _add_refs(self, content: Content) -> None:
         end = len(content.head)
         for chunk, size in content.chunks():
-            row = self.chunks.setdefault(chunk, len(self.chunks))
-            if row == len(self.chunk_sizes):
+            chunk_id = self.chunks.setdefault(chunk, len(self.chunks))
+            if chunk_id == len(self.chunk_sizes):
                 self.chunk_sizes.append(size)
             end += size
-            self.ref_rows.append(row)
+            self.ref_chunks.append(chunk_id)
             self.ref_ends.append(end)
 
 
 class _Tree:
     """The tables of inodes, dirents, text and xattrs."""
 
-    def __init__(self, inodes: Sequence[Numbered], content_rows: dict[Digest, int]) -> None:
+    def __init__(self, inodes: Sequence[Numbered], file_ids: dict[Digest, int]) -> None:
         self.inodes = bytearray()
         self.dirents = bytearray()
         self.text = bytearray()
@@ -125,7 +125,7 @@ class _Tree:
             entry = inode.entry
             size = first = second = 0
             if entry.content:
-                size, first = entry.content.size, content_rows[entry.content.digest]
+                size, first = entry.content.size, file_ids[entry.content.digest]
                 self.size += size
             elif inode.children is not None:
                 first, second = len(self.dirents) // DIRENT.size, len(inode.children)

@@ -158,7 +158,7 @@ def record_key(image: Digest, checkpoint_id: str) -> str:
 
 
 def profile_key(image: Digest, checkpoint_id: str) -> str:
-    """A document of `indexer.format.profiles.PROFILE`, whose rows are those of `image`."""
+    """A document of `indexer.format.profiles.PROFILE`, whose chunk IDs are those of `image`."""
     return record_key(image, checkpoint_id) + PROFILE_SUFFIX
 
 

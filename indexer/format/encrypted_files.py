@@ -1,6 +1,6 @@
 """A checkpoint's files in a store: an ordinary, nameless image, the *outer* one, that hides the real tree.
 
-The outer image has a single file. Its chunks are those of the real tree, row for row: each is either compressed and
+The outer image has a single file. Its chunks are those of the real tree, one for one: each is either compressed and
 then encrypted, or is a chunk of the container's own images. Its config holds the real index and EROFS image, encrypted.
 So gc, verify and copy need no key, and no digest in the store can be used to test a guess at a page of memory.
 """
@@ -41,7 +41,9 @@ class DecryptedFiles:
         self.erofs = tree.erofs
         chunks = self.index.chunks
         self.private = {
-            chunk for row in range(len(chunks)) if (chunk := chunks.digest(row)) != outer.chunks.digest(row)
+            chunk
+            for chunk_id in range(len(chunks))
+            if (chunk := chunks.digest(chunk_id)) != outer.chunks.digest(chunk_id)
         }
         """The chunks that are stored encrypted."""
 

@@ -60,8 +60,8 @@ class IndexTables(msgspec.Struct, frozen=True):
     """Distinct sets; row 0 is empty."""
     contents: bytes
     """Sorted by digest."""
-    ref_rows: bytes
-    """u32: the chunk row of each ref."""
+    ref_chunks: bytes = msgspec.field(name="ref_rows")
+    """u32: the chunk ID of each ref."""
     ref_ends: bytes
     """u64: the offset in its file just past each ref."""
     chunk_digests: bytes
@@ -79,7 +79,7 @@ class Index:
         self.chunks = ChunkTable(tables.chunk_digests, tables.chunk_sizes)
         self.inode_count = len(tables.inodes) // INODE.size
         self.content_count = len(tables.contents) // CONTENT.size
-        self._rows = view_u32(tables.ref_rows)
+        self._chunk_ids = view_u32(tables.ref_chunks)
         self._ends = memoryview(tables.ref_ends).cast("Q")
 
     @classmethod
@@ -140,14 +140,16 @@ class Index:
     def content_of(self, inode: Inode) -> int | None:
         return inode.first if stat.S_ISREG(inode.mode) and inode.size else None
 
-    def content(self, row: int) -> FileContent:
-        digest, size, first, count, head_length, head = CONTENT.unpack_from(self.tables.contents, row * CONTENT.size)
+    def content(self, file_id: int) -> FileContent:
+        digest, size, first, count, head_length, head = CONTENT.unpack_from(
+            self.tables.contents, file_id * CONTENT.size
+        )
         refs = slice(first, first + count)
-        return FileContent(digest, size, head[:head_length], self._rows[refs], self._ends[refs])
+        return FileContent(digest, size, head[:head_length], self._chunk_ids[refs], self._ends[refs])
 
     def find_content(self, digest: Digest) -> int | None:
-        row = bisect.bisect_left(range(self.content_count), digest, key=self.content_digest)
-        return row if self.content_digest(row) == digest else None
+        file_id = bisect.bisect_left(range(self.content_count), digest, key=self.content_digest)
+        return file_id if self.content_digest(file_id) == digest else None
 
-    def content_digest(self, row: int) -> Digest:
-        return self.tables.contents[row * CONTENT.size : row * CONTENT.size + DIGEST_SIZE]
+    def content_digest(self, file_id: int) -> Digest:
+        return self.tables.contents[file_id * CONTENT.size : file_id * CONTENT.size + DIGEST_SIZE]

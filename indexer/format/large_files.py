@@ -10,6 +10,7 @@ from cache_tiers.locations import view_u32
 from indexer.format.index import INODE, Index
 
 LARGE = 16 << 20
+"""The size from which a file is called large, here and in the manual."""
 
 _LIBRARY = re.compile(rb"\.(so(\.\w+)*|node)$")
 _EXTENSION = re.compile(rb"\.[A-Za-z]\w*$")
@@ -47,7 +48,7 @@ def shard_sets(index: Index) -> list[list[int]]:
     for paths in sets.values():
         numbers = sorted(paths)
         if len(numbers) > 1 and numbers[0] <= 1 and all(b == a + 1 for a, b in itertools.pairwise(numbers)):
-            found.append([row for number in numbers if (row := content_at(index, paths[number])) is not None])
+            found.append([file_id for number in numbers if (file_id := content_at(index, paths[number])) is not None])
     return found
 
 

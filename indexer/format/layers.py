@@ -68,7 +68,7 @@ WITNESS = Format("witness", 1, Witness)
 
 
 def placements(chunks: ChunkTable, locations: Locations) -> Iterator[tuple[Digest, Location]]:
-    return ((chunks.digest(row), locations[row]) for row in range(len(chunks)))
+    return ((chunks.digest(chunk_id), locations[chunk_id]) for chunk_id in range(len(chunks)))
 
 
 def hex_of(digest: str) -> str:

@@ -19,7 +19,7 @@ from cache_tiers.formats import Format
 from cache_tiers.stores.base import Store
 from indexer.format.index import Index
 from indexer.format.large_files import data_files
-from indexer.format.profile_reads import Read, content_rows
+from indexer.format.profile_reads import Read, file_ids_by_path
 
 PREFIX = "learned/"
 MAX_AGE = 30 * 24 * 3600
@@ -135,7 +135,7 @@ def with_record(records: Sequence[Record], new: Record) -> list[Record]:
 
 def checked(index: Index, reads: Sequence[Read]) -> list[Read]:
     """Return the reads that lie in the image's files, up to the limit on bytes."""
-    file_ids, data = content_rows(index, (read.path for read in reads)), data_files(index)
+    file_ids, data = file_ids_by_path(index, (read.path for read in reads)), data_files(index)
     sizes = {path: index.content(file_id).size for path, file_id in file_ids.items()}
     room, data_room = MAX_BYTES, index.tables.size
     kept = []

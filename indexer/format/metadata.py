@@ -100,10 +100,10 @@ def load_locations(store: Store, index: Index) -> Locations:
 
 
 def load_chunks(store: Store, chunks: ChunkTable, places: dict[int, Location]) -> dict[int, bytes]:
-    """Read these rows of one pack in one request. Return them as they are stored, each checked against its digest."""
+    """Read these chunks of one pack in one request. Return them as they are stored, each checked against its digest."""
     first, last = min(places.values()), max(places.values())
     data = store.get(pack_key(first.pack), first.offset, last.offset + last.length - first.offset)
-    found = {row: data[(start := at.offset - first.offset) : start + at.length] for row, at in places.items()}
-    for row, stored in found.items():
-        decode_chunk(stored, chunks.digest(row), chunks.sizes[row])
+    found = {chunk_id: data[(start := at.offset - first.offset) : start + at.length] for chunk_id, at in places.items()}
+    for chunk_id, stored in found.items():
+        decode_chunk(stored, chunks.digest(chunk_id), chunks.sizes[chunk_id])
     return found

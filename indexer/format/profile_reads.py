@@ -16,7 +16,7 @@ class Read(NamedTuple):
     length: int
 
 
-def content_rows(index: Index, paths: Iterable[bytes]) -> dict[bytes, int]:
+def file_ids_by_path(index: Index, paths: Iterable[bytes]) -> dict[bytes, int]:
     """Return the content of each path that is a file with bytes in it. Each directory is looked up once."""
     directories: dict[bytes, int | None] = {}
     found = {}
@@ -27,8 +27,8 @@ def content_rows(index: Index, paths: Iterable[bytes]) -> dict[bytes, int]:
         if (number := directories[parent]) is None or not stat.S_ISDIR((directory := index.inode(number)).mode):
             continue
         number = index.lookup(directory, name)
-        if number is not None and (row := index.content_of(index.inode(number))) is not None:
-            found[path] = row
+        if number is not None and (file_id := index.content_of(index.inode(number))) is not None:
+            found[path] = file_id
     return found
 
 
@@ -50,7 +50,7 @@ def paths_of(index: Index, file_ids: Set[int]) -> dict[int, bytes]:
 
 
 def contents_by_path(index: Index, paths: Iterable[bytes]) -> dict[bytes, FileContent]:
-    return {path: index.content(row) for path, row in content_rows(index, paths).items()}
+    return {path: index.content(file_id) for path, file_id in file_ids_by_path(index, paths).items()}
 
 
 def _places(index: Index, reads: list[Read]) -> Iterator[tuple[bytes, FileContent, int]]:
@@ -72,7 +72,7 @@ def compact(index: Index, reads: list[Read]) -> list[Read]:
     chunks = list(_places(index, reads))
     read = Counter(content.digest for _, content, _ in chunks)
     data = {content.digest: content for content in map(index.content, data_files(index))}
-    whole = {digest for digest, content in data.items() if 2 * read[digest] >= len(content.rows)}
+    whole = {digest for digest, content in data.items() if 2 * read[digest] >= len(content.chunk_ids)}
     return list(
         dict.fromkeys(
             Read(path, 0, content.size)
@@ -83,11 +83,11 @@ def compact(index: Index, reads: list[Read]) -> list[Read]:
     )
 
 
-def downloaded_whole(index: Index, rows: Set[int]) -> set[int]:
-    """Return the large data files that have at least half of their chunks among `rows`."""
-    chunks = {number: index.content(number).rows for number in data_files(index)}
-    return {number for number, its in chunks.items() if 2 * sum(map(rows.__contains__, its)) >= len(its)}
+def downloaded_whole(index: Index, chunk_ids: Set[int]) -> set[int]:
+    """Return the large data files that have at least half of their chunks among `chunk_ids`."""
+    chunks = {number: index.content(number).chunk_ids for number in data_files(index)}
+    return {number for number, its in chunks.items() if 2 * sum(map(chunk_ids.__contains__, its)) >= len(its)}
 
 
-def chunk_rows(index: Index, reads: list[Read]) -> list[int]:
-    return list(dict.fromkeys(content.rows[place] for _, content, place in _places(index, reads)))
+def chunk_ids_of(index: Index, reads: list[Read]) -> list[int]:
+    return list(dict.fromkeys(content.chunk_ids[place] for _, content, place in _places(index, reads)))

@@ -24,25 +24,25 @@ class Profile(msgspec.Struct, frozen=True):
     """The program of each recorded start, alone in its list. Release 0.1.0 also stored the arguments."""
     reads: list[Read]
     """In first-use order."""
-    rows: bytes
-    """u32: the chunks of `reads`, as rows of the index."""
+    chunk_ids: bytes = msgspec.field(name="rows")
+    """u32: the chunks of `reads`."""
     locations: LocationTables
-    """Parallel to `rows`."""
+    """Parallel to `chunk_ids`."""
     contents: bytes
-    """u32: the files of `reads`, as rows of the index's contents, so that a node need not look paths up."""
+    """u32: the files of `reads`, as file IDs, so that a node need not look paths up."""
 
     def fits(self, index: Index) -> bool:
-        """Tell whether the rows exist in this index. No digest ties a profile to its image, so it may be another's."""
+        """Tell whether the IDs exist in this index. No digest ties a profile to its image, so it may be another's."""
         return (
-            len(self.rows) == len(self.locations.pack)
-            and len(self.rows) % 4 == len(self.contents) % 4 == 0
-            and max(view_u32(self.rows), default=-1) < len(index.chunks)
+            len(self.chunk_ids) == len(self.locations.pack)
+            and len(self.chunk_ids) % 4 == len(self.contents) % 4 == 0
+            and max(view_u32(self.chunk_ids), default=-1) < len(index.chunks)
             and max(view_u32(self.contents), default=-1) < index.content_count
         )
 
     def places(self) -> dict[int, Location]:
         locations = Locations(self.locations)
-        return {row: locations[place] for place, row in enumerate(view_u32(self.rows))}
+        return {chunk_id: locations[place] for place, chunk_id in enumerate(view_u32(self.chunk_ids))}
 
 
 class Lineage(msgspec.Struct):

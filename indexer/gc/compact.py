@@ -27,7 +27,7 @@ def repoint(store: Store, key: str, moved: Callable[[Location], Location], put: 
     except NotFound:
         return
     old = Locations(tables_of(document))
-    tables = Locations.of([moved(old[row]) for row in range(len(old))]).tables
+    tables = Locations.of([moved(old[chunk_id]) for chunk_id in range(len(old))]).tables
     if tables != old.tables:
         put(key, kind.encode(tables if document is old.tables else replace(document, locations=tables)))
 

@@ -49,8 +49,10 @@ class Usage:
 
     def add(self, key: str, tables: LocationTables) -> None:
         locations = Locations(tables)
-        for number, rows in itertools.groupby(locations.order, locations.pack.__getitem__):
-            runs = _joined([(start := locations.offset[row], start + locations.length[row]) for row in rows])
+        for number, chunk_ids in itertools.groupby(locations.order, locations.pack.__getitem__):
+            runs = _joined(
+                [(start := locations.offset[chunk_id], start + locations.length[chunk_id]) for chunk_id in chunk_ids]
+            )
             with self._lock:
                 self._runs[tables.packs[number]].update(runs)
                 self.documents[tables.packs[number]].add(key)

@@ -64,8 +64,10 @@ class ChunkFinder:
         """Stored bytes that each image has supplied."""
 
     def find(self, chunk: Digest) -> Location | None:
-        for image, rows, locations in self._candidates:
-            if (row := rows.get(chunk)) is not None and self._checker.holds(location := locations[row]):
+        for image, ids_by_digest, locations in self._candidates:
+            if (chunk_id := ids_by_digest.get(chunk)) is not None and self._checker.holds(
+                location := locations[chunk_id]
+            ):
                 self.found[image] += location.length
                 return location
         return None
@@ -75,7 +77,10 @@ class ChunkFinder:
 
     def _has(self, chunk: Digest) -> bool:
         marked = self._checker.marked
-        return any(chunk in rows and at[rows[chunk]].pack not in marked for _, rows, at in self._candidates)
+        return any(
+            chunk in ids_by_digest and at[ids_by_digest[chunk]].pack not in marked
+            for _, ids_by_digest, at in self._candidates
+        )
 
     def follow(self, hook: Digest) -> None:
         if self._has(hook):
@@ -100,9 +105,12 @@ class ChunkFinder:
             except _UNUSABLE:
                 return
             self._checker.check_soon(locations.packs)
-            rows = {index.chunks.digest(row): row for row in self._checker.sound_rows(index.chunks, locations)}
-            kept = [*self._candidates, (image, rows, locations)][-_MAX_CANDIDATES:]
-            while len(kept) > 1 and sum(len(rows) for _, rows, _ in kept) > _MAX_CHUNKS:
+            ids_by_digest = {
+                index.chunks.digest(chunk_id): chunk_id
+                for chunk_id in self._checker.sound_chunks(index.chunks, locations)
+            }
+            kept = [*self._candidates, (image, ids_by_digest, locations)][-_MAX_CANDIDATES:]
+            while len(kept) > 1 and sum(len(ids_by_digest) for _, ids_by_digest, _ in kept) > _MAX_CHUNKS:
                 del kept[0]
             # Replaced whole, so that readers need no lock.
             self._candidates = kept

@@ -39,7 +39,7 @@ class PlainFiles(NamedTuple):
     tree: Index
     erofs: bytes
     read: Callable[[range], list[bytes]]
-    """Returns the chunks with these rows. Any thread may call it."""
+    """Returns the chunks with these IDs. Any thread may call it."""
 
 
 class EncryptedFiles(NamedTuple):
@@ -62,23 +62,29 @@ def files_in_folder(folder: Path, warn: Warn) -> PlainFiles:
     documents = _build(entries, CONFIG, lambda chunk: Location(b"", 0, 0), warn)
     tree = Index.decode(documents.index_data, documents.digest)
 
-    def read(row: int) -> bytes:
-        path, offset = places[tree.chunks.digest(row)]
+    def read(chunk_id: int) -> bytes:
+        path, offset = places[tree.chunks.digest(chunk_id)]
         with open(folder / os.fsdecode(path), "rb") as file:
-            return os.pread(file.fileno(), tree.chunks.sizes[row], offset)
+            return os.pread(file.fileno(), tree.chunks.sizes[chunk_id], offset)
 
-    return PlainFiles(tree, decode_erofs(documents.erofs_data, tree), lambda rows: list(map(read, rows)))
+    return PlainFiles(tree, decode_erofs(documents.erofs_data, tree), lambda chunk_ids: list(map(read, chunk_ids)))
 
 
 def files_in_store(store: Store, image: Digest) -> PlainFiles:
     tree = load_index(store, image)
     chunks, locations = tree.chunks, load_locations(store, tree)
 
-    def read(rows: range) -> list[bytes]:
+    def read(chunk_ids: range) -> list[bytes]:
         stored: dict[int, bytes] = {}
-        for pack in {locations[row].pack for row in rows}:
-            stored |= load_chunks(store, chunks, {row: locations[row] for row in rows if locations[row].pack == pack})
-        return [decode_chunk(stored[row], chunks.digest(row), chunks.sizes[row]) for row in rows]
+        for pack in {locations[chunk_id].pack for chunk_id in chunk_ids}:
+            stored |= load_chunks(
+                store,
+                chunks,
+                {chunk_id: locations[chunk_id] for chunk_id in chunk_ids if locations[chunk_id].pack == pack},
+            )
+        return [
+            decode_chunk(stored[chunk_id], chunks.digest(chunk_id), chunks.sizes[chunk_id]) for chunk_id in chunk_ids
+        ]
 
     return PlainFiles(tree, load_erofs(store, tree), read)
 
@@ -127,16 +133,16 @@ class _EncryptingIngest(ImageIngest):
 def _outer_chunks(
     pool: Executor, files: PlainFiles, cipher: Cipher, shared: dict[Digest, Location]
 ) -> Iterator[tuple[Digest, bytes]]:
-    def convert(rows: range) -> list[tuple[Digest, bytes]]:
-        chunks = dict(zip(map(files.tree.chunks.digest, rows), files.read(rows), strict=True))
+    def convert(chunk_ids: range) -> list[tuple[Digest, bytes]]:
+        chunks = dict(zip(map(files.tree.chunks.digest, chunk_ids), files.read(chunk_ids), strict=True))
         encoded = encode_batch([(digest, chunk) for digest, chunk in chunks.items() if digest not in shared])
         chunks |= {digest: cipher.encrypt(stored, digest) for digest, stored in encoded}
         return [(digest if digest in shared else digest_of(chunk), chunk) for digest, chunk in chunks.items()]
 
-    rows = range(len(files.tree.chunks))
+    chunk_ids = range(len(files.tree.chunks))
     coming = collections.deque[Future[list[tuple[Digest, bytes]]]]()
-    for first in rows[::_BATCH_CHUNKS]:
-        coming.append(pool.submit(convert, rows[first : first + _BATCH_CHUNKS]))
+    for first in chunk_ids[::_BATCH_CHUNKS]:
+        coming.append(pool.submit(convert, chunk_ids[first : first + _BATCH_CHUNKS]))
         if len(coming) > _BATCHES_AHEAD:
             yield from coming.popleft().result()
     for batch in coming:

@@ -188,14 +188,14 @@ class ImageIngest:
         self._writer.add_encoded(repack.read_windows(self._store, self._pool, chunks, locations, windows))
         self._writer.flush()
         # Layer records are updated too, or every image built on these layers would copy the same chunks again.
-        moved = {chunks.digest(row) for rows in windows for row in rows}
+        moved = {chunks.digest(chunk_id) for chunk_ids in windows for chunk_id in chunk_ids}
         for diff_id, record in self._records.items():
             if any(chunk in moved for chunk, _ in record.placements()):
                 self._records[diff_id] = replace(record, locations=self._locate(record.chunks).tables)
                 self._unwritten.add(diff_id)
 
     def _locate(self, chunks: ChunkTable) -> Locations:
-        return Locations.of([self.places[chunks.digest(row)] for row in range(len(chunks))])
+        return Locations.of([self.places[chunks.digest(chunk_id)] for chunk_id in range(len(chunks))])
 
 
 def _release_memory() -> None:

@@ -89,24 +89,26 @@ class _Recoder:
         index = load_index(self._store, image)
         chunks, locations = index.chunks, load_locations(self._store, index)
         by_pack = [
-            {row: locations[row] for row in rows if locations[row] not in self._moved}
-            for _, rows in itertools.groupby(locations.order, locations.pack.__getitem__)
+            {chunk_id: locations[chunk_id] for chunk_id in chunk_ids if locations[chunk_id] not in self._moved}
+            for _, chunk_ids in itertools.groupby(locations.order, locations.pack.__getitem__)
         ]
         wanted = [
             places
             for places in by_pack
-            if any(not at.planes and chunks.sizes[row] >= LEAST_FOR_PLANES for row, at in places.items())
+            if any(not at.planes and chunks.sizes[chunk_id] >= LEAST_FOR_PLANES for chunk_id, at in places.items())
         ]
         lengths = [sum(at.length for at in places.values()) for places in wanted]
         results = self._in_order(lambda places: _recode_pack(self._store, chunks, places), wanted)
         for places, recoded, done in zip(wanted, results, itertools.accumulate(lengths), strict=True):
-            digests = {row: chunks.digest(row) for row in recoded}
-            self.packs.add_encoded((digests[row], recoded[row]) for row in recoded if digests[row] not in self._places)
-            self._moved |= {places[row]: digest for row, digest in digests.items()}
+            digests = {chunk_id: chunks.digest(chunk_id) for chunk_id in recoded}
+            self.packs.add_encoded(
+                (digests[chunk_id], recoded[chunk_id]) for chunk_id in recoded if digests[chunk_id] not in self._places
+            )
+            self._moved |= {places[chunk_id]: digest for chunk_id, digest in digests.items()}
             self._advance(done, sum(lengths))
         self.packs.flush()
         self.packs.wait()
-        after = sum(self._new_place(locations[row]).length for row in range(len(locations)))
+        after = sum(self._new_place(locations[chunk_id]).length for chunk_id in range(len(locations)))
         return Sizes(sum(chunks.sizes), sum(locations.length), after)
 
     def repoint_documents(self, warn: Warn) -> int:
@@ -144,7 +146,7 @@ class _Recoder:
         except (Damaged, Unsupported) as error:
             warn(f"left as it is: {error}")
             return False
-        return any(locations[row] in self._moved for row in range(len(locations)))
+        return any(locations[chunk_id] in self._moved for chunk_id in range(len(locations)))
 
     def _in_order(
         self, work: Callable[[dict[int, Location]], dict[int, bytes]], packs: list[dict[int, Location]]
@@ -160,7 +162,7 @@ class _Recoder:
 
 
 def _recode_pack(store: Store, chunks: ChunkTable, places: dict[int, Location]) -> dict[int, bytes]:
-    """Return the new stored form of each of these rows of one pack, or nothing if none would shrink.
+    """Return the new stored form of each of these chunks of one pack, or nothing if none would shrink.
 
     Chunks that keep their encoding move with the rest. A file then still lies in one run, and the old pack can go.
     """
@@ -168,14 +170,14 @@ def _recode_pack(store: Store, chunks: ChunkTable, places: dict[int, Location]) 
     recoded = {}
     try:
         data = store.get(pack_key(first.pack), first.offset, last.offset + last.length - first.offset)
-        for row, at in places.items():
-            stored = recoded[row] = data[(start := at.offset - first.offset) : start + at.length]
-            plain = decode_chunk(stored, chunks.digest(row), chunks.sizes[row])
+        for chunk_id, at in places.items():
+            stored = recoded[chunk_id] = data[(start := at.offset - first.offset) : start + at.length]
+            plain = decode_chunk(stored, chunks.digest(chunk_id), chunks.sizes[chunk_id])
             if not at.planes and (planes := as_planes(plain)) and len(planes) < len(stored):
                 # gc will delete the old copy, which may be the only one anywhere.
-                decode_chunk(planes, chunks.digest(row), chunks.sizes[row])
-                recoded[row] = planes
+                decode_chunk(planes, chunks.digest(chunk_id), chunks.sizes[chunk_id])
+                recoded[chunk_id] = planes
     except (Damaged, NotFound) as error:
         key = store.describe(pack_key(first.pack))
         raise Damaged(f"cannot recode {key}, and no image has changed, so run `casfs verify`: {error}") from error
-    return recoded if any(len(recoded[row]) < at.length for row, at in places.items()) else {}
+    return recoded if any(len(recoded[chunk_id]) < at.length for chunk_id, at in places.items()) else {}

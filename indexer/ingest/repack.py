@@ -24,16 +24,18 @@ _READS = 8
 
 
 def windows_to_copy(locations: Locations) -> list[list[int]]:
-    """Return the rows of each thin window whose chunks should move. Windows and rows are in the image's own order."""
-    runs = itertools.groupby(locations.order, lambda row: (locations.pack[row], locations.offset[row] // WINDOW))
-    windows = [list(rows) for _, rows in runs]
-    used = [(sum(locations.length[row] for row in rows), rows) for rows in windows]
-    thin = [rows for size, rows in sorted(used) if size < THIN]
+    """Return the chunk IDs of each thin window whose chunks should move. All are in the image's own order."""
+    runs = itertools.groupby(
+        locations.order, lambda chunk_id: (locations.pack[chunk_id], locations.offset[chunk_id] // WINDOW)
+    )
+    windows = [list(chunk_ids) for _, chunk_ids in runs]
+    used = [(sum(locations.length[chunk_id] for chunk_id in chunk_ids), chunk_ids) for chunk_ids in windows]
+    thin = [chunk_ids for size, chunk_ids in sorted(used) if size < THIN]
     allowed = _ALLOWED + (len(windows) - len(thin)) // _ALLOWED_SHARE
     if len(thin) <= allowed:
         return []
     # Going well under the limit spares the next few builds a copy.
-    return sorted(sorted(rows) for rows in thin[: len(thin) - allowed // 2])
+    return sorted(sorted(chunk_ids) for chunk_ids in thin[: len(thin) - allowed // 2])
 
 
 def read_windows(
@@ -41,11 +43,11 @@ def read_windows(
 ) -> Iterator[tuple[Digest, bytes]]:
     """Yield the windows' chunks as they are stored, each checked against its digest."""
 
-    def read(rows: list[int]) -> dict[int, bytes]:
+    def read(chunk_ids: list[int]) -> dict[int, bytes]:
         try:
-            return load_chunks(store, chunks, {row: locations[row] for row in rows})
+            return load_chunks(store, chunks, {chunk_id: locations[chunk_id] for chunk_id in chunk_ids})
         except (Damaged, NotFound) as error:
-            key = pack_key(locations[rows[0]].pack)
+            key = pack_key(locations[chunk_ids[0]].pack)
             raise Damaged(f"{key} cannot be reused ({error}): run `casfs index` again with --repair") from error
 
     for first in range(0, len(windows), _READS):

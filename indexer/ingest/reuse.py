@@ -73,7 +73,9 @@ def recorded_chunks(
 
     for record in filter(None, pool.map(load, {layer.diff_id for layer in layers if layer.diff_id})):
         chunks, locations = record.chunks, Locations(record.locations)
-        placed = ((chunks.digest(row), locations[row]) for row in checker.sound_rows(chunks, locations))
+        placed = (
+            (chunks.digest(chunk_id), locations[chunk_id]) for chunk_id in checker.sound_chunks(chunks, locations)
+        )
         yield from (each for each in placed if checker.holds(each[1]))
 
 

@@ -5,7 +5,7 @@ import struct
 
 from cache_tiers.locations import FileContent
 from indexer.format.index import Index
-from indexer.format.profile_reads import Read, compact, content_rows, contents_by_path
+from indexer.format.profile_reads import Read, compact, contents_by_path, file_ids_by_path
 
 # A changed file up to this size is taken whole: guessing where its parts went would save little.
 _WHOLE = 4 << 20
@@ -30,10 +30,12 @@ def carry_over(old: Index, reads: list[Read], new: Index) -> list[Read]:
             carried.append(Read(paths[path], 0, now.size))
         else:
             if path not in starts:
-                starts[path] = {new.chunks.digest(row): now.start(place) for place, row in enumerate(now.rows)}
+                starts[path] = {
+                    new.chunks.digest(chunk_id): now.start(place) for place, chunk_id in enumerate(now.chunk_ids)
+                }
             # Follow a chunk that has only moved; for one that changed, take the same share of the way in.
             for place in was.span(offset, length):
-                moved = starts[path].get(old.chunks.digest(was.rows[place]))
+                moved = starts[path].get(old.chunks.digest(was.chunk_ids[place]))
                 start = was.start(place) * now.size // was.size if moved is None else moved
                 carried.append(Read(paths[path], start, was.ends[place] - was.start(place)))
         carried += _stale_source(new, paths[path], now)
@@ -56,7 +58,7 @@ def _stale_source(index: Index, path: bytes, content: FileContent) -> list[Read]
 
 def _renamed(index: Index, paths: list[bytes]) -> dict[bytes, bytes]:
     """Map each path to itself or, when it is gone, to one that differs only in a version number or a build hash."""
-    present = content_rows(index, paths)
+    present = file_ids_by_path(index, paths)
     found = {path: path for path in present}
     if gone := {_VERSION.sub(b"*", path): path for path in paths if path not in present}:
         for path, _ in index.walk():

@@ -13,7 +13,7 @@ from cache_tiers.packs import Location, PackBuilder, pack_key
 from cache_tiers.stores.base import Store
 from indexer.format.index import Index
 from indexer.format.metadata import image_key, load_chunks, load_index
-from indexer.format.profile_reads import Read, chunk_rows, compact, content_rows, downloaded_whole
+from indexer.format.profile_reads import Read, chunk_ids_of, compact, downloaded_whole, file_ids_by_path
 from indexer.format.profiles import LINEAGE, PROFILE, Lineage, Profile, lineage_key, load_profile, without_arguments
 from indexer.gc.marks import writing
 from indexer.profiles.carry_over import carry_over
@@ -95,8 +95,10 @@ def copy_profile(
 ) -> tuple[Profile, int]:
     """Make this store's form of another store's profile, added to `ours`. Returns what `build_profile` does."""
     places = theirs.places()
-    if not ours and all(location == their_locations[row] for row, location in places.items()):
-        return profile_of(index, theirs.commands, theirs.reads, {row: locations[row] for row in places}), 0
+    if not ours and all(location == their_locations[chunk_id] for chunk_id, location in places.items()):
+        return profile_of(
+            index, theirs.commands, theirs.reads, {chunk_id: locations[chunk_id] for chunk_id in places}
+        ), 0
     both = [ours, theirs] if ours else [theirs]
     commands = [command for one in both for command in one.commands]
     reads = compact(index, [read for one in both for read in one.reads]) if ours else theirs.reads
@@ -112,11 +114,11 @@ def repair_profile(store: Store, index: Index, locations: Locations) -> int:
         return 0
     if profile is None:
         return 0
-    # The rows of a profile that was made for another image mean nothing in this one.
-    if profile.fits(index) and list(view_u32(profile.rows)) == list(chunk_rows(index, profile.reads)):
+    # The chunk IDs of a profile that was made for another image mean nothing in this one.
+    if profile.fits(index) and list(view_u32(profile.chunk_ids)) == list(chunk_ids_of(index, profile.reads)):
         places = profile.places()
-        in_place = _rows_left_in_place(index, places.keys())
-        moved = any(places.get(row, locations[row]) != locations[row] for row in in_place)
+        in_place = _chunks_left_in_place(index, places.keys())
+        moved = any(places.get(chunk_id, locations[chunk_id]) != locations[chunk_id] for chunk_id in in_place)
         if not moved and _hot_packs_intact(store, index, profile):
             return 0
     return _write(store, index, *build_profile(store, index, locations, profile.commands, profile.reads))
@@ -126,22 +128,22 @@ def _hot_packs_intact(store: Store, index: Index, profile: Profile) -> bool:
     if not profile.fits(index):
         return False
     places = profile.places()
-    in_place = _rows_left_in_place(index, places.keys())
+    in_place = _chunks_left_in_place(index, places.keys())
     try:
-        for batch in _batches((row, at) for row, at in places.items() if row not in in_place):
+        for batch in _batches((chunk_id, at) for chunk_id, at in places.items() if chunk_id not in in_place):
             _download(store, index, batch)
     except (NotFound, Damaged):
         return False
     return True
 
 
-def _rows_left_in_place(index: Index, rows: Set[int]) -> set[int]:
-    return {row for number in downloaded_whole(index, rows) for row in index.content(number).rows}
+def _chunks_left_in_place(index: Index, chunk_ids: Set[int]) -> set[int]:
+    return {chunk_id for number in downloaded_whole(index, chunk_ids) for chunk_id in index.content(number).chunk_ids}
 
 
 def _hot_chunks(index: Index, profile: Profile) -> dict[Digest, Location]:
     places = profile.places() if profile.fits(index) else {}
-    return {index.chunks.digest(row): location for row, location in places.items()}
+    return {index.chunks.digest(chunk_id): location for chunk_id, location in places.items()}
 
 
 def build_profile(
@@ -153,26 +155,28 @@ def build_profile(
     hot: Mapping[Digest, Location] = {},
 ) -> tuple[Profile, int]:
     """Copy chunks into hot packs, or reuse the copies in `hot`. Return the unwritten profile, and the bytes written."""
-    rows = chunk_rows(index, reads)
-    placed = {row: locations[row] for row in _rows_left_in_place(index, set(rows))}
-    copied = (row for row in rows if row not in placed)
-    placed |= _worth_keeping(store, {row: hot[d] for row in copied if (d := index.chunks.digest(row)) in hot})
+    chunk_ids = chunk_ids_of(index, reads)
+    placed = {chunk_id: locations[chunk_id] for chunk_id in _chunks_left_in_place(index, set(chunk_ids))}
+    copied = (chunk_id for chunk_id in chunk_ids if chunk_id not in placed)
+    placed |= _worth_keeping(
+        store, {chunk_id: hot[d] for chunk_id in copied if (d := index.chunks.digest(chunk_id)) in hot}
+    )
     written = 0
-    for batch in _batches((row, locations[row]) for row in rows if row not in placed):
+    for batch in _batches((chunk_id, locations[chunk_id]) for chunk_id in chunk_ids if chunk_id not in placed):
         stored = _download(store, index, batch)
         builder = PackBuilder()
-        for row in batch:
-            builder.add(index.chunks.digest(row), stored[row])
+        for chunk_id in batch:
+            builder.add(index.chunks.digest(chunk_id), stored[chunk_id])
         pack, data, where = builder.finish()
         store.put(pack_key(pack), data)
         written += len(data)
-        placed |= {row: where[index.chunks.digest(row)] for row in batch}
-    return profile_of(index, commands, reads, {row: placed[row] for row in rows}), written
+        placed |= {chunk_id: where[index.chunks.digest(chunk_id)] for chunk_id in batch}
+    return profile_of(index, commands, reads, {chunk_id: placed[chunk_id] for chunk_id in chunk_ids}), written
 
 
 def profile_of(index: Index, commands: list[list[str]], reads: list[Read], places: dict[int, Location]) -> Profile:
     """`places` has the chunks of `reads`, in first-use order."""
-    contents = dict.fromkeys(content_rows(index, (read.path for read in reads)).values())
+    contents = dict.fromkeys(file_ids_by_path(index, (read.path for read in reads)).values())
     tables = Locations.of(list(places.values())).tables
     return without_arguments(Profile(commands, reads, pack_u32(places), tables, pack_u32(contents)))
 
@@ -187,10 +191,10 @@ def _write(store: Store, index: Index, profile: Profile, written: int) -> int:
 
 
 def _batches(places: Iterable[tuple[int, Location]]) -> Iterator[dict[int, Location]]:
-    """Cut rows, in order, into what one hot pack holds."""
+    """Cut chunks, in order, into what one hot pack holds."""
     batch, size = {}, 0
-    for row, location in places:
-        batch[row] = location
+    for chunk_id, location in places:
+        batch[chunk_id] = location
         if (size := size + location.length) >= HOT_PACK_SIZE:
             yield batch
             batch, size = {}, 0
@@ -211,19 +215,19 @@ def _worth_keeping(store: Store, placed: dict[int, Location]) -> dict[int, Locat
         dense = used[pack] >= 0.7 * sum(span.size for span in spans) and len(spans) <= 1 + used[pack] // _SMALL_PACK
         if dense and store.exists(pack_key(pack)):
             kept.add(pack)
-    return {row: location for row, location in placed.items() if location.pack in kept}
+    return {chunk_id: location for chunk_id, location in placed.items() if location.pack in kept}
 
 
 def _download(store: Store, index: Index, wanted: dict[int, Location]) -> dict[int, bytes]:
     """Return the chunks as they are stored, each one checked."""
-    rows = {index.chunks.digest(row): row for row in wanted}
+    chunk_ids = {index.chunks.digest(chunk_id): chunk_id for chunk_id in wanted}
 
     def fetch(span: Span) -> dict[int, bytes]:
         try:
-            return load_chunks(store, index.chunks, {rows[digest]: location for digest, location in span.parts})
+            return load_chunks(store, index.chunks, {chunk_ids[digest]: location for digest, location in span.parts})
         except Damaged as error:
             raise Damaged(f"{error} in {pack_key(span.pack)}: run `casfs verify`") from error
 
-    spans = gather([Part(digest, wanted[row]) for digest, row in rows.items()], gap=_GAP)
+    spans = gather([Part(digest, wanted[chunk_id]) for digest, chunk_id in chunk_ids.items()], gap=_GAP)
     with ThreadPoolExecutor(8) as pool:
-        return {row: stored for chunks in pool.map(fetch, spans) for row, stored in chunks.items()}
+        return {chunk_id: stored for chunks in pool.map(fetch, spans) for chunk_id, stored in chunks.items()}

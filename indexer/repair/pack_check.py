@@ -60,26 +60,26 @@ class PackChecker:
         self.check_soon(locations.packs)
         return all(self.holds(Location(pack, 0, locations.extent(pack))) for pack in locations.packs)
 
-    def sound_rows(self, chunks: ChunkTable, locations: Locations) -> Iterable[int]:
-        """Return the rows whose locations can be believed. No digest covers those, so a thorough check reads them."""
+    def sound_chunks(self, chunks: ChunkTable, locations: Locations) -> Iterable[int]:
+        """Return the chunks whose locations can be believed. No digest covers those, so a thorough check reads them."""
         if not self.thorough:
             return range(len(locations))
 
-        def read(pack: Digest, rows: list[int]) -> list[int]:
-            placed = {row: (chunks.digest(row), locations[row]) for row in rows}
-            if unread := [row for row in rows if placed[row] not in self._read]:
+        def read(pack: Digest, chunk_ids: list[int]) -> list[int]:
+            placed = {chunk_id: (chunks.digest(chunk_id), locations[chunk_id]) for chunk_id in chunk_ids}
+            if unread := [chunk_id for chunk_id in chunk_ids if placed[chunk_id] not in self._read]:
                 with contextlib.suppress(NotFound, Damaged):
                     data = self._store.get(pack_key(pack))
-                    for row in unread:
-                        digest, at = placed[row]
+                    for chunk_id in unread:
+                        digest, at = placed[chunk_id]
                         with contextlib.suppress(Damaged):
-                            decode_chunk(data[at.offset : at.offset + at.length], digest, chunks.sizes[row])
-                            self._read.add(placed[row])
-            return [row for row in rows if placed[row] in self._read]
+                            decode_chunk(data[at.offset : at.offset + at.length], digest, chunks.sizes[chunk_id])
+                            self._read.add(placed[chunk_id])
+            return [chunk_id for chunk_id in chunk_ids if placed[chunk_id] in self._read]
 
         by_pack: dict[Digest, list[int]] = {}
-        for row in range(len(locations)):
-            by_pack.setdefault(locations[row].pack, []).append(row)
+        for chunk_id in range(len(locations)):
+            by_pack.setdefault(locations[chunk_id].pack, []).append(chunk_id)
         # A pool of its own, as the executor's threads call this too.
         with ThreadPoolExecutor(4) as pool:
             return list(itertools.chain.from_iterable(pool.map(read, by_pack, by_pack.values())))

@@ -29,7 +29,7 @@ def _by_path(index: Index) -> dict[bytes, object]:
         data: object = None
         if (file_id := index.content_of(inode)) is not None:
             content = index.content(file_id)
-            data = content.digest, content.head, [index.chunks.digest(row) for row in content.rows]
+            data = content.digest, content.head, [index.chunks.digest(chunk_id) for chunk_id in content.chunk_ids]
         elif stat.S_ISLNK(inode.mode):
             data = index.target(inode)
         elif not stat.S_ISDIR(inode.mode):

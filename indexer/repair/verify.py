@@ -39,13 +39,13 @@ class Problem(msgspec.Struct):
 
 
 class _Use(NamedTuple):
-    """Chunks that an image needs. `locations` is parallel to `rows`, which are rows of `owner.chunks`."""
+    """Chunks that an image needs. `locations` is parallel to `chunk_ids`, which are IDs in `owner.chunks`."""
 
     key: str
     """Of the document that has the locations."""
     part: Part
     owner: Index | LayerRecord
-    rows: range | list[int]
+    chunk_ids: range | list[int]
     locations: Locations
 
 
@@ -104,10 +104,10 @@ class Verifier:
         self.images.add(digest)
         for use in self._uses(digest, labels, more_profiles):
             by_pack = collections.defaultdict[Digest, dict[int, Location]](dict)
-            for place, row in enumerate(use.rows):
+            for place, chunk_id in enumerate(use.chunk_ids):
                 location = use.locations[place]
-                by_pack[location.pack][row] = location
-            found = self._pool.map(functools.partial(self._lost_rows, use), by_pack, by_pack.values())
+                by_pack[location.pack][chunk_id] = location
+            found = self._pool.map(functools.partial(self._lost_chunks, use), by_pack, by_pack.values())
             for pack, lost in zip(by_pack, found, strict=True):
                 if pack in self._pack_faults or (lost and self._quick):
                     key, message = pack_key(pack), self._pack_faults.get(pack, "the pack is cut short")
@@ -136,7 +136,7 @@ class Verifier:
                 profile = PROFILE.decode(store.get(key), key)
                 if not profile.fits(index):
                     raise Damaged("it is the profile of another image")
-                yield _Use(key, "profile", index, list(view_u32(profile.rows)), Locations(profile.locations))
+                yield _Use(key, "profile", index, list(view_u32(profile.chunk_ids)), Locations(profile.locations))
         for diff_id in dict.fromkeys(index.tables.diff_ids):
             with reading(layer_key(diff_id), "layer"):
                 record = self._layer(diff_id)
@@ -154,21 +154,23 @@ class Verifier:
             if chain.image and not same_tree(load_index(self._store, chain.image), index):
                 raise Damaged("pods get other files than the image has")
 
-    def _lost_rows(self, use: _Use, pack: Digest, placed: dict[int, Location]) -> set[int]:
-        """Return the rows that the pack cannot give. No digest covers a location, so each chunk is decoded there."""
+    def _lost_chunks(self, use: _Use, pack: Digest, placed: dict[int, Location]) -> set[int]:
+        """Return the chunks that the pack cannot give. No digest covers a location, so each chunk is decoded there."""
         if self._quick:
             if pack not in self.pack_sizes:
                 self._measured(pack, *check_pack(self._store, pack, thorough=False))
-            return {row for row, at in placed.items() if at.offset + at.length > self.pack_sizes[pack]}
+            return {chunk_id for chunk_id, at in placed.items() if at.offset + at.length > self.pack_sizes[pack]}
         chunks, lost = use.owner.chunks, set[int]()
-        unread = {row: at for row, at in placed.items() if hash((chunks.digest(row), at)) not in self._sound}
+        unread = {
+            chunk_id: at for chunk_id, at in placed.items() if hash((chunks.digest(chunk_id), at)) not in self._sound
+        }
         data = memoryview(self._read(pack) if unread else b"")
-        for row, at in unread.items():
+        for chunk_id, at in unread.items():
             try:
-                decode_chunk(data[at.offset : at.offset + at.length], chunks.digest(row), chunks.sizes[row])
-                self._sound.add(hash((chunks.digest(row), at)))
+                decode_chunk(data[at.offset : at.offset + at.length], chunks.digest(chunk_id), chunks.sizes[chunk_id])
+                self._sound.add(hash((chunks.digest(chunk_id), at)))
             except Damaged:
-                lost.add(row)
+                lost.add(chunk_id)
         return lost
 
     def _read(self, pack: Digest) -> bytes:
@@ -208,11 +210,15 @@ class Verifier:
                 affects.append(msgspec.structs.replace(impact, paths=paths))
 
 
-def _paths(owner: Index | LayerRecord, rows: set[int]) -> list[bytes]:
+def _paths(owner: Index | LayerRecord, chunk_ids: set[int]) -> list[bytes]:
     if isinstance(owner, Index):
-        contents = {row for row in range(owner.content_count) if not rows.isdisjoint(owner.content(row).rows)}
+        contents = {
+            file_id
+            for file_id in range(owner.content_count)
+            if not chunk_ids.isdisjoint(owner.content(file_id).chunk_ids)
+        }
         return [path for path, number in owner.walk() if owner.content_of(owner.inode(number)) in contents]
-    digests = set(map(owner.chunks.digest, rows))
+    digests = set(map(owner.chunks.digest, chunk_ids))
     return [
         b"/" + entry.path
         for entry in owner.decode_entries()

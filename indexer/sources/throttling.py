@@ -10,13 +10,13 @@ from typing import TypeVar
 import humanfriendly
 
 from cache_tiers.errors import Error, Unavailable
-from cache_tiers.retry import Patience
+from cache_tiers.retry import RetryPolicy
 from indexer.sources.base import Warn
 
 T = TypeVar("T")
 
 BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
-_BACK_OFF = Patience(failing=120, first_wait=1, longest_wait=16)
+_BACK_OFF = RetryPolicy(failing=120, first_wait=1, longest_wait=16)
 _MOST_STATED_SECONDS = 3600
 """For one request. The hub counts requests over five minutes, but Docker Hub counts pulls over six hours."""
 _SILENT_SECONDS = 5

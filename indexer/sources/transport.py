@@ -17,7 +17,7 @@ import requests
 import urllib3
 
 from cache_tiers.errors import Error, Unavailable
-from cache_tiers.retry import Patience
+from cache_tiers.retry import RetryPolicy
 from indexer.sources.base import SourceOptions
 from indexer.sources.blocks import Blocks, read_blocks
 from indexer.sources.exact_urls import ExactAdapter, set_url
@@ -27,7 +27,7 @@ from indexer.sources.throttling import BUSY_STATUSES, Busy, wait_out
 
 T = TypeVar("T")
 
-PATIENCE = Patience(failing=125, first_wait=0.5, longest_wait=8, attempts=6)
+RETRIES = RetryPolicy(failing=125, first_wait=0.5, longest_wait=8, attempts=6)
 """For connections that fail. Answers that say "busy" are waited out apart from this."""
 _TIMEOUTS = (10, 30)
 _MOST_REDIRECTS = 10
@@ -39,7 +39,7 @@ class NotTLS(Error):
 
 
 def with_retries(action: Callable[[], T]) -> T:
-    return wait_out(lambda: PATIENCE.retrying()(action))
+    return wait_out(lambda: RETRIES.retrying()(action))
 
 
 def _tls_context(host: str, ca_file: Path | None) -> ssl.SSLContext:

@@ -17,20 +17,20 @@ from cache_tiers.locations import ChunkTable, FileContent, Locations, pack_u32
 from tests.cache_tiers.test_tiers import CHUNKS, SIZE, Rig, Scripted, failing, gate, held_by, tail_held_by  # noqa: F401
 
 
-def content_of(rows):
-    data = b"".join(CHUNKS[row] for row in rows)
-    return FileContent(digest_of(data), len(data), b"", rows, range(SIZE, len(data) + 1, SIZE)), data
+def content_of(chunk_ids):
+    data = b"".join(CHUNKS[chunk_id] for chunk_id in chunk_ids)
+    return FileContent(digest_of(data), len(data), b"", chunk_ids, range(SIZE, len(data) + 1, SIZE)), data
 
 
 FILE, DATA = content_of(range(len(CHUNKS)))
 
 
 async def download(rig, content=FILE):
-    await rig.tiers.large.download(rig.origin, [content], Priority.WARM)
+    await rig.tiers.downloads.download(rig.origin, [content], Priority.WARM)
 
 
 async def read(rig, offset, length, ahead=range(0), streaming=False):
-    found = await rig.tiers.large.read(rig.origin, FILE, offset, length, Advice(False, ahead, True, streaming))
+    found = await rig.tiers.downloads.read(rig.origin, FILE, offset, length, Advice(False, ahead, True, streaming))
     return b"".join(found) if isinstance(found, list) else found and await found.read()
 
 
@@ -78,10 +78,14 @@ async def test_a_download_is_fetched_once_and_becomes_the_whole_file_with_no_cop
 
 
 def another_image(rig, store):
-    """Return an origin that has the same file with its chunks in the opposite rows, and the file as it lists it."""
-    rows = range(len(CHUNKS))[::-1]
-    table = ChunkTable(b"".join(digest_of(CHUNKS[row]) for row in rows), pack_u32([SIZE] * len(rows)))
-    return Origin(store, table, Locations.of([rig.origin.locations[row] for row in rows])), FILE._replace(rows=rows)
+    """Return an origin that has the same file with its chunks in the opposite order, and the file as it lists it."""
+    chunk_ids = range(len(CHUNKS))[::-1]
+    table = ChunkTable(
+        b"".join(digest_of(CHUNKS[chunk_id]) for chunk_id in chunk_ids), pack_u32([SIZE] * len(chunk_ids))
+    )
+    return Origin(
+        store, table, Locations.of([rig.origin.locations[chunk_id] for chunk_id in chunk_ids])
+    ), FILE._replace(chunk_ids=chunk_ids)
 
 
 @pytest.mark.parametrize("script", [[], [failing]])
@@ -91,7 +95,7 @@ async def test_an_image_finishes_the_download_that_another_began(tmp_path, nurse
     await settle(rig)
     origin, content = another_image(rig, rig.store)
     rig.store.script = list(script)
-    await rig.tiers.large.download(origin, [content], Priority.WARM)
+    await rig.tiers.downloads.download(origin, [content], Priority.WARM)
     assert digest_of(whole(rig)) == FILE.digest
 
 
@@ -104,7 +108,7 @@ async def test_a_download_does_not_wait_for_the_ranges_of_a_hung_store(tmp_path,
     while not rig.store.requests:
         await trio.sleep(0.01)
     with trio.fail_after(20):
-        await rig.tiers.large.download(origin, [content], Priority.WARM)
+        await rig.tiers.downloads.download(origin, [content], Priority.WARM)
     assert digest_of(whole(rig)) == FILE.digest
 
 
@@ -193,7 +197,7 @@ async def test_what_a_stream_leaves_unread_reaches_the_disk(tmp_path, nursery, s
 
 async def test_an_index_that_lists_wrong_chunks_for_a_digest_cannot_spoil_that_file_for_others(tmp_path, nursery):
     rig = Rig(tmp_path, nursery)
-    await download(rig, FILE._replace(rows=range(len(CHUNKS))[::-1]))
+    await download(rig, FILE._replace(chunk_ids=range(len(CHUNKS))[::-1]))
     rig.origin = Origin(rig.store, rig.origin.chunks, rig.origin.locations)
     assert await read(rig, 0, 100) is None
     rig.disk.drop_if_disputed(FILE.digest, chunk_list(rig.origin.chunks, FILE))

@@ -12,7 +12,7 @@ from cache_tiers.disk.eviction import EvictionOrder, Need
 from cache_tiers.errors import Damaged, Unsupported
 from cache_tiers.fetch.readahead import MAX_AHEAD, Readahead
 from cache_tiers.fetch.requests import split_pieces
-from cache_tiers.fetch.spans import GAP, WINDOW, Part, Span, gather, window_rows
+from cache_tiers.fetch.spans import GAP, WINDOW, Part, Span, chunks_in_window, gather
 from cache_tiers.formats import Format
 from cache_tiers.locations import Locations
 from cache_tiers.memory import Memory
@@ -40,9 +40,9 @@ def test_spans_take_the_sizes_given_and_then_a_window_each():
 
 
 def test_a_window_is_aligned_and_stays_in_its_pack():
-    rows = [Location(b"a", place * MIB, MIB) for place in (5, 3, 4, 7, 8)] + [Location(b"b", 4 * MIB, MIB)]
-    locations = Locations.of(rows)
-    assert [window_rows(locations, row) for row in (1, 0, 4)] == [[1], [2, 0, 3], [4]]
+    places = [Location(b"a", place * MIB, MIB) for place in (5, 3, 4, 7, 8)] + [Location(b"b", 4 * MIB, MIB)]
+    locations = Locations.of(places)
+    assert [chunks_in_window(locations, chunk_id) for chunk_id in (1, 0, 4)] == [[1], [2, 0, 3], [4]]
     assert [locations.extent(pack) for pack in (b"a", b"b", b"c")] == [9 * MIB, 5 * MIB, 0]
 
 

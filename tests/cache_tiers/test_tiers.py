@@ -40,12 +40,12 @@ class Scripted(DirectoryStore):
 
 
 class Rig:
-    def __init__(self, directory, nursery, disk=100 << 20, memory=100 << 20, patience=30):
+    def __init__(self, directory, nursery, disk=100 << 20, memory=100 << 20, read_timeout=30):
         self.store, self.counters = Scripted(str(directory / "store")), Counters()
         self.disk = Disk(directory / "disk", disk, Needs(), self.counters)
         recovery.load(self.disk)
         memory = Memory(memory)
-        self.tiers = Tiers(memory, self.disk, Network(nursery, None, self.counters), self.counters, patience)
+        self.tiers = Tiers(memory, self.disk, Network(nursery, None, self.counters), self.counters, read_timeout)
         table = ChunkTable(b"".join(map(digest_of, CHUNKS)), pack_u32([SIZE] * len(CHUNKS)))
         self.origin = Origin(self.store, table, self.pack(CHUNKS))
 
@@ -57,9 +57,11 @@ class Rig:
         self.store.put(pack_key(pack), data)
         return Locations.of([places[digest_of(chunk)] for chunk in CHUNKS])
 
-    async def check(self, row, window=True):
-        data = await self.tiers.cached(self.origin, row, NO_FILE) or await self.tiers.demand(self.origin, row, window)
-        assert data == CHUNKS[row]
+    async def check(self, chunk_id, window=True):
+        data = await self.tiers.cached(self.origin, chunk_id, NO_FILE) or await self.tiers.demand(
+            self.origin, chunk_id, window
+        )
+        assert data == CHUNKS[chunk_id]
 
     async def settle(self):
         for request in set(self.tiers.fetcher.requests(self.origin).values()):
@@ -93,8 +95,8 @@ def failing(data):
 async def test_concurrent_misses_in_a_window_share_one_request_and_each_tier_counts(tmp_path, nursery):
     rig = Rig(tmp_path, nursery)
     async with trio.open_nursery() as readers:
-        for row in [*range(4)] * 6:
-            readers.start_soon(rig.check, row)
+        for chunk_id in [*range(4)] * 6:
+            readers.start_soon(rig.check, chunk_id)
     await rig.settle()
     await rig.check(15)
     await rig.check(15)
@@ -127,7 +129,9 @@ async def test_a_reader_does_not_wait_for_the_rest_of_its_window(tmp_path, nurse
 
 async def test_a_read_goes_before_queued_prefetches_and_counts_as_a_miss(tmp_path, nursery, gate):
     rig = Rig(tmp_path, nursery)
-    requests = [request for row in range(20) for request in rig.tiers.fetch(rig.origin, [row], Priority.PROFILE)]
+    requests = [
+        request for chunk_id in range(20) for request in rig.tiers.fetch(rig.origin, [chunk_id], Priority.PROFILE)
+    ]
     rig.store.script = [held_by(gate)] * sum(request.started for request in requests)
     while rig.store.script:
         await trio.lowlevel.checkpoint()
@@ -156,13 +160,13 @@ async def test_failures_cut_bodies_and_wrong_bytes_are_ridden_out(tmp_path, nurs
     assert rig.counters.errors["store"] == 2 and rig.counters.errors["damaged"] >= 2
 
 
-async def test_a_read_fails_once_its_patience_is_spent_and_works_again_later(tmp_path, nursery):
-    rig = Rig(tmp_path, nursery, patience=0.5)
+async def test_a_read_fails_once_its_timeout_has_passed_and_works_again_later(tmp_path, nursery):
+    rig = Rig(tmp_path, nursery, read_timeout=0.5)
     rig.store.script = [failing] * 1000
     with pytest.raises(Unavailable, match="gave up"):
         await rig.check(0)
     rig.store.script.clear()
-    rig.tiers.patience = 30
+    rig.tiers.read_timeout = 30
     await rig.check(0)
     assert (rig.counters.store.misses, rig.counters.store.hits) == (1, 1)
 
@@ -180,7 +184,7 @@ async def test_a_lost_pack_is_found_through_new_locations(tmp_path, nursery):
 
 @pytest.mark.parametrize(("content", "error"), [(None, NotFound), (bytes(13 << 20), Damaged)], ids=["lost", "wrong"])
 async def test_a_pack_that_stays_bad_fails_without_waiting_for_ever(tmp_path, nursery, content, error):
-    rig = Rig(tmp_path, nursery, patience=3600)
+    rig = Rig(tmp_path, nursery, read_timeout=3600)
     key = pack_key(rig.origin.locations.packs[0])
     rig.store.put(key, content) if content else rig.store.delete(key)
     with pytest.raises(error):
@@ -190,8 +194,8 @@ async def test_a_pack_that_stays_bad_fails_without_waiting_for_ever(tmp_path, nu
 @pytest.mark.parametrize("memory", [0, 100 << 20])
 async def test_reads_work_with_no_room_on_the_disk(tmp_path, nursery, memory):
     rig = Rig(tmp_path, nursery, disk=0, memory=memory)
-    for row in range(4):
-        await rig.check(row)
+    for chunk_id in range(4):
+        await rig.check(chunk_id)
         await rig.settle()
     assert (len(rig.store.requests), rig.disk.used) == (1 if memory else 4, 0)
 

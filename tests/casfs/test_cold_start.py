@@ -99,7 +99,7 @@ def test_a_full_node_records_the_same_chunks_and_commands_add_up(profiled):
     on_empty = profile_of(profiled)
     profiled("warm", "app:1", "--all")
     profiled("profile", "app:1", "--replace", "--", *START)
-    assert set(view_u32(profile_of(profiled).rows)) == set(view_u32(on_empty.rows))
+    assert set(view_u32(profile_of(profiled).chunk_ids)) == set(view_u32(on_empty.chunk_ids))
     added = record(profiled, "sh", "-c", "cat /app/other >/dev/null")
     paths = list(dict.fromkeys(read.path for read in profile_of(profiled).reads if read.path.startswith(b"/app")))
     assert paths == [b"/app/first", b"/app/lib-1.0/second", b"/app/weights", b"/app/other"]

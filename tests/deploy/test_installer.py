@@ -95,7 +95,7 @@ def test_settings_that_the_daemon_refuses_never_reach_it(host):
 def test_a_first_install_that_does_not_answer_leaves_containerd_alone(host):
     config = host.add_containerd(NODE_CONFIG)
     (host / "refuse").write_text("stats")
-    host.install("1", "--patience=0", error="it is switched off")
+    host.install("1", "--timeout=0", error="it is switched off")
     assert config.read_bytes() == NODE_CONFIG
     assert host.take_log() == [RESTART, "systemctl disable --now casfs.service"]
 
@@ -202,7 +202,7 @@ def test_only_the_imports_that_would_override_casfs_are_edited_and_uninstall_res
 
 def test_a_node_that_cannot_read_the_store_is_not_ready_and_keeps_its_containerd_and_settings(host):
     config, ready = host.add_containerd(NODE_CONFIG), host.directory / "ready"
-    as_in_the_chart = "1", "--patience=0", "--ready-file", ready
+    as_in_the_chart = "1", "--timeout=0", "--ready-file", ready
     (host / "refuse").write_text("check-store")
     host.install(*as_in_the_chart, error="cannot read the store")
     assert config.read_bytes() == NODE_CONFIG

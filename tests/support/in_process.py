@@ -30,9 +30,9 @@ class InProcessNode:
     @contextlib.contextmanager
     def store_away(self):
         (self.path / "store").rename(self.path / "away")
-        self.node.tiers.patience = 0.2
+        self.node.tiers.read_timeout = 0.2
         yield
-        self.node.tiers.patience = 60
+        self.node.tiers.read_timeout = 60
         (self.path / "away").rename(self.path / "store")
 
 

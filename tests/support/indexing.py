@@ -66,15 +66,15 @@ def load_image(store, name="app", platform=None):
 def read_files(store, index, locations):
     """Return the bytes of every file that is not empty, by path, with each chunk checked."""
 
-    def chunk(row):
-        pack, offset, length, _ = locations[row]
+    def chunk(chunk_id):
+        pack, offset, length, _ = locations[chunk_id]
         return decode_chunk(
-            store.get(pack_key(pack), offset, length), index.chunks.digest(row), index.chunks.sizes[row]
+            store.get(pack_key(pack), offset, length), index.chunks.digest(chunk_id), index.chunks.sizes[chunk_id]
         )
 
-    rows = {path.decode()[1:]: index.content_of(index.inode(number)) for path, number in index.walk()}
-    contents = {path: index.content(row) for path, row in rows.items() if row is not None}
-    return {path: content.head + b"".join(map(chunk, content.rows)) for path, content in contents.items()}
+    file_ids = {path.decode()[1:]: index.content_of(index.inode(number)) for path, number in index.walk()}
+    contents = {path: index.content(file_id) for path, file_id in file_ids.items() if file_id is not None}
+    return {path: content.head + b"".join(map(chunk, content.chunk_ids)) for path, content in contents.items()}
 
 
 def files_of(store, name="app", platform=None):

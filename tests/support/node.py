@@ -138,15 +138,15 @@ class Node:
         return subprocess.run(command, capture_output=True, text=True, timeout=30, **(user or self.user))
 
     @property
-    def holder(self):
-        return psutil.Process(self.holder_pid)
+    def supervisor(self):
+        return psutil.Process(self.supervisor_pid)
 
     @property
     def server(self):
         return psutil.Process(self.stats()["daemon"]["pid"])
 
     def workers(self):
-        """Return the holder of a mount without root, then its serving process."""
+        """Return the supervisor of a mount without root, then its serving process."""
         words = {"casfs.fuse.worker", str(self.cache)}
         processes = psutil.process_iter(["cmdline", "ppid"])
         found = [each for each in processes if words <= set(each.info["cmdline"] or ())]
@@ -162,7 +162,7 @@ class Node:
         return self.run(sys.executable, "-c", script, self.state / "control.sock", **user)
 
     @property
-    def holder_pid(self):
+    def supervisor_pid(self):
         return int((self.state / "daemon.pid").read_text())
 
     @property
@@ -172,10 +172,10 @@ class Node:
 
     def _daemon_processes(self):
         with contextlib.suppress(OSError, ValueError, psutil.Error):
-            holder = psutil.Process(self.holder_pid)
+            supervisor = psutil.Process(self.supervisor_pid)
             # A test may have killed the daemon, and its pid may be another process's by now.
-            if str(self.cache) in (holder.environ().get("CASFS_CACHE_DIR"), *holder.cmdline()):
-                return [holder, *holder.children(recursive=True)]
+            if str(self.cache) in (supervisor.environ().get("CASFS_CACHE_DIR"), *supervisor.cmdline()):
+                return [supervisor, *supervisor.children(recursive=True)]
         return []
 
     def close(self):

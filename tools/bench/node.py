@@ -40,8 +40,8 @@ class Node:
         return json.loads(self.casfs("stats", "--json").output)
 
     def processes(self) -> list[psutil.Process]:
-        holder = psutil.Process(int(CacheLayout(self.directory / "cache").pid.read_text()))
-        return [holder, *holder.children(recursive=True)]
+        supervisor = psutil.Process(int(CacheLayout(self.directory / "cache").pid.read_text()))
+        return [supervisor, *supervisor.children(recursive=True)]
 
     def peak(self) -> float:
         """Return the sum of the memory peaks of the daemon's processes, in MB."""

@@ -186,7 +186,7 @@ def _loop_devices(site: Site) -> int:
 
 def _usage(site: Site, mounted: bool = False) -> _Usage:
     servers.wait_until(lambda: not site.stats()["prefetching"], "the daemon to go idle")
-    processes = [site.holder, *site.holder.children()]
+    processes = [site.supervisor, *site.supervisor.children()]
     # The kernel frees a loop device a moment after its last user has gone.
     deadline = time.monotonic() + (0 if mounted else 10)
     while (loops := _loop_devices(site)) and time.monotonic() < deadline:

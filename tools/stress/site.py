@@ -24,7 +24,7 @@ from tools.stress.volumes import disk_use, file_system
 
 IMAGE = "noise"
 _REBUILT = "noise:rebuilt"
-"""The same files after one more, so that their chunks have other rows in its index."""
+"""The same files after one more, so that their chunks have other IDs in its index."""
 _INODES = "-N1024"
 """Few, so that they are quickly used up."""
 _FILE_SIZES = (4_000_000, 20_000, 700_000, 3_000, 1_300_000, 150_000)
@@ -53,7 +53,14 @@ def log_tail(directory: Path) -> str:
 
 class Site:
     def __init__(
-        self, directory: Path, s3: servers.S3, store: str, proxy: FaultyProxy, holder: int, unused: int, min_free: int
+        self,
+        directory: Path,
+        s3: servers.S3,
+        store: str,
+        proxy: FaultyProxy,
+        supervisor: int,
+        unused: int,
+        min_free: int,
     ) -> None:
         self.directory = directory
         self.disk = directory / "disk"
@@ -61,7 +68,7 @@ class Site:
         self.s3 = s3
         self.store = store
         self.proxy = proxy
-        self.holder = psutil.Process(holder)
+        self.supervisor = psutil.Process(supervisor)
         self.client = Client(self.disk, start=False, timeout=60)
         self.config = directory / "casfs.toml"
         self.min_free = min_free
@@ -113,10 +120,10 @@ def new_site(parent: Path, s3: servers.S3, store: str, limit: int, seed: int, ki
         command += ["--min-free", 2 * limit]
         (config := directory / "casfs.toml").touch()
         environment = servers.S3(proxy.port).env | {"CASFS_CONFIG": str(config)}
-        with servers.running(command, directory, layout.socket.exists, environment, grace=30) as holder:
-            site = Site(directory, s3, store, proxy, holder.pid, unused, 2 * limit)
+        with servers.running(command, directory, layout.socket.exists, environment, grace=30) as supervisor:
+            site = Site(directory, s3, store, proxy, supervisor.pid, unused, 2 * limit)
             try:
-                servers.wait_until(lambda: site.holder.children(), "the serving process")
+                servers.wait_until(lambda: site.supervisor.children(), "the serving process")
                 site.client.call("ping")
                 yield site
             except Exception as error:

@@ -45,21 +45,21 @@ def download(
     try:
         # Whoever comes second finds the folder complete.
         with locks.exclusive(incoming, lambda: say(f"waiting for another download of {image}") if progress else None):
-            if contents := {row: index.content(row) for row in folder.fill_from_cache()}:
+            if contents := {file_id: index.content(file_id) for file_id in folder.fill_from_cache()}:
                 os.utime(locks.lock_path(incoming))
                 eviction.make_room(root, incoming, space_for(contents.values()), limit, warn)
                 transfer = Transfer(store, open_store(address, retry=False), image, index, incoming)
                 with showing_progress(f"downloading {image}", progress) as advance:
                     fetched = transfer.run(list(contents.values()), advance, warn)
-                for row, content in contents.items():
-                    folder.add(row, transfer.path(content))
+                for file_id, content in contents.items():
+                    folder.add(file_id, transfer.path(content))
                 folder.finish()
                 _discard(incoming)
     except BaseException:
         folder.abandon()
         raise
     folder.keep()
-    size = sum(index.content(row).size * len(paths) for row, paths in selection.files.items())
+    size = sum(index.content(file_id).size * len(paths) for file_id, paths in selection.files.items())
     return Downloaded(
         image=image, digest=format_digest(index.digest), path=str(folder.path), size=size, fetched=fetched
     )

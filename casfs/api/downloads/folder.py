@@ -51,21 +51,21 @@ class Folder:
         self._make_tree()
         recorded = os.pread(self._lock, 4096, 0)
         trusted = recorded in (_SYNCED, self._mount)
-        doubted = [row for row in self._selection.files if not (trusted and self._is_unchanged(row))]
+        doubted = [file_id for file_id in self._selection.files if not (trusted and self._is_unchanged(file_id))]
         if trusted and not doubted:
             return []
         self._record(b"")
-        missing = [row for row in doubted if not self._take_shared(row)]
+        missing = [file_id for file_id in doubted if not self._take_shared(file_id)]
         if not missing:
             self._record(recorded if trusted else _SYNCED)
         return missing
 
-    def add(self, row: int, checked: Path) -> None:
+    def add(self, file_id: int, checked: Path) -> None:
         """Move a downloaded file into the cache."""
         checked.chmod(0o444)
         # The folder's links come first, as eviction removes a shared file that has none.
-        self._link(row, checked)
-        checked.replace(self._shared(row))
+        self._link(file_id, checked)
+        checked.replace(self._shared(file_id))
 
     def finish(self) -> None:
         self._record(self._mount or b"")
@@ -88,30 +88,30 @@ class Folder:
                 link.unlink(missing_ok=True)
                 link.symlink_to(text)
 
-    def _shared(self, row: int) -> Path:
-        return self._files / self._index.content_digest(row).hex()
+    def _shared(self, file_id: int) -> Path:
+        return self._files / self._index.content_digest(file_id).hex()
 
-    def _paths(self, row: int) -> list[Path]:
-        return [self.path / path for path in self._selection.files[row]]
+    def _paths(self, file_id: int) -> list[Path]:
+        return [self.path / path for path in self._selection.files[file_id]]
 
-    def _is_unchanged(self, row: int) -> bool:
+    def _is_unchanged(self, file_id: int) -> bool:
         try:
-            shared = self._shared(row).stat()
-            linked = all(os.path.samestat(path.lstat(), shared) for path in self._paths(row))
+            shared = self._shared(file_id).stat()
+            linked = all(os.path.samestat(path.lstat(), shared) for path in self._paths(file_id))
         except FileNotFoundError:
             return False
         return linked and seals.is_sealed(shared)
 
-    def _take_shared(self, row: int) -> bool:
+    def _take_shared(self, file_id: int) -> bool:
         """Another image may have claimed this digest for other bytes, so the file is always hashed."""
-        content, shared, candidate = self._index.content(row), self._shared(row), self._staged("checking")
+        content, shared, candidate = self._index.content(file_id), self._shared(file_id), self._staged("checking")
         with contextlib.suppress(FileNotFoundError):
             # Through a link of our own, since another process may replace the shared file.
             os.link(shared, candidate)
             try:
                 if _sync_if_sound(candidate, content.digest):
                     seals.seal(str(candidate), content.size)
-                    self._link(row, candidate)
+                    self._link(file_id, candidate)
                     return True
             finally:
                 candidate.unlink()
@@ -123,9 +123,9 @@ class Folder:
         (path := self.path / f".casfs-{self._selection.name[:32]}-{purpose}").unlink(missing_ok=True)
         return path
 
-    def _link(self, row: int, source: Path) -> None:
+    def _link(self, file_id: int, source: Path) -> None:
         """A path that another process is reading is never absent."""
-        for path in self._paths(row):
+        for path in self._paths(file_id):
             os.link(source, staged := self._staged("linking"))
             staged.replace(source := path)
             staged.unlink(missing_ok=True)  # A rename between two links of one file leaves both.

@@ -27,7 +27,7 @@ from cache_tiers.memory import Memory
 from cache_tiers.stores.base import Store
 from cache_tiers.tasks import blocking
 from cache_tiers.tiers import Tiers
-from casfs.prefetch.warming import bring, is_large
+from casfs.prefetch.warming import bring, is_downloaded
 from indexer.format.index import Index
 from indexer.format.metadata import load_locations
 
@@ -74,7 +74,7 @@ class _Image:
 
 def space_for(contents: Iterable[FileContent]) -> int:
     """Return the most disk that a transfer takes. A small file's chunks lie beside it until the end."""
-    return sum(content.size * (1 if is_large(content) else 2) for content in contents)
+    return sum(content.size * (1 if is_downloaded(content) else 2) for content in contents)
 
 
 class Transfer:
@@ -143,14 +143,14 @@ class Transfer:
     ) -> None:
         lacking = [content for content in contents if not self._disk.has(content.digest)]
         # Chunks are numbered in path order, which is how they lie in packs.
-        lacking.sort(key=lambda content: max(content.rows, default=0))
+        lacking.sort(key=lambda content: max(content.chunk_ids, default=0))
         total, done, batch_size = sum(content.size for content in lacking), 0, 0
 
         async def advanced(part: int, whole: int) -> None:
             progress(done + batch_size * part // max(whole, 1), total)
 
-        # Each large file of a batch takes a descriptor.
-        counts = itertools.accumulate(map(is_large, lacking))
+        # Each download of a batch takes a descriptor.
+        counts = itertools.accumulate(map(is_downloaded, lacking))
         for _, pairs in itertools.groupby(zip(counts, lacking, strict=True), lambda pair: pair[0] // _OPEN_FILES):
             batch = [content for _, content in pairs]
             batch_size = sum(content.size for content in batch)

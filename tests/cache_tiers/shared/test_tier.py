@@ -146,7 +146,7 @@ def test_a_node_waits_for_the_one_that_holds_the_lease(tier, store, admin):
 
 @pytest.mark.parametrize("expiry", [100, None], ids=["a dead node", "a lease that never ends"])
 def test_a_lease_that_brings_nothing_is_overtaken(tier, store, admin, monkeypatch, expiry):
-    monkeypatch.setattr(shared.tier, "PATIENCE", 600 if expiry else 0.1)
+    monkeypatch.setattr(shared.tier, "FILL_TIMEOUT", 600 if expiry else 0.1)
     admin.set(block_key(KEY, 1), b"", px=expiry)
     assert read(tier, store, 0, 3 * BLOCK).store_bytes == 3 * BLOCK
     assert read(tier, store, 0, 3 * BLOCK).store_bytes == 0

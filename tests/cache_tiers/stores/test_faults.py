@@ -5,7 +5,7 @@ import random
 import pytest
 
 from cache_tiers.errors import NotFound, Unavailable, Unreachable
-from cache_tiers.retry import Patience
+from cache_tiers.retry import RetryPolicy
 from cache_tiers.stores.base import PIECE
 from cache_tiers.stores.opener import open_store
 from cache_tiers.stores.retrying import RetryingStore
@@ -14,7 +14,7 @@ from tools.faults import Fault
 from tools.servers import free_port
 
 DATA = random.Random(2).randbytes(8 * PIECE)
-QUICK = Patience(failing=20, first_wait=0.001, longest_wait=0.01)
+QUICK = RetryPolicy(failing=20, first_wait=0.001, longest_wait=0.01)
 PASSING = [Fault.ERROR, Fault.THROTTLE, Fault.TOO_MANY, Fault.CONFLICT, Fault.RESET, Fault.LOST_ANSWER, Fault.CUT]
 
 
@@ -93,7 +93,7 @@ def test_half_of_all_requests_failing_changes_no_result(behind_proxy):
 
 def test_a_missing_key_is_not_retried_and_an_outage_is_not_a_missing_key(behind_proxy):
     inner, proxy, _ = behind_proxy
-    store = RetryingStore(inner, Patience(failing=0.3, first_wait=0.01))
+    store = RetryingStore(inner, RetryPolicy(failing=0.3, first_wait=0.01))
     with pytest.raises(NotFound):
         store.get("a")
     assert proxy.count() == 1
@@ -116,7 +116,7 @@ def test_a_stalled_answer_times_out(monkeypatch, behind_proxy):
 def test_a_store_that_refuses_connections_is_given_up_early(url, monkeypatch):
     address = f"127.0.0.1:{free_port()}"
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{address}")
-    store = RetryingStore(open_store(url.format(address=address), retry=False), Patience(1000, unreachable=0.2))
+    store = RetryingStore(open_store(url.format(address=address), retry=False), RetryPolicy(1000, unreachable=0.2))
     with pytest.raises(Unreachable, match=f"cannot connect to http://{address} .*Connection refused") as caught:
         store.get("a")
     assert "hunter2" not in str(caught.value) + store.url

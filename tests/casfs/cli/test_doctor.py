@@ -22,7 +22,7 @@ def test_a_working_node_passes(node, busybox):
     node.mount("app")
     lines = {line.split()[1]: line for line in node("doctor").stdout.splitlines()}
     assert all(lines[check].startswith("ok") for check in ("fuse", "kernel", "userns", "store", "daemon"))
-    assert f"process {node.holder_pid}" in lines["daemon"]
+    assert f"process {node.supervisor_pid}" in lines["daemon"]
 
 
 def test_a_failure_names_its_fix_and_sets_the_exit_status(node):

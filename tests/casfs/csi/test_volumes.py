@@ -72,7 +72,7 @@ def test_a_volume_keeps_its_image_for_the_pods_life_whatever_happens_to_the_daem
 
     # As when the driver's pod is killed. `running` stands for a container's own copy of the mount.
     running = Path(f"/proc/self/fd/{(held := os.open(volume, os.O_PATH))}")
-    processes = [node.holder, node.server]
+    processes = [node.supervisor, node.server]
     for process in processes:
         process.kill()
     psutil.wait_procs(processes, timeout=10)

@@ -80,7 +80,7 @@ def test_the_http_port_is_on_loopback_counts_reads_and_changes_nothing(new_node)
     node = new_node(listen=str(port := free_port()))
     mount = node.mount("app")
     assert node.probe(mount / "big").read("read", 9 << 20) == "right"
-    listening = [each.laddr for each in node.holder.net_connections() if each.status == psutil.CONN_LISTEN]
+    listening = [each.laddr for each in node.supervisor.net_connections() if each.status == psutil.CONN_LISTEN]
     assert listening == [("127.0.0.1", port)]
 
     def get(path, method="GET"):

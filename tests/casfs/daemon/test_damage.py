@@ -25,7 +25,7 @@ def reads_right(mount):
 
 def test_after_an_unclean_boot_no_half_written_file_is_served(node):
     node("warm", "app", "--all")
-    kill(node.holder, node.server)
+    kill(node.supervisor, node.server)
     for name in SIZES:
         whole_file(node, name).chmod(0o400)
     whole_file(node, "small").write_bytes(b"")

@@ -25,7 +25,7 @@ def health(port):
 
 def wipe(node):
     """The daemon is paused, so that the deletion is complete before it reacts. In tools/chaos, the two overlap."""
-    processes = node.holder, node.server
+    processes = node.supervisor, node.server
     for process in processes:
         process.suspend()
     try:
@@ -45,10 +45,10 @@ def test_a_cache_that_is_wiped_is_made_again_and_its_mounts_outlive_a_crash(new_
     node("warm", "a", "--all", "--pin")
     probe = node.probe(node.mount("app") / "big")
     assert probe.read("read", 0) == "right"
-    holder = node.holder
+    supervisor = node.supervisor
     wipe(node)
     assert node.json("warm", "a", "--all")["fetched"] > 0
-    assert node.holder == holder and "were deleted" in node.log
+    assert node.supervisor == supervisor and "were deleted" in node.log
     node.settle()
     kill(node.server)
     assert probe.read("mmap", 20 * MIB) == "right"
@@ -70,9 +70,9 @@ def test_a_read_straight_after_a_wipe_is_answered(new_node, user, how):
 def test_mounts_outlive_a_reload_straight_after_a_wipe(new_node, user):
     node = new_node(user=user)
     probe = node.probe(node.mount("app") / "big")
-    holder, server = node.holder, node.server
+    supervisor, server = node.supervisor, node.server
     wipe(node)
-    holder.send_signal(signal.SIGHUP)
+    supervisor.send_signal(signal.SIGHUP)
     wait_until(lambda: is_gone(server), "the serving process to make way", 20)
     assert probe.read("read", 9 * MIB) == "right"
     assert len(node.json("mounts")) == 1
@@ -146,7 +146,7 @@ def test_warming_brings_back_a_file_that_was_just_deleted(node):
 
 def test_a_cache_that_was_wiped_after_its_daemon_died_is_taken_up_again(node):
     node.mount("a")
-    kill(node.holder, node.server)
+    kill(node.supervisor, node.server)
     subprocess.run(["rm", "-rf", node.cache], capture_output=True)
     assert (node.mount("app") / "small").read_bytes() == content("small")
 

@@ -34,7 +34,7 @@ def test_both_modes_show_the_image_read_only_with_true_numbers(node):
     with (mounts[0] / "small").open():
         assert "is busy" in node.refused("umount", mounts[0])
         node("umount", "--force", mounts[0])
-    processes = [node.holder, node.server]
+    processes = [node.supervisor, node.server]
     node("shutdown", "--force")
     assert str(node.directory) not in Path("/proc/self/mountinfo").read_text()
     wait_until(lambda: all(map(is_gone, processes)), "the daemon to end", 10)
@@ -106,7 +106,7 @@ def test_a_layer_goes_unasked_only_when_it_holds_no_change(node):
     mount.chmod(0o700)
     node.call("umount", target=str(mount))
     node("mount", "b", mount, "--rw")
-    kill(node.holder, node.server)
+    kill(node.supervisor, node.server)
     assert "nothing was discarded" in node.refused("umount", "--discard", mount)
     node("mount", "a", mount, "--rw")
     assert mount.stat().st_mode & 0o777 == 0o700

@@ -70,11 +70,11 @@ class Rig:
 
     async def mount(self, name):
         if name.startswith("sha256:"):
-            hold = await self.node.resolver.by_chain(await self.node.open_images.store(self.store.url), name)
+            handle = await self.node.resolver.by_chain(await self.node.open_images.store(self.store.url), name)
         else:
-            hold = (await self.node.resolver.by_name(self.store.url, name)).hold
-        self.mounts.live[name] = hold
-        return hold.image
+            handle = (await self.node.resolver.by_name(self.store.url, name)).handle
+        self.mounts.live[name] = handle
+        return handle.image
 
     async def look(self):
         await self.rescue.look()

@@ -48,12 +48,12 @@ def test_readers_ride_out_kills_and_a_reload_in_both_modes(node, proxy, missing)
     node.env |= old_kernel.without(node.directory, *missing)
     mounts = both_modes(node, "--rw")
     listing = os.scandir(mounts[1] / "many")
-    names, inode, holder = [next(listing).name], (mounts[1] / "big").stat().st_ino, node.holder
+    names, inode, supervisor = [next(listing).name], (mounts[1] / "big").stat().st_ino, node.supervisor
 
     def kill_it_while_it_starts_too():
         kill(node.server)
-        wait_until(lambda: not all(map(is_gone, holder.children())), "the next serving process")
-        kill(*(each for each in holder.children() if not is_gone(each)))
+        wait_until(lambda: not all(map(is_gone, supervisor.children())), "the next serving process")
+        kill(*(each for each in supervisor.children() if not is_gone(each)))
 
     ride_out(node, proxy, mounts, [kill_it_while_it_starts_too, lambda: node("daemon", "--reload")])
     names += [entry.name for entry in listing]
@@ -61,7 +61,7 @@ def test_readers_ride_out_kills_and_a_reload_in_both_modes(node, proxy, missing)
     assert (mounts[1] / "big").stat().st_ino == inode
     assert [(mount / "medium").read_bytes() == content("medium") for mount in mounts] == [True, True]
     assert node.stats()["daemon"]["restarts"] == 2
-    assert node.holder == holder
+    assert node.supervisor == supervisor
 
 
 @pytest.mark.parametrize("missing", [(), ("resend",)], ids=["resend", "journal"])
@@ -71,7 +71,7 @@ def test_without_root_readers_ride_out_the_daemon_and_the_worker(new_node, proxy
     mount = node.mount("app")
     upsets = [lambda: kill(node.server), lambda: node("daemon", "--reload"), lambda: kill(node.workers()[1])]
     ride_out(node, proxy, [mount], upsets)
-    kill(node.holder, node.server)
+    kill(node.supervisor, node.server)
     assert node.probe(mount / "medium").read("read", 0) == "EIO"
     node("mount", "app", node.directory / "second")
     assert not is_mounted(mount)
@@ -130,7 +130,7 @@ def test_while_no_serving_process_can_start_reads_wait_and_commands_say_so(node)
     (node.state / "pins").rmdir()
     (node.state / "pins").touch()
     (node.state / "control.sock").rename(node.directory / "socket")
-    kill(*node.holder.children())
+    kill(*node.supervisor.children())
     probe.ask("read", 9 * MIB)
     wait_until((node.state / "control.sock").exists, "the socket to be made again")
     assert "keeps stopping" in node.refused("mounts")
@@ -143,7 +143,7 @@ def test_a_stale_record_does_not_claim_a_mount_that_got_its_device_number_or_pla
     node, other = new_node(), new_node()
     other("warm", "a")
     gone = [node.mount("a"), node.mount("a")]
-    kill(node.holder, node.server)
+    kill(node.supervisor, node.server)
     subprocess.run(["umount", *gone], check=True)
     elsewhere = other.mount("a")
     other("mount", "a", gone[1])
@@ -155,7 +155,7 @@ def test_after_every_process_has_died_stale_mounts_go_and_writable_layers_stay(n
     mounts = both_modes(node, "--rw")
     for mount in mounts:
         (mount / "notes").write_text(mount.name)
-    kill(node.holder, node.server)
+    kill(node.supervisor, node.server)
     fails_with(errno.ENOTCONN, (mounts[0] / "big").read_bytes)
     node("mount", "app", mounts[0], "--rw")
     assert not is_mounted(mounts[1])
@@ -163,7 +163,7 @@ def test_after_every_process_has_died_stale_mounts_go_and_writable_layers_stay(n
     assert [(mount / "notes").read_text() for mount in mounts] == [mount.name for mount in mounts]
     assert (mounts[0] / "medium").read_bytes() == content("medium")
 
-    kill(node.holder)
+    kill(node.supervisor)
     assert (mounts[1] / "small").read_bytes() == content("small")
     kill(node.server)
     node("shutdown")
@@ -218,7 +218,7 @@ def test_readers_ride_out_a_restart_of_the_service_and_commands_wait_for_it(node
     mounts = both_modes(node)
     node.call("warm", store=node.store, image="a", everything=True, pin=False)
     ride_out(node, proxy, mounts, [restart, kill_and_restart])
-    assert node.holder_pid == daemons[-1].pid
+    assert node.supervisor_pid == daemons[-1].pid
     node("shutdown", "--force")
 
 

@@ -223,7 +223,7 @@ def test_a_cold_upgrade_moves_layers_and_pins_and_the_release_then_refuses_the_c
     released(release, node, "mount", "box", mount := node.directory / "mnt", "--rw")
     released(release, node, "warm", "other", "--pin")
     change(mount)
-    kill(node.holder, node.server)
+    kill(node.supervisor, node.server)
 
     assert pinned(node) == [["other:latest"]] and not is_mounted(mount)
     wait_until(lambda: not list(node.cache.glob("layers/*")), "the layer to be copied", 10)
@@ -252,7 +252,7 @@ def test_a_layer_that_does_not_fit_in_the_state_directory_stays_usable_until_it_
     assert [path.read_bytes() for path in node.directory.glob("*/layers/*/upper/notes")] == [content("medium")]
 
 
-def test_a_holder_whose_files_were_replaced_in_place_upgrades_after_a_crash(release, node, make_directory):
+def test_a_supervisor_whose_files_were_replaced_in_place_upgrades_after_a_crash(release, node, make_directory):
     (code := node.directory / "code").symlink_to(release / "code")
     released(installed(code, make_directory()), node, "mount", "box", mount := node.directory / "old")
     probe = node.probe(mount / "big")

@@ -47,7 +47,7 @@ def volume(node):
 
 def test_files_that_a_detached_volume_lost_are_not_served(node, volume):
     warm(node)
-    daemon = node.holder, node.server
+    daemon = node.supervisor, node.server
     drop_out(volume)
     kill(*daemon)
     attach(volume)

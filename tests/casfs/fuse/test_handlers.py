@@ -30,7 +30,7 @@ class Kernel:
     def __init__(self, rig, image):
         self.rig, self.image, self.counters = rig, image, Counters()
         self.slots = Slots(rig.layout.slot, (rig.layout.fuse, -1), (rig.layout.fuse.with_name("large"), -1))
-        self.handlers = Handlers(-1, self.slots.main.view_of, self.counters, patience=5)
+        self.handlers = Handlers(-1, self.slots.main.view_of, self.counters, timeout=5)
         self.fill()
 
     def fill(self):
@@ -65,7 +65,7 @@ class Kernel:
 @pytest.fixture
 async def kernel(tmp_path, nursery):
     rig = await loaded_node(tmp_path, nursery)
-    with (await rig.find()).hold as image:
+    with (await rig.find()).handle as image:
         yield Kernel(rig, image)
 
 

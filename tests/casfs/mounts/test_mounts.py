@@ -42,7 +42,7 @@ def start(rig, session="first"):
 
 
 async def add(rig, mounts, name, **fields):
-    with (await rig.find()).hold as image:
+    with (await rig.find()).handle as image:
         target = f"/mnt/{name}".encode()
         record = MountRecord(name, "mount", target, rig.store.url, "app", image.index.digest, "first", 0, **fields)
         await mounts.add(record, image, "auto")

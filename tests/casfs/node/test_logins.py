@@ -38,18 +38,18 @@ async def test_a_pin_follows_a_new_password_across_a_restart_and_ignores_a_wrong
         return form.format(secret=secret, port=server.server_port)
 
     async def read_the_pinned(node, name):
-        node.tiers.patience = 2
+        node.tiers.read_timeout = 2
         [image] = node.retention.pinned
         file_id = next(n for n in range(2) if image.index.content(n).size == len(FILES[name]))
         assert await image.files.read(file_id, len(FILES[name]) - 100, 100) == FILES[name][-100:]
 
     server.secret = "hunter2"
     node = (await loaded_node(tmp_path, nursery)).node
-    with (await node.resolver.by_name(url("hunter2"), "app")).hold as image:
+    with (await node.resolver.by_name(url("hunter2"), "app")).handle as image:
         await node.pins.add(Pin(image.store_url, "app:latest", [image.index.digest], 0))
 
     server.secret = "hunter3"
-    (await node.resolver.by_name(url("hunter3"), "app")).hold.release()
+    (await node.resolver.by_name(url("hunter3"), "app")).handle.release()
     with pytest.raises(Denied):
         await node.resolver.by_name(url("hunter4"), "other")
     await read_the_pinned(node, "small")

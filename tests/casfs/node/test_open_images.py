@@ -20,16 +20,16 @@ def file_id(image, name):
 
 async def test_an_image_is_loaded_once_and_open_until_its_last_hold_ends(rig):
     first, second = await together(rig.find, rig.find)
-    assert first.hold.image is second.hold.image
-    first.hold.release()
-    with second.hold as image:
+    assert first.handle.image is second.handle.image
+    first.handle.release()
+    with second.handle as image:
         assert list(rig.node.open_images.images.values()) == [image]
     assert not rig.node.open_images.images
 
 
 async def test_only_an_open_images_files_are_kept_from_eviction(rig):
     digest = digest_of(FILES["small"])
-    with (await rig.find()).hold:
+    with (await rig.find()).handle:
         assert rig.node.retention.of_file(digest) is Need.KEPT
     assert rig.node.retention.of_file(digest) is Need.LOOSE
 
@@ -38,21 +38,21 @@ async def test_only_an_open_images_files_are_kept_from_eviction(rig):
     ("offset", "length"), [(0, 1), (4095, 2), (1 << 20, 700_000), ((3 << 20) - 5, 99), (4 << 20, 9)]
 )
 async def test_a_read_gives_the_files_bytes(rig, offset, length):
-    with (await rig.find()).hold as image:
+    with (await rig.find()).handle as image:
         assert await image.files.read(file_id(image, "large"), offset, length) == FILES["large"][offset:][:length]
 
 
 async def test_a_moved_tag_gives_the_new_image_and_leaves_the_held_one_readable(rig):
-    with (await rig.find()).hold as old:
+    with (await rig.find()).handle as old:
         moved_to = rig.index(files={"other": b"other"})
-        with (await rig.find()).hold as new:
+        with (await rig.find()).handle as new:
             assert new.index.digest == moved_to != old.index.digest
         assert await old.files.read(file_id(old, "small"), 0, 30_000) == FILES["small"]
 
 
 async def test_without_the_store_a_known_name_opens_with_a_warning_and_a_miss_says_why(rig):
-    (await rig.find()).hold.release()
-    with rig.store_away(), (found := await rig.find()).hold as image:
+    (await rig.find()).handle.release()
+    with rig.store_away(), (found := await rig.find()).handle as image:
         assert "could not be checked" in found.warnings[0]
         with pytest.raises(Unavailable, match="gave up on the store"):
             await image.files.read(file_id(image, "large"), 1 << 20, 10)

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from cache_tiers.errors import Damaged, Denied, NotFound
-from cache_tiers.retry import Patience
+from cache_tiers.retry import RetryPolicy
 from casfs.daemon.lazy_images import SnapshotImages
 from casfs.node import outages, resolve
 from indexer.format import chains, names
@@ -60,8 +60,8 @@ class Server(http.server.ThreadingHTTPServer):
 
 @pytest.fixture
 async def rig(tmp_path, nursery, monkeypatch):
-    monkeypatch.setattr(outages, "_UNTIL_OUTAGE", Patience(failing=0.3, unreachable=0.1, first_wait=0.01))
-    monkeypatch.setattr(resolve, "HASTY", Patience(attempts=1))
+    monkeypatch.setattr(outages, "_UNTIL_OUTAGE", RetryPolicy(failing=0.3, unreachable=0.1, first_wait=0.01))
+    monkeypatch.setattr(resolve, "HASTY", RetryPolicy(attempts=1))
     return await loaded_node(tmp_path, nursery)
 
 
@@ -77,7 +77,7 @@ def server(tmp_path):
 async def find(rig, url):
     """Return the image that `app` gives, and whether the node fell back on the cached name."""
     found = await rig.node.resolver.by_name(url, "app")
-    with found.hold as image:
+    with found.handle as image:
         return image.index.digest, any("could not be checked" in each for each in found.warnings)
 
 
@@ -92,7 +92,7 @@ async def test_a_maintenance_text_does_not_replace_the_cached_profile(rig, serve
     add_profile(rig.store, names.resolve(rig.store, APP), "app", b"/d/small")
     await find(rig, server.url)
     server.instead = lambda path: OUTAGES["a maintenance text"]
-    with (await rig.node.resolver.by_name(server.url, "app")).hold as image:
+    with (await rig.node.resolver.by_name(server.url, "app")).handle as image:
         assert image.metadata.profile
 
 
@@ -121,7 +121,7 @@ async def test_a_share_that_is_not_mounted_is_an_outage(rig, left):
 
 @pytest.mark.parametrize("status", [401, 403])
 async def test_a_denial_fails_and_makes_a_pull_an_ordinary_one(rig, server, nursery, status):
-    with (await rig.node.resolver.by_name(server.url, "app")).hold as image:
+    with (await rig.node.resolver.by_name(server.url, "app")).handle as image:
         chain_id = chains.chain_ids(image.index.tables.diff_ids)[-1]
     (await rig.node.resolver.by_chain(image.origin.store, chain_id)).release()
     pulls = SnapshotImages(rig.node, None, None, nursery, server.url, Counter())

@@ -136,9 +136,9 @@ async def node_on_copy(store, path):
         nursery.cancel_scope.cancel()
 
 
-async def read_all(hold):
+async def read_all(handle):
     """Return what a container would see. The kernel mounts the EROFS image, and asks the node for the files."""
-    with hold as image:
+    with handle as image:
         index = image.index
         with open(await blocking(image.metadata.erofs_path, index), "rb") as erofs:
             assert digest_of(erofs.read()) == index.tables.erofs
@@ -147,7 +147,7 @@ async def read_all(hold):
 
 
 async def by_name(rig):
-    return await read_all((await rig.find()).hold)
+    return await read_all((await rig.find()).handle)
 
 
 async def by_chain(rig, chain_id):
@@ -157,11 +157,11 @@ async def by_chain(rig, chain_id):
 async def by_checkpoint(rig, digest):
     """Take the steps of `casfs run app@DIGEST`, up to the files that the runtime would restore."""
     found = await rig.node.resolver.by_name(rig.store.url, f"app@{digest.hex()}", checkpoints=True)
-    found.hold.release()
+    found.handle.release()
     catalog = checkpoints.decode_catalog(found.checkpoints, digest) if found.checkpoints else []
     [saved] = usable_checkpoints(catalog, digest, "", CHECKPOINT_KEY)
     rig.node.open_images.keyring.add(Unlocked(rig.store.url, digest, saved.files, saved.key))
-    return await read_all((await rig.find(f"checkpoint@{saved.files.hex()}")).hold)
+    return await read_all((await rig.find(f"checkpoint@{saved.files.hex()}")).handle)
 
 
 def attack(store, world, kind, how, draw):

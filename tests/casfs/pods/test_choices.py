@@ -41,7 +41,7 @@ def write_bundle(folder, annotations):
 )
 def test_a_wrong_annotation_is_named(tmp_path, annotations, words):
     with pytest.raises(Error, match=re.escape(words)):
-        Bundle(write_bundle(tmp_path, annotations)).wishes()
+        Bundle(write_bundle(tmp_path, annotations)).pod_options()
 
 
 def test_only_kubelets_variables_for_services_are_left_out():

@@ -26,23 +26,25 @@ UPPER = [entry("gone", Kind.WHITEOUT), entry("symlink", Kind.SYMLINK, target="z"
 
 def test_chunks_are_listed_once_in_path_order_with_their_locations():
     live = [digest_of(chunk) for chunk in (b"first", b"common", b"own", b"last")]
-    places = {chunk: Location(bytes([row % 2]) * 32, 100 - row, row) for row, chunk in enumerate(live)}
+    places = {
+        chunk: Location(bytes([chunk_id % 2]) * 32, 100 - chunk_id, chunk_id) for chunk_id, chunk in enumerate(live)
+    }
     built = Built(LOWER, UPPER, locate=places.__getitem__)
     chunks = built.index.chunks
-    assert [chunks.digest(row) for row in range(len(chunks))] == live
+    assert [chunks.digest(chunk_id) for chunk_id in range(len(chunks))] == live
     assert list(chunks.sizes) == [5, 6, 3, 4]
     locations = decode_locations(built.documents.locations_data, built.index)
-    assert [locations[row] for row in range(4)] == list(places.values())
+    assert [locations[chunk_id] for chunk_id in range(4)] == list(places.values())
 
 
 def test_equal_files_share_a_content_and_hard_links_count_once():
     index = Built(LOWER, UPPER).index
     assert index.content_count == 3
     assert index.tables.size == 10 + 31 + 5 + 5
-    row = index.content_of(index.inode(index.find(b"a.pyc")))
-    pyc = index.content(row)
-    assert (pyc.head, list(pyc.rows), list(pyc.ends)) == (b"h" * 16, [1, 2, 1], [22, 25, 31])
-    assert index.find_content(pyc.digest) == row
+    file_id = index.content_of(index.inode(index.find(b"a.pyc")))
+    pyc = index.content(file_id)
+    assert (pyc.head, list(pyc.chunk_ids), list(pyc.ends)) == (b"h" * 16, [1, 2, 1], [22, 25, 31])
+    assert index.find_content(pyc.digest) == file_id
 
 
 def test_the_digest_depends_on_the_tree_alone():

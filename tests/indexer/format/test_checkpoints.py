@@ -42,14 +42,14 @@ def decrypted_files(store, saved):
     files, locations = DecryptedFiles(outer, saved.key), load_locations(store, outer)
     tree = files.index
 
-    def chunk(row):
-        pack, offset, length, _ = locations[row]
-        stored = files.decrypt_chunk(digest := tree.chunks.digest(row), store.get(pack_key(pack), offset, length))
-        return decode_chunk(stored, digest, tree.chunks.sizes[row])
+    def chunk(chunk_id):
+        pack, offset, length, _ = locations[chunk_id]
+        stored = files.decrypt_chunk(digest := tree.chunks.digest(chunk_id), store.get(pack_key(pack), offset, length))
+        return decode_chunk(stored, digest, tree.chunks.sizes[chunk_id])
 
-    rows = {path: tree.content_of(tree.inode(number)) for path, number in tree.walk()}
-    contents = {path[1:].decode(): tree.content(row) for path, row in rows.items() if row is not None}
-    return {path: content.head + b"".join(map(chunk, content.rows)) for path, content in contents.items()}
+    file_ids = {path: tree.content_of(tree.inode(number)) for path, number in tree.walk()}
+    contents = {path[1:].decode(): tree.content(file_id) for path, file_id in file_ids.items() if file_id is not None}
+    return {path: content.head + b"".join(map(chunk, content.chunk_ids)) for path, content in contents.items()}
 
 
 def test_concurrent_writers_lose_no_checkpoint(tmp_path):

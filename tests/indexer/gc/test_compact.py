@@ -10,7 +10,7 @@ import pytest
 from cache_tiers.errors import Denied
 from indexer.format import names
 from indexer.format.metadata import image_key
-from indexer.format.profile_reads import Read, chunk_rows
+from indexer.format.profile_reads import Read, chunk_ids_of
 from indexer.format.profiles import PROFILE, load_profile
 from indexer.gc import marks
 from indexer.gc.collect import collect
@@ -132,7 +132,7 @@ def test_a_writer_at_any_point_of_a_compaction_loses_nothing(sparse, tmp_path, w
     # As for weights, this profile points into the image's own pack, so the compaction rewrites it too.
     index, locations = load_image(sparse)
     reads = [Read(b"/f1", 0, 5000)]
-    profile = profile_of(index, [], reads, {row: locations[row] for row in chunk_rows(index, reads)})
+    profile = profile_of(index, [], reads, {chunk_id: locations[chunk_id] for chunk_id in chunk_ids_of(index, reads)})
     sparse.put(image_key(digest, "profile"), PROFILE.encode(profile))
     source = source_of(tmp_path / "back", {"moved": FILES["f3"], **KEPT})
     idle, resume, runs = threading.Event(), threading.Event(), []

@@ -9,7 +9,7 @@ from cache_tiers.errors import Damaged, Unavailable
 from cache_tiers.packs import pack_key
 from indexer.format import names
 from indexer.format.metadata import image_key
-from indexer.format.profile_reads import Read, chunk_rows
+from indexer.format.profile_reads import Read, chunk_ids_of
 from indexer.format.profiles import PROFILE
 from indexer.gc.collect import collect
 from indexer.ingest import encoding, packing
@@ -60,7 +60,7 @@ def test_every_document_follows_and_gc_frees_the_old_packs(store, tmp_path):
     index, old = load_image(store)
     # A profile that points into the image's own packs, as that of a large file does.
     reads = [Read(b"/a", 0, 60_001)]
-    profile = profile_of(index, [], reads, {row: old[row] for row in chunk_rows(index, reads)})
+    profile = profile_of(index, [], reads, {chunk_id: old[chunk_id] for chunk_id in chunk_ids_of(index, reads)})
     store.put(image_key(index.digest, "profile"), PROFILE.encode(profile))
     add_checkpoint(store, index.digest, source_of(tmp_path / "saved", {"pages": weights(50_000, seed=2)}))
     store.put(image_key(index.digest, "profile"), PROFILE.encode(profile))

@@ -81,8 +81,8 @@ def test_a_plain_run_notices_a_pack_that_is_missing_or_short(store, damage):
 
 def test_verify_finds_locations_that_lead_to_other_chunks_of_a_sound_pack(store):
     index, locations = load_image(store, "second")
-    rows = [locations[row] for row in range(len(locations))]
-    store.put(key := image_key(index.digest, "locations"), LOCATIONS.encode(Locations.of(rows[::-1]).tables))
+    places = [locations[chunk_id] for chunk_id in range(len(locations))]
+    store.put(key := image_key(index.digest, "locations"), LOCATIONS.encode(Locations.of(places[::-1]).tables))
     [problem] = problems(store).values()
     assert problem.key == key
     assert b"/big" in problem.affects[0].paths

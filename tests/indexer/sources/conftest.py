@@ -18,7 +18,7 @@ def _no_logins_and_no_pauses(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "run"))
-    monkeypatch.setattr(transport, "PATIENCE", dataclasses.replace(transport.PATIENCE, first_wait=0))
+    monkeypatch.setattr(transport, "RETRIES", dataclasses.replace(transport.RETRIES, first_wait=0))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Reading a large file from its download, and seeing downloads through to the end."""
+"""Reading a file from its download, and seeing downloads through to the end."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ async def _gather(download: Download, positions: range, offset: int, length: int
     return pieces
 
 
-class LargeFiles:
+class DownloadReader:
     def __init__(
         self, downloader: Downloader, disk: Disk, counters: Counters, ensure: Callable[[Origin, int], Awaitable[None]]
     ) -> None:
@@ -110,7 +110,7 @@ class LargeFiles:
                 if download := await stack.enter_async_context(self._downloader.opened(origin, content)):
                     if keeps:
                         stack.enter_context(download.kept_whole())
-                    jobs.append(self._downloader.want(download, origin, range(len(content.rows)), priority))
+                    jobs.append(self._downloader.want(download, origin, range(len(content.chunk_ids)), priority))
             for job in jobs:
                 await self._see_through(job, lambda: advanced(origin.timeline.fetched - before))
 
@@ -130,7 +130,7 @@ class LargeFiles:
                 return
             # A range failed. Getting one of its chunks rides out the fault, or says why that cannot be done.
             missing = file.missing
-            await self._ensure(origin, download.rows(origin)[file.present.find(0)])
+            await self._ensure(origin, download.chunk_ids(origin)[file.present.find(0)])
             download.failures, job = 0, again()
 
     def _count(self, missed: bool, chunks: int, size: int, seconds: float) -> None:
