@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import reference_pages
 from tests.support.walkthroughs import CHECKOUT, follow
+from tools.servers import free_port
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted(CHECKOUT.glob("docs/*.md"))]
 
@@ -67,6 +68,12 @@ def demo(node):
 
 def test_one_machine(node, demo, pytestconfig):
     follow("first-machine.md", node.directory, pytestconfig.option.record, **demo)
+
+
+def test_a_model_from_a_checkpoint(node, demo, pytestconfig):
+    del node.env["CASFS_CHECKPOINT_KEY"]  # The page makes its own.
+    demo["stand_ins"] |= {f"{before}8000": f"{before}{port}" for port in [free_port()] for before in (":", ".py ")}
+    follow("first-checkpoint.md", node.directory, pytestconfig.option.record, timeout=280, **demo)
 
 
 def test_signing(node, pytestconfig):

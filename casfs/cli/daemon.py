@@ -65,7 +65,9 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
 
 @click.command(cls=_WithFile)
 @_setting(
-    "--listen", metavar="[HOST:]PORT", help="Serve /stats, /metrics, /healthz and a status page. HOST: 127.0.0.1."
+    "--listen",
+    metavar="[HOST:]PORT",
+    help="Serve /stats, /metrics, /healthz and a status page. HOST is 127.0.0.1 by default.",
 )
 @_setting("--cache-size", type=Size(), default="50G", show_default=True, help="The most disk that the cache takes.")
 @_setting(
@@ -121,7 +123,7 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
 def daemon(cache_dir: Path, reload: bool, check: bool, check_store: bool, **options: Any) -> None:
     """Run a cache's daemon in the foreground. `casfs mount` starts one in the background when none runs.
 
-    Each setting can also stand in /etc/casfs/config.toml (without root: ~/.config/casfs/config.toml), or in the file
+    Each setting can also be in /etc/casfs/config.toml (without root: ~/.config/casfs/config.toml), or in the file
     that CASFS_CONFIG names. The store is the one for pods: other requests name their own. Credentials are always the
     daemon's.
 

@@ -25,7 +25,9 @@ from indexer.format.metadata import image_key, load_locations
 @click.command()
 @click.argument("name", required=False)
 @click.option("--all", "unnamed", is_flag=True, help="Also list images that have lost their name, until gc takes them.")
-@click.option("--usage", is_flag=True, help="Show what each name holds of the store, alone and in all, and the total.")
+@click.option(
+    "--usage", is_flag=True, help="Show the space that each name takes, and how much of it no other name shares."
+)
 @store_option
 @json_option
 def images(name: str | None, unnamed: bool, usage: bool, store: str, as_json: bool) -> None:
@@ -62,7 +64,10 @@ def _cells(row: catalog.Listed) -> list[str]:
 @store_option
 @json_option
 def history(name: str, store: str, as_json: bool) -> None:
-    """List what NAME:TAG, or each tag of NAME, has meant. To roll back: casfs tag NAME@DIGEST NAME:TAG."""
+    """List the images that NAME:TAG, or each tag of NAME, has pointed to.
+
+    To roll back, run `casfs tag NAME@DIGEST NAME:TAG`.
+    """
     changes = catalog.history(open_store(store), name, warn)
     if as_json:
         return print_json(changes)

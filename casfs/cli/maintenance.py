@@ -78,9 +78,9 @@ def gc(
 ) -> None:
     """Mark what no image needs, delete what an earlier run marked, and repack.
 
-    Safe beside indexers and nodes: a mark stands for 12 hours, or for --grace if that is shorter, and meanwhile nodes
-    fetch the marked images that they have mounted or pinned. A node that has no room for one keeps gc from it if it may
-    write gc/writers/ in the store, and otherwise reports an error.
+    Indexers may run meanwhile. An image is deleted 12 hours after it was marked, or after --grace if that is shorter.
+    In that time, a node that has it mounted or pinned fetches the rest of it. A node with no room for that stops gc
+    from deleting the image if it may write gc/writers/ in the store, and otherwise reports an error.
 
     With --keep-last or --keep-within, also remove the tags that fit --match and that neither rule keeps.
     """

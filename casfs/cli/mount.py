@@ -32,7 +32,7 @@ def _shown(mount: MountSummary) -> dict[str, object]:
     "--mode",
     type=click.Choice(["auto", "kernel", "fuse"]),
     default="auto",
-    help="Kernel mode reads cached files at native speed, and needs root and Linux 6.5. Default: that if it works.",
+    help="Kernel mode reads cached files at native speed, and needs root and Linux 6.5. auto uses it if it can.",
 )
 @click.option("--rw", is_flag=True, help="Add a writable layer, kept for the next mount of IMAGE on DIR. Needs root.")
 @click.option("--fill", is_flag=True, help="After the start, fetch the rest of the image at low priority.")

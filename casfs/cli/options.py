@@ -85,7 +85,7 @@ store_option = click.option(
     envvar="CASFS_STORE",
     show_envvar=True,
     callback=_store,
-    help="A directory, s3://bucket/prefix or a read-only http(s) URL. Default: a directory in your data folder.",
+    help="A directory, an s3://, az:// or gs:// URL, or a read-only http(s) URL. Default: ~/.local/share/casfs/store.",
 )
 cache_dir_option = click.option(
     "--cache-dir",

@@ -56,7 +56,13 @@ def _samples(client: Client, interval: float) -> Iterator[Any]:
 @cache_dir_option
 @json_option
 @click.option("--watch", is_flag=True, help="Repeat until interrupted. With --json, print one document a line.")
-@click.option("--interval", type=click.FloatRange(0.1, 86400), default=1, metavar="SECONDS", help="For --watch: 1.")
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.1, 86400),
+    default=1,
+    metavar="SECONDS",
+    help="How often --watch repeats. Default: 1.",
+)
 def stats(cache_dir: Path, as_json: bool, watch: bool, interval: float) -> None:
     """Show whether the cache helped, and how much of each mounted image is on this node."""
     samples = _samples(Client(cache_dir, start=False), interval)

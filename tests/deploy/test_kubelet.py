@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from tests.support.indexing import noise
 from tests.support.layers import busybox_layer, file, layer
 from tests.support.node import Node
 from tests.support.real_model import FILES, hub_folder, hub_tensors
+from tests.support.walkthroughs import CHECKOUT, follow
 from tools import cri, servers
 from tools.cluster import Cluster, add_csi_driver, csi_options, csi_volume, one_node
 from tools.sandbox import sandbox, shared
@@ -81,6 +83,7 @@ def make_images(directory, registry, node):
         "weights": push(layer(*map(file, WEIGHTS, WEIGHTS.values()))),
         "plain": push(layer(file("note", "unindexed"), file("bulk", bytes(8 << 20))), busybox_layer() + bytes(512)),
         "pinned": push(busybox_layer(), layer(file("greeting", "as built"))),
+        "manual": push(busybox_layer() + bytes(1536)),
         "driver": push(busybox_layer() + bytes(1024), launchers_layer()),
     }
     for name in ("app", "setup", "weights", "pinned"):
@@ -260,6 +263,24 @@ def test_a_changed_record_cannot_change_a_pinned_pods_files(site):
     assert site.cluster.output("pinned") == "as built"
     assert site.node.stats()["snapshotter"]["untrusted"] == 1
     assert "does not match its signature" in site.log()
+
+
+def test_the_manuals_walk_through(site, pytestconfig):
+    """This node has no systemd for the installer, which tools/try-kubernetes runs. Its daemon is set up already."""
+    directory, image = site.node.directory, site.images["manual"].reference
+    (directory / "deploy").symlink_to(CHECKOUT / "deploy")
+    sign = "export CASFS_SIGNING_KEY=casfs.key"
+    stand_ins = {
+        "s3://my-bucket/casfs": site.node.store,
+        "registry.example.com/app:1": image,
+        "/opt/casfs/current/bin": os.path.dirname(sys.executable),
+        "helm install": "helm install --set csi.enabled=false",  # The cluster has the CSIDriver already.
+        sign: f"{sign}; casfs key public >>ci.pub",  # As the installer has the node trust the chart's key.
+    }
+    env = site.node.env | {"KUBECONFIG": str(directory / "kubeconfig"), "HOME": str(directory)}
+    record, prefix = pytestconfig.option.record, site.cluster.prefix
+    follow("first-cluster.md", directory, record, env=env, stand_ins=stand_ins, prefix=prefix)
+    assert site.downloaded("manual") == [False]
 
 
 def test_images_go_by_the_names_in_the_pods_specs(site):
