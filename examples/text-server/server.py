@@ -1,56 +1,44 @@
-"""An HTTP server that continues a text with distilgpt2, written so that casfs can checkpoint it once it has loaded.
+"""An ordinary FastAPI application that continues a text with distilgpt2. It knows nothing of casfs.
 
+uvicorn server:app
 curl 'http://127.0.0.1:8000/?text=Once+upon+a+time'
 """
 
-import json
+import contextlib
 import os
-import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
+import threading
+from collections.abc import AsyncIterator
+from typing import Annotated
 
+from fastapi import FastAPI, Query
+from fastapi.concurrency import run_in_threadpool
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = os.environ.get("MODEL", "/model")
+WARM_UP = os.environ.get("WARM_UP", "The first request should not pay for what is loaded on first use")
 NEW_TOKENS = 8
 MAX_TOKENS = 512
 
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 model = AutoModelForCausalLM.from_pretrained(MODEL)
+one_at_a_time = threading.Lock()
 
 
-def continue_text(text: str) -> str:
-    tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=MAX_TOKENS)
-    output = model.generate(**tokens, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=tokenizer.eos_token_id)
-    return str(tokenizer.decode(output[0], skip_special_tokens=True))
+@contextlib.asynccontextmanager
+async def warm_up(_: FastAPI) -> AsyncIterator[None]:
+    """uvicorn listens only after this, so an open port means a warm server."""
+    if WARM_UP:
+        await run_in_threadpool(continue_text, WARM_UP)
+    yield
 
 
-def offer_checkpoint() -> None:
-    """Under `casfs checkpoint create`, return only in a restored container. Anywhere else, return at once."""
-    checkpointing = Path("/run/casfs/checkpointing")
-    if not checkpointing.exists():
-        return
-    continue_text("Whatever is loaded on first use belongs in the checkpoint")
-    Path("/tmp/ready").touch()
-    while checkpointing.exists():
-        time.sleep(0.01)
+app = FastAPI(lifespan=warm_up)
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self) -> None:
-        texts = parse_qs(urlsplit(self.path).query).get("text")
-        if not texts:
-            self.send_error(400, "Give a text to continue: /?text=...")
-            return
-        body = json.dumps({"text": continue_text(texts[0])}).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-
-offer_checkpoint()
-# Binding only now leaves no socket in the checkpoint.
-HTTPServer((os.environ.get("HOST", "127.0.0.1"), int(os.environ.get("PORT", "8000"))), Handler).serve_forever()
+@app.get("/")
+def continue_text(text: Annotated[str, Query(min_length=1)], sample: bool = False) -> dict[str, str]:
+    with one_at_a_time:
+        tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=MAX_TOKENS)
+        end = tokenizer.eos_token_id
+        output = model.generate(**tokens, max_new_tokens=NEW_TOKENS, do_sample=sample, pad_token_id=end)
+        return {"text": str(tokenizer.decode(output[0], skip_special_tokens=True))}

@@ -20,8 +20,8 @@ SERVER = "text-server"
 _EXAMPLE = Path(__file__).parents[2] / "examples" / SERVER
 PORT = 18931
 """The environment is part of a checkpoint, which is kept between runs, so this cannot be any free port."""
-SERVER_ENV = (f"--env=PORT={PORT}", "--env=PYTHONDONTWRITEBYTECODE=1")
-"""For containerd too. Bytecode that the boot wrote would be copied back before every restore, and never be read."""
+SERVER_ENV = (f"--env=UVICORN_PORT={PORT}",)
+"""For containerd too."""
 _ANSWER_SECONDS = 90
 
 Child = subprocess.Popen[str]

@@ -59,6 +59,7 @@ read_keys(pathlib.Path(sys.argv[1])).decrypt(record)
 print(time.perf_counter() - began)
 """
 _RUNTIMES = ("runc", "runsc")
+_READY_FILE = "--ready-file=/tmp/ready"
 _READY_SECONDS = 180
 _SHARE_OF_WARM_BOOT = {"runc": 0.45, "runsc": 0.5}
 
@@ -77,9 +78,8 @@ def _make_checkpoint(rig: Rig, store: str, runtime: str, *arguments: str) -> Non
     """Unless an earlier run has."""
 
     def make(_: Path) -> None:
-        ready = ("--ready-file", "/tmp/ready", "--timeout", _READY_SECONDS)
         with empty_node(rig, store, linked=False) as node:
-            node.casfs("checkpoint", "create", "--runtime", runtime, *ready, *arguments)
+            node.casfs("checkpoint", "create", "--runtime", runtime, "--timeout", _READY_SECONDS, *arguments)
 
     rig.prepared(f"stores/{store.rpartition('/')[2]}-{runtime}-checkpoint", make)
 
@@ -103,7 +103,7 @@ def restore(rig: Rig, result: Result) -> None:
     store = _torch_store(rig)
 
     def measure(runtime: str) -> None:
-        _make_checkpoint(rig, store, runtime, APP, "--", *_IMPORTED_TORCH)
+        _make_checkpoint(rig, store, runtime, _READY_FILE, APP, "--", *_IMPORTED_TORCH)
         arguments = ("--runtime", runtime, APP, "--", *_IMPORTED_TORCH)
         # The first boot brings the files to the node, and the second has the kernel cache them as native files.
         for _ in range(2):
@@ -147,7 +147,7 @@ def _store_in_the_clear(rig: Rig, store: str) -> None:
 @job("restore-encryption", "What encryption adds to the restore of a process that has imported torch")
 def restore_encryption(rig: Rig, result: Result) -> None:
     store = _torch_store(rig)
-    _make_checkpoint(rig, store, "runc", APP, "--", *_IMPORTED_TORCH)
+    _make_checkpoint(rig, store, "runc", _READY_FILE, APP, "--", *_IMPORTED_TORCH)
     arguments = ("--runtime", "runc", APP, "--", *_IMPORTED_TORCH)
     clear = rig.buckets / servers.BUCKET / "checkpoints-in-the-clear"
     run("rm", "-rf", clear)
@@ -190,7 +190,7 @@ def _warm_boots(rig: Rig, store: str, *arguments: str) -> list[Answer]:
     return boots[2:]
 
 
-@job("restore-server", "An HTTP server with distilgpt2, restored on an empty node")
+@job("restore-server", "uvicorn with distilgpt2 (353 MB), warmed up, restored on an empty node")
 def restore_server(rig: Rig, result: Result) -> None:
     store = server_store(rig)
     pulls = [_pulled_and_booted(rig) for _ in range(rig.baseline_runs)]
@@ -198,7 +198,7 @@ def restore_server(rig: Rig, result: Result) -> None:
     ask = shlex.join(["curl", "--fail", "--noproxy", "*", f"http://127.0.0.1:{PORT}/?text=Hello"])
 
     def measure(runtime: str) -> None:
-        _make_checkpoint(rig, store, runtime, "--first-work", ask, *SERVER_ENV, SERVER)
+        _make_checkpoint(rig, store, runtime, "--ready-cmd", ask, "--first-work", ask, *SERVER_ENV, SERVER)
         arguments = ("--runtime", runtime, *SERVER_ENV, SERVER)
         runs = [_restored(rig, store, first_response, *arguments) for _ in range(rig.long_runs)]
         boots = _warm_boots(rig, store, *arguments)

@@ -26,7 +26,7 @@ from tools.pod_runtime import add_runtime_class, casfs_runtime
 _SERVER = "text-server"
 _REPLICAS = 5
 _ANSWER_SECONDS = 240
-_SETTINGS = {"HOST": "0.0.0.0", "PYTHONDONTWRITEBYTECODE": "1"}
+_SETTINGS = {"UVICORN_HOST": "0.0.0.0"}
 
 
 class _Answer(NamedTuple):
@@ -64,7 +64,7 @@ def _template(site: Site) -> dict[str, Any]:
     runtime = {"runtimeClassName": "casfs"} if site.containerd.snapshotter == "casfs" else {}
     containers = [{"name": "main", "image": site.reference, "env": env}]
     return {
-        "metadata": {"labels": {"app": _SERVER}, "annotations": {"casfs/ready-file": "/tmp/ready"}},
+        "metadata": {"labels": {"app": _SERVER}, "annotations": {"casfs/ready-port": "8000"}},
         "spec": {"containers": containers, "terminationGracePeriodSeconds": 1, **runtime},
     }
 
