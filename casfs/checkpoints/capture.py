@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from cache_tiers.errors import Error
 from casfs.checkpoints import criu
 from casfs.checkpoints.agents import Agents, is_unparked
@@ -21,7 +23,7 @@ from casfs.checkpoints.random_state import find_shared_state, mark_openssl_as_fo
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.request import Volume
 from casfs.containers.spec import Spec
-from indexer.format.checkpoints import Input
+from indexer.format.checkpoints import Checkpoint
 
 
 class Ended(Error):
@@ -47,13 +49,10 @@ class Source(NamedTuple):
     """Volumes that are saved with it."""
 
 
-class Captured(NamedTuple):
-    gpus: GpuState
-    inputs: list[Input]
-
-
-def capture(source: Source, reads: VolumeReads, folder: Path, before_dump: Callable[[], None]) -> Captured:
-    """`before_dump` is called at the moment that is saved."""
+def capture(
+    source: Source, draft: Checkpoint, reads: VolumeReads, folder: Path, before_dump: Callable[[], None]
+) -> Checkpoint:
+    """Return the draft with all that the save has found. `before_dump` is called at the moment that is saved."""
     container, memory = source.container, folder / MEMORY
     gpus = GpuState(container, cards_in(source.spec))
     with _at_rest(source, gpus) as processes:
@@ -73,7 +72,14 @@ def capture(source: Source, reads: VolumeReads, folder: Path, before_dump: Calla
         close_outside_connections(memory)
     for pages in memory.glob("pages*.img"):
         mark_openssl_as_forked(pages)
-    return Captured(gpus, inputs)
+    return replace(
+        draft,
+        created=time.time(),
+        inputs=inputs,
+        gpu_processes=gpus.processes,
+        gpu_uuids=gpus.uuids,
+        random_state="reseeded" if source.allow_sharing else "shared",
+    )
 
 
 @contextlib.contextmanager

@@ -83,6 +83,7 @@ class CheckpointCreator:
         ):
             publisher = Publisher(store, writer, keys_for_saving(key_file(layout), layout, self._warn))
             root = images.root
+            digest, ignored = bytes.fromhex(root.digest), list(self._request.ignore_env)
             folder = root.directory / "checkpoint"
             folder.mkdir(mode=0o700)
             files = VolumeFiles(str(root.path), self._request.volumes, mounted_digests(self._client))
@@ -90,25 +91,10 @@ class CheckpointCreator:
                 VolumeReads(files, self._runtime.sandboxed) as volume_reads,
                 Container(self._runtime, images, self._request, CHECKPOINTING) as container,
             ):
-                saved, addresses = save(container, self._request, self._recipe, volume_reads, folder)
-            digest = bytes.fromhex(root.digest)
-            launch = describe_launch(self._runtime.name, container.process, self._request, images)
-            ignored = list(self._request.ignore_env)
-            draft = Checkpoint(
-                digest,
-                image,
-                without_env(launch, ignored),
-                machine,
-                b"",
-                0,
-                time.time(),
-                addresses,
-                saved.gpus.processes,
-                saved.inputs,
-                ignored,
-                gpu_uuids=saved.gpus.uuids,
-            )
-            checkpoint = publisher.store_folder(draft, folder, self._warn)
+                launch = describe_launch(self._runtime.name, container.process, self._request, images)
+                draft = Checkpoint(digest, image, without_env(launch, ignored), machine, b"", 0, 0, ignored_env=ignored)
+                saved = save(container, self._request, self._recipe, draft, volume_reads, folder)
+            checkpoint = publisher.store_folder(saved, folder, self._warn)
             trial = self._trial_restore(checkpoint, images.pinned)
             reads = trial.image_reads
             if not trial.worked:

@@ -17,6 +17,10 @@ from casfs.containers.runtimes import Runtime
 from indexer.format.checkpoints import Checkpoint, Launch, Machine, image_source, volume_images
 
 _EARLIER = Confinement(Confinement().capabilities | {"NET_RAW"}, seccomp=False)
+_UNCHECKED = (
+    "is of an earlier release, so its replicas would draw the same random values"
+    " (make it again, or accept that with `casfs checkpoint encrypt --shared-random-state {id}`)"
+)
 
 
 def choose_checkpoint(
@@ -41,12 +45,15 @@ def choose_checkpoint(
         machine = describe_machine(runtime, cards)
         compared = [(checkpoint, machine_differences(checkpoint.machine, machine)) for checkpoint in alike]
     # Inputs come last, as they may have to be hashed.
-    stale = []
+    unfit = []
     for checkpoint in (checkpoint for checkpoint, differences in compared if not differences):
-        if (trust_unrecorded and checkpoint.inputs is None) or not (changes := input_differences(checkpoint, files)):
+        if checkpoint.random_state == "unchecked":
+            unfit.append((checkpoint, [_UNCHECKED.format(id=checkpoint.id)]))
+        elif (trust_unrecorded and checkpoint.inputs is None) or not (changes := input_differences(checkpoint, files)):
             return checkpoint
-        stale.append((checkpoint, changes))
-    closest, differences = min(stale or compared, key=lambda pair: len(pair[1]))
+        else:
+            unfit.append((checkpoint, changes))
+    closest, differences = min(unfit or compared, key=lambda pair: len(pair[1]))
     raise NotFound(f"checkpoint {closest.id} {' and '.join(differences)}")
 
 

@@ -85,3 +85,11 @@ def encrypt_plain(store: Store, record: Record, keys: CheckpointKeys) -> str:
             publisher.publish(publisher.store_files(plain, files_in_store(store, plain.files)), reads)
     checkpoints.remove_checkpoint(store, record.image, record.id)
     return new_id
+
+
+def accept_shared_random_state(store: Store, record: Record, keys: CheckpointKeys) -> bool:
+    """Let an encrypted checkpoint of an earlier release be restored. Return False if it needed no such consent."""
+    if (saved := keys.decrypt(record)).random_state != "unchecked":
+        return False
+    checkpoints.write_record(store, keys.encrypt(replace(saved, random_state="shared")))
+    return True

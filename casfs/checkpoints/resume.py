@@ -62,10 +62,7 @@ def run_restored(
             raise RestoreFailed(f"checkpoint {checkpoint.id} did not restore: {error}") from error
         say(f"restored checkpoint {checkpoint.id}{network_note(checkpoint)}")
         if predates_confinement(checkpoint.launch):
-            say(
-                "it was saved by an earlier release, so it has NET_RAW and no seccomp filter, and replicas share its"
-                " random state: create it again"
-            )
+            say("it was saved by an earlier release, so it has NET_RAW and no seccomp filter: create it again")
         streams.connect(stdin=0, stdout=1, stderr=2)
     return container.finish()
 

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from cache_tiers.errors import Error
 from casfs.checkpoints import gvisor
-from casfs.checkpoints.capture import Captured, Ended, Source, capture
+from casfs.checkpoints.capture import Ended, Source, capture
 from casfs.checkpoints.equipment import equip
 from casfs.checkpoints.obstacles import find_obstacles
 from casfs.checkpoints.ports import Address, Ports
@@ -16,6 +18,7 @@ from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.container import Container
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import Request
+from indexer.format.checkpoints import Checkpoint
 
 
 class Recipe(NamedTuple):
@@ -30,9 +33,8 @@ class Recipe(NamedTuple):
 
 
 def save(
-    container: Container, request: Request, recipe: Recipe, reads: VolumeReads, folder: Path
-) -> tuple[Captured, list[Address]]:
-    """Also return the addresses that the container listens on."""
+    container: Container, request: Request, recipe: Recipe, draft: Checkpoint, reads: VolumeReads, folder: Path
+) -> Checkpoint:
     deadline = time.monotonic() + recipe.timeout
     ports = Ports(container)
     container.exits.callback(ports.close)
@@ -74,7 +76,7 @@ def save(
         end=container.destroy,
     )
     try:
-        return capture(source, reads, folder, note_addresses), addresses
+        return replace(capture(source, draft, reads, folder, note_addresses), ports=addresses)
     except Error as error:
         why = _why_not_ready(container, recipe) if isinstance(error, Ended) or container.interrupted else error
         raise Error(f"no checkpoint was made, as {why}") from error

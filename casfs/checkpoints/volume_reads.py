@@ -2,6 +2,9 @@
 
 inotify follows inodes, so it sees reads under any runtime and through any mount. It cannot tell who reads: what the
 host reads meanwhile counts too, which can cost a needless boot but never gives a stale restore.
+
+Mapping a file raises no event, so a file that is only opened counts as read. For one that is also written, such as a
+log, the access time decides.
 """
 
 import collections
@@ -12,11 +15,12 @@ import select
 import stat
 import threading
 from collections.abc import Iterable, Iterator
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from inotify_simple import INotify, flags
 
 from cache_tiers.errors import Error
+from casfs import syscalls
 from casfs.checkpoints.inputs import VolumeFiles
 from indexer.format.checkpoints import Input
 
@@ -38,6 +42,8 @@ class VolumeReads:
         """Opened, and not written since. Reading through mmap raises no event, so these count as read."""
         self._writable: set[str] = set()
         """Opened for writing at some time."""
+        self._written: set[str] = set()
+        """Opened and then written, on a writable volume."""
         self._touched: set[str] = set()
         """Changed at any time."""
         self._changed: set[str] = set()
@@ -54,6 +60,7 @@ class VolumeReads:
             path: self._files.tree.resolve(path) for path, source in entries.items() if os.path.islink(source)
         }
         self._inodes = {path: inode for path, source in entries.items() if (inode := _inode_with_data(source))}
+        self._access_times = {path: _telling_access_time(entries[path]) for path in self._writable_files()}
         targets = {volume.target for volume in self._files.volumes}
         with contextlib.ExitStack() as undo:
             self._inotify = undo.enter_context(INotify(nonblocking=True))
@@ -77,8 +84,10 @@ class VolumeReads:
             # A file that was opened for writing and has no data is a lock or a marker.
             markers = {path for path in self._opened & self._writable if not self._inode_now(path)}
             read = self._read | (self._opened - markers)
+            rewritten = (self._written & self._inodes.keys()) - read - mapped
             earlier = (read | mapped) & self._inodes.keys()
             unseen = tuple(f"{folder}/" for folder in self._new_folders)
+        self._check_unread(rewritten)
         watched = {path for paths in self._watched.values() for path in paths if not f"{path}/".startswith(unseen)}
         links = {}
         for path, source in self._walk():
@@ -104,6 +113,25 @@ class VolumeReads:
                         " try again once it is settled, or keep what every boot changes off the volume"
                     )
         return inputs
+
+    def _writable_files(self) -> Iterator[str]:
+        return (path for path in self._inodes if (volume := self._files.tree.volume_of(path)) and not volume.read_only)
+
+    def _check_unread(self, paths: set[str]) -> None:
+        """These files had data before the boot, which may have been mapped before they were written."""
+        for path in sorted(paths):
+            found = self._files.tree.find(path)
+            now = os.lstat(found) if found else None
+            if found and not _keeps_access_times(found):
+                why = "its file system keeps no access times to rule that out:"
+            elif not now or (now.st_ino, now.st_atime_ns) != (self._inodes[path], self._access_times[path]):
+                why = "its access time does not rule that out: try again,"
+            else:
+                continue
+            raise Error(
+                f"{path} changed during the boot, perhaps after the container had mapped it, and {why}"
+                " empty it beforehand, or keep it off the volume"
+            )
 
     def _inode_now(self, path: str) -> int | None:
         return _inode_with_data(found) if (found := self._files.tree.find(path)) else None
@@ -177,6 +205,22 @@ class VolumeReads:
             self._writable.add(path)
         elif mask & flags.MODIFY and (volume := self._files.tree.volume_of(path)) and not volume.read_only:
             self._opened.discard(path)
+            self._written.add(path)
+
+
+def _telling_access_time(source: str) -> int | None:
+    """Return None if a read might leave it as it is. Under relatime, only the first read after a change moves it."""
+    with contextlib.suppress(OSError):
+        status = os.lstat(source)
+        if status.st_atime_ns <= status.st_ctime_ns or not os.statvfs(source).f_flag & (os.ST_RELATIME | os.ST_NOATIME):
+            return status.st_atime_ns
+    return None
+
+
+def _keeps_access_times(source: str) -> bool:
+    """NFS and FUSE, for example, do not note a mapping."""
+    local = syscalls.file_system_type(Path(source).resolve()) in ("ext4", "xfs", "btrfs", "tmpfs")
+    return local and not os.statvfs(source).f_flag & os.ST_NOATIME
 
 
 def _inode_with_data(source: str) -> int | None:

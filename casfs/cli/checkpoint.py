@@ -1,6 +1,7 @@
 """`casfs checkpoint create`, `ls`, `rm` and `encrypt`."""
 
 import contextlib
+import functools
 import ipaddress
 import shlex
 import time
@@ -10,7 +11,7 @@ from typing import Any
 import click
 
 from cache_tiers.digest import Digest, format_digest
-from cache_tiers.errors import Damaged, Error, NotFound, Unsupported
+from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unsupported
 from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
 from casfs.cache_layout import CacheLayout
@@ -28,6 +29,10 @@ from indexer.format import checkpoints, names
 from indexer.format.checkpoints import Checkpoint, Record, public_part, volume_images
 
 _STILL_PLAIN = "what was not encrypted stays readable in the store until gc deletes it: run `casfs gc --grace 0` twice"
+_NOT_RESTORED = (
+    "they are not restored, as their replicas would draw the same random values:"
+    " make them again, or run this again with --shared-random-state"
+)
 
 
 @click.group()
@@ -163,31 +168,44 @@ def rm(targets: tuple[str, ...], store: str, cache_dir: Path) -> None:
 
 @checkpoint.command()
 @click.argument("targets", type=Image(), nargs=-1, metavar="[ID|IMAGE]...")
+@click.option(
+    "--shared-random-state",
+    is_flag=True,
+    help="Also let them be restored, though replicas of one draw the same random values. This can be given later.",
+)
 @store_option
 @cache_dir_option
-def encrypt(targets: tuple[str, ...], store: str, cache_dir: Path) -> None:
-    """Encrypt checkpoints of earlier releases, so that they are restored again: those named, or all in the store.
+def encrypt(targets: tuple[str, ...], shared_random_state: bool, store: str, cache_dir: Path) -> None:
+    """Encrypt checkpoints of earlier releases: those named, or all in the store.
 
     This vouches for them, so look at `casfs checkpoint ls` first if others can write to the store.
+    casfs cannot reseed their random generators, so they are restored only with --shared-random-state.
     """
-    from casfs.checkpoints.publish import encrypt_plain
+    from casfs.checkpoints.publish import accept_shared_random_state, encrypt_plain
 
     source, layout = open_store(store), CacheLayout(cache_dir)
-    done = failed = 0
+    keys = functools.cache(lambda: keys_for_saving(key_file(layout), layout, warn))
+    done = accepted = failed = 0
     for digest, checkpoint_id in _find(source, targets) if targets else list(checkpoints.record_keys(source)):
         try:
             if not (record := checkpoints.load_record(source, checkpoints.record_key(digest, checkpoint_id))).encrypted:
-                new_id = encrypt_plain(source, record, keys_for_saving(key_file(layout), layout, warn))
+                new_id = encrypt_plain(source, record, keys())
                 click.echo(f"encrypted checkpoint {checkpoint_id} of {printable(record.name)}, which is now {new_id}")
+                record = checkpoints.load_record(source, checkpoints.record_key(digest, new_id))
                 done += 1
-        except (NotFound, Damaged, Unsupported) as error:
-            warn(f"checkpoint {checkpoint_id} was not encrypted: {error}")
+            if shared_random_state and accept_shared_random_state(source, record, keys()):
+                click.echo(f"checkpoint {record.id} will be restored, and its replicas share their random state")
+                accepted += 1
+        except (NotFound, Damaged, Unsupported, Denied) as error:
+            warn(f"checkpoint {checkpoint_id} was not converted: {error}")
             failed += 1
     if done:
         warn(_STILL_PLAIN)
+    if done and not shared_random_state:
+        warn(_NOT_RESTORED)
     if failed:
-        raise Error(f"{failed} of the checkpoints could not be encrypted")
-    if not done:
+        raise Error(f"{failed} of the checkpoints could not be converted")
+    if not done and not accepted:
         click.echo("no checkpoint needed to be encrypted")
 
 
@@ -211,7 +229,7 @@ def _details(store: Store, record: Record, keys: Path) -> Checkpoint | None:
     try:
         if record.encrypted:
             return decrypt_record(record, record.image, keys)
-        warn(f"checkpoint {record.id} is not encrypted, and is not restored until you run `casfs checkpoint encrypt`")
+        warn(f"checkpoint {record.id} is not encrypted, and so is not restored: see `casfs checkpoint encrypt --help`")
         return checkpoints.load_plain(store, record)
     except Error as error:
         warn(str(error))
@@ -244,6 +262,7 @@ def _report(record: Record, saved: Checkpoint | None) -> dict[str, Any]:
         "command": saved and saved.launch.args,
         "variables": saved and sorted(saved.launch.env),
         "ignored_variables": saved and saved.ignored_env,
+        "random_state": saved and saved.random_state,
         "inputs": inputs and [each.path.decode(errors="replace") for each in inputs],
         "volumes": saved
         and [f"{source}:{target}{':ro' * read_only}" for source, target, read_only in saved.launch.volumes],

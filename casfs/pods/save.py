@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import mmap
-import time
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -60,15 +59,14 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
         def note_pages() -> None:
             touched.extend(read for each in container_pids(container.runc) for read in touched_pages(each))
 
-        gpus, inputs = capture(source, volume_reads, folder, note_pages)
+        saved = capture(source, draft, volume_reads, folder, note_pages)
         container.release()
-        draft = replace(draft, gpu_processes=gpus.processes, gpu_uuids=gpus.uuids)
         # kubelet itself keeps reading the tokens, so only the saved bytes can tell whether the container has.
         own_tokens = {*first_tokens, *tokens(container.volumes)}
         _check_free_of(own_tokens, folder)
-        inputs = [each for each in inputs if each.path not in {token.path.encode() for token in own_tokens}]
+        inputs = [each for each in saved.inputs or [] if each.path not in {own.path.encode() for own in own_tokens}]
         publisher = Publisher(store, stack.enter_context(marks.writing(store)), read_keys(container.key_file))
-        checkpoint = publisher.store_folder(replace(draft, created=time.time(), inputs=inputs), folder, _ignore)
+        checkpoint = publisher.store_folder(replace(saved, inputs=inputs), folder, _ignore)
         with mounted_files(client, url, checkpoint) as files:
             try:
                 in_empty_pod(lambda namespaces: _trial(container, images, files.path, namespaces))

@@ -11,7 +11,7 @@ imply until they have not changed meanwhile: writers agree in the end, and none 
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -89,6 +89,8 @@ class Checkpoint(msgspec.Struct, frozen=True):
     """Patterns for the variables that may differ at a restore. `launch` leaves those variables out."""
     gpu_uuids: list[str] = []
     """The cards that held that GPU state, in the order of their bus addresses."""
+    random_state: Literal["unchecked", "reseeded", "shared"] = "unchecked"
+    """`shared` means that the user has accepted equal draws in all replicas. An `unchecked` one is not restored."""
 
     id: str = ""
     key: bytes = b""
@@ -211,10 +213,14 @@ def images_named_by(store: Store, key: str) -> list[Digest]:
     return [load_record(store, key).files] if _RECORD_KEY.fullmatch(key) else []
 
 
+def write_record(store: Store, record: Record) -> None:
+    store.put(record_key(record.image, record.id), RECORD.encode(record))
+    _write_catalog(store, record.image)
+
+
 def publish_checkpoint(store: Store, checkpoint: Record, profile: bytes) -> None:
     store.put(profile_key(checkpoint.image, checkpoint.id), profile)
-    store.put(record_key(checkpoint.image, checkpoint.id), RECORD.encode(checkpoint))
-    _write_catalog(store, checkpoint.image)
+    write_record(store, checkpoint)
     # It only explains a later boot, and a pod's image may have a name that casfs cannot spell.
     with contextlib.suppress(Error):
         key = _lineage_key(checkpoint.name, checkpoint.architecture)

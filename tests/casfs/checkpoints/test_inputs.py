@@ -3,6 +3,7 @@
 import mmap
 import os
 import shutil
+import subprocess
 import time
 
 import pytest
@@ -134,6 +135,38 @@ def test_a_file_that_was_written_counts_if_it_is_still_mapped(volume):
         (volume / "table").write_text("rows")
         assert b"/w/table" not in [each.path for each in reads.inputs()]
         assert b"/w/table" in [each.path for each in reads.inputs(mapped=["/w/table", "/lib/libc.so"])]
+
+
+@pytest.mark.parametrize("read_lately", [False, True])
+@pytest.mark.parametrize("mode", ["r+b", "a+b"])
+def test_a_file_that_is_mapped_written_and_unmapped_is_refused(volume, mode, read_lately):
+    def boot():
+        time.sleep(0.02)
+        with (volume / "blobs/v1").open(mode, buffering=0) as file, mmap.mmap(file.fileno(), 0):
+            file.write(b"x")
+
+    if read_lately:  # The mapping then leaves the access time as it is.
+        time.sleep(0.02)
+        (volume / "blobs/v1").read_text()
+    with pytest.raises(Error, match="/w/blobs/v1 changed during the boot, perhaps after the container had mapped it"):
+        inputs_of(volume, boot)
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("option", ["relatime", "strictatime", "noatime"])
+def test_an_earlier_boots_log_is_no_input_where_access_times_show_that(short_path, option):
+    def boot():
+        with (short_path / "log").open("a") as log:
+            log.write("up")
+        (short_path / "pid").write_text("1")
+
+    subprocess.run(["mount", "-t", "tmpfs", "-o", option, "tmpfs", short_path], check=True)
+    assert inputs_of(short_path, boot) == []
+    if option == "noatime":
+        with pytest.raises(Error, match=r"/w/log .* keeps no access times"):
+            inputs_of(short_path, boot)
+    else:
+        assert inputs_of(short_path, boot) == []
 
 
 def swap(folder):

@@ -13,9 +13,9 @@ from tests.support.plain_text import objects_showing
 SECRET = "kept-from-the-store"
 
 
-def encrypt(node):
+def encrypt(node, *options):
     """Return the old IDs and the new."""
-    return dict(re.findall(r"encrypted checkpoint (\w+) .* now (\w+)", node("checkpoint", "encrypt").stdout))
+    return dict(re.findall(r"encrypted checkpoint (\w+) .* now (\w+)", node("checkpoint", "encrypt", *options).stdout))
 
 
 def test_the_upgrade_signs_a_store_and_leaves_no_secret_in_it(release, make_node, tmp_path):  # noqa: F811
@@ -25,7 +25,7 @@ def test_the_upgrade_signs_a_store_and_leaves_no_secret_in_it(release, make_node
     released(release, node, "index", f"path:{tmp_path}", "weights")
     released(release, node, "index", source := busybox_image(tmp_path / "image"), "app")
     released(release, node, "profile", "app", "--", "true", f"--api-key={SECRET}")
-    script = f": {SECRET}; echo $TOKEN >/written; {PAUSE}; cat /written /m/weights; ls /run/casfs | grep restored"
+    script = f": {SECRET}; echo $TOKEN >/written; {PAUSE}; cat /written /m/weights; ls /run/casfs | grep restored || :"
     arguments = ["--mount=type=image,src=weights,dst=/m", f"-eTOKEN={SECRET}", "app", "sh", "-c", script]
     for runtime in "runc", "runsc":
         released(release, node, "checkpoint", "create", "--ready-file=/tmp/ready", "--runtime", runtime, *arguments)
@@ -38,6 +38,10 @@ def test_the_upgrade_signs_a_store_and_leaves_no_secret_in_it(release, make_node
     new = encrypt(node)
     assert new.keys() == old.keys()
     assert not encrypt(node)
+    done = node("run", *arguments)
+    assert "is of an earlier release, so its replicas would draw the same random values" in done.stderr
+    assert done.stdout == f"{SECRET}\nweights"
+    assert node("checkpoint", "encrypt", "--shared-random-state").stdout.count("will be restored") == 2
 
     made = node.json("key", "create", tmp_path / "release")
     signer = {"CASFS_SIGNING_KEY": made["key"]}
@@ -62,7 +66,7 @@ def test_the_upgrade_signs_a_store_and_leaves_no_secret_in_it(release, make_node
     for runtime in "runc", "runsc":
         done = node("run", "--restore=always", "--runtime", runtime, *arguments)
         assert done.stdout == f"{SECRET}\nweightsrestored\n"
-        assert "no seccomp filter, and replicas share its random state" in done.stderr
+        assert "it has NET_RAW and no seccomp filter" in done.stderr
     assert "has other settings" in node.refused("run", "--restore=always", "--cap-drop=ALL", *arguments)
     node("shutdown")
     node.config.write_text("")
@@ -83,7 +87,7 @@ def test_the_first_releases_checkpoint_restores_until_its_volume_changes(older_r
     made = released(older_release, node, "checkpoint", "create", "--ready-file", "/tmp/ready", *arguments).split()[1]
     released(older_release, node, "shutdown")
 
-    made = encrypt(node)[made]
+    made = encrypt(node, "--shared-random-state")[made]
     done = node("run", *arguments)
     assert (done.stdout, f"restored checkpoint {made}" in done.stderr) == ("old\n", True)
     (volume / "model").write_text("new")
