@@ -21,6 +21,7 @@ from casfs.checkpoints.obstacles import explain
 from casfs.checkpoints.processes import ProcessInfo, Running, container_pids, describe_processes
 from casfs.checkpoints.random_state import find_shared_state, mark_openssl_as_forked, wipe_as_on_fork
 from casfs.checkpoints.volume_reads import VolumeReads
+from casfs.checkpoints.zero_pages import drop_zero_pages
 from casfs.containers.request import Volume
 from casfs.containers.spec import Spec
 from indexer.format.checkpoints import Checkpoint
@@ -70,6 +71,7 @@ def capture(
         hold_monotonic_clock(memory / "checkpoint.img", began, time.time_ns())
     else:
         close_outside_connections(memory)
+        drop_zero_pages(memory)
     for pages in memory.glob("pages*.img"):
         mark_openssl_as_forked(pages)
     return replace(

@@ -5,12 +5,13 @@ those of criu's `images/*.proto`.
 """
 
 import ipaddress
+import mmap
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from socket import IPPROTO_TCP
-from typing import Any
+from typing import Any, NamedTuple
 
 from casfs.checkpoints import varints
 
@@ -23,6 +24,46 @@ _INODE, _PROTOCOL, _STATE, _SOURCE_PORT, _PEER_PORT, _SOURCE, _PEER, _SHUTDOWN =
 _REMAP_ORIGINAL, _REMAP_NEW, _REMAP_KIND = 1, 2, 3
 _LINKED = 0
 _TCP_CLOSE, _BOTH_WAYS = 7, 3
+_PAGES_ID = 1
+_ADDRESS, _SHORT_COUNT, _FLAGS, _COUNT = 1, 2, 4, 5
+_LAZY, _PRESENT = 2, 4
+
+
+class Pages(NamedTuple):
+    """A run of pages in a process's memory."""
+
+    address: int
+    size: int
+    flags: int
+
+    @property
+    def saved(self) -> bool:
+        return bool(self.flags & _PRESENT)
+
+    @property
+    def anonymous(self) -> bool:
+        """criu marks as fit for a lazy restore only private anonymous memory, which is not locked or in huge pages."""
+        return bool(self.flags & _LAZY)
+
+
+class PageMap:
+    """A process's pagemap-PID.img, which says where the contents of its pages-N.img belong."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._head, *entries = _entries(path)
+        self.pages_file = path.with_name(f"pages-{_decode(self._head)[_PAGES_ID][0]}.img")
+        self.runs = [
+            Pages(run[_ADDRESS][0], (run[_COUNT] or run[_SHORT_COUNT])[0] * mmap.PAGESIZE, run[_FLAGS][0])
+            for run in map(_decode, entries)
+        ]
+
+    def write(self, runs: Iterable[Pages]) -> None:
+        entries = [self._head]
+        for address, size, flags in runs:
+            count = size // mmap.PAGESIZE  # criu reads the short field before 4.2, and the other from then on.
+            entries.append(_encode({_ADDRESS: address, _SHORT_COUNT: count % 2**32, _FLAGS: flags, _COUNT: count}))
+        _write_entries(self._path, entries)
 
 
 def close_outside_connections(images: Path) -> None:
@@ -33,13 +74,13 @@ def close_outside_connections(images: Path) -> None:
     path = images / "files.img"
     entries = [(entry, _socket(entry)) for entry in _entries(path)]
     ends = {_ends(socket) for _, socket in entries if socket}
-    edited = bytearray(path.read_bytes()[:_MAGIC])
+    edited = []
     for entry, socket in entries:
         if socket and _ends(socket)[::-1] not in ends:
             entry = _closed(_decode(entry))
             (images / f"tcp-stream-{socket[_INODE][0]:x}.img").unlink(missing_ok=True)
-        edited += struct.pack("=I", len(entry)) + entry
-    path.write_bytes(edited)
+        edited.append(entry)
+    _write_entries(path, edited)
 
 
 def remapped_links(images: Path) -> list[tuple[str, str]]:
@@ -83,6 +124,11 @@ def _entries(path: Path) -> Iterator[bytes]:
     while place < len(data):
         (size,) = struct.unpack_from("=I", data, place)
         yield data[place + 4 : (place := place + 4 + size)]
+
+
+def _write_entries(path: Path, entries: Iterable[bytes]) -> None:
+    magic = path.read_bytes()[:_MAGIC]
+    path.write_bytes(magic + b"".join(struct.pack("=I", len(entry)) + entry for entry in entries))
 
 
 def _decode(data: bytes) -> _Message:

@@ -61,6 +61,27 @@ found |= {"calls": list(calls), "env": [os.environ.get(name) for name in "ABC"]}
 thread.join()
 print(json.dumps(found | {"page": page[:5].hex(), "customized": sys.customized}))
 """
+# The child has cleared a part that its parent still holds, and both have cleared their view of a file.
+CACHE = """
+import mmap, os, time, zlib
+cache = mmap.mmap(-1, 64 << 20, mmap.MAP_PRIVATE)
+cache.write(bytes(len(cache)))
+cache[5000:5004], cache[2 << 20 : 3 << 20], cache[-1] = b"used", bytes([1]) * (1 << 20), 9
+view = mmap.mmap(os.open("/bin/busybox", os.O_RDONLY), 1 << 20, mmap.MAP_PRIVATE)
+view.write(bytes(len(view)))
+done, tell = os.pipe()
+if not (child := os.fork()):
+    cache[2 << 20 : 3 << 20] = bytes(1 << 20)
+saved = zlib.crc32(cache)
+os.read(done, 1) if child else os.write(tell, b".")
+while not child and os.path.exists("/run/casfs/checkpointing"):
+    time.sleep(0.01)
+if child:
+    open("/tmp/ready", "w").close()
+    os.wait()
+resident = open("/proc/self/status").read().partition("RssAnon:")[2].split()[0]
+print(zlib.crc32(cache) == saved, cache[2 << 20], view[:] == bytes(len(view)), resident, flush=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +129,14 @@ def test_replicas_share_only_the_generators_that_the_program_seeded(creator, run
     assert alike == {"fixed", "fixed stream", *(["random", "gauss", "numpy", "normal"] if seeds == "seeded" else [])}
     assert (first["calls"], first["env"], first["customized"]) == (["before", "after"], ["new", None, "new"], True)
     assert first["page"] == (bytes(5) if runtime == "runc" else b"state").hex()
+
+
+def test_memory_that_was_never_filled_is_neither_stored_nor_allocated_again(creator):
+    made = json.loads(create(creator, "--json", *(arguments := [*APP, "python3", "-c", CACHE])).stdout)
+    assert made["size"] < 32 << 20
+    lines = [line.split() for line in creator("run", "--restore=always", *arguments).stdout.splitlines()]
+    assert [line[:3] for line in lines] == [["True", "0", "True"], ["True", "1", "True"]]
+    assert all(int(line[3]) < 32 << 10 for line in lines)
 
 
 def test_under_runsc_the_monotonic_clock_goes_on_from_the_save(creator):

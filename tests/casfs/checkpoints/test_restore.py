@@ -217,7 +217,7 @@ def test_zeros_and_copies_of_a_volumes_files_are_neither_stored_nor_fetched_twic
     script = "(cat /m/weights; head -c 16m /dev/zero) | dd bs=32M iflag=fullblock 2>/dev/null | (head -c1 >/dev/null; "
     arguments = ["--mount=type=image,src=weights,dst=/m", "app", "sh", "-c", f"{script}{PAUSE}; echo up; sleep 100)"]
     made = create(creator, *arguments)
-    assert (made["size"] > 32 * MIB, made["bytes_added"] < 3 * MIB) == (True, True), made
+    assert (made["size"] > 16 * MIB, made["bytes_added"] < 3 * MIB) == (True, True), made
     node = make_node(store=creator.store)
     assert node.start("run", "--restore", "always", *arguments, stdout=subprocess.PIPE).stdout.readline() == b"up\n"
     node.settle()
