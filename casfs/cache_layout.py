@@ -15,7 +15,8 @@ from casfs import settings
 
 _MARKER = "format"
 _VERSIONS = {"cache": 2, "state": 1}
-_CACHE_NAMES = {"data", "late", "daemon.log", "daemon.log.1", "control.sock", "layers", "mounts", "state"}
+EVENTS = "events"
+_CACHE_NAMES = {"data", "late", EVENTS, "daemon.log", "daemon.log.1", "control.sock", "layers", "mounts", "state"}
 _REMEDIES = {"cache": "give another --cache-dir", "state": "set `state-dir` in config.toml"}
 _LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs")
 
@@ -76,6 +77,8 @@ class CacheLayout:
         """The disk tier."""
         self.late = root / "late"
         """For each mount, hard links to files in `data`."""
+        self.events = root / EVENTS
+        """Warnings about pods, which the installer's pod passes on to Kubernetes."""
         self.log = root / "daemon.log"
 
         self.state = state = state or _current_state(root)

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, NotFound
 from casfs import settings
 from casfs.control.client import Client
 from casfs.control.operations import Operations
@@ -20,7 +20,7 @@ def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
     check_gpus_can_be_given(bundle)
     options = bundle.pod_options()
     if options.never:
-        raise Error("the pod has the annotation casfs/restore: never")
+        raise NotFound("the pod has the annotation casfs/restore: never")
     if refusal := find_refusal(bundle):
         raise Error(refusal)
     trees = {target: tree for target, path in bundle.trees().items() if (tree := lazy_tree(path))}
@@ -29,7 +29,7 @@ def _start(client: Client, bundle: Bundle, report: Reporter) -> None:
     trees |= bundle.csi_mounts()  # The daemon passes over those that are not its own.
     node = client.ask(Operations.pod_start, container=bundle.title, pod=bundle.pod_uid, image=bundle.image, trees=trees)
     if not node["checkpoints"] and not options.to_save:
-        raise Error(node["why_none"] + options.passed_over)
+        raise NotFound(node["why_none"] + options.passed_over)
     from casfs.pods.choice import restore_or_save  # Only here, so that a pod with no checkpoint starts sooner.
 
     add_node_edits(bundle)
@@ -43,7 +43,8 @@ def main() -> None:
     try:
         _start(client, bundle, report)
     except (Error, OSError) as error:
-        report("booted", f"booting, as {error}")
+        # To have no checkpoint, or to want none, is no cause for a warning.
+        report("booted", f"booting, as {error}", refused=not isinstance(error, NotFound))
 
 
 if __name__ == "__main__":

@@ -29,14 +29,22 @@ def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Repo
             outcome, why = "restore_failed", f"checkpoint {checkpoint.id} did not restore: {error}"
         else:
             return report("restored", f"restored checkpoint {checkpoint.id}", subject)
+    refused = False
     if container.options.to_save:
+        from casfs.pods.election import Taken
         from casfs.pods.saver import start_saver
 
-        why += f"; {start_saver(container, catalog)}"
+        try:
+            start_saver(container, catalog)
+            why += "; it will be saved once it is ready"
+        except (Error, OSError) as error:
+            container.release()
+            why += f"; it will not be saved, as {error}"
+            refused = not isinstance(error, Taken)
     else:
         why += container.options.passed_over
         container.release()
-    report(outcome, f"booting, as {why}", subject)
+    report(outcome, f"booting, as {why}", subject, refused=refused)
 
 
 def _choose(container: PodContainer, catalog: list[Record]) -> Checkpoint:

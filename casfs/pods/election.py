@@ -21,7 +21,7 @@ _RIVAL = "another replica is being saved"
 
 
 class Taken(Error):
-    """There is no need to save this container."""
+    """Saving this container is left to another, or has been done."""
 
 
 def check_due(catalog: list[Record], checkpoint_id: str) -> None:

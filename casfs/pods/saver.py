@@ -20,26 +20,21 @@ from casfs.pods.rescue import start_watchdog
 from indexer.format.checkpoints import Checkpoint, Record
 
 
-def start_saver(container: PodContainer, catalog: list[Record]) -> str:
-    """Return a clause that says whether the container will be saved."""
-    try:
-        draft = _draft(container, catalog)
-        assert container.notices
-        watching, signal = os.pipe()
-        if not os.fork():
-            _exit_after(lambda: _save_watched(container, draft, signal))
-        os.close(signal)
-        os.read(watching, 1)
-    except (Error, OSError) as error:
-        container.release()
-        return f"it will not be saved, as {error}"
-    return "it will be saved once it is ready"
+def start_saver(container: PodContainer, catalog: list[Record]) -> None:
+    """Raise if the container will not be saved."""
+    draft = _draft(container, catalog)
+    assert container.notices
+    watching, signal = os.pipe()
+    if not os.fork():
+        _exit_after(lambda: _save_watched(container, draft, signal))
+    os.close(signal)
+    os.read(watching, 1)
 
 
 def _draft(container: PodContainer, catalog: list[Record]) -> Checkpoint:
     """Return the checkpoint to be, which has its ID but no files yet."""
     if container.node["saver_env"] is None:
-        raise Error("this node's daemon does not have --save-checkpoints")
+        raise Taken("this node's daemon does not have --save-checkpoints")
     if (file := container.options.ready_file) and container.runc.tree.find(file):
         raise Error(f"{file} exists before the container has started: name another in casfs/ready-file")
     if file and not container.bundle.shows(file):

@@ -73,7 +73,7 @@ prefix: /opt/casfs
 startupTaint: ""
 
 # Add the RuntimeClass `casfs`, whose pods are restored from checkpoints. Turning it on restarts containerd once.
-# Nodes make checkpoints only with `save-checkpoints: true` under `daemon`.
+# Nodes make checkpoints only with `save-checkpoints: true` under `daemon`. The installer's pods get the right to create Events.
 podRestore: false
 # With podRestore: a Secret that has the checkpoint key as checkpoint.key. With none, the chart makes
 # RELEASE-checkpoint-key.

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import sys
+import threading
 import time
 import tomllib
 from collections.abc import Mapping
@@ -13,12 +14,14 @@ import structlog
 from msgspec.structs import replace
 
 from cache_tiers.errors import Error
+from casfs.cache_layout import EVENTS
 from casfs.cli.output import complain
 from casfs.snapshotter import DEFAULT_ROOT
-from deploy.installer import network, runtime, service
+from deploy.installer import api_server, network, runtime, service
 from deploy.installer.containerd import Containerd
 from deploy.installer.distributions import Distribution, find_distribution
 from deploy.installer.driver_pod import DriverPod
+from deploy.installer.events import keep_posting_events
 from deploy.installer.host import Host
 from deploy.installer.plan import (
     AWS_CONFIG,
@@ -80,6 +83,12 @@ def _containerd_root(host: Host, distribution: Distribution) -> str:
     return distribution.effective(host).root
 
 
+def _post_events_from_now_on(host: Host, plan: Plan, node: str) -> None:
+    if plan.pod_restore and api_server.in_pod():
+        folder = host.path(f"{service.installed_settings(host)['cache-dir']}/{EVENTS}")
+        threading.Thread(target=keep_posting_events, args=(folder, node), daemon=True).start()
+
+
 def _installed_containerd(host: Host, config: str) -> Containerd:
     if not (settings := service.installed_settings(host)):
         raise Error("casfs is not installed on this host: check --root")
@@ -105,7 +114,7 @@ def casfs_host() -> None:
     "--ready-file", type=click.Path(path_type=Path), help="Created once casfs reads the store and gets pulls."
 )
 @click.option("--remove-taint", "taint", metavar="KEY", help="Then take this taint off the pod's node.")
-@click.option("--node-name", envvar="CASFS_HOST_NODE", default="", help="The node that has the taint.")
+@click.option("--node-name", envvar="CASFS_HOST_NODE", default="", help="The pod's node, for the taint and in Events.")
 def install(
     root: Path,
     plan_json: str,
@@ -148,6 +157,7 @@ def install(
             containerd.adopt_images(timeout)
             containerd.prove(timeout)
             containerd.check_running(timeout, {} if plan.pod_restore else None)
+            _post_events_from_now_on(host, plan, node_name)
             if taint:
                 remove_taint(node_name, taint)
             if ready_file:

@@ -148,7 +148,7 @@ def test_given_keys_are_used_and_only_writers_of_names_get_the_secret(cluster):
     assert (list(found), plan_of(found["DaemonSet"]).trust) == (["DaemonSet"], "")
 
 
-def test_the_installer_may_change_nodes_and_no_more(cluster):
+def test_the_installer_may_change_nodes_and_post_events_and_no_more(cluster):
     account = cluster.get("daemonset/casfs-installer")["spec"]["template"]["spec"]["serviceAccountName"]
 
     def may(*what):
@@ -156,6 +156,7 @@ def test_the_installer_may_change_nodes_and_no_more(cluster):
         return cluster.kubectl("auth", "can-i", user, *what, check=False).stdout.strip()
 
     assert [may("patch", "nodes"), may("delete", "nodes"), may("get", "secrets")] == ["yes", "no", "no"]
+    assert [may("create", "events"), may("list", "events")] == ["yes", "no"]
 
 
 def test_the_defaults_are_valid_and_are_the_installers(cluster):

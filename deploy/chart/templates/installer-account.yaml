@@ -1,4 +1,4 @@
-{{- if .Values.startupTaint }}
+{{- if or .Values.startupTaint .Values.podRestore }}
 {{- $role := printf "%s-%s-installer" .Release.Namespace .Release.Name }}
 apiVersion: v1
 kind: ServiceAccount
@@ -12,7 +12,12 @@ metadata:
   name: {{ $role }}
   labels: {{- include "casfs.labels" (list . "installer") | nindent 4 }}
 rules:
+  {{- if .Values.startupTaint }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+  {{- end }}
+  {{- if .Values.podRestore }}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -21,8 +21,8 @@ spec:
       labels: {{- include "casfs.labels" (list . "installer") | nindent 8 }}
     spec:
       {{- include "casfs.pod" (list . $pod) | nindent 6 }}
-      automountServiceAccountToken: {{ not (empty .Values.startupTaint) }}
-      {{- if .Values.startupTaint }}
+      automountServiceAccountToken: {{ not (empty (or .Values.startupTaint .Values.podRestore)) }}
+      {{- if or .Values.startupTaint .Values.podRestore }}
       serviceAccountName: {{ .Release.Name }}-installer
       {{- end }}
       priorityClassName: {{ quote .Values.installer.priorityClassName }}
