@@ -89,12 +89,12 @@ def csi_volume(name: str, image: str) -> dict[str, object]:
     return {"name": name, "csi": {"driver": "casfs", "readOnly": True, "volumeAttributes": {"image": image}}}
 
 
-def node_config(directory: Path) -> str:
+def node_config(directory: Path, stats_seconds: int = 1) -> str:
     """containerd's settings for a kubenode in `directory`. It drops unpacked layers, as on EKS and GKE."""
     return f"""
 [plugins."io.containerd.cri.v1.images"]
 discard_unpacked_layers = true
-stats_collect_period = 1
+stats_collect_period = {stats_seconds}
 pinned_images.sandbox = "{PAUSE}"
 
 [plugins."io.containerd.cri.v1.runtime"]
@@ -122,10 +122,13 @@ def containerd2(box: Sandbox, directory: Path, settings: str, snapshotter: str =
 
 @contextlib.contextmanager
 def one_node(
-    box: Sandbox, directory: Path, snapshotter: str = "casfs", settings: str = ""
+    box: Sandbox, directory: Path, snapshotter: str = "casfs", settings: str = "", stats_seconds: int = 1
 ) -> Iterator[tuple[Cluster, cri.Cri]]:
-    """The cluster ends with the sandbox. `settings` are further tables for containerd."""
+    """The cluster ends with the sandbox. `settings` are further tables for containerd.
+
+    Every `stats_seconds`, containerd asks for the disk use of each snapshot, which with many pods keeps a core busy.
+    """
     box.run(KUBENODE, "prepare", directory)
-    with containerd2(box, directory, node_config(directory) + settings, snapshotter) as containerd:
+    with containerd2(box, directory, node_config(directory, stats_seconds) + settings, snapshotter) as containerd:
         box.run(KUBENODE, "up", directory, containerd.socket)
         yield Cluster(directory, ["nsenter", f"--target={box.pid}", "--net"]), containerd

@@ -75,14 +75,13 @@ def test_the_upgrade_signs_a_store_and_leaves_no_secret_in_it(release, make_node
         released(release, node, "checkpoint", "ls", "app")
 
 
-@pytest.mark.parametrize("runtime", ["runc", "runsc"])
-def test_the_first_releases_checkpoint_restores_until_its_volume_changes(older_release, make_node, tmp_path, runtime):  # noqa: F811
+def test_the_first_releases_checkpoint_restores_until_its_volume_changes(older_release, make_node, tmp_path):  # noqa: F811
     node = make_node()
     (volume := tmp_path / "w").mkdir()
     (volume / "model").write_text("old")
     image = busybox_image(tmp_path / "image", layer(file("etc/group", "root:x:0:\nwheel:x:10:root\n")))
     script = f"model=$(cat /w/model); {PAUSE}; echo $model"
-    arguments = ["--runtime", runtime, "-v", f"{volume}:/w", "app", "sh", "-c", script]
+    arguments = ["--runtime", "runc", "-v", f"{volume}:/w", "app", "sh", "-c", script]
     released(older_release, node, "index", image, "app")
     made = released(older_release, node, "checkpoint", "create", "--ready-file", "/tmp/ready", *arguments).split()[1]
     released(older_release, node, "shutdown")

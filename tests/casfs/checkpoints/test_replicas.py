@@ -52,13 +52,14 @@ def draw_at_once():
         pass
     found["draws"] = draw()
 
-found = {"born": draw()}
+found, began = {"born": draw()}, time.time() - time.monotonic()
 (thread := threading.Thread(target=draw_at_once)).start()
 open("/tmp/ready", "w").close()
 while os.path.exists("/run/casfs/checkpointing"):
     time.sleep(0.01)
 found |= {"calls": list(calls), "env": [os.environ.get(name) for name in "ABC"]}
 thread.join()
+found["clock held"] = time.time() - time.monotonic() - began
 print(json.dumps(found | {"page": page[:5].hex(), "customized": sys.customized}))
 """
 # The child has cleared a part that its parent still holds, and both have cleared their view of a file.
@@ -129,6 +130,8 @@ def test_replicas_share_only_the_generators_that_the_program_seeded(creator, run
     assert alike == {"fixed", "fixed stream", *(["random", "gauss", "numpy", "normal"] if seeds == "seeded" else [])}
     assert (first["calls"], first["env"], first["customized"]) == (["before", "after"], ["new", None, "new"], True)
     assert first["page"] == (bytes(5) if runtime == "runc" else b"state").hex()
+    # This would be 0 if the monotonic clock took in the time since the save, which includes the trial.
+    assert first["clock held"] > 0.2
 
 
 def test_memory_that_was_never_filled_is_neither_stored_nor_allocated_again(creator):
@@ -137,15 +140,6 @@ def test_memory_that_was_never_filled_is_neither_stored_nor_allocated_again(crea
     lines = [line.split() for line in creator("run", "--restore=always", *arguments).stdout.splitlines()]
     assert [line[:3] for line in lines] == [["True", "0", "True"], ["True", "1", "True"]]
     assert all(int(line[3]) < 32 << 10 for line in lines)
-
-
-def test_under_runsc_the_monotonic_clock_goes_on_from_the_save(creator):
-    script = f"import time; began = time.time(), time.monotonic()\n{PAUSE}\n"
-    script += "print(time.time() - began[0] - (time.monotonic() - began[1]))"
-    arguments = ["--runtime", "runsc", *APP, "python3", "-c", script]
-    create(creator, *arguments)
-    # The two clocks would agree if the monotonic one took in the time since the save, which includes the trial.
-    assert float(creator("run", "--restore", "always", *arguments).stdout) > 0.2
 
 
 @pytest.mark.parametrize(

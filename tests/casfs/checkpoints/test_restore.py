@@ -161,7 +161,8 @@ def test_a_rebuilt_image_says_why_it_boots(creator, tmp_path):
 def test_an_ignored_variable_may_differ(creator, saved):
     checkpoint, arguments = saved
     assert (
-        f"restored checkpoint {checkpoint['id']}" in run(creator, *arguments, "-e", "TOKEN=x", "--ignore-env", "T*")[1]
+        f"restored checkpoint {checkpoint['id']}"
+        in run(creator, *arguments, "-e", "TOKEN=x", "--ignore-env", "A, T*")[1]
     )
 
 
@@ -324,9 +325,3 @@ def test_what_cannot_be_saved_is_refused_by_name(creator, tmp_path, options, scr
             "checkpoint", "create", "--ready-file", "/tmp/ready", *arguments
         )
         assert sorted(Path(creator.store).glob("checkpoints/*/*")) == before
-
-
-def test_ignore_env_takes_a_list_as_the_annotation_does(creator):
-    arguments = ["--runtime", "runc", "app", "sh", "-c", f"{PAUSE}; echo $A $B"]
-    create(creator, "-eA=1", "-eB=1", *arguments)
-    assert creator("run", "-eA=2", "-eB=2", "--ignore-env", "A, B", *arguments).stdout == "1 1\n"

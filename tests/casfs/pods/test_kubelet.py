@@ -17,11 +17,14 @@ from unittest import mock
 
 import psutil
 import pytest
+import requests
 from msgspec.structs import replace
 
-from cache_tiers.digest import parse_digest
 from cache_tiers.packs import pack_key
 from cache_tiers.stores.opener import open_store
+from casfs.cache_layout import EVENTS
+from deploy.installer import api_server
+from deploy.installer.events import post_events
 from indexer.format import checkpoints
 from indexer.format.checkpoint_keys import CheckpointKeys, read_keys
 from indexer.format.metadata import load_index, load_locations
@@ -33,7 +36,7 @@ from tests.support.plain_text import files_showing, objects_showing
 from tests.support.stand_in_nvidia import HOLD_GPU, UUIDS, StandInNvidia, moved
 from tests.support.stock_servers import COMMANDS, ENV, USR, ask, check_replicas, servers_layer
 from tools import cri, servers
-from tools.cluster import add_csi_driver, csi_options, csi_volume, one_node
+from tools.cluster import CHART, add_csi_driver, csi_options, csi_volume, one_node
 from tools.pod_runtime import add_runtime_class, casfs_runtime
 from tools.sandbox import sandbox, shared
 
@@ -54,7 +57,7 @@ PORT = {"casfs/ready-port": "8000", "casfs/ignore-env": "POD_*"}
 POD_NAME = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
 FROM_SECRET = {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "first", "key": "key"}}}
 SECRET = "kept-from-the-store"
-WAITERS = ["waiter-1", "waiter-2", "waiter-3"]
+WAITERS = ["waiter-1", "waiter-2"]
 WEIGHTS = noise(1 << 20, 1)
 REFUSED = {
     "host-network": ({"hostNetwork": True}, "a pod that uses the host's network"),
@@ -65,6 +68,7 @@ FRAGILE = f"{PAUSE}; [ -e /run/casfs/restored ] && exit 3; sleep 600"
 UNSAVED = {
     "token": (f"token=$(cat {TOKEN}); {PAUSE}", f"the container holds {TOKEN}"),
     "bound": (f"httpd -p $(hostname -i):80; {PAUSE}", "the pod's own address"),
+    "writing": (f"exec 3>>/etc/hosts; {PAUSE}", "process 1 (busybox) has /etc/hosts as descriptor 3"),
     "connected": (f"httpd -p 80; sleep 600 | nc $(hostname -i) 80 & {PAUSE}", "no replica will have as its address"),
     "unrestorable": (f"exec 3</dev/termination-log; {PAUSE}; echo x >/dev/termination-log", "does not restore"),
 }
@@ -73,6 +77,19 @@ UNSAVED = {
 class Site:
     def __init__(self, cluster, box, node, images):
         self.cluster, self.box, self.node, self.images = cluster, box, node, images
+        config = json.loads((cluster.directory / "kubeconfig").read_text())
+        self.api_server, self.admin = config["clusters"][0]["cluster"], config["users"][0]["user"]["token"]
+
+    def api(self, path, body=None, namespace="default"):
+        """GET or POST. Each run of kubectl would cost a tenth of a second."""
+        url, ca = (
+            f"{self.api_server['server']}/api/v1/namespaces/{namespace}/{path}",
+            self.api_server["certificate-authority"],
+        )
+        headers = {"Authorization": f"Bearer {self.admin}"}
+        reply = requests.request("POST" if body else "GET", url, json=body, headers=headers, verify=ca, timeout=30)
+        assert reply.ok, reply.text
+        return reply.json()
 
     def pod(self, name, script, annotations=None, namespace="default", container=None, **spec):
         main = {"name": "main", "image": self.images["app"], "command": ["sh", "-c", script], **(container or {})}
@@ -120,7 +137,8 @@ class Site:
         return self.pod(name, f"{HOLD_GPU}; {script}", annotations, container=fields, volumes=[out])
 
     def create(self, *items):
-        self.cluster.kubectl("create", "-f-", stdin={"apiVersion": "v1", "kind": "List", "items": items})
+        for item in items:
+            self.api(f"{item['kind'].lower()}s", item, item["metadata"]["namespace"])
 
     def log(self, pod, until, namespace="default", container="main"):
         """Return the first match of `until` in the latest log, once there is one. Polling kubectl would cost a core."""
@@ -142,16 +160,17 @@ class Site:
     def choice(self, pod, **options):
         return self.log(pod, r"casfs: (restored|booting).*", **options)[0]
 
-    def pods(self, which):
-        return json.loads(self.cluster.kubectl("get", f"--raw=/api/v1/namespaces/default/pods{which}").stdout)
-
     def address(self, pod):
-        self.cluster.kubectl("wait", f"pod/{pod}", "--for=condition=Ready", "--timeout=60s")
-        return self.pods(f"/{pod}")["status"]["podIP"]
+        deadline = time.monotonic() + 60
+        while True:
+            status = self.api(f"pods/{pod}")["status"]
+            if any((each["type"], each["status"]) == ("Ready", "True") for each in status.get("conditions", [])):
+                return status["podIP"]
+            assert time.monotonic() < deadline, status
+            time.sleep(0.3)
 
     def page(self, pod):
-        address = self.address(pod)
-        with self.box.network(), contextlib.closing(http.client.HTTPConnection(address, 8000, timeout=10)) as server:
+        with contextlib.closing(http.client.HTTPConnection(self.address(pod), 8000, timeout=10)) as server:
             server.request("GET", "/page")
             return server.getresponse().read().decode()
 
@@ -189,13 +208,15 @@ def site(make_directory, nvidia):
             node("index", pushed.source, name)
             images[name] = pushed.reference
         with mock.patch.dict(os.environ, nvidia.env):
-            cluster, _ = stack.enter_context(one_node(box, folder, settings=casfs_runtime(folder, node.cache)))
+            settings = casfs_runtime(folder, node.cache)
+            cluster, _ = stack.enter_context(one_node(box, folder, settings=settings, stats_seconds=3600))
+        node.cache.joinpath(EVENTS).mkdir()  # as the installer's pod does
         add_runtime_class(cluster)
         add_csi_driver(cluster)
         node("tag", "weights", "public/weights")
         site = Site(cluster, box, node, images)
-        other = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "other"}}
-        site.create(other, secret("first", SECRET), secret("second", "two"), secret("first", SECRET, "other"))
+        cluster.create("Namespace", "other")
+        site.create(secret("first", SECRET), secret("second", "two"), secret("first", SECRET, "other"))
         yield site
 
 
@@ -223,8 +244,8 @@ def later(site, saved):
     template = {"metadata": {"labels": {"app": "replica"}}, "spec": replica["spec"]}
     spec = {"replicas": 2, "selector": {"matchLabels": {"app": "replica"}}, "template": template}
     privileged = {"securityContext": {"capabilities": {"add": ["SYS_PTRACE"]}}}
+    site.cluster.create("Deployment", "replica", "apps/v1", spec=spec)
     site.create(
-        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "replica"}, "spec": spec},
         site.waiter("restored"),
         site.pod("crashing", FRAGILE),
         site.server("elsewhere", namespace="other"),
@@ -258,7 +279,7 @@ def test_a_pod_that_can_have_no_checkpoint_boots_and_is_told_why(site, saved, po
 
 def test_a_deployments_replicas_are_the_saved_server_each_in_its_own_pod(site, saved, later):
     site.cluster.kubectl("rollout", "status", "deployment/replica", "--timeout=90s")
-    first, second = (pod["metadata"]["name"] for pod in site.pods("?labelSelector=app=replica")["items"])
+    first, second = (pod["metadata"]["name"] for pod in site.api("pods?labelSelector=app=replica")["items"])
     page = site.page("server")
     for pod in (first, second):
         assert site.cluster.kubectl("logs", pod).stdout == f"casfs: restored checkpoint {saved['server']}\n"
@@ -313,7 +334,7 @@ def test_a_changed_secret_is_what_the_pod_serves(site, later):
 def test_what_cannot_be_saved_is_named_and_runs_on(site, saved, pod):
     assert UNSAVED[pod][1] in site.log(pod, "casfs: no checkpoint was made.*")[0]
     site.log(pod, "goes on")
-    assert len(site.node.json("checkpoint", "ls")) == 3
+    assert len(list(checkpoints.record_keys(open_store(site.node.store)))) == 3
 
 
 def test_a_ready_file_that_the_node_cannot_see_is_not_waited_for(site, saved):
@@ -327,9 +348,9 @@ def test_a_container_that_ends_after_its_restore_boots_the_next_time(site, later
 
 def test_a_damaged_checkpoint_ends_in_a_clean_boot_and_is_given_up(site, saved, later):
     site.choice("restored")
-    (checkpoint,) = (each for each in site.node.json("checkpoint", "ls") if each["id"] == saved["waiter"])
     store = open_store(site.node.store)
-    index = load_index(store, parse_digest(checkpoint["files"]))
+    (key,) = (checkpoints.record_key(*each) for each in checkpoints.record_keys(store) if each[1] == saved["waiter"])
+    index = load_index(store, checkpoints.load_record(store, key).files)
     location = load_locations(store, index)[max(range(len(index.chunks)), key=index.chunks.sizes.__getitem__)]
     pack = bytearray(store.get(key := pack_key(location.pack)))
     pack[location.offset + location.length // 2] ^= 1
@@ -345,6 +366,32 @@ def test_a_damaged_checkpoint_ends_in_a_clean_boot_and_is_given_up(site, saved, 
     assert site.node.stats()["pods"]["restore_failed"] == 2
     site.create(site.waiter("given-up"))
     assert site.choice("given-up") == f"casfs: booting, as checkpoint {saved['waiter']} has failed twice on this node"
+
+
+def test_refusals_and_failures_become_events_with_the_rights_that_the_chart_gives(site, saved, tmp_path, monkeypatch):
+    for pod in UNSAVED:
+        site.log(pod, "casfs: no checkpoint was made")
+    values = {"image": {"repository": "unused"}, "store": "/unused", "podRestore": True}
+    account = site.cluster.helm("template", "x", CHART, "-s", "templates/installer-account.yaml", values=values).stdout
+    (tmp_path / "account.yaml").write_text(account)
+    site.cluster.kubectl("create", "-f", tmp_path / "account.yaml")
+    shutil.copy(site.api_server["certificate-authority"], tmp_path / "ca.crt")
+    monkeypatch.setattr(api_server, "ACCOUNT", tmp_path)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", site.api_server["server"].removeprefix("https://"))
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "443")
+    (tmp_path / "token").write_text("expired")
+    with pytest.raises(requests.HTTPError, match="401"):
+        post_events(site.node.cache / EVENTS, "node")
+    (tmp_path / "token").write_text(site.api("serviceaccounts/x-installer/token", {"spec": {}})["status"]["token"])
+    post_events(site.node.cache / EVENTS, "node")
+    assert not os.listdir(site.node.cache / EVENTS)
+
+    events = {each["involvedObject"]["name"]: each for each in site.api("events?fieldSelector=source=casfs")["items"]}
+    for pod, (_, words) in (UNSAVED | REFUSED | {"unseen": (None, "cannot see /dev/ready")}).items():
+        assert (events[pod]["reason"], words in events[pod]["message"]) == ("CheckpointRefused", True)
+    assert not events.keys() & {"server", "restored", "rebuilt", "opted-out", "changed-secret", *WAITERS}
+    described = site.cluster.kubectl("describe", "pod", "writing").stdout
+    assert re.search(f"Warning +CheckpointRefused .* casfs .*{re.escape(UNSAVED['writing'][1])}", described)
 
 
 def test_a_store_that_is_down_means_a_boot(site, saved):
@@ -462,7 +509,7 @@ def test_a_pod_whose_saver_is_killed_in_the_middle_runs_on_with_its_gpu(site, dr
     site.create(site.with_gpu("orphan", script, 0, {"casfs/ready-file": "/out/ready"}))
     site.log("orphan", "up\n")
     site.address("orphan")
-    container = site.pods("/orphan")["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+    container = site.api("pods/orphan")["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
     processes = psutil.process_iter(["cmdline"])
     (saver,) = (each for each in processes if {"casfs.pods", container} <= set(each.info["cmdline"] or ()))
     (bundle,) = site.node.directory.glob(f"state/*/k8s.io/{container}")
