@@ -51,7 +51,7 @@ class EncryptedFiles(NamedTuple):
 def files_in_folder(folder: Path, warn: Warn) -> PlainFiles:
     """The folder must not change until its files are stored."""
     entries, places = [], dict[Digest, tuple[bytes, int]]()
-    for entry, body in folder_source(folder, warn).images[0].layers[0].entries(lambda count: None):
+    for entry, body in folder_source(folder, warn, private=True).images[0].layers[0].entries(lambda count: None):
         entries.append(entry)
         if body is not None:
             entry.content = cut_file(body, entry.size, lambda digest, chunk: None)

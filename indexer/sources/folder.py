@@ -18,21 +18,24 @@ CONFIG = b'{"config":{},"rootfs":{"type":"layers","diff_ids":[]}}'
 _KINDS = {file_type: kind for kind, file_type in FILE_TYPES.items()}
 
 
-def folder_source(path: str | Path, warn: Warn, links: Links | None = None) -> Source:
+def folder_source(path: str | Path, warn: Warn, links: Links | None = None, *, private: bool = False) -> Source:
+    """A `private` folder is meant for its owner alone, so that is no cause for a warning."""
     if not os.path.isdir(path):
         raise NotFound(f"{path} is not a folder: give path: the folder to index")
     name = os.path.basename(os.path.abspath(path))
-    return Source(name or None, [SourceImage(platforms.ANY, CONFIG, [FolderLayer(path, warn, links or Links())])])
+    layer = FolderLayer(path, warn, links or Links(), private)
+    return Source(name or None, [SourceImage(platforms.ANY, CONFIG, [layer])])
 
 
 class FolderLayer(Layer):
-    def __init__(self, path: str | Path, warn: Warn, links: Links) -> None:
+    def __init__(self, path: str | Path, warn: Warn, links: Links, private: bool = False) -> None:
         self.label = f"folder {path}"
         self.size = 0
         self.blob_digest = self.diff_id = None
         self._root = os.fsencode(os.path.realpath(path))
         self._warn = warn
         self._links = links
+        self._meant_private = private
 
     def entries(self, advance: Advance) -> Iterator[tuple[Entry, Body | None]]:
         first_names: dict[tuple[int, int], bytes] = {}
@@ -59,7 +62,7 @@ class FolderLayer(Layer):
             raise _unreadable(error.filename or self._root, error) from error
         if warning := self._links.warning(self.label):
             self._warn(warning)
-        if private:
+        if private and not self._meant_private:
             which = limits.quoted(private[0] or b".") + (f" and {len(private) - 1} more" if private[1:] else "")
             self._warn(
                 f"only the owner or group can read {which} in {self.label}, so a pod that runs as another user cannot: "

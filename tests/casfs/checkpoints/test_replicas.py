@@ -135,8 +135,9 @@ def test_replicas_share_only_the_generators_that_the_program_seeded(creator, run
 
 
 def test_memory_that_was_never_filled_is_neither_stored_nor_allocated_again(creator):
-    made = json.loads(create(creator, "--json", *(arguments := [*APP, "python3", "-c", CACHE])).stdout)
-    assert made["size"] < 32 << 20
+    done = create(creator, "--json", *(arguments := [*APP, "python3", "-c", CACHE]))
+    assert json.loads(done.stdout)["size"] < 32 << 20
+    assert "casfs:" not in done.stderr
     lines = [line.split() for line in creator("run", "--restore=always", *arguments).stdout.splitlines()]
     assert [line[:3] for line in lines] == [["True", "0", "True"], ["True", "1", "True"]]
     assert all(int(line[3]) < 32 << 10 for line in lines)
