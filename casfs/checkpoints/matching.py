@@ -17,7 +17,7 @@ from casfs.containers.runtimes import Runtime
 from indexer.format.checkpoints import Checkpoint, Launch, Machine, image_source, volume_images
 
 _EARLIER = Confinement(Confinement().capabilities | {"NET_RAW"}, seccomp=False)
-_UNCHECKED = (
+UNCHECKED = (
     "is of an earlier release, so its replicas would draw the same random values"
     " (make it again, or accept that with `casfs checkpoint encrypt --shared-random-state {id}`)"
 )
@@ -48,7 +48,7 @@ def choose_checkpoint(
     unfit = []
     for checkpoint in (checkpoint for checkpoint, differences in compared if not differences):
         if checkpoint.random_state == "unchecked":
-            unfit.append((checkpoint, [_UNCHECKED.format(id=checkpoint.id)]))
+            unfit.append((checkpoint, [UNCHECKED.format(id=checkpoint.id)]))
         elif (trust_unrecorded and checkpoint.inputs is None) or not (changes := input_differences(checkpoint, files)):
             return checkpoint
         else:

@@ -16,6 +16,7 @@ from cache_tiers.stores.base import Store
 from cache_tiers.stores.opener import open_store
 from casfs.cache_layout import CacheLayout
 from casfs.checkpoints.catalog import decrypt_record, key_file, keys_for_saving
+from casfs.checkpoints.matching import UNCHECKED
 from casfs.checkpoints.resume import network_note
 from casfs.checkpoints.save import Recipe
 from casfs.checkpoints.sockets import format_address
@@ -228,7 +229,9 @@ def _find(source: Store, targets: tuple[str, ...]) -> list[tuple[Digest, str]]:
 def _details(store: Store, record: Record, keys: Path) -> Checkpoint | None:
     try:
         if record.encrypted:
-            return decrypt_record(record, record.image, keys)
+            if (saved := decrypt_record(record, record.image, keys)).random_state == "unchecked":
+                warn(f"checkpoint {record.id} {UNCHECKED.format(id=record.id)}")
+            return saved
         warn(f"checkpoint {record.id} is not encrypted, and so is not restored: see `casfs checkpoint encrypt --help`")
         return checkpoints.load_plain(store, record)
     except Error as error:

@@ -12,6 +12,7 @@ from cache_tiers.errors import Error
 _CRI = "io.kubernetes.cri."
 _OPTION_KEYS = ("casfs/restore", "casfs/ready-file", "casfs/ready-port", "casfs/ignore-env", "casfs/container")
 _SHARED_RANDOM_STATE = "casfs/shared-random-state"
+_READY_PATH = "casfs/ready-path"
 IMAGE_VOLUMES = "/image-volumes/"
 """containerd mounts an image volume on this, the sandbox's ID, and the digest of the image's manifest."""
 
@@ -22,6 +23,8 @@ class PodOptions(NamedTuple):
     never: bool
     ready_file: str | None
     ready_port: int | None
+    ready_path: str
+    """What to ask for on that port by HTTP. If it is empty, listening is enough."""
     ignored: list[str]
     instead: str
     """The container that is to be saved, if that is another."""
@@ -89,7 +92,7 @@ class Bundle:
 
     def pod_options(self) -> PodOptions:
         for key in self._annotations:
-            if key.startswith("casfs/") and key not in (known := (*_OPTION_KEYS, _SHARED_RANDOM_STATE)):
+            if key.startswith("casfs/") and key not in (known := (*_OPTION_KEYS, _READY_PATH, _SHARED_RANDOM_STATE)):
                 raise Error(f"casfs has no annotation {key}: write one of {', '.join(known)}")
         restore, file, port, ignored, container = (self._annotations.get(key, "").strip() for key in _OPTION_KEYS)
         if restore not in ("", "auto", "never"):
@@ -102,6 +105,9 @@ class Bundle:
             raise Error(f"the annotation casfs/ready-file is {file[:80]!r}: write an absolute path")
         if port and not (len(port) < 6 and port.isdecimal() and 0 < int(port) < 65536):
             raise Error(f"the annotation casfs/ready-port is {port[:40]!r}: write a port's number")
+        asked = self._annotations.get(_READY_PATH, "").strip()
+        if asked and not (port and re.fullmatch(r"/[!-~]*", asked)):
+            raise Error(f"the annotation {_READY_PATH} needs casfs/ready-port, and a URL's path such as /health")
         instead = container if (file or port) and container != self.name else ""
         if instead:
             file = port = ""
@@ -110,6 +116,7 @@ class Bundle:
             restore == "never",
             path,
             int(port) if port else None,
+            asked,
             ignored.replace(",", " ").split(),
             instead,
             shared == "true",

@@ -1,5 +1,7 @@
 """Waits until a pod's container is ready to be saved, and names what stands in the way."""
 
+import contextlib
+import http.client
 import os
 import time
 from collections.abc import Iterator
@@ -10,7 +12,8 @@ from casfs.checkpoints.capture import Ended
 from casfs.checkpoints.obstacles import find_obstacles
 from casfs.checkpoints.processes import container_pids, open_files
 from casfs.checkpoints.sockets import Socket, format_address, plain, sockets_of
-from casfs.containers.readiness import POLL_SECONDS
+from casfs.containers.namespaces import inside
+from casfs.containers.readiness import POLL_SECONDS, PROBE_SECONDS
 from casfs.pods.container import PodContainer
 from casfs.pods.volumes import of_kind
 
@@ -29,10 +32,12 @@ def wait_until_ready(container: PodContainer) -> int:
     while time.monotonic() < began + _READY_SECONDS:
         if not os.path.exists(f"/proc/{pid}/root"):
             raise Ended("the container ended before it was ready")
-        if container.runc.tree.find(file) if file else _listens(container, pid, port):
+        if container.runc.tree.find(file) if file else _serves(container, pid):
             return pid
         time.sleep(POLL_SECONDS)
-    raise Error(f"{file or f'port {port}'} did not appear within {_READY_SECONDS // 60} minutes")
+    asked = container.options.ready_path
+    sign = f"{asked} on port {port} did not succeed" if asked else f"{file or f'port {port}'} did not appear"
+    raise Error(f"{sign} within {_READY_SECONDS // 60} minutes")
 
 
 def _listeners(container: PodContainer, pid: int) -> list[Socket]:
@@ -41,10 +46,26 @@ def _listeners(container: PodContainer, pid: int) -> list[Socket]:
     return [each for each in sockets_of(pid) if each.listening and f"socket:[{each.inode}]" in own]
 
 
-def _listens(container: PodContainer, pid: int, port: int | None) -> bool:
+def _serves(container: PodContainer, pid: int) -> bool:
+    port, path = container.options.ready_port, container.options.ready_path
     # The pod's table first, since listing the container's processes means running runc.
-    in_pod = any(each.listening and each.local[1] == port for each in sockets_of(pid))
-    return in_pod and any(each.local[1] == port for each in _listeners(container, pid))
+    if not any(each.listening and each.local[1] == port for each in sockets_of(pid)):
+        return False
+    return any(not path or _answers(pid, each, path) for each in _listeners(container, pid) if each.local[1] == port)
+
+
+def _answers(pid: int, listener: Socket, path: str) -> bool:
+    """Ask from inside the pod's network. As for kubelet's probes, a status below 400 is a success."""
+    address, port = plain(listener.local)
+    host = {4: "127.0.0.1", 6: "::1"}[address.version] if address.is_unspecified else str(address)
+    server = http.client.HTTPConnection(host, port, timeout=PROBE_SECONDS)
+    with contextlib.closing(server), contextlib.suppress(OSError, http.client.HTTPException):
+        inside(f"/proc/{pid}/ns/net", server.connect)
+        server.request("GET", path)
+        reply = server.getresponse()
+        reply.read(1 << 20)  # A reply that is streamed is done only at its end.
+        return reply.status < 400
+    return False
 
 
 def obstacles(container: PodContainer, pid: int, since: float) -> Iterator[str]:

@@ -36,6 +36,8 @@ def write_bundle(folder, annotations):
         ({"casfs/ready-file": "ready"}, "write an absolute path"),
         ({"casfs/ready-port": "http"}, "write a port's number"),
         ({"casfs/ready-port": "9" * 5000}, "write a port's number"),
+        ({"casfs/ready-path": "/health"}, "needs casfs/ready-port"),
+        ({"casfs/ready-port": "80", "casfs/ready-path": "/a HTTP/1.1\r\nX: y"}, "a URL's path"),
         ({"casfs/ready-port": "80", "casfs/ready-file": "/ready"}, "leave one out"),
     ],
 )

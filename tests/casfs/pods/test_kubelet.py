@@ -44,16 +44,16 @@ pytestmark = pytest.mark.conda
 
 PAUSE = "touch /tmp/ready; while [ -e /run/casfs/checkpointing ]; do sleep 0.05; done"
 BORN = "born=$(cat /proc/sys/kernel/random/uuid)"
-# It knows nothing of checkpoints.
-SERVER = f"""{BORN}; key=$(cat /secret/key); echo $born $key >/srv/page; rm /srv/gone; echo $born >/scratch/kept
-echo $born >/dev/shm/kept; echo serving; exec httpd -f -p 8000 -h /srv"""
+# It knows nothing of checkpoints, and listens before it has its page.
+SERVER = f"""httpd -p 8000 -h /srv; sleep 1; {BORN}; key=$(cat /secret/key); rm /srv/gone; echo $born >/scratch/kept
+echo $born >/dev/shm/kept; echo serving; echo $born $key >/srv/page; exec sleep 600"""
 WAITER = f"""{BORN}; [ -e /tmp/written ] && echo dirty; touch /tmp/written; exec 3</models/weights
 exec 4</csi/weights 5</part; {PAUSE}
 echo $born $(ls /run/casfs) >/dev/stdout; md5sum <&3; cat - /part <&4 | md5sum; md5sum <&5
 echo $born >>/out/runs; exec sleep 600"""
 TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 READY_FILE = {"casfs/ready-file": "/tmp/ready"}
-PORT = {"casfs/ready-port": "8000", "casfs/ignore-env": "POD_*"}
+PORT = {"casfs/ready-port": "8000", "casfs/ready-path": "/page", "casfs/ignore-env": "POD_*"}
 POD_NAME = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
 FROM_SECRET = {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "first", "key": "key"}}}
 SECRET = "kept-from-the-store"

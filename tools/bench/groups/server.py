@@ -17,7 +17,7 @@ from tools.bench.stores import copy_store, kept_store
 
 # Until uvicorn is up, a container's first process would ignore the signal that ends a run. `timeout` passes it on.
 # With no warm-up, the first request is the first to touch the weights.
-_COMMAND = f"timeout 300 env WARM_UP= TMPDIR=/dev/shm python3 -m uvicorn server:app --port {PORT}".split()
+_COMMAND = tuple(f"timeout 300 env WARM_UP= TMPDIR=/dev/shm python3 -m uvicorn server:app --port {PORT}".split())
 _PROBE = shlex.join(["curl", "--silent", "--output", "/dev/null", "--noproxy", "*", f"http://127.0.0.1:{PORT}/"])
 """Like a health check, this does not touch the weights."""
 
