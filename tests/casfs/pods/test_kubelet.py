@@ -175,6 +175,11 @@ class Site:
             return server.getresponse().read().decode()
 
 
+def record_key(store, checkpoint_id):
+    (key,) = (checkpoints.record_key(*each) for each in checkpoints.record_keys(store) if each[1] == checkpoint_id)
+    return key
+
+
 def secret(name, key, namespace="default"):
     metadata = {"name": name, "namespace": namespace}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"key": key}}
@@ -349,8 +354,7 @@ def test_a_container_that_ends_after_its_restore_boots_the_next_time(site, later
 def test_a_damaged_checkpoint_ends_in_a_clean_boot_and_is_given_up(site, saved, later):
     site.choice("restored")
     store = open_store(site.node.store)
-    (key,) = (checkpoints.record_key(*each) for each in checkpoints.record_keys(store) if each[1] == saved["waiter"])
-    index = load_index(store, checkpoints.load_record(store, key).files)
+    index = load_index(store, checkpoints.load_record(store, record_key(store, saved["waiter"])).files)
     location = load_locations(store, index)[max(range(len(index.chunks)), key=index.chunks.sizes.__getitem__)]
     pack = bytearray(store.get(key := pack_key(location.pack)))
     pack[location.offset + location.length // 2] ^= 1
@@ -425,6 +429,16 @@ def test_a_node_without_the_key_boots_and_says_why(site, saved):
         shutil.copy(CHECKPOINT_KEY, key)
 
 
+def test_a_checkpoint_whose_replicas_would_share_random_state_waits_for_consent(site, saved):
+    """The record is as `casfs checkpoint encrypt` leaves an earlier release's. A later test restores it."""
+    store, keys = open_store(site.node.store), read_keys(CHECKPOINT_KEY)
+    known = keys.decrypt(checkpoints.load_record(store, record_key(store, saved["server"])))
+    assert known.random_state == "reseeded"
+    checkpoints.write_record(store, keys.encrypt(replace(known, random_state="unchecked")))
+    assert "its replicas would draw the same random values" in boots(site, "unchecked")
+    assert "will be restored" in site.node("checkpoint", "encrypt", "--shared-random-state", saved["server"]).stdout
+
+
 def test_a_planted_checkpoint_changes_nothing(site, saved):
     """Each is a way for a writer of the store to offer the server's pods the files of another checkpoint."""
     store = open_store(site.node.store)
@@ -454,8 +468,7 @@ def test_a_removed_checkpoint_is_unreadable_at_once(site, saved):
     site.create(site.server("last"))
     assert site.choice("last") == f"casfs: restored checkpoint {saved['server']}"
     assert files_showing(site.node.cache / "data", SECRET.encode())
-    (key,) = (checkpoints.record_key(*each) for each in checkpoints.record_keys(store) if each[1] == saved["server"])
-    wrapped = checkpoints.load_record(store, key).encrypted
+    wrapped = checkpoints.load_record(store, record_key(store, saved["server"])).encrypted
     assert len(objects_showing(store, wrapped)) == 2
     site.node("checkpoint", "rm", saved["server"])
     assert not objects_showing(store, wrapped)
