@@ -65,5 +65,5 @@ async def test_a_pin_follows_a_new_password_across_a_restart_and_ignores_a_wrong
     assert node.counters.store.bytes
 
     with pytest.raises(NotFound, match="not pinned") as caught:
-        await Caching(node, None).unpin(url("hunter3"), "other")
+        await Caching(node, None, None, None).unpin(url("hunter3"), "other")
     assert "hunter" not in str(caught.value)
