@@ -18,6 +18,7 @@ from cache_tiers.fetch.ranges import Job
 from cache_tiers.fetch.readahead import Advice
 from cache_tiers.fetch.requests import Priority
 from cache_tiers.locations import FileContent
+from cache_tiers.tasks import blocking
 
 Found = bytes | bytearray | Slice | list[memoryview]
 """A file's bytes, or where they lie in its download, or the pieces of them that are in memory."""
@@ -70,10 +71,13 @@ class DownloadReader:
             if advice.streaming:
                 download.note_stream(self._downloader.nursery)
             file, missed = download.file, False
+            if any(file.unchecked[positions.start : positions.stop]):
+                # Not through the link, which a store that is down may have filled.
+                await blocking(download.confirm, origin, positions)
             if not download.has(positions):
                 if download.failures or download.no_room or not (advice.sequential or _is_near(download, positions)):
                     return None
-                missed = not all(download.holds(each) or file.unchecked[each] for each in positions)
+                missed = True
                 # A reader that keeps up would otherwise be woken for every piece that arrives. Chunks that pass the
                 # disk are dropped once read, so there no read may wait for those of the next.
                 waits_ahead = advice.streaming and not download.passes_the_disk()

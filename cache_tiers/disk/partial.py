@@ -137,10 +137,12 @@ class PartialFile:
 
     def confirm(self, position: int, digest: Digest) -> None:
         """Take an unchecked chunk as present if its bytes have this digest. Blocks."""
-        with self._adding(run := range(position, position + 1)) as stretch, contextlib.suppress(OSError):
+        with self._adding(run := range(position, position + 1)) as stretch:
+            with contextlib.suppress(OSError):
+                if stretch and digest_of(os.pread(self._descriptor, len(stretch), stretch.start)) == digest:
+                    self._mark_present(run)
+            # Last, or another reader would find it neither unchecked nor present, and go to the store.
             self.unchecked[position] = 0
-            if stretch and digest_of(os.pread(self._descriptor, len(stretch), stretch.start)) == digest:
-                self._mark_present(run)
 
     def evict(self, offset: int, length: int) -> bool:
         """Free a stretch of the file. Every chunk that touches it is then missing. Blocks.

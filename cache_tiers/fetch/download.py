@@ -47,7 +47,6 @@ class Download:
         self._token = trio.lowlevel.current_trio_token()
         self._awaited: list[range] = []
         self._streamed = -math.inf
-        self._writing_back = False
 
     def chunk_ids(self, origin: Origin) -> Sequence[int]:
         """Return the file's chunks by their IDs in an origin that has opened this download."""
@@ -91,8 +90,8 @@ class Download:
     def note_stream(self, nursery: trio.Nursery) -> None:
         """A reader is going through the file in order, so what arrives may wait for it in memory."""
         self._streamed = time.monotonic()
-        if not self._writing_back:
-            self._writing_back = True
+        if not self.unwritten.is_open:
+            self.unwritten.is_open = True
             self.users += 1
             nursery.start_soon(self._write_back)
 
@@ -110,16 +109,22 @@ class Download:
         if any(map(self.has, self._awaited.copy())):
             self._token.run_sync_soon(self.wake, idempotent=True)
 
+    def confirm(self, origin: Origin, positions: range) -> None:
+        """Check those of these chunks that an earlier download left in the file. Blocks."""
+        for position in positions:
+            if self.file.unchecked[position]:
+                self.file.confirm(position, origin.chunks.digest(self.rows(origin)[position]))
+        self.store({})
+
     def _write(self, chunks: Mapping[int, Buffer]) -> None:
         self.no_room = not self._disk.partials.write(self.file, chunks, self.chunk_list)
 
     async def _write_back(self) -> None:
         """Move to the disk what the reader has not come for."""
-        while self.unwritten or self.ranges or time.monotonic() < self._streamed + _STREAM_PAUSE:
+        while self.ranges or time.monotonic() < self._streamed + _STREAM_PAUSE or not self.unwritten.close_if_empty():
             await trio.sleep(_STREAM_PAUSE / 2)
             if unread := self.unwritten.older_than(0 if self.keepers else _LONGEST_UNREAD):
                 await blocking(self._write, unread)
                 self.unwritten.remove(unread)
                 self.wake()
-        self._writing_back = False
         self.users -= 1

@@ -27,6 +27,8 @@ class Unwritten:
         """The space is borrowed from the `memory` tier."""
         self.skipped = bytearray(len(content.chunk_ids))
         """Chunks that were read from memory and dropped."""
+        self.is_open = False
+        """Chunks are taken only while something is there to write back those that no reader comes for."""
         self._content = content
         self._memory = memory
         self._lock = threading.Lock()
@@ -39,14 +41,19 @@ class Unwritten:
         return bool(self._chunks)
 
     def add(self, chunks: Mapping[int, Buffer]) -> bool:
-        """Keep checked chunks, whose buffers must not be used again. Return False if there is no memory for them."""
+        """Keep checked chunks, whose buffers must not be used again. Return False if they are not taken."""
         with self._lock:
             new = {position: data for position, data in chunks.items() if position not in self._chunks}
-            if not self._memory.lend(sum(map(len, new.values()))):
+            if not (self.is_open and self._memory.lend(sum(map(len, new.values())))):
                 return False
             now = time.monotonic()
             self._chunks.update((position, _Chunk(data, len(data), now)) for position, data in new.items())
         return True
+
+    def close_if_empty(self) -> bool:
+        with self._lock:
+            self.is_open = bool(self._chunks)
+            return not self.is_open
 
     def read(self, position: int, offset: int, length: int) -> memoryview | None:
         """Return the part of a chunk that lies within a read of the file."""

@@ -159,6 +159,25 @@ async def test_a_partial_file_is_checked_and_taken_up_by_the_next_process(tmp_pa
     assert whole(rig) == DATA and fetched(rig) == (28 + torn) * SIZE
 
 
+@pytest.mark.parametrize("hangs", [False, True])
+async def test_what_a_partial_file_has_is_read_while_its_store_is_down(tmp_path, nursery, gate, hangs):  # noqa: F811
+    rig = Rig(tmp_path, nursery)
+    await read(rig, 0, 8 * SIZE)
+    await settle(rig)
+    rig = Rig(tmp_path, nursery)
+    rig.tiers.network.link(rig.origin).bandwidth.rate = 1e6
+    rig.store.script = [held_by(gate) if hangs else failing] * 100
+    with trio.move_on_after(0.2 if hangs else 30):
+        assert await read(rig, 20 * SIZE, 8 * SIZE) is None
+
+    async def check(offset):
+        assert await read(rig, offset, 100) == DATA[offset:][:100]
+
+    async with trio.open_nursery() as readers:
+        for offset in range(0, 8 * SIZE, SIZE // 4):
+            readers.start_soon(check, offset)
+
+
 async def test_a_file_larger_than_the_cache_streams_through_it(tmp_path, nursery):
     rig = Rig(tmp_path, nursery, disk=16 * SIZE)
     partial = rig.disk.partials.path(FILE.digest)
@@ -193,6 +212,19 @@ async def test_what_a_stream_leaves_unread_reaches_the_disk(tmp_path, nursery, s
     await settle(rig)
     await download(rig)
     assert whole(rig) == DATA and fetched(rig) == len(DATA) + SIZE and rig.tiers.memory.used == 0
+
+
+async def test_chunks_that_are_decoded_after_a_stream_has_ended_do_not_stay_in_memory(tmp_path, nursery, slow_disk):
+    """An attempt that was dropped for a faster one goes on in its thread, with no range to show for it."""
+    rig = Rig(tmp_path, nursery)
+    await read(rig, 0, SIZE, streaming=True)
+    async with rig.tiers.downloader.opened(rig.origin, FILE) as opened:
+        while opened.users > 1:
+            await trio.sleep(0.05)
+        opened.store({9: CHUNKS[9]}, in_memory=True)
+    assert rig.tiers.memory.used == 0
+    await download(rig)
+    assert whole(rig) == DATA
 
 
 async def test_an_index_that_lists_wrong_chunks_for_a_digest_cannot_spoil_that_file_for_others(tmp_path, nursery):
