@@ -11,6 +11,7 @@ at half the speed. urllib3 sends what reqwest cannot:
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -23,6 +24,9 @@ from cache_tiers.stores.transport.urllib3_client import Urllib3Client
 
 C = TypeVar("C", bound=Client)
 
+_FALLBACK_SECONDS = 10
+"""Then reqwest is tried again, since a handshake that merely broke off looks like a refusal too."""
+
 
 class Transport:
     """Safe to call from many threads. It follows no redirect and decodes no body."""
@@ -34,22 +38,23 @@ class Transport:
         self._proxies = Proxies()
         self._lock = threading.Lock()
         self._clients: dict[tuple[object, ...], Any] = {}
-        self._needs_urllib3: set[str] = set()
+        self._urllib3_until: dict[str, float] = {}
 
     def send(self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None) -> Response:
         """Return the answer with its body unread, or raise `ConnectionFailed`."""
         proxy, headers = self._proxies.for_url(url), {"Accept-Encoding": "identity", **headers}
-        if method in ("GET", "HEAD") and origin(url) not in self._needs_urllib3:
+        if for_reqwest := method in ("GET", "HEAD") and time.monotonic() >= self._urllib3_until.get(origin(url), 0):
             with contextlib.suppress(Unsuitable):
                 return self._client(ReqwestClient, proxy).send(method, url, headers, None)
+            self._reload_changed_bundle()
         try:
             response = self._client(Urllib3Client, proxy).send(method, url, headers, body)
         except ConnectionFailed as error:
             if error.untrusted:
                 self._reload_changed_bundle()
             raise
-        if method in ("GET", "HEAD"):
-            self._needs_urllib3.add(origin(url))
+        if for_reqwest:
+            self._urllib3_until[origin(url)] = time.monotonic() + _FALLBACK_SECONDS
         return response
 
     def _client(self, kind: type[C], proxy: str | None) -> C:

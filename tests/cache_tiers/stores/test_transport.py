@@ -16,7 +16,7 @@ import certifi
 import pytest
 
 from cache_tiers.errors import Error, NotFound, Unreachable
-from cache_tiers.stores import ranges
+from cache_tiers.stores import ranges, transport
 from cache_tiers.stores.opener import open_store
 from cache_tiers.stores.transport.urllib3_client import Urllib3Client
 from tools import servers
@@ -60,6 +60,20 @@ def test_reads_over_https_do_not_use_pythons_tls(secure_store, monkeypatch):
     assert [info.size for info in secure_store.list("")] == [secure_store.stat("a").size] == [len(DATA)]
     with pytest.raises(NotFound):
         secure_store.get("absent")
+
+
+@pytest.mark.conda
+def test_reads_leave_pythons_tls_again_after_a_passing_refusal(secure_minio, mock_server, monkeypatch, tmp_path):
+    monkeypatch.setattr(transport, "_FALLBACK_SECONDS", 0)
+    (bundle := tmp_path / "bundle").write_bytes(Path(certifi.where()).read_bytes())
+    sender, url = transport.Transport(str(bundle)), f"{secure_minio[0]}/minio/health/live"
+    assert (
+        sender.send("GET", f"http://127.0.0.1:{mock_server(lambda request: (200, b'up', {}))}", {}).content(9) == b"up"
+    )
+    bundle.write_bytes(secure_minio[1].read_bytes())
+    assert sender.send("GET", url, {}).status == 200
+    monkeypatch.delattr(Urllib3Client, "send")
+    assert sender.send("GET", url, {}).status == 200
 
 
 @pytest.mark.conda
