@@ -113,7 +113,7 @@ class Download:
         """Check those of these chunks that an earlier download left in the file. Blocks."""
         for position in positions:
             if self.file.unchecked[position]:
-                self.file.confirm(position, origin.chunks.digest(self.rows(origin)[position]))
+                self.file.confirm(position, origin.chunks.digest(self.chunk_ids(origin)[position]))
         self.store({})
 
     def _write(self, chunks: Mapping[int, Buffer]) -> None:

@@ -74,8 +74,7 @@ class Caching:
                     volumes.append((volume, plan_of(profile)))
             images = list(dict.fromkeys([opened, *saved, *(volume for volume, _ in volumes)]))
             before = sum(each.timeline.fetched for each in images)
-            for each in images:
-                await node.integrity.check_suspects(each)
+            await self._make_mountable(images, erofs)
             if pin:
                 size = await blocking(lambda: sum(_space(each, everything or each is not opened) for each in images))
                 self._check_room(opened.store_url, name, size)
@@ -172,6 +171,12 @@ class Caching:
             if any(mount.image.index.find_content(digest) is not None for digest in unmended)
         ]
         return {"checked": checked, "damaged": len(damaged), "remount": remount}
+
+    async def _make_mountable(self, images: list[OpenImage], erofs: bool) -> None:
+        for image in images:
+            await self._node.integrity.check_suspects(image)
+            if erofs:  # An image that was open already may lack its EROFS image.
+                await blocking(image.metadata.erofs_path, image.index)
 
     async def _pin(self, image: OpenImage, pin: Pin) -> None:
         if await blocking(lacking_files, image, pin.chunk_ids):

@@ -105,7 +105,7 @@ class Server:
         self._nursery.start_soon(node.keep_floor)
         self._nursery.start_soon(Rescue(node, mounts).run)
         self._nursery.start_soon(self._follow_volume)
-        self._nursery.start_soon(keep_pins_filled, node)
+        self._nursery.start_soon(keep_pins_filled, node, mounts.privileged)
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
         self._nursery.start_soon(node.keep_flushed, 0.5 if self._config.snapshotter else 5)
         self._nursery.start_soon(keep_short, self._layout.log)

@@ -70,6 +70,10 @@ class Catalogue:
             await self._replace(old, alias)
         return alias.document
 
+    async def save_if_lost(self, alias: Alias) -> None:
+        if not self._disk.has(alias.document):
+            await blocking(self._disk.write_document, alias.document, ALIAS.encode(alias))
+
     async def label(self, store: str, name: str, digest: Digest) -> str:
         """Note what pods call an image, for display. Return the name of the alias's document."""
         return await self.remember(store, _LABEL + name, digest)

@@ -107,6 +107,28 @@ def test_a_wipe_and_a_crash_lose_no_container_mount_writable_layer_or_pin(make_n
     wait_until(lambda: sum(each["pinned"] for each in node.call("cache_list")["images"]) == 1, "the pin", 40)
 
 
+@pytest.mark.parametrize("crash", [False, True])
+def test_a_pin_that_was_fetched_again_after_a_wipe_mounts_in_an_outage(make_node, crash):
+    node = make_node()
+    node("index", oci_image(node.directory / "model", layer(file("medium", content("medium")))), "model")
+    node.mount("model", "--mode", "fuse")
+    node("warm", "model", "--all", "--pin")
+
+    def kinds():
+        return {path.suffix for path in node.cache.glob("data/documents/*")}
+
+    needed = {".index", ".locations", ".erofs", ".alias"}
+    assert kinds() == needed
+    server = node.server
+    wipe(node)
+    if crash:
+        kill(server)
+    wait_until(lambda: kinds() == needed and any(node.cache.glob("data/files/*")), "the pin", 40)
+    os.rename(node.store, node.directory / "away")
+    kill(node.server)
+    assert (node.mount("model", "--mode", "kernel") / "medium").read_bytes() == content("medium")
+
+
 def test_a_mount_straight_after_a_wipe_works_and_the_cache_is_locked_again(node):
     node.mount("a")
     wipe(node)
