@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from cache_tiers.disk import recovery
 from cache_tiers.disk.space import footprint
 from cache_tiers.disk.tier import KEPT_SHARE
-from cache_tiers.errors import Error
+from cache_tiers.errors import Error, Unavailable
 from cache_tiers.fetch.downloader import DOWNLOAD_FROM
 from cache_tiers.fetch.fetcher import SpanRequest
 from cache_tiers.fetch.requests import Priority
@@ -73,12 +74,14 @@ async def warm_plan(image: OpenImage, plan: prefetch.Plan, progress: Progress) -
 
 async def warm_all(image: OpenImage, priority: Priority, progress: Progress) -> list[str]:
     """Return warnings."""
-    disk = image.tiers.disk
+    disk, losses = image.tiers.disk, image.tiers.disk.losses
     _check_room(image, stored_size(image))
     expanded, space = await blocking(lambda: (whole_size(image), warmed_size(image)))
     whole = expanded <= disk.limit * KEPT_SHARE and space <= disk.limit * 0.95
     await bring(image, await blocking(_lacking, image), priority, progress, whole)
     if await blocking(image.resident) < image.index.tables.size:
+        if not await blocking(recovery.looks_whole, disk) or disk.losses != losses:
+            raise Unavailable(f"the cache lost files while {image.name} was being fetched: try again")
         raise Error(f"{image.name} does not fit in the cache beside what is in use: {disk.how_to_grow}")
     return [] if whole else [f"{image.name} is kept compressed, as the cache is small: reads are slower than native"]
 

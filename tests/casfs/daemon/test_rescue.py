@@ -1,21 +1,24 @@
 """gc removes images that a node has mounted or pinned."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
 
-from cache_tiers.errors import Denied
+from cache_tiers.errors import Denied, Unavailable
 from cache_tiers.fetch.requests import Priority
 from cache_tiers.stores.directory import DirectoryStore
 from cache_tiers.stores.opener import open_store
 from casfs.cache_layout import CacheLayout
 from casfs.daemon.rescue import Rescue
 from casfs.node.node import Limits, Node
+from casfs.prefetch import warming
 from casfs.prefetch.prefetcher import Prefetcher
 from indexer.format import chains, names
 from indexer.format.metadata import load_index
 from indexer.gc.collect import collect
 from tests.casfs.daemon.nodes import MIB, kill
+from tests.support.in_process import loaded_node
 from tests.support.layers import file, layer, oci_image
 from tests.support.maintenance import add_image, age, keys, noise, problems
 from tools.servers import wait_until
@@ -156,3 +159,14 @@ async def test_a_look_at_unchanged_marks_costs_one_request(rig, tmp_path):
     before = rig.node.counters.store_requests
     await rig.look()
     assert rig.node.counters.store_requests == before + 1
+
+
+async def test_a_wipe_during_a_fetch_is_not_taken_for_a_cache_that_is_too_small(tmp_path, nursery):
+    """That would be a lasting reason, and a rescue would not be tried again for an hour."""
+    rig = await loaded_node(tmp_path, nursery)
+
+    async def wipe(done, total):
+        shutil.rmtree(rig.node.disk.root, ignore_errors=True)
+
+    with (await rig.find()).handle as image, pytest.raises(Unavailable, match="the cache lost files"):
+        await warming.warm_all(image, Priority.WARM, wipe)
