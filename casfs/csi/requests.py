@@ -16,6 +16,8 @@ class VolumeRequest(NamedTuple):
     target: Path
     pod_uid: str
     image: ImageRef
+    granted: bool
+    """Otherwise the pod's only claim is that the image's name begins with its namespace."""
 
 
 def real_target(kubelet_dir: Path, text: str) -> Path:
@@ -40,4 +42,4 @@ def parse_request(target: Path, read_only: bool, attributes: Mapping[str, str], 
         raise Invalid(f"the volume names no image: {_EXAMPLE}")
     image = parse_image(attributes["image"])
     access.check(namespace, image.name)
-    return VolumeRequest(target, pod_uid, image)
+    return VolumeRequest(target, pod_uid, image, access.is_granted(namespace, image.name))

@@ -16,19 +16,19 @@ import structlog
 import trio
 
 from cache_tiers.digest import Digest, digest_of, format_digest
-from cache_tiers.errors import Damaged, Denied, Error, NotFound, Unavailable
+from cache_tiers.errors import Error, Unavailable
 from cache_tiers.formats import Format
-from cache_tiers.stores.base import Store
 from cache_tiers.tasks import blocking
 from casfs import records, syscalls
+from casfs.csi.access import check_in_store
 from casfs.csi.requests import VolumeRequest
 from casfs.daemon.starts import Starts
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
+from casfs.node.metadata import HASTY, persist
 from casfs.node.node import Node
 from casfs.prefetch.volumes import fetch_volume
-from indexer.format.names import EVENT, ImageRef, load_name, parse_image, quote_name
-from indexer.format.signatures import load_signed
+from indexer.format.names import ImageRef, parse_image
 
 _CHECK_SECONDS = 5
 
@@ -49,18 +49,6 @@ VOLUME = Format("volume", 1, VolumeRecord)
 
 def _mount_id(target: bytes) -> str:
     return digest_of(b"volume " + target).hex()[:16]
-
-
-def _check_named(store: Store, ref: ImageRef) -> None:
-    """A digest opens any image of the store, whatever name stands before it, and it is the name that was granted."""
-    with contextlib.suppress(NotFound):
-        if ref.digest in load_name(store, ref._replace(digest=None)).platforms.values():
-            return
-    for found in store.list(f"history/{quote_name(ref.name)}/"):
-        with contextlib.suppress(NotFound, Damaged):
-            if load_signed(store, EVENT, found.key, found.key).digest == ref.digest:
-                return
-    raise Denied(f"no tag of {ref.name} has pointed to the image {ref}: `casfs history {ref.name}` lists those")
 
 
 class PodVolumes:
@@ -113,8 +101,9 @@ class PodVolumes:
             if mount_id not in mounts.live:
                 same = (each for each in self._records.values() if (each.pod_uid, each.name) == (request.pod_uid, name))
                 store, digest = next(((each.store, each.digest) for each in same), (self._store_url, None))
-                if request.image.digest and not digest:
-                    await blocking(_check_named, await self._node.open_images.store(store), request.image)
+                if not digest:
+                    opened = await self._node.open_images.store(store)
+                    await blocking(persist, HASTY, lambda: check_in_store(opened, request.image, request.granted))
                 await self._mount(target, store, request.image, digest)
             elif str(request.target) not in await blocking(syscalls.our_mounts):
                 async with mounts.locked(mount_id):

@@ -174,7 +174,7 @@ def publish_name(
     With `only`, a signer always adds an event, so that nodes accept a name that was put back on purpose.
 
     An image for any platform replaces all others, and is replaced by any other. A repeat adds nothing to the history,
-    but renews the head's time, by which gc's retention rules order tags.
+    unless it brings a source that was not known. It renews the head's time, by which gc's retention rules order tags.
     """
     check_nameable(ref)
     wanted = {normalise(platform): digest for platform, digest in platforms.items()}
@@ -182,9 +182,11 @@ def publish_name(
     head = _current_head(store, ref)
     previous = head.platforms
     others = ANY not in previous | wanted and previous.keys() - wanted.keys()
+    new_sources = {platform for platform, source in sources.items() if source} - head.sources.keys()
+    is_repeat = wanted.items() <= previous.items() and not new_sources
     if only and others:
         _record(store, ref, [{_REMOVED: None}, wanted], head, sources)
-    elif wanted.items() <= previous.items() and not (only and signing_key()) and _history_implies(store, ref, head):
+    elif is_repeat and not (only and signing_key()) and _history_implies(store, ref, head):
         _record(store, ref, [], head, sources)
     else:
         _record(store, ref, [wanted], head, sources)

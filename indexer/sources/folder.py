@@ -24,7 +24,7 @@ def folder_source(path: str | Path, warn: Warn, links: Links | None = None, *, p
         raise NotFound(f"{path} is not a folder: give path: the folder to index")
     name = os.path.basename(os.path.abspath(path))
     layer = FolderLayer(path, warn, links or Links(), private)
-    return Source(name or None, [SourceImage(platforms.ANY, CONFIG, [layer])])
+    return Source(name or None, [SourceImage(platforms.ANY, CONFIG, [layer], source="folder")])
 
 
 class FolderLayer(Layer):

@@ -55,9 +55,9 @@ def test_an_image_s_source_follows_it_through_tags_copies_and_a_rollback(store, 
     store.copy("prod", other := casfs.Store(tmp_path / "other"))
     assert other.inspect("prod")["source"] == pushed
     store.index(f"path:{tmp_path}/source", "app")
-    assert store.inspect("app")["source"] is None
+    assert store.inspect("app")["source"] == "folder"
     sources = [each["source"] for each in json.loads(run("history", "app", "--json"))]
-    assert sources == [None, f"hf:{MODEL}@{COMMIT}", pushed]
+    assert sources == ["folder", f"hf:{MODEL}@{COMMIT}", pushed]
     assert pushed in run("history", "prod")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import grpc
@@ -49,22 +50,24 @@ class Kubelet:
         self.call("Node.NodeUnpublishVolume", target_path=str(target))
 
 
-def index(node, name, *files):
-    source = oci_image(node.directory / "images", layer(*files))
-    node("index", source, name)
+def index(node, name, files):
+    folder = Path(tempfile.mkdtemp(dir=node.directory))
+    for path, data in files.items():
+        (folder / path).write_bytes(data)
+    node("index", f"path:{folder}", name)
     return node.json("inspect", name)["digest"]
 
 
 def test_a_volume_keeps_its_image_for_the_pods_life_whatever_happens_to_the_daemon(node):
-    others = file("old.bin", noise(17 << 20, 2)), file("version", "1")
-    first = index(node, "serving/model:1", file("model.safetensors", WEIGHTS), *others)
+    files = {"model.safetensors": WEIGHTS, "old.bin": noise(17 << 20, 2), "version": b"1"}
+    first = index(node, "serving/model:1", files)
     kubelet = Kubelet(node)
     volume, doomed = (kubelet.publish(pod, "serving/model:1") for pod in ("a", "doomed"))
     node.settle()
     assert [path.stat().st_size for path in node.cached("files") if path.stat().st_size > 99] == [len(WEIGHTS)]
     assert os.statvfs(volume).f_flag & 7 == os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV
 
-    index(node, "serving/model:1", file("version", "2"))
+    index(node, "serving/model:1", {"version": b"2"})
     assert (kubelet.publish("a", "serving/model:1") / "version").read_text() == "1"
     assert (kubelet.publish("a", "serving/model:1", "second") / "version").read_text() == "1"
     assert (kubelet.publish("b", "serving/model:1") / "version").read_text() == "2"
@@ -93,9 +96,12 @@ def test_a_volume_keeps_its_image_for_the_pods_life_whatever_happens_to_the_daem
         assert not target.exists()
     assert (node.call("mounts"), list(node.state.glob("volumes/*"))) == ([], [])
 
-    private = index(node, "other/model:1", file("secret"))
+    private = index(node, "other/model:1", {"secret": b""})
     with pytest.raises(Denied, match="no tag of serving/model has pointed to"):
         kubelet.publish("d", f"serving/model@{private}")
     with pytest.raises(NotFound, match="no image serving/model:2 in the store"):
         kubelet.publish("d", "serving/model:2")
+    node("index", oci_image(node.directory / "images", layer(file("secret"))), "serving/app:1")
+    with pytest.raises(Denied, match="was indexed from a saved image"):
+        kubelet.publish("d", "serving/app:1")
     assert node.call("mounts") == []
