@@ -19,6 +19,7 @@ from casfs.containers.runtimes import RUNTIMES
 from casfs.control.client import Client, NoDaemon
 from casfs.control.operations import Operations
 from casfs.mounts.support import kernel_mode_obstacle, writable_layer_obstacle
+from casfs.observe.containerd import passes_on_claims
 from casfs.support import fuse_obstacle
 
 LOW_SPACE = 2 * 10**9
@@ -100,6 +101,16 @@ def check_runtimes() -> Finding:
         return Finding("runtimes", "warning", f"found {', '.join(found)}, but `casfs run` needs root", "use sudo")
     checkpoints = "runsc" in found or ("runc" in found and shutil.which("criu"))
     return Finding("runtimes", "ok", ", ".join(found) + ("" if checkpoints else " (checkpoints need runsc or criu)"))
+
+
+def check_containerd() -> Iterator[Finding]:
+    if (is_open := passes_on_claims()) is None:
+        return
+    if is_open:
+        detail = "an image can claim to come from any repository, so pull secrets would not hold"
+        yield Finding("cri", "failed", detail, "set disable_snapshot_annotations = false, and restart containerd")
+    else:
+        yield Finding("cri", "ok", "containerd's settings tell casfs where a pod's image comes from")
 
 
 def check_cache(cache_dir: Path) -> Finding:
@@ -199,6 +210,7 @@ def examine(cache_dir: Path, store: str) -> Iterator[Finding]:
     yield _by_trial("kernel", check_kernel, cache_dir)
     yield _by_trial("userns", check_user_namespaces, cache_dir)
     yield check_runtimes()
+    yield from check_containerd()
     yield check_cache(cache_dir)
     yield check_state(cache_dir)
     yield check_store(store)
