@@ -3,6 +3,7 @@
 import csv
 import os
 import posixpath
+import re
 import zlib
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from casfs.containers.confinement import Confinement
 
 _MOUNT_FORM = "type=image,src=IMAGE,dst=PATH"
 _MOUNT_ALIASES = {"source": "src", "destination": "dst", "target": "dst", "ro": "readonly"}
+
+_SCRIPT = re.compile(r"[\w./-]+\.(py|sh|js)")
 
 
 class Volume(NamedTuple):
@@ -43,8 +46,10 @@ class Request(NamedTuple):
 
     @property
     def command_hash(self) -> int:
-        """Enough to tell an image's few commands apart, and too short to give away a secret among the arguments."""
-        return zlib.crc32(ascii([self.entrypoint, *self.command]).encode()) & 0xFFFF
+        """Tells an image's few commands apart. Every reader of the store may see it, and could test guesses against
+        it. So only the length of a word counts, unless the word names a script."""
+        shape = [word if _SCRIPT.fullmatch(word) else len(word) for word in self.command]
+        return zlib.crc32(ascii([self.entrypoint, *shape]).encode()) & 0xFFFF
 
 
 def container_path(text: str, what: str) -> str:

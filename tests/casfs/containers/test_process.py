@@ -135,3 +135,11 @@ def test_a_bare_variable_is_passed_on(monkeypatch):
     monkeypatch.setenv("PRESENT", "yes")
     monkeypatch.delenv("ABSENT", raising=False)
     assert parse_env(("PRESENT", "ABSENT")) == ("PRESENT=yes",)
+
+
+def test_a_commands_hash_tells_scripts_apart_and_confirms_no_guess_at_a_secret():
+    def hash_of(*command):
+        return Request(command=command).command_hash
+
+    assert hash_of("hunter2", "--pin=1234") == hash_of("guessed", "--pin=0000")
+    assert len({hash_of("python", *rest) for rest in (["train.py"], ["serve.py"], ["serve.py", "--gpu"])}) == 3
