@@ -125,6 +125,8 @@ SELECTION = {
             f"fast link: with profiles, {_S5CMD_THEN_START}",
         ),
         Selected("SmolLM2's size in the store, against the file's", "hub-model", "stored size against the file's"),
+        Selected("`casfs download` of the shards, against `warm --all`", "download", "against `warm --all`"),
+        Selected("Fetched by four such processes, against one", "download-shared", "fetched by four, against one"),
     ],
     "Beside a model's download": [
         Selected(f"{caption}, at {rate:,} MB/s", f"link-{rate}", label)
