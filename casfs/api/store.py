@@ -55,12 +55,13 @@ class Store:
         exclude: Sequence[str] = (),
         dereference: bool | None = None,
         repair: bool = False,
+        repository: Sequence[str] = (),
     ) -> indexing.Indexed:
         """Store `source` under the name `image`, as `casfs index` does."""
         ca, auth = (Path(each) if each else None for each in (ca_file, auth_file))
-        taken, left = ((each,) if isinstance(each, str) else tuple(each) for each in (include, exclude))
+        taken, left = _several(include), _several(exclude)
         options = SourceOptions(platform, all_platforms, plain_http, ca, auth, warn, taken, left, dereference, self.url)
-        return indexing.index(self._store, source, image, options, repair)
+        return indexing.index(self._store, source, image, options, repair, repositories=_several(repository))
 
     @as_errors()
     def images(self, name: str | None = None, *, all: bool = False) -> list[catalog.Listed]:
@@ -84,25 +85,37 @@ class Store:
         """Return a local folder with the image's files, or those that match `include`. Do not write to it."""
         from casfs.api.downloads.download import download  # Here, as only this method needs the tiers.
 
-        patterns = (include,) if isinstance(include, str) else tuple(include or ())
+        patterns = () if include is None else _several(include)
         done = download(
             self._store, self._address, image, include=patterns, platform=platform, progress=progress, warn=warn
         )
         return Path(done["path"])
 
     @as_errors()
-    def tag(self, image: str, new: str) -> promote.Tagged:
+    def tag(self, image: str, new: str, *, repository: Sequence[str] = ()) -> promote.Tagged:
         """Make the name `new` mean `image`."""
-        return promote.tag(self._store, image, new, warn)
+        return promote.tag(self._store, image, new, warn, _several(repository))
 
     @as_errors()
     def copy(
-        self, image: str, store: "Store | Place", new: str | None = None, *, checkpoints: bool = False
+        self,
+        image: str,
+        store: "Store | Place",
+        new: str | None = None,
+        *,
+        checkpoints: bool = False,
+        repository: Sequence[str] = (),
     ) -> promote.Copied:
         """Copy an image and its profile to another store, moving only what that lacks."""
         if isinstance(store, str) and not store.strip():
             raise Error("the store is empty: name the store to copy to")
-        return promote.copy(self._store, image, open_store(address_of(store)), new, checkpoints, warn)
+        return promote.copy(
+            self._store, image, open_store(address_of(store)), new, checkpoints, warn, _several(repository)
+        )
+
+
+def _several(texts: Sequence[str]) -> tuple[str, ...]:
+    return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
 def address_of(store: Store | Place | None) -> str:

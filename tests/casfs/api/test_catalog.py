@@ -61,6 +61,13 @@ def test_an_image_s_source_follows_it_through_tags_copies_and_a_rollback(store, 
     assert pushed in run("history", "prod")
 
 
+def test_python_can_say_where_an_image_will_be_pushed(store, tmp_path):
+    store.index(oci_image(tmp_path / "source", layer(file("a"))), "app", repository="a.example/app")
+    store.tag("app", "app", repository=["b.example/app"])
+    store.copy("app", other := casfs.Store(tmp_path / "other"), repository="c.example/app")
+    assert other.inspect("app")["repositories"] == ["a.example/app", "b.example/app", "c.example/app"]
+
+
 def test_what_a_name_holds_alone_is_what_removing_it_frees(store, add, run):
     base = noise(MIB)
     add("a", base, noise(2 * MIB, 1))
