@@ -135,7 +135,8 @@ def container_options(function: Callable[..., None]) -> Callable[..., None]:
     "--restore",
     type=click.Choice(["auto", "always", "never"]),
     default="auto",
-    help="auto: restore a checkpoint that matches, else boot. always: fail rather than boot.",
+    help="auto restores a checkpoint that matches, and otherwise boots. always fails instead of booting; it also "
+    "restores a checkpoint of the first release without comparing its volumes.",
 )
 @click.option("--no-prefetch", is_flag=True, help="Do not fetch the images' profiles ahead of the container.")
 @click.option("--no-tty", is_flag=True, help="Give the container no terminal, even when run from one.")
