@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import subprocess
 from collections.abc import Iterator
+from unittest import mock
 
 _CLONE_NEWNS = 0x20000
 _CLONE_NEWNET = 0x40000000
@@ -22,7 +23,11 @@ def enter_private_mounts() -> None:
 
 @contextlib.contextmanager
 def _returning() -> Iterator[None]:
-    with open("/proc/thread-self/ns/net") as own:
+    """reqwest connects from threads of its own, which stay on the network they began on. So urllib3 reads meanwhile."""
+    from cache_tiers.stores.transport.reqwest_client import ReqwestClient, Unsuitable
+
+    refusing = mock.Mock(side_effect=Unsuitable)
+    with open("/proc/thread-self/ns/net") as own, mock.patch.multiple(ReqwestClient, __init__=refusing, send=refusing):
         try:
             yield
         finally:

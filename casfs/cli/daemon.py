@@ -21,7 +21,6 @@ from casfs.cli.options import Duration, Size, cache_dir_option, store_option
 from casfs.cli.output import complain
 from casfs.control.client import Client, NoDaemon
 from casfs.control.operations import Operations
-from casfs.csi.access import Access
 from casfs.daemon import systemd
 from casfs.daemon.config import RELOADING, Config
 from casfs.snapshotter import DEFAULT_ROOT

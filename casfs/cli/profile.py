@@ -14,7 +14,6 @@ from casfs.cli.output import print_json, printable, size, warn
 from casfs.cli.run import ContainerCommand, container_options
 from casfs.containers.container import Container
 from casfs.containers.images import Images, mounted_images
-from casfs.containers.mapped_weights import mapped_weights
 from casfs.containers.readiness import succeeds, wait_until
 from casfs.containers.request import Request
 from casfs.containers.runtimes import find_runtime
@@ -141,6 +140,8 @@ def _publish(
 
 def _mapped_reads(container: Container, images: Images) -> dict[str, Reads]:
     """Return, by each image's digest, a read of all of each weights file that the container has mapped."""
+    from casfs.containers.mapped_weights import mapped_weights
+
     reads: dict[str, Reads] = {mount.digest: [] for mount in images.mounts}
     for mount, path, length in mapped_weights(images, container_pids(container) if container.wait(0) is None else []):
         reads[mount.digest].append((path, 0, length))

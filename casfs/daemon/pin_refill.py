@@ -19,6 +19,8 @@ from indexer.format.names import parse_image
 
 _EVERY = 2
 _RETRY_SECONDS = 60
+_REOPEN_SECONDS = 10
+"""Between attempts to open a pinned image whose index the cache has lost."""
 
 log = structlog.get_logger()
 
@@ -41,9 +43,12 @@ def lacking_files(image: OpenImage, chunk_ids: Collection[int] | None) -> list[i
 async def keep_pins_filled(node: Node, erofs: bool) -> None:
     """`erofs` says that this node's mounts can use an EROFS image."""
     seen: object = None
-    retry = float("inf")
+    retry, reopen = float("inf"), 0.0
     while True:
         await trio.sleep(_EVERY)
+        if time.monotonic() > reopen:
+            await node.pins.restore(from_disk=False)
+            reopen = time.monotonic() + _REOPEN_SECONDS
         if (now := (node.disk.losses, set(map(id, node.retention.pinned)))) == seen and time.monotonic() < retry:
             continue
         seen, retry = now, float("inf")

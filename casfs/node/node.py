@@ -92,7 +92,6 @@ class Node:
                 try:
                     await blocking(recovery.save_recency, self.disk)
                     self.integrity.scrub.note_synced(await blocking(recovery.sync, self.disk))
-                    await self.pins.restore(from_disk=False)
                 except Exception:
                     self.counters.errors["internal"] += 1
                     log.exception("cannot flush the cache")

@@ -59,7 +59,7 @@ class Pins:
                 store = await self._open_images.store(pin.store)
                 if not from_disk or all(self._open_images.metadata(store, each).is_here() for each in pin.digests):
                     await self._open(pin)
-            except Error as error:
+            except (Error, OSError) as error:
                 log.warning("cannot open a pinned image yet", image=pin.name, error=str(error))
 
     async def add(self, pin: Pin) -> None:

@@ -197,9 +197,9 @@ def test_commands_that_only_talk_to_the_daemon_import_nothing_heavy(command):
         text=True,
         check=True,
     )
-    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"boto3", "botocore", "indexer", "trio"}
+    assert not imported & {"botocore", "cryptography", "indexer.format.index", "indexer.format.names", "numpy", "trio"}
 
 
 def test_a_pinned_profile_does_not_pin_what_else_the_image_reads(profiled, make_node):

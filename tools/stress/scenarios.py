@@ -187,8 +187,8 @@ def _loop_devices(site: Site) -> int:
 def _usage(site: Site, mounted: bool = False) -> _Usage:
     servers.wait_until(lambda: not site.stats()["prefetching"], "the daemon to go idle")
     processes = [site.supervisor, *site.supervisor.children()]
-    # The kernel frees a loop device a moment after its last user has gone.
-    deadline = time.monotonic() + (0 if mounted else 10)
+    # The kernel frees a loop device after its last user has gone, which another process's `sync` can delay.
+    deadline = time.monotonic() + (0 if mounted else 60)
     while (loops := _loop_devices(site)) and time.monotonic() < deadline:
         time.sleep(0.05)
     return _Usage(sum(p.memory_info().rss for p in processes) / MB, sum(p.num_fds() for p in processes), loops)

@@ -31,7 +31,7 @@ def test_a_store_of_the_release_is_listed_promoted_and_read(tmp_path):
     assert (named["image"], named["profile"], lost["tag"]) == ("host:5000/golden:1", True, None)
     store.tag(named["image"], "prod")
     other = casfs.Store(tmp_path / "other")
-    assert store.copy("prod", other, checkpoints=True)["checkpoints"] == 1
+    assert store.copy("prod", other, checkpoints=True)["checkpoints"] == 0  # It is not encrypted, so must not spread.
     described = other.inspect("prod")
     assert (described["digest"], described["profile"]["commands"]) == (named["digest"], [["/bin/tool"]])
     assert casfs.FileSystem(other).cat_file("prod:/etc/motd") == b"hello\n"

@@ -61,7 +61,7 @@ def path_with(folder, name, script):
 @pytest.fixture(params=["runc", "crun", "runsc"])
 def run(request, node, make_directory):
     # crun refuses a host that mixes both versions of cgroups, so it gets a mount namespace without version 2's.
-    unmix = 'umount /sys/fs/cgroup/unified 2>/dev/null; exec "$0" "$@"'
+    unmix = 'at=/sys/fs/cgroup/unified; umount $at 2>/dev/null && mount -t tmpfs none $at; exec "$0" "$@"'
     env = path_with(make_directory(), "crun", f"exec unshare -m sh -c '{unmix}' {shutil.which('crun')} \"$@\"")
     return lambda *arguments: node("run", "--restore=never", "--runtime", request.param, *arguments, env=env)
 

@@ -164,7 +164,7 @@ def test_a_container_and_open_files_go_on_through_the_upgrade(release, node, mak
         for mount in mounts:
             released(release, node, "mount", "box", mount, "--mode", mount.name, "--rw")
             change(mount)
-        node("warm", "other", "--pin")
+        released(release, node, "warm", "other", "--pin")
         probes = [node.probe(mount / "big") for mount in mounts]
         assert [probe.read("read", 0) for probe in probes] == ["right"] * 2
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -49,7 +49,7 @@ def test_the_next_process_gets_the_requests_that_were_not_answered(connection):
     assert first.take_over() == []
     for unique in (1, 2, 3):
         connection.ask(unique)
-    first.release(list(first.read())[1])
+    first.release([first.read() for _ in range(3)][1])
     assert [Request.decode(slot).unique for slot in connection.journal().take_over()] == [1, 3]
 
 

@@ -126,12 +126,12 @@ async def test_a_denial_fails_and_makes_a_pull_an_ordinary_one(rig, server, nurs
     (await rig.node.resolver.by_chain(image.origin.store, chain_id)).release()
     pulls = SnapshotImages(rig.node, None, None, nursery, server.url, Counter())
     server.instead = lambda path: OUTAGES["a maintenance text"]
-    assert await pulls._find(chain_id)
+    assert await pulls._find(chain_id, None, None)
     server.instead = lambda path: (status, "text/plain", b"")
     with pytest.raises(Denied):
         await find(rig, server.url)
     with pytest.raises(Denied):
-        await pulls._find(chain_id)
+        await pulls._find(chain_id, None, None)
 
 
 @pytest.mark.parametrize("how", ["slow", "throttled"])
