@@ -181,6 +181,7 @@ def _check(config: Config) -> None:
 
 
 def _check_optional(config: Config) -> None:
+    from casfs.csi.access import Access
     from casfs.daemon.descriptors import split_address
 
     keys.trusted_keys()  # Raises if they cannot be read.

@@ -109,8 +109,9 @@ class Server:
         # containerd's unmounts wait until all that is dirty on the file system has been written, ours included.
         self._nursery.start_soon(node.keep_flushed, 0.5 if self._config.snapshotter else 5)
         self._nursery.start_soon(keep_short, self._layout.log)
-        # Importing the S3 client now speeds up the first mount. Skip it when existing mounts are waiting for us.
-        if not mounts.live:
+        # Importing the S3 client now speeds up the first mount. Not while existing mounts are waiting for us, and
+        # not on a node whose store is a directory.
+        if not mounts.live and "://" in self._config.store:
             await blocking(preload)
             await blocking(preload_decoders)
             await blocking(keys.preload)
