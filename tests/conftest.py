@@ -1,5 +1,6 @@
 """Fixtures for every test: a safe environment, real servers, and nodes."""
 
+import collections
 import contextlib
 import os
 import signal
@@ -33,6 +34,9 @@ def pytest_collection_modifyitems(config, items):
 
     Any other test is in it unless it is marked. One that needs root and does not say so therefore fails there.
     """
+    # The modules that start servers go first, so that the short ones keep every worker busy to the end.
+    slow = collections.Counter(item.path for item in items if "make_directory" in item.fixturenames)
+    items.sort(key=lambda item: (-slow[item.path], item.path))
     if config.option.quick:
         marks = {"root", "slow", "conda"}
         left_out = {

@@ -180,15 +180,15 @@ def _loop_devices(site: Site) -> int:
     loops = 0
     for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
         with contextlib.suppress(OSError):
-            loops += backing.read_text().startswith(str(site.client.layout.root))
+            loops += backing.read_text().startswith(f"{site.client.layout.root}/")
     return loops
 
 
 def _usage(site: Site, mounted: bool = False) -> _Usage:
     servers.wait_until(lambda: not site.stats()["prefetching"], "the daemon to go idle")
     processes = [site.supervisor, *site.supervisor.children()]
-    # The kernel frees a loop device after its last user has gone, which another process's `sync` can delay.
-    deadline = time.monotonic() + (0 if mounted else 60)
+    # The kernel frees a loop device a moment after its last user has gone.
+    deadline = time.monotonic() + (0 if mounted else 10)
     while (loops := _loop_devices(site)) and time.monotonic() < deadline:
         time.sleep(0.05)
     return _Usage(sum(p.memory_info().rss for p in processes) / MB, sum(p.num_fds() for p in processes), loops)
