@@ -140,8 +140,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _ask(self, headers: dict[str, str], body: bytes) -> tuple[int, list[tuple[str, str]], bytes]:
         self._upstream.request(self.command, self.path, body or None, headers)
-        response = self._upstream.getresponse()
-        data = response.read()
+        with self._upstream.getresponse() as response:
+            data = response.read()
         kept = [(k, v) for k, v in response.getheaders() if k.lower() not in ("transfer-encoding", "connection")]
         if response.getheader("Content-Length") is None and self.command != "HEAD":
             kept.append(("Content-Length", str(len(data))))

@@ -66,7 +66,7 @@ class PartialFiles:
         with self._disk.lock:
             if self._open.get(digest := file.content.digest) is file:
                 del self._open[digest]
-                self._remove_if_empty(digest)
+                self.remove_if_empty(digest)
 
     def write(self, file: PartialFile, chunks: Mapping[int, Buffer], chunk_list: bytes) -> bool:
         """Write checked chunks. With the last, the file becomes a whole file. Return False if they were not kept."""
@@ -82,6 +82,7 @@ class PartialFiles:
                     for stretch in written:
                         self.count(content.digest, stretch)
                     if not file.missing and self._adopt(self.path(content.digest), content, chunk_list):
+                        file.sealed = True
                         for number in self._blocks.pop(content.digest, ()):
                             disk.order.remove(Block(content.digest, number))
                 disk.generation += 1
@@ -103,7 +104,7 @@ class PartialFiles:
             with contextlib.suppress(OSError), open(self.path(block.digest), "r+b") as closed:
                 punch_hole(closed.fileno(), offset, self.block_size)
         self._blocks.get(block.digest, set()).discard(block.number)
-        self._remove_if_empty(block.digest)
+        self.remove_if_empty(block.digest)
 
     def discard(self, digest: Digest) -> None:
         """Delete a partial file that is no longer needed, because its whole file was dropped or made another way."""
@@ -111,9 +112,9 @@ class PartialFiles:
             file.close()
         for block in self.blocks(digest):
             self._disk.drop(block)
-        self._remove_if_empty(digest)
+        self.remove_if_empty(digest)
 
-    def _remove_if_empty(self, digest: Digest) -> None:
+    def remove_if_empty(self, digest: Digest) -> None:
         if not self._blocks.get(digest) and digest not in self._open:
             self._blocks.pop(digest, None)
             with contextlib.suppress(OSError):

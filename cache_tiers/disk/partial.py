@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from cache_tiers.digest import Buffer, Digest, digest_of
+from cache_tiers.disk import seals
 from cache_tiers.disk.page_cache import read_cached_into
 from cache_tiers.locations import FileContent
 from cache_tiers.tasks import blocking
@@ -70,6 +71,8 @@ class PartialFile:
         """Chunks that an earlier process seems to have written."""
         self.evictions = 0
         self.closed = False
+        self.sealed = False
+        """Whether it has become a whole file. Any write then shows in its seal, and ends the reading of it."""
         self._changed = threading.Condition()
         self._in_use: list[range] = []
         self._evicting: list[range] = []
@@ -111,7 +114,7 @@ class PartialFile:
                 return None
             descriptor = self._descriptor
             count = os.preadv(descriptor, [data], offset) if wait else read_cached_into(descriptor, data, offset)
-            if count == length and self._has_its_size():
+            if count == length and self._is_untouched():
                 return data
         if wait:
             self.close()
@@ -121,7 +124,7 @@ class PartialFile:
     def spliced_into(self, pipe: int, offset: int, length: int) -> Iterator[bool]:
         """Yield whether all these bytes went into the pipe. It shares their pages, so empty it within the block."""
         with self._reading(offset, length) as present:
-            yield present and os.splice(self._descriptor, pipe, length, offset) == length and self._has_its_size()
+            yield present and os.splice(self._descriptor, pipe, length, offset) == length and self._is_untouched()
 
     def write(self, chunks: Mapping[int, Buffer]) -> list[range]:
         """Write checked chunks, and return the stretches of bytes that are new. Raises `OSError`."""
@@ -211,19 +214,21 @@ class PartialFile:
         self.missing += self.present.count(1, start, stop)
         self.present[start:stop] = self.unchecked[start:stop] = bytes(len(positions))
 
-    def _has_its_size(self) -> bool:
+    def _is_untouched(self) -> bool:
         """If something else has truncated the file, a later write has filled the gap with zeros."""
-        return os.fstat(self._descriptor).st_size == self.content.size
+        sealed = self.sealed  # First, as the status may be from just before the file was sealed.
+        status = os.fstat(self._descriptor)
+        return status.st_size == self.content.size and (not sealed or seals.is_sealed(status))
 
     def _write(self, pieces: Sequence[Buffer], stretch: range) -> bool:
-        """Return False if the file was found truncated."""
-        if not self._has_its_size():
+        """Return False if something else has changed the file."""
+        if not self._is_untouched():
             return False
         # Only for speed: ext4 would otherwise reserve each page by itself.
         _libc.fallocate(self._descriptor, _KEEP_SIZE, ctypes.c_int64(stretch.start), ctypes.c_int64(len(stretch)))
         if os.pwritev(self._descriptor, pieces, stretch.start) < len(stretch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return self._has_its_size()
+        return self._is_untouched()
 
 
 class Slice(NamedTuple):

@@ -77,12 +77,22 @@ def _load_partial_files(disk: Disk) -> None:
         digest = bytes.fromhex(entry.name) if re.fullmatch("[0-9a-f]{64}", entry.name) else b""
         with disk.lock, contextlib.suppress(OSError):
             if digest and not disk.has(digest):
-                os.chmod(entry, 0o600)
                 with open(entry, "rb") as file:
                     for extent in extents(file.fileno()):
                         disk.partials.count(digest, extent)
+                os.chmod(entry, 0o600)  # Last, as it fails on a read-only file system.
             if digest not in disk.partials:
                 os.unlink(entry)
+
+
+def delete_uncounted(disk: Disk) -> None:
+    """Delete the segments and partial files that could not be deleted while the file system was read-only."""
+    with disk.lock, contextlib.suppress(OSError):
+        for name, _ in _listed(disk.root / "segments", r"[1-9]\d*"):
+            if not disk.has(int(name)):
+                disk.drop(int(name))
+        for name, _ in _listed(disk.root / "partial", "[0-9a-f]{64}"):
+            disk.partials.remove_if_empty(bytes.fromhex(name))
 
 
 def _documents(disk: Disk) -> Iterator[tuple[int, Key, int]]:

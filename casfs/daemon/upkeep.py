@@ -52,11 +52,15 @@ class Upkeep:
         self._checking = trio.Lock()
 
     async def run(self) -> None:
+        failure = None
         while True:
             await self._notice_deletions()
             with contextlib.suppress(OSError):
                 await blocking(self._layout.reopen_log)
-            self._health.report("cache", await blocking(self._failure))
+            earlier, failure = failure, await blocking(self._failure)
+            if earlier and not failure:
+                await blocking(recovery.delete_uncounted, self._node.disk)
+            self._health.report("cache", failure)
             await trio.sleep(_EVERY)
 
     def after_check(self, operation: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any, R]]:

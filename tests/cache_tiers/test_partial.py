@@ -101,6 +101,17 @@ def test_an_evicted_file_holds_no_space_through_an_open_descriptor(disk):
     assert Slice(file, 5, 10).read_now() is None
 
 
+def test_what_could_not_be_deleted_earlier_is_deleted_later(disk):
+    disk.partials.write(file := disk.partials.open(FILE), chunks(range(3)), b"")
+    disk.partials.close(file)
+    disk.write_segment({digest_of(b"kept"): b"kept"})
+    counted = set(disk.root.glob("*/*"))
+    for leftover in "segments/99", f"partial/{'0' * 64}":
+        (disk.root / leftover).write_bytes(b"left")
+    recovery.delete_uncounted(disk)
+    assert set(disk.root.glob("*/*")) == counted and len(counted) == 2
+
+
 def test_a_file_that_is_cut_and_then_written_further_on_never_reads_as_zeros(disk):
     file = disk.partials.open(FILE)
     disk.partials.write(file, chunks(range(2)), b"")
@@ -108,3 +119,15 @@ def test_a_file_that_is_cut_and_then_written_further_on_never_reads_as_zeros(dis
     os.truncate(disk.partials.path(FILE.digest), ENDS[5])
     assert spliced(Slice(file, 0, 100)) is None and Slice(file, 0, 100).read_now() is None
     assert not disk.partials.write(file, chunks(range(2, len(ENDS))), b"") and not disk.has(FILE.digest)
+
+
+@pytest.mark.parametrize("read", [spliced, Slice.read_now, Slice.read_cached])
+def test_a_download_that_has_become_whole_is_not_read_once_something_else_writes_to_it(disk, read):
+    file = disk.partials.open(FILE)
+    disk.partials.write(file, chunks(range(len(ENDS))), chunk_list(TABLE, FILE))
+    assert Slice(file, 100, 1000).read_now() == DATA[100:1100]
+    os.chmod(path := disk.path(FILE.digest), 0o600)
+    with open(path, "r+b") as whole:
+        os.pwrite(whole.fileno(), b"\0", 500)
+    assert read(Slice(file, 100, 1000)) is None
+    file.close()
