@@ -60,7 +60,8 @@ class Mender:
             for path in await blocking(_listed, self._disk.damaged):
                 digest = bytes.fromhex(path.stem)
                 try:
-                    await self._mend(path, digest)
+                    if await self._mend(path, digest):
+                        continue  # If it has been damaged again since, it is back under the same name.
                 except Error as error:
                     log.warning("cannot mend a damaged file yet", file=path.stem, error=str(error))
                     waiting.add(digest)
@@ -72,19 +73,20 @@ class Mender:
                     await blocking(path.unlink)
         return waiting
 
-    async def _mend(self, path: Path, digest: Digest) -> None:
+    async def _mend(self, path: Path, digest: Digest) -> bool:
+        """Return whether the file has moved back."""
         if not (found := _find(digest, list(self._open_images.images.values()))):
-            return
+            return False
         with self._open_images.acquire(found[0]):
-            await self._mend_from(path, *found)
+            return await self._mend_from(path, *found)
 
-    async def _mend_from(self, path: Path, image: OpenImage, content: FileContent) -> None:
+    async def _mend_from(self, path: Path, image: OpenImage, content: FileContent) -> bool:
         digest = content.digest
         listed = await blocking(chunk_list, image.index.chunks, content)
         # One image's index must not decide what another image reads.
         if await blocking(self._retention.disputes, digest, listed):
             self.beyond_repair.add(digest)
-            return
+            return False
         with await blocking(_open_for_writing, path) as file:
             hasher = blake3(content.head)
             await blocking(_write, file, {0: content.head})
@@ -94,9 +96,11 @@ class Mender:
                 ):
                     hasher.update(chunk)
             await blocking(file.truncate, content.size)
-        if hasher.digest() == digest:
-            await blocking(self._put_back, path, content, listed)
-            log.info("mended a damaged file", file=path.stem, image=image.name)
+        if hasher.digest() != digest:
+            return False
+        moved = await blocking(self._put_back, path, content, listed)
+        log.info("mended a damaged file", file=path.stem, image=image.name)
+        return moved
 
     async def _mend_chunks(
         self, file: BinaryIO, image: OpenImage, content: FileContent, positions: range
@@ -111,16 +115,17 @@ class Mender:
         await blocking(_write, file, {content.start(position): chunk for position, chunk in chunks.items()})
         return list(chunks.values())
 
-    def _put_back(self, path: Path, content: FileContent, listed: bytes) -> None:
+    def _put_back(self, path: Path, content: FileContent, listed: bytes) -> bool:
         disk = self._disk
         with disk.lock:
             if disk.has(content.digest) or content.digest in disk.partials:
-                return
+                return False
             if not disk.adopt_file(str(path), content, listed):
-                return
+                return False
             disk.suspect(content.digest)  # Whatever damaged it may have gone on meanwhile, unwatched.
         settle(disk, content.digest)
         disk.fit()
+        return True
 
 
 def _listed(folder: Path) -> list[Path]:

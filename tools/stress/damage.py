@@ -80,8 +80,13 @@ def cut_before_mount(stage: Stage) -> bool:
         return False
     path = stage.dice.choice(paths)
     name, size = stage.files[path.name]
-    with stage.fuse.reading(1), stage.kernel_mount_renewed(), contextlib.suppress(FileNotFoundError):
-        os.truncate(path, offset := stage.dice.randrange(size))
-    stage.read(name, offset)
-    wait_until(lambda: not stage.cached("damaged"), f"{name} to be mended")
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.callback(os.close, descriptor := os.open(path, os.O_RDWR))
+        except FileNotFoundError:
+            return False
+        with stage.fuse.reading(1), stage.kernel_mount_renewed():
+            os.ftruncate(descriptor, offset := stage.dice.randrange(size))
+        stage.read(name, offset)
+        _await_mending(stage, path.name, descriptor, offset)
     return True
