@@ -125,6 +125,14 @@ SELECTION = {
             f"fast link: with profiles, {_S5CMD_THEN_START}",
         ),
         Selected("SmolLM2's size in the store, against the file's", "hub-model", "stored size against the file's"),
+        *(
+            Selected(
+                f"A pod with the shards by CSI, against an init container, on the {link}",
+                "pod-volume",
+                f"{link}: time against an init container with s5cmd",
+            )
+            for link in ("reference link", "fast link")
+        ),
         Selected("`casfs download` of the shards, against `warm --all`", "download", "against `warm --all`"),
         Selected("Fetched by four such processes, against one", "download-shared", "fetched by four, against one"),
     ],

@@ -83,6 +83,31 @@ def test_a_file_that_a_mount_holds_is_mended_in_place_once_the_store_answers(nod
     assert wrong_files(mount) == [] and whole_file(node, "big").stat().st_ino == inode
 
 
+CUT_AGAIN = """
+import os, cache_tiers.disk.tier as tier
+adopt = tier.Disk.adopt_file
+def cut_and_adopt(disk, path, *rest):
+    if "/damaged/" in path:
+        tier.Disk.adopt_file = adopt
+        os.truncate(path, 10)
+        open(f"{disk.root}/../cut-again", "w").close()
+    return adopt(disk, path, *rest)
+tier.Disk.adopt_file = cut_and_adopt
+"""
+
+
+def test_a_file_that_is_damaged_again_just_as_it_is_mended_is_mended_again(node, short_path):
+    (short_path / "sitecustomize.py").write_text(CUT_AGAIN)
+    node("shutdown", check=False)
+    node.env["PYTHONPATH"] = str(short_path)
+    node("warm", "app", "--all")
+    mount = node.mount("app", "--mode", "kernel")
+    assert wrong_files(mount) == []
+    os.truncate(whole_file(node, "medium"), 1000)
+    wait_until((node.cache / "cut-again").exists, "the first mending", 30)
+    wait_until(lambda: not wrong_files(mount), "the second mending", 10)
+
+
 def test_rot_is_caught_by_fuse_mode_by_verify_and_with_no_command_at_all(node, volume):
     warm(node)
     kernel = node.mount("app", "--mode", "kernel")
