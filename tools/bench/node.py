@@ -116,6 +116,7 @@ def empty_node(
             **s3,
             "CASFS_STORE": store,
             "CASFS_CACHE_DIR": str(cache),
+            "CASFS_MIN_FREE": "1G",  # Or results would depend on how full this machine's disk is.
             "CASFS_CHECKPOINT_KEY": str(rig.checkpoint_key),
         }
         node = Node(counted, scratch, env)

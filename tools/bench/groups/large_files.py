@@ -209,7 +209,7 @@ def huge_read(rig: Rig, result: Result) -> None:
     folder = _weights(rig, 20)
     if shutil.disk_usage(rig.directory).free < folder.size + 2 * GB:
         raise RuntimeError(f"{rig.directory} has no room to cache {folder.size / GB:.0f} GB: free some space")
-    _against_2_gb(rig, result, folder, "--min-free", "1G")
+    _against_2_gb(rig, result, folder)
 
 
 @job("gil", "The daemon's interpreter lock, while the 2 GB of weights are read")
