@@ -1,4 +1,4 @@
-"""The stacks of file systems that make up a mount. All of it blocks.
+"""The stacks of file systems that make up a mount. Every function blocks.
 
 An overlay keeps its own reference to its layers, so the ones beneath are detached as soon as it stands. Each casfs
 mount is then one entry in the mount table, and unmounting it frees everything.

@@ -95,6 +95,7 @@ SELECTION = {
         ),
         Selected("Their size in the store, against the file's", "large-stored", "stored size against the file's"),
         Selected("`read` of 20 GB, against 2 GB", "huge-read", "`read` against the 2 GB file's"),
+        Selected("The daemon's peak memory meanwhile", "huge-read", "the daemon's memory peak"),
         Selected(
             "`read` with two crawling connections, against none",
             "crawling",
