@@ -146,7 +146,8 @@ def test_a_random_read_stays_small_and_a_walk_is_read_ahead(app):
     with (root / "app/weights").open("rb") as weights, mmap.mmap(weights.fileno(), 0, prot=mmap.PROT_READ) as pages:
         assert pages[20 * MB] == FILES["app/weights"][20 * MB]
         assert fetched(app) < 1.5 * MB
-        assert pages[: 6 * MB] == FILES["app/weights"][: 6 * MB]
+        # A byte of each page, in order. One long copy may run backwards, depending on where its target lies.
+        assert pages[: 6 * MB : mmap.PAGESIZE] == FILES["app/weights"][: 6 * MB : mmap.PAGESIZE]
         assert fetched(app) > 15 * MB
         assert pages[:] == FILES["app/weights"]
     stats = settled(app)
