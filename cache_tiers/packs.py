@@ -6,13 +6,13 @@ it is one zstd frame or byte planes.
 
 import contextlib
 import importlib
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import zstandard
 
 from cache_tiers import planes
+from cache_tiers.contexts import contexts
 from cache_tiers.digest import Buffer, Digest, digest_of
 from cache_tiers.errors import Damaged
 
@@ -31,14 +31,6 @@ class Location(NamedTuple):
     length: int
     planes: bool = False
     """Whether the chunk is stored as byte planes. This decides the version of documents that point to it."""
-
-
-class _Codecs(threading.local):
-    def __init__(self) -> None:
-        self.decompressor = zstandard.ZstdDecompressor()
-
-
-_codecs = _Codecs()
 
 
 def pack_key(pack: Digest) -> str:
@@ -97,7 +89,7 @@ def _unpack(stored: Buffer, size: int) -> bytes:
     if not 0 <= size <= MAX_CHUNK or _stated_size(stored) != size:
         raise Damaged("its size is wrong")
     if not planes.is_planes(stored):
-        return _codecs.decompressor.decompress(stored)
+        return contexts.decompressor.decompress(stored)
     return bytes(planes.decode([stored])[0])
 
 

@@ -9,12 +9,12 @@ NumPy is imported on first use, because that takes longer than most commands do.
 
 import itertools
 import struct
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import zstandard
 
+from cache_tiers.contexts import contexts
 from cache_tiers.digest import Buffer
 from cache_tiers.errors import Damaged
 
@@ -32,14 +32,6 @@ _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
 )
 _WORTHWHILE = 0.9
 """A plane that does not shrink to this share of its size stays raw, since it would cost as much to decode as any."""
-
-
-class _Codecs(threading.local):
-    def __init__(self) -> None:
-        self.decompressor = zstandard.ZstdDecompressor()
-
-
-_codecs = _Codecs()
 
 
 def is_planes(stored: Buffer) -> bool:
@@ -110,7 +102,7 @@ def _unpack(stored: memoryview, plane: memoryview) -> None:
         plane[:] = stored
     elif zstandard.frame_content_size(stored) != len(plane):
         raise Damaged("one of its planes has the wrong size")
-    elif _codecs.decompressor.stream_reader(stored).readinto(plane) != len(plane):
+    elif contexts.decompressor.stream_reader(stored).readinto(plane) != len(plane):
         raise Damaged("one of its planes is cut short")
 
 

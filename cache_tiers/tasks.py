@@ -25,10 +25,14 @@ async def blocking(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) 
     return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_THREADS)
 
 
-def work_in_batches(policy: int = os.SCHED_BATCH) -> None:
-    """From now on the calling thread waits for its turn when it wakes. Else it may interrupt the holder of the GIL."""
+def _set_policy(policy: int) -> None:
     with contextlib.suppress(OSError):  # A sandbox may forbid it.
         os.sched_setscheduler(0, policy, os.sched_param(0))
+
+
+def work_in_batches() -> None:
+    """From now on the calling thread waits for its turn when it wakes. Else it may interrupt the holder of the GIL."""
+    _set_policy(os.SCHED_BATCH)
 
 
 @contextlib.contextmanager
@@ -39,7 +43,7 @@ def working_in_batches() -> Iterator[None]:
     try:
         yield
     finally:
-        work_in_batches(before)
+        _set_policy(before)
 
 
 async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
 from cache_tiers.errors import Error
-from casfs.checkpoints.processes import ProcessInfo, Running, describe_processes
+from casfs.checkpoints.processes import ProcessInfo, Running, describe_processes, parse_variables
 from casfs.containers.container import NOTICES
 from casfs.containers.spec import Spec
 
@@ -38,7 +38,7 @@ def install_agents(notices: Path) -> None:
 
 def load_agents(spec: Spec) -> None:
     """Change the variables of a container that is to be saved, so that its interpreters load the agents."""
-    env = dict(entry.partition("=")[::2] for entry in spec["process"].get("env", []))
+    env = parse_variables(spec["process"].get("env", []))
     for name, ours, separator in [("PYTHONPATH", _INSIDE, ":"), ("NODE_OPTIONS", _NODE_OPTION, " ")]:
         env[name] = separator.join(filter(None, [ours, env.get(name)]))
     spec["process"]["env"] = [f"{name}={value}" for name, value in env.items()]

@@ -4,7 +4,6 @@ An image is 8 bytes of magic, and then Protocol Buffers messages that each follo
 those of criu's `images/*.proto`.
 """
 
-import ipaddress
 import mmap
 import struct
 from collections import defaultdict
@@ -14,6 +13,7 @@ from socket import IPPROTO_TCP
 from typing import Any, NamedTuple
 
 from casfs.checkpoints import varints
+from casfs.checkpoints.sockets import plain
 
 _Message = defaultdict[int, list[Any]]
 
@@ -104,11 +104,8 @@ def _socket(entry: bytes) -> _Message | None:
 
 
 def _ends(socket: _Message) -> tuple[tuple[object, int], ...]:
-    ends = []
-    for words, port in [(socket[_SOURCE], socket[_SOURCE_PORT]), (socket[_PEER], socket[_PEER_PORT])]:
-        address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-        ends.append((getattr(address, "ipv4_mapped", None) or address, port[0]))
-    return tuple(ends)
+    ends = (socket[_SOURCE], socket[_SOURCE_PORT]), (socket[_PEER], socket[_PEER_PORT])
+    return tuple(plain((struct.pack(f"={len(words)}I", *words), port[0])) for words, port in ends)
 
 
 def _closed(file: _Message) -> bytes:

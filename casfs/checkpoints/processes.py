@@ -60,7 +60,7 @@ def describe_process(pid: int) -> ProcessInfo | None:
     """`pid` is the host's. Return None if the process has ended."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         program = os.readlink(f"/proc/{pid}/exe")
-        env = _variables(os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0"))
+        env = parse_variables(os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0"))
         mapped = re.findall(r"^[^/\n]*(/.*)", os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()), re.MULTILINE)
         return ProcessInfo(inner_pid(pid), program, env, [file.path for file in open_files(pid)], set(mapped))
     return None
@@ -74,7 +74,7 @@ def _in_sandbox(container: Running) -> list[ProcessInfo]:
         ProcessInfo(
             process["status"]["pid"],
             process.get("exe", ""),
-            _variables(process.get("env") or []),
+            parse_variables(process.get("env") or []),
             [file.get("path", "") for file in process.get("fdlist") or []],
             {area.get("pathname", "") for area in process.get("maps") or []},
         )
@@ -82,7 +82,7 @@ def _in_sandbox(container: Running) -> list[ProcessInfo]:
     ]
 
 
-def _variables(entries: list[str]) -> dict[str, str]:
+def parse_variables(entries: list[str]) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in entries)
 
 

@@ -30,7 +30,7 @@ class Socket(NamedTuple):
         return self.state not in (_LISTENING, _UNCONNECTED)
 
 
-def plain(address: tuple[str, int]) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
+def plain(address: tuple[str | bytes, int]) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
     """An IPv6 socket shows an IPv4 address in a form of its own."""
     host = ipaddress.ip_address(address[0])
     return getattr(host, "ipv4_mapped", None) or host, address[1]

@@ -15,7 +15,7 @@ from cache_tiers.errors import Error, Unsupported
 from casfs.containers.images import Images
 from casfs.containers.process import check_command, find_identity, plan_process
 from casfs.containers.request import Request, Volume
-from casfs.containers.runtimes import Runtime
+from casfs.containers.runtimes import Runtime, run_captured
 from casfs.containers.spec import Spec, build_spec
 from casfs.containers.streams import Streams
 from casfs.containers.tree import Tree
@@ -81,14 +81,7 @@ class Container:
         return [*self._prefix, *arguments]
 
     def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
-        return subprocess.run(
-            self.command(*arguments),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            env=env,
-        )
+        return run_captured(self.command(*arguments), env)
 
     def boot(self, terminal: bool = False, stdin: int | None = 0, stdout: int = 1) -> None:
         """With no `stdin`, the container's stays open and silent."""

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cache_tiers.errors import Denied, NotFound
@@ -45,4 +46,19 @@ def find_runtime(name: str | None) -> Runtime:
             return Runtime(candidate, os.path.abspath(path))
     raise NotFound(
         f"{name or 'a container runtime'} is not on PATH: install {name or 'runc'} with your package manager"
+    )
+
+
+def run_captured(
+    command: list[str], env: dict[str, str] | None = None, descriptors: Sequence[int] = ()
+) -> "subprocess.CompletedProcess[str]":
+    """Run one of a runtime's commands, which keeps `descriptors` open. The caller looks at its exit status."""
+    return subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=env,
+        pass_fds=descriptors,
     )

@@ -88,11 +88,10 @@ class Pins:
     def _replace(self, key: tuple[str, str], handles: list[ImageHandle]) -> None:
         old, self._handles[key] = self._handles.get(key, []), handles
         pinned: dict[OpenImage, frozenset[int]] = {}
-        for each, handle in (
-            (each, handle) for each, handles_of_pin in self._handles.items() for handle in handles_of_pin
-        ):
-            keys = _pinned_keys(self.pins[each], handle.image)
-            pinned[handle.image] = pinned[handle.image] | keys if handle.image in pinned else keys
+        for each, its_handles in self._handles.items():
+            for image in (handle.image for handle in its_handles):
+                keys = _pinned_keys(self.pins[each], image)
+                pinned[image] = pinned[image] | keys if image in pinned else keys
         self._retention.pinned = pinned
         self._disk.reconsider()
         for handle in old:

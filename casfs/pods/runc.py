@@ -11,7 +11,7 @@ from cache_tiers.errors import Error
 from casfs.checkpoints import criu
 from casfs.checkpoints.restore import restore_with
 from casfs.containers.request import Volume
-from casfs.containers.runtimes import find_runtime
+from casfs.containers.runtimes import find_runtime, run_captured
 from casfs.containers.spec import Spec
 from casfs.containers.tree import Tree
 
@@ -40,15 +40,7 @@ class Runc:
         return [self.runtime.path, *self._flags, *arguments]
 
     def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
-        return subprocess.run(
-            self.command(*arguments),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            env=env,
-            pass_fds=self.inherited,
-        )
+        return run_captured(self.command(*arguments), env, self.inherited)
 
     def restore(self, files: Path, scratch: list[Volume], pid_file: Path, *, trial: bool = False) -> None:
         """The container gets our standard streams. In a trial it gets none, and is left stopped."""
