@@ -110,7 +110,7 @@ class Caching:
 
     async def cache_list(self) -> CacheListing:
         node, open_images = self._node, self._node.open_images
-        names = node.catalogue.display_names()
+        names = node.aliases.display_names()
         for key, opened in open_images.images.items():
             if key not in names or not opened.name.startswith("sha256:"):
                 names.setdefault(key, []).insert(0, opened.name)

@@ -144,7 +144,7 @@ class SnapshotImages:
         self._mounts.prefetcher.prefetch(handle.image)
         if name:
             handle.image.metadata.name = name
-            handle.image.metadata.documents.add(await node.catalogue.label(store.url, name, handle.image.index.digest))
+            handle.image.metadata.documents.add(await node.aliases.label(store.url, name, handle.image.index.digest))
         return handle
 
     async def _mount(self, chain_id: str, owner: str, ids: IdMap | None, name: str | None) -> Path:
@@ -172,7 +172,7 @@ class SnapshotImages:
 
     async def _keep(self) -> None:
         url = (await self._store()).url
-        digests = (self._node.catalogue.find(url, chain_id) for chain_id in self._kept)
+        digests = (self._node.aliases.find(url, chain_id) for chain_id in self._kept)
         self._node.retention.kept_documents = frozenset(digest.hex() for digest in digests if digest)
         self._node.disk.reconsider()
 

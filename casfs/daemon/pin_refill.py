@@ -71,8 +71,8 @@ def _pinned(node: Node) -> Iterator[tuple[Pin, OpenImage]]:
 
 async def _refill_name(node: Node, pin: Pin) -> None:
     """In an outage, a tag can be mounted only by what it last meant."""
-    if alias := node.catalogue.last_seen(pin.store, pin.name):
-        await node.catalogue.save_if_lost(alias)
+    if alias := node.aliases.last_seen(pin.store, pin.name):
+        await node.aliases.save_if_lost(alias)
     elif parse_image(pin.name).digest is None:
         with contextlib.suppress(NotFound):
             (await node.resolver.by_name(pin.store, pin.name)).handle.release()

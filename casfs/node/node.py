@@ -16,7 +16,7 @@ from cache_tiers.memory import Memory
 from cache_tiers.tasks import blocking
 from cache_tiers.tiers import Tiers
 from casfs.cache_layout import CacheLayout
-from casfs.node.catalogue import Catalogue
+from casfs.node.aliases import Aliases
 from casfs.node.integrity import Integrity
 from casfs.node.keyring import Keyring
 from casfs.node.logins import Logins
@@ -57,8 +57,8 @@ class Node:
         self.tiers = Tiers(memory, self.disk, network, self.counters, limits.read_timeout)
         self.logins = Logins(layout.logins)
         self.open_images = OpenImages(self.tiers, self.retention, self.logins, Keyring(layout.keyring))
-        self.catalogue = Catalogue(self.disk)
-        self.resolver = Resolver(self.open_images, self.catalogue)
+        self.aliases = Aliases(self.disk)
+        self.resolver = Resolver(self.open_images, self.aliases)
         self.pins = Pins(layout.pins, self.open_images, self.retention, self.disk)
         self.opens = NativeOpens(self.tiers, self.open_images.images.values())
         self.integrity = Integrity(self.tiers, self.open_images.images.values())
@@ -70,7 +70,7 @@ class Node:
         await blocking(recovery.load, self.disk)
         self.tiers.loaded.set()
         await blocking(self.disk.fit)
-        await blocking(self.catalogue.load)
+        await blocking(self.aliases.load)
         for task in self.opens.follow, self.integrity.follow_changes, self.integrity.keep_scrubbing, self.mender.run:
             self.nursery.start_soon(task)
 

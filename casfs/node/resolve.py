@@ -15,7 +15,7 @@ from cache_tiers.digest import Digest
 from cache_tiers.errors import Error, NotFound, Unavailable
 from cache_tiers.stores.base import NoStore, Store
 from cache_tiers.tasks import blocking, together
-from casfs.node.catalogue import Alias, Catalogue
+from casfs.node.aliases import Alias, Aliases
 from casfs.node.image import OpenImage
 from casfs.node.metadata import HASTY, PATIENT, Metadata, build_prefix, find_chain, persist
 from casfs.node.open_images import ImageHandle, OpenImages
@@ -47,9 +47,9 @@ class Found:
 
 
 class Resolver:
-    def __init__(self, open_images: OpenImages, catalogue: Catalogue) -> None:
+    def __init__(self, open_images: OpenImages, aliases: Aliases) -> None:
         self._open_images = open_images
-        self._catalogue = catalogue
+        self._aliases = aliases
         self._just_read: MutableMapping[tuple[str, str], chains.Chain] = cachetools.TTLCache(1024, _PULL_TO_MOUNT)
 
     async def by_name(self, store_url: str, text: str, *, erofs: bool = False, checkpoints: bool = False) -> Found:
@@ -99,7 +99,7 @@ class Resolver:
             image.timeline.mark("index loaded")
         found.warnings[:0] = warnings
         if tag:
-            image.metadata.documents.add(await self._catalogue.remember(store.url, str(ref), *tag))
+            image.metadata.documents.add(await self._aliases.remember(store.url, str(ref), *tag))
         return found
 
     async def checkpoint_profile(self, image: OpenImage, checkpoint_id: str) -> Profile | None:
@@ -116,7 +116,7 @@ class Resolver:
         return alias.digest if alias and alias.is_trusted() else None
 
     def _openable(self, store: Store, name: str) -> Alias | None:
-        alias = self._catalogue.last_seen(store.url, name)
+        alias = self._aliases.last_seen(store.url, name)
         if not alias or alias.removed:
             return None
         is_open = (store.url, alias.digest) in self._open_images.images
@@ -154,7 +154,7 @@ class Resolver:
         metadata.chain = chain_id
         if chain:
             remembered = index.digest, checked_signer(chain), chain.repaired
-            metadata.documents.add(await self._catalogue.remember(store.url, chain_id, *remembered))
+            metadata.documents.add(await self._aliases.remember(store.url, chain_id, *remembered))
         elif alias:
             metadata.documents.add(alias.document)
         return handle
@@ -220,19 +220,19 @@ class Resolver:
                 return self._not_older(store, ref, await blocking(persist, PATIENT, lambda: resolve_tag(store, ref)))
             raise Unavailable(f"the store {store.url} did not answer within {_LONG:g} s")
         except (Unavailable, NoStore) as error:
-            if not known or not (alias := self._catalogue.last_seen(store.url, str(ref))):
+            if not known or not (alias := self._aliases.last_seen(store.url, str(ref))):
                 raise
             log.warning("could not check a tag", image=str(ref), error=str(error))
             warnings.append(f"the tag of {ref} could not be checked, so this is the image that it last meant: {error}")
             return Resolved(alias.digest, alias.signer, alias.serial)
         except NotFound:
             if known:
-                await self._catalogue.forget(store.url, str(ref))
+                await self._aliases.forget(store.url, str(ref))
             raise
 
     def _not_older(self, store: Store, ref: ImageRef, tag: Resolved) -> Resolved:
         """A head that was signed stays valid for ever, so a writer of the store could put an earlier one back."""
-        seen = self._catalogue.last_seen(store.url, str(ref))
+        seen = self._aliases.last_seen(store.url, str(ref))
         if not seen or not seen.signer or not seen.is_trusted():
             return tag
         if seen.digest == tag.digest:

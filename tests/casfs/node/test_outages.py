@@ -158,7 +158,7 @@ async def test_a_removed_tag_fails_and_is_forgotten(rig, then):
         collect(rig.store, grace=0)
     with pytest.raises(NotFound, match="no image app"):
         await find(rig, rig.store.url)
-    assert rig.node.catalogue.find(rig.store.url, "app:latest") is None
+    assert rig.node.aliases.find(rig.store.url, "app:latest") is None
 
 
 async def test_a_damaged_name_in_a_store_that_is_there_fails(rig):

@@ -268,7 +268,7 @@ async def test_a_node_refuses_a_name_that_is_older_than_one_it_has_seen(world, t
             await by_name(rig)
         for key, data in world.earlier.items():
             rig.store.put(key, data)
-        rig.node.catalogue.load()  # As after a restart.
+        rig.node.aliases.load()  # As after a restart.
         with pytest.raises(Untrusted, match=r"older than one that this node has seen.*casfs tag app:latest app:latest"):
             await by_name(rig)
         with holding(SIGNER):

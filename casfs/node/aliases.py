@@ -1,6 +1,6 @@
-"""The catalogue: which image each name and chain ID last meant, for when the store cannot be asked.
+"""Remember which image each name and chain ID last meant, so that images open while the store is unreachable.
 
-Each entry is an *alias*, a small document beside its image's others in the disk tier, and is evicted with them.
+Each such record is an *alias*. It lies among its image's documents in the disk tier, and is evicted with them.
 """
 
 import time
@@ -41,19 +41,15 @@ ALIAS = Format("alias", 1, Alias)
 _LABEL = "pod "
 
 
-class Catalogue:
+class Aliases:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
         self._all: dict[tuple[str, str], Alias] = {}
 
     def load(self) -> None:
-        """Blocks."""
+        """Read the aliases from disk. Call it from a worker thread."""
         found = records.load_all((self._disk.root / "documents").glob("*.alias"), ALIAS)
         self._all = {(each.store, each.name): each for each in sorted(found, key=lambda each: each.checked)}
-
-    @property
-    def aliases(self) -> dict[tuple[str, str], Alias]:
-        return {key: alias for key, alias in self._all.items() if not alias.removed}
 
     def last_seen(self, store: str, name: str) -> Alias | None:
         """Return the alias, even of a name that has been removed."""
@@ -64,7 +60,7 @@ class Catalogue:
         return alias.digest if alias and not alias.removed else None
 
     async def remember(self, store: str, name: str, digest: Digest, signer: bytes = b"", serial: int = 0) -> str:
-        """Return the name of the alias's document."""
+        """Record that `name` means `digest`, and return the name of the alias's document."""
         alias, old = Alias(store, name, digest, time.time(), signer, serial), self.last_seen(store, name)
         if not old or msgspec.structs.replace(old, checked=alias.checked) != alias or not self._disk.has(old.document):
             await self._replace(old, alias)
@@ -79,10 +75,11 @@ class Catalogue:
         return await self.remember(store, _LABEL + name, digest)
 
     def display_names(self) -> dict[tuple[str, Digest], list[str]]:
-        """Return the names of each image, by store and digest. A chain ID is given only for want of another."""
+        """Return the names of each image, by store and digest. Chain IDs count only if there is no other name."""
         names: dict[tuple[str, Digest], list[str]] = {}
-        for alias in self.aliases.values():
-            names.setdefault((alias.store, alias.digest), []).append(alias.name.removeprefix(_LABEL))
+        for alias in self._all.values():
+            if not alias.removed:
+                names.setdefault((alias.store, alias.digest), []).append(alias.name.removeprefix(_LABEL))
         return {key: [name for name in all_ if not name.startswith("sha256:")] or all_ for key, all_ in names.items()}
 
     async def forget(self, store: str, name: str) -> None:
