@@ -5,56 +5,15 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
-from cache_tiers.errors import NotFound
-from casfs.checkpoints.cards import Card
 from casfs.checkpoints.inputs import VolumeFiles
-from casfs.checkpoints.machine import describe_machine
 from casfs.containers.confinement import Confinement
-from casfs.containers.images import Images
-from casfs.containers.process import Process
-from casfs.containers.request import Request
-from casfs.containers.runtimes import Runtime
-from indexer.format.checkpoints import Checkpoint, Launch, Machine, image_source, volume_images
+from indexer.format.checkpoints import Checkpoint, Launch, Machine, volume_images
 
 _EARLIER = Confinement(Confinement().capabilities | {"NET_RAW"}, seccomp=False)
 UNCHECKED = (
     "is of an earlier release, so its replicas would draw the same random values"
     " (make it again, or accept that with `casfs checkpoint encrypt --shared-random-state {id}`)"
 )
-
-
-def choose_checkpoint(
-    catalog: list[Checkpoint],
-    launch: Launch,
-    runtime: Runtime,
-    files: VolumeFiles,
-    ignored_env: Sequence[str] = (),
-    trust_unrecorded: bool = False,
-    cards: Sequence[Card] = (),
-) -> Checkpoint:
-    """Return the newest that matches. Otherwise the error describes the one that comes closest.
-
-    With `trust_unrecorded`, a checkpoint that has no record of its inputs is taken whatever its volumes hold.
-    """
-    compared = [
-        (checkpoint, launch_differences(checkpoint.launch, launch, [*checkpoint.ignored_env, *ignored_env]))
-        for checkpoint in catalog
-    ]
-    # Asking the runtime for its version takes time, so only a checkpoint that could match is worth it.
-    if alike := [checkpoint for checkpoint, differences in compared if not differences]:
-        machine = describe_machine(runtime, cards)
-        compared = [(checkpoint, machine_differences(checkpoint.machine, machine)) for checkpoint in alike]
-    # Inputs come last, as they may have to be hashed.
-    unfit = []
-    for checkpoint in (checkpoint for checkpoint, differences in compared if not differences):
-        if checkpoint.random_state == "unchecked":
-            unfit.append((checkpoint, [UNCHECKED.format(id=checkpoint.id)]))
-        elif (trust_unrecorded and checkpoint.inputs is None) or not (changes := input_differences(checkpoint, files)):
-            return checkpoint
-        else:
-            unfit.append((checkpoint, changes))
-    closest, differences = min(unfit or compared, key=lambda pair: len(pair[1]))
-    raise NotFound(f"checkpoint {closest.id} {' and '.join(differences)}")
 
 
 def without_env(launch: Launch, patterns: Sequence[str]) -> Launch:
@@ -71,16 +30,8 @@ def input_differences(checkpoint: Checkpoint, files: VolumeFiles) -> list[str]:
     return [f"has no record of what it read, and {path} may have changed (make it again)"] if path else []
 
 
-def describe_launch(runtime: str, process: Process, request: Request, images: Images) -> Launch:
-    volumes = [(volume.source, volume.target, volume.read_only) for volume in request.volumes]
-    for volume, mount in images.volumes.items():
-        volumes.append((image_source(mount.digest), volume.target, True))
-    # A restored process has the capabilities and the filter that it was saved with, whatever the runtime is told.
-    settings = _confinement_settings(request.confinement)
-    return Launch(runtime, process.args, process.env, process.cwd, process.user, volumes, request.gpus or "", settings)
-
-
-def _confinement_settings(confinement: Confinement) -> dict[str, str]:
+def confinement_settings(confinement: Confinement) -> dict[str, str]:
+    """A restored process has the capabilities and the filter that it was saved with, whatever the runtime is told."""
     return {
         "capabilities": " ".join(sorted(confinement.capabilities)),
         "seccomp": "builtin" if confinement.seccomp else "unconfined",
@@ -96,7 +47,7 @@ def launch_differences(saved: Launch, now: Launch, ignored_env: Sequence[str] = 
     """Each is a clause about the checkpoint. Values of variables may be secret, so only their names appear."""
     saved, now = without_env(saved, ignored_env), without_env(now, ignored_env)
     # The command that made an older checkpoint still restores it, as does one that spells out its confinement.
-    if predates_confinement(saved) and now.settings in map(_confinement_settings, [Confinement(), _EARLIER]):
+    if predates_confinement(saved) and now.settings in map(confinement_settings, [Confinement(), _EARLIER]):
         saved = replace(saved, settings=now.settings)
     settings = sorted({name for name, _ in saved.settings.items() ^ now.settings.items()})
     variables = sorted({name for name, _ in saved.env.items() ^ now.env.items()})

@@ -93,6 +93,7 @@ def container_pids(container: Running) -> list[int]:
 
 
 def listening_addresses(container: Running) -> list[tuple[str, int]]:
+    """Return the container's own, and not those of others on its network, such as a sidecar's."""
     pids = container_pids(container)
     names = {file.path for pid in pids for file in open_files(pid)}
     listening = (found for pid in pids[:1] for found in sockets_of(pid) if found.listening)

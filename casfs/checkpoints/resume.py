@@ -5,15 +5,13 @@ import threading
 from collections.abc import Callable
 
 from cache_tiers.errors import Error, NotFound
-from casfs.checkpoints.cards import requested_cards
-from casfs.checkpoints.catalog import key_file, usable_checkpoints
-from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
-from casfs.checkpoints.matching import choose_checkpoint, describe_launch, predates_confinement
+from casfs.checkpoints.matching import predates_confinement
+from casfs.checkpoints.plan import plan_request
 from casfs.checkpoints.restore import mounted_files, restore
 from casfs.checkpoints.sockets import format_address
 from casfs.containers.container import Container
 from casfs.containers.images import Images, other_build
-from casfs.containers.process import plan_process, read_accounts_ahead
+from casfs.containers.process import read_accounts_ahead
 from casfs.containers.request import Request
 from casfs.containers.runtimes import Runtime
 from casfs.containers.tree import Tree
@@ -32,12 +30,8 @@ def find_checkpoint(client: Client, images: Images, request: Request, runtime: R
     read_accounts_ahead(Tree(str(root.path)))
     if root.checkpointed and not root.checkpoints:
         raise NotFound(other_build(root))
-    digest = bytes.fromhex(root.digest)
-    records = decode_catalog(root.checkpoints, digest) if root.checkpoints else []
-    catalog = usable_checkpoints(records, digest, "", key_file(client.layout))
-    launch = describe_launch(runtime.name, plan_process(root.config, request), request, images)
-    files = VolumeFiles(str(root.path), request.volumes, mounted_digests(client) if request.volumes else {})
-    return choose_checkpoint(catalog, launch, runtime, files, request.ignore_env, insist, requested_cards(request.gpus))
+    records = decode_catalog(root.checkpoints, bytes.fromhex(root.digest)) if root.checkpoints else []
+    return plan_request(client, images, request, runtime).choose(records, trust_unrecorded=insist)
 
 
 def run_restored(

@@ -90,7 +90,7 @@ def create(
     with the key that CASFS_CHECKPOINT_KEY names, or else with this node's own.
     GPU checkpoints are experimental, and have not yet been run on a GPU.
     """
-    from casfs.checkpoints.create import CheckpointCreator
+    from casfs.checkpoints.create import create_checkpoint
 
     if bool(ready_file) == bool(ready_cmd):
         raise click.UsageError("give one of --ready-file and --ready-cmd, so that casfs knows when to save")
@@ -101,7 +101,7 @@ def create(
     recipe = Recipe(
         ready_file, ready_cmd, first_work, timeout, [_parse_port(text) for text in ports], shared_random_state
     )
-    made, added = CheckpointCreator(Client(cache_dir), store, request, recipe, warn).create(image)
+    made, added = create_checkpoint(Client(cache_dir), store, image, request, recipe, warn)
     if as_json:
         print_json(_report(public_part(made), made) | {"encrypted": True} | {"bytes_added": added})
     else:

@@ -22,9 +22,9 @@ class Images(NamedTuple):
         return [Volume(str(mount.path), volume.target, read_only=True) for volume, mount in self.volumes.items()]
 
     @property
-    def pinned(self) -> list[ImageVolume]:
+    def pinned(self) -> tuple[ImageVolume, ...]:
         """The same volumes by digest, wherever their tags move to."""
-        return [volume._replace(image=pin(volume.image, mount)) for volume, mount in self.volumes.items()]
+        return tuple(volume._replace(image=pin(volume.image, mount)) for volume, mount in self.volumes.items())
 
 
 def pin(image: str, mount: ContainerRoot) -> str:

@@ -5,7 +5,7 @@ import fcntl
 import os
 import socket
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -33,17 +33,22 @@ def inside(path: str, work: Callable[[], T]) -> T:
     return _in_thread(entered)
 
 
-def in_empty_pod(work: Callable[[dict[str, str]], T]) -> T:
-    """Call `work` with the paths of new namespaces like a sandbox's, by their OCI names. The network is loopback."""
+@contextlib.contextmanager
+def empty_pod() -> Iterator[dict[str, str]]:
+    """Yield the paths of new namespaces like a sandbox's, by their OCI names. The network is loopback."""
 
-    def entered() -> T:
+    def entered() -> dict[str, str]:
         syscalls.unshare(_NEW_UTS | _NEW_IPC | _NEW_NET)
         with socket.socket() as any_socket:
             fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-        own = os.path.realpath("/proc/thread-self/ns")
-        return work({"network": f"{own}/net", "ipc": f"{own}/ipc", "uts": f"{own}/uts"})
+        paths = {}
+        for kind, name in [("network", "net"), ("ipc", "ipc"), ("uts", "uts")]:
+            held.callback(os.close, descriptor := os.open(f"/proc/thread-self/ns/{name}", os.O_RDONLY))
+            paths[kind] = f"/proc/{os.getpid()}/fd/{descriptor}"
+        return paths
 
-    return _in_thread(entered)
+    with contextlib.ExitStack() as held:
+        yield _in_thread(entered)
 
 
 def confined(folder: Path, work: Callable[[], T]) -> T:

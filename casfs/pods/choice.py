@@ -1,9 +1,6 @@
 """Chooses between restoring a pod's container, booting it, and booting it to save it."""
 
 from cache_tiers.errors import Error, NotFound
-from casfs.checkpoints.cards import cards_in
-from casfs.checkpoints.catalog import usable_checkpoints
-from casfs.checkpoints.matching import choose_checkpoint
 from casfs.control.client import Client
 from casfs.control.operations import PodOutcome, PodStart
 from casfs.pods.bundle import Bundle
@@ -15,7 +12,7 @@ from indexer.format.checkpoints import Checkpoint, Record, decode_catalog
 
 def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Reporter) -> None:
     container = PodContainer(client, bundle, node, report)
-    catalog = decode_catalog(bytes.fromhex(node["checkpoints"]), container.digest) if node["checkpoints"] else []
+    catalog = decode_catalog(bytes.fromhex(node["checkpoints"]), container.plan.image) if node["checkpoints"] else []
     outcome: PodOutcome
     try:
         checkpoint = _choose(container, catalog)
@@ -50,15 +47,7 @@ def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Repo
 def _choose(container: PodContainer, catalog: list[Record]) -> Checkpoint:
     if not catalog:
         raise NotFound(container.node["why_none"])
-    own = usable_checkpoints(catalog, container.digest, container.bundle.namespace, container.key_file)
-    checkpoint = choose_checkpoint(
-        own,
-        container.launch,
-        container.runc.runtime,
-        container.files,
-        container.options.ignored,
-        cards=cards_in(container.bundle.spec),
-    )
+    checkpoint = container.plan.choose(catalog)
     if checkpoint.files.hex() in container.node["given_up"]:
         raise NotFound(f"checkpoint {checkpoint.id} has failed twice on this node")
     return checkpoint

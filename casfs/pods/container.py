@@ -3,12 +3,13 @@
 import functools
 from pathlib import Path
 
+from casfs.checkpoints.cards import cards_in
 from casfs.checkpoints.inputs import VolumeFiles
-from casfs.checkpoints.matching import without_env
+from casfs.checkpoints.plan import Plan
 from casfs.control.client import Client
 from casfs.control.operations import PodStart
 from casfs.pods.bundle import Bundle
-from casfs.pods.launch import describe_launch
+from casfs.pods.launch import pod_launch
 from casfs.pods.notices import Notices
 from casfs.pods.outcomes import Reporter
 from casfs.pods.runc import Runc
@@ -23,13 +24,14 @@ class PodContainer:
         self.report = report
         self.options = bundle.pod_options()
         self.store = node["store"]
-        self.key_file = Path(node["checkpoint_key"])
-        self.digest = bytes.fromhex(node["digests"]["/"])
         self.volumes = pod_volumes(bundle, node["digests"])
         self.scratch = of_kind(self.volumes, "scratch")
-        self.files = VolumeFiles(str(bundle.root), of_kind(self.volumes, "data", "filled"), {})
-        self.launch = without_env(describe_launch(bundle, self.volumes), self.options.ignored)
         self.runc = Runc(bundle.flags, bundle.id, bundle.path, bundle.root, [each.volume for each in self.volumes])
+        image, cards = bytes.fromhex(node["digests"]["/"]), cards_in(bundle.spec)
+        launch = pod_launch(bundle, self.volumes, cards)
+        files = VolumeFiles(str(bundle.root), of_kind(self.volumes, "data", "filled"), {})
+        key_file = Path(node["checkpoint_key"])
+        self.plan = Plan(image, launch, self.options.ignored, self.runc.runtime, cards, files, key_file)
 
     @functools.cached_property
     def notices(self) -> Notices:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from cache_tiers.digest import digest_of
-from casfs.checkpoints.cards import cards_in, is_gpu_node
+from casfs.checkpoints.cards import Card, is_gpu_node
 from casfs.pods.bundle import Bundle
 from casfs.pods.volumes import PodVolume, tokens
 from indexer.format.checkpoints import NAMESPACE, Launch
@@ -16,11 +16,11 @@ _SERVICE = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
 _LINK = r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)?)"
 
 
-def describe_launch(bundle: Bundle, volumes: list[PodVolume]) -> Launch:
+def pod_launch(bundle: Bundle, volumes: list[PodVolume], cards: list[Card]) -> Launch:
     process, linux = bundle.spec["process"], bundle.spec["linux"]
     user, resources = process["user"], linux.get("resources", {})
     # A restored container gets the device nodes of whichever GPUs its own pod has.
-    devices, cards = linux.get("devices"), cards_in(bundle.spec)
+    devices = linux.get("devices")
     if cards:
         devices = [device for device in devices if not is_gpu_node(device["path"])]
     # A restored process keeps the rights that it was saved with, whatever its new specification says.

@@ -1,6 +1,7 @@
 """The folder /run/casfs of a pod's container, which tells the program whether it is being saved or was restored."""
 
 import copy
+import json
 import os
 from pathlib import Path
 
@@ -8,7 +9,6 @@ from casfs.checkpoints.equipment import equip
 from casfs.containers.container import CHECKPOINTING, NOTICES, RESTORED
 from casfs.containers.spec import Spec
 from casfs.pods.bundle import Bundle
-from casfs.pods.runc import write_spec
 
 
 def notices_of(bundle: Bundle) -> Path:
@@ -33,7 +33,8 @@ class Notices:
         }
         self.spec: Spec = copy.deepcopy(bundle.spec) | {"mounts": [*bundle.spec["mounts"], mount]}
         equip(self.spec, bundle.path, self.path)
-        write_spec(bundle.path, self.spec)
+        (staged := bundle.path / "config.json.new").write_text(json.dumps(self.spec))
+        staged.replace(bundle.path / "config.json")
 
     def restored(self) -> None:
         self._write(RESTORED, f"{os.urandom(16).hex()}\n")

@@ -10,8 +10,8 @@ from pathlib import Path
 from cache_tiers.errors import Error
 from casfs.checkpoints.capture import Ended
 from casfs.checkpoints.obstacles import find_obstacles
-from casfs.checkpoints.processes import container_pids, open_files
-from casfs.checkpoints.sockets import Socket, format_address, plain, sockets_of
+from casfs.checkpoints.processes import container_pids, listening_addresses
+from casfs.checkpoints.sockets import format_address, plain, sockets_of
 from casfs.containers.namespaces import inside
 from casfs.containers.readiness import POLL_SECONDS, PROBE_SECONDS
 from casfs.pods.container import PodContainer
@@ -40,23 +40,17 @@ def wait_until_ready(container: PodContainer) -> int:
     raise Error(f"{sign} within {_READY_SECONDS // 60} minutes")
 
 
-def _listeners(container: PodContainer, pid: int) -> list[Socket]:
-    """Not a sidecar's, which are on the same network."""
-    own = {file.path for each in container_pids(container.runc) for file in open_files(each)}
-    return [each for each in sockets_of(pid) if each.listening and f"socket:[{each.inode}]" in own]
-
-
 def _serves(container: PodContainer, pid: int) -> bool:
     port, path = container.options.ready_port, container.options.ready_path
     # The pod's table first, since listing the container's processes means running runc.
     if not any(each.listening and each.local[1] == port for each in sockets_of(pid)):
         return False
-    return any(not path or _answers(pid, each, path) for each in _listeners(container, pid) if each.local[1] == port)
+    return any(not path or _answers(pid, each, path) for each in listening_addresses(container.runc) if each[1] == port)
 
 
-def _answers(pid: int, listener: Socket, path: str) -> bool:
+def _answers(pid: int, listener: tuple[str, int], path: str) -> bool:
     """Ask from inside the pod's network. As for kubelet's probes, a status below 400 is a success."""
-    address, port = plain(listener.local)
+    address, port = plain(listener)
     host = {4: "127.0.0.1", 6: "::1"}[address.version] if address.is_unspecified else str(address)
     server = http.client.HTTPConnection(host, port, timeout=PROBE_SECONDS)
     with contextlib.closing(server), contextlib.suppress(OSError, http.client.HTTPException):
@@ -70,10 +64,10 @@ def _answers(pid: int, listener: Socket, path: str) -> bool:
 
 def obstacles(container: PodContainer, pid: int, since: float) -> Iterator[str]:
     yield from find_obstacles(container.runc, of_kind(container.volumes, "data", "filled", "generated"))
-    for listener in _listeners(container, pid):
-        address, _ = plain(listener.local)
+    for listener in listening_addresses(container.runc):
+        address, _ = plain(listener)
         if not (address.is_unspecified or address.is_loopback):
-            yield f"the container listens on {format_address(listener.local)}, the pod's own address: use 0.0.0.0"
+            yield f"the container listens on {format_address(listener)}, the pod's own address: use 0.0.0.0"
     pids = container_pids(container.runc)
     for other in set(pids) - {pid}:
         if int(Path(f"/proc/{other}/stat").read_bytes().rpartition(b")")[2].split()[1]) not in pids:

@@ -1,7 +1,6 @@
-"""One container of runc's, which containerd's shim or a trial owns, and which is restored in place."""
+"""One container of runc's, which containerd's shim owns, and which is restored in place."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -9,20 +8,10 @@ from pathlib import Path
 
 from cache_tiers.errors import Error
 from casfs.checkpoints import criu
-from casfs.checkpoints.restore import restore_with
+from casfs.checkpoints.restore import POD_SECONDS, restore_with
 from casfs.containers.request import Volume
 from casfs.containers.runtimes import find_runtime, run_captured
-from casfs.containers.spec import Spec
 from casfs.containers.tree import Tree
-
-_SECONDS = 80
-"""kubelet gives up on a container's start after two minutes, and a failed restore must leave time to boot."""
-
-
-def write_spec(bundle: Path, spec: Spec) -> None:
-    criu.name_options_file(spec, bundle)
-    (staged := bundle / "config.json.new").write_text(json.dumps(spec))
-    staged.replace(bundle / "config.json")
 
 
 class Runc:
@@ -42,21 +31,21 @@ class Runc:
     def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
         return run_captured(self.command(*arguments), env, self.inherited)
 
-    def restore(self, files: Path, scratch: list[Volume], pid_file: Path, *, trial: bool = False) -> None:
-        """The container gets our standard streams. In a trial it gets none, and is left stopped."""
-        log, pipe = self.bundle / "restore.log", subprocess.PIPE if trial else None
+    def restore(self, files: Path, scratch: list[Volume], pid_file: Path) -> None:
+        """The container gets our standard streams."""
+        log = self.bundle / "restore.log"
 
         def launch(action: list[str]) -> str | None:
             options = ["--detach", criu.IGNORE_CGROUPS, f"--pid-file={pid_file}", f"--bundle={self.bundle}"]
             command = self.command(f"--log={log}", *action, *options, self.name)
-            with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as runc:
+            with subprocess.Popen(command) as runc:
                 try:
-                    return log.read_text(errors="replace") if runc.wait(_SECONDS) else None
+                    return log.read_text(errors="replace") if runc.wait(POD_SECONDS) else None
                 except subprocess.TimeoutExpired:
                     _kill_tree(runc.pid)
-                    raise Error(f"it took over {_SECONDS} s") from None
+                    raise Error(f"it took over {POD_SECONDS} s") from None
 
-        restore_with(launch, self, files, self._root, scratch, stopped=trial)
+        restore_with(launch, self, files, self._root, scratch)
 
     def delete(self) -> None:
         self.control("delete", "--force", self.name)

@@ -1,7 +1,6 @@
 """Saves a pod's container, which runs on. The checkpoint is stored, restored as a trial, and only then published."""
 
 import contextlib
-import copy
 import mmap
 from pathlib import Path
 
@@ -11,20 +10,18 @@ from cache_tiers.digest import Digest
 from cache_tiers.errors import Error
 from cache_tiers.stores.opener import open_store
 from casfs.checkpoints.capture import Source, capture
-from casfs.checkpoints.create import recorded_by_image
 from casfs.checkpoints.processes import container_pids
 from casfs.checkpoints.publish import Publisher
-from casfs.checkpoints.restore import mounted_files
+from casfs.checkpoints.restore import PodCopy
+from casfs.checkpoints.trial import trial_restore
 from casfs.checkpoints.volume_reads import VolumeReads
-from casfs.containers.images import Images, mounted_images
-from casfs.containers.namespaces import in_empty_pod
-from casfs.containers.request import ImageVolume, Volume
+from casfs.containers.namespaces import empty_pod
+from casfs.containers.request import ImageVolume, Request
 from casfs.pods.container import PodContainer
 from casfs.pods.election import won_in_store
 from casfs.pods.mapped_pages import touched_pages
 from casfs.pods.overlays import upper_layer
 from casfs.pods.readiness import obstacles, wait_until_ready
-from casfs.pods.runc import Runc, write_spec
 from casfs.pods.volumes import Token, tokens
 from indexer.format.checkpoint_keys import read_keys
 from indexer.format.checkpoints import Checkpoint, volume_images
@@ -34,16 +31,13 @@ from indexer.gc import marks
 
 def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) -> None:
     client, url, store = container.client, container.store, open_store(container.store)
-    volumes = [ImageVolume(f"volume@{digest.hex()}", path) for path, digest in volume_images(draft.launch).items()]
     first_tokens = tokens(container.volumes)
     with contextlib.ExitStack() as stack:
         stack.enter_context(won_in_store(store, draft.image, draft.id))
         pid = wait_until_ready(container)
-        # These are the trial's. The root's directory also holds the saved files, and goes if this process dies.
-        images = stack.enter_context(
-            mounted_images(client, url, draft.image_by_digest, volumes, _ignore, prefetch=False, record=True)
-        )
-        (folder := images.root.directory / "checkpoint").mkdir(mode=0o700)
+        # The saved files lie in the directory of a mount, which the daemon removes if this process dies.
+        mount = stack.enter_context(client.container_root(url, draft.image_by_digest, prefetch=False, record=True))
+        (folder := mount.directory / "checkpoint").mkdir(mode=0o700)
         source = Source(
             container.runc,
             container.bundle.spec,
@@ -65,14 +59,9 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
         own_tokens = {*first_tokens, *tokens(container.volumes)}
         _check_free_of(own_tokens, folder)
         inputs = [each for each in saved.inputs or [] if each.path not in {own.path.encode() for own in own_tokens}]
-        publisher = Publisher(store, stack.enter_context(marks.writing(store)), read_keys(container.key_file))
+        publisher = Publisher(store, stack.enter_context(marks.writing(store)), read_keys(container.plan.key_file))
         checkpoint = publisher.store_folder(replace(saved, inputs=inputs), folder, _ignore)
-        with mounted_files(client, url, checkpoint) as files:
-            try:
-                in_empty_pod(lambda namespaces: _trial(container, images, files.path, namespaces))
-            except Error as error:
-                raise Error(f"the saved container does not restore: {error}") from error
-        reads = recorded_by_image(client, images)
+        reads = _trial_reads(container, checkpoint, mount.directory / "scratch")
         _add_by_image(reads, touched, container, checkpoint)
         publisher.publish(checkpoint, reads)
     container.report("saved", f"saved checkpoint {checkpoint.id}")
@@ -90,29 +79,17 @@ def _check_free_of(own_tokens: set[Token], folder: Path) -> None:
                     raise Error(f"the container holds {token.path}, which ends with its pod: read it after the restore")
 
 
-def _trial(container: PodContainer, images: Images, files: Path, namespaces: dict[str, str]) -> None:
-    """Restore a copy beside the container. It is left stopped, as it has the pod's real volumes."""
-    bundle = images.root.directory / "trial"
-    scratch = [Volume(str(bundle / str(number)), each.target, False) for number, each in enumerate(container.scratch)]
-    for folder in (bundle, *(Path(volume.source) for volume in scratch)):
-        folder.mkdir(parents=True)
-    sources = {volume.target: volume.source for volume in [*scratch, *images.binds]}
-    spec = copy.deepcopy(container.notices.spec)
-    spec["root"]["path"] = str(images.root.path)
-    for mount in spec["mounts"]:
-        mount["source"] = sources.get(mount["destination"], mount["source"])
-    name, linux = f"casfs-trial-{images.root.id}", spec["linux"]
-    linux["cgroupsPath"], linux["resources"] = name, {"devices": linux["resources"].get("devices")}
-    for namespace in linux["namespaces"]:
-        namespace["path"] = namespaces.get(namespace["type"], "")
-    write_spec(bundle, spec)
-    runc = Runc([f"--root={bundle / 'state'}"], name, bundle, images.root.path, [])
-    for mount in images.mounts:
-        mount.on_abandon(runc.command("delete", "--force", name))
-    try:
-        runc.restore(files, scratch, bundle / "pid", trial=True)
-    finally:
-        runc.delete()
+def _trial_reads(container: PodContainer, checkpoint: Checkpoint, folder: Path) -> dict[Digest, list[Read]]:
+    scratch = [each._replace(source=str(folder / str(number))) for number, each in enumerate(container.scratch)]
+    for volume in scratch:
+        Path(volume.source).mkdir(parents=True)
+    images = volume_images(checkpoint.launch).items()
+    mounts = tuple(ImageVolume(f"volume@{digest.hex()}", path) for path, digest in images)
+    request = Request(tuple(checkpoint.launch.args), user=checkpoint.launch.user, mounts=mounts)
+    with empty_pod() as namespaces:
+        runtime, pod = container.runc.runtime, PodCopy(container.notices.spec, scratch, namespaces)
+        with trial_restore(container.client, container.store, checkpoint, runtime, request, _ignore, pod) as trial:
+            return trial.reads()
 
 
 def _add_by_image(

@@ -1,7 +1,6 @@
 """Starts the process that saves a pod's container. It outlives `runc create`, and the container never waits for it."""
 
 import os
-import time
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -9,9 +8,7 @@ from msgspec.structs import replace
 
 from cache_tiers.errors import Error
 from casfs.checkpoints.capture import Ended
-from casfs.checkpoints.cards import cards_in
 from casfs.checkpoints.catalog import keys_for_saving
-from casfs.checkpoints.machine import describe_machine
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.pods.container import PodContainer
 from casfs.pods.election import Taken, check_due, win_on_node
@@ -39,14 +36,11 @@ def _draft(container: PodContainer, catalog: list[Record]) -> Checkpoint:
         raise Error(f"{file} exists before the container has started: name another in casfs/ready-file")
     if file and not container.bundle.shows(file):
         raise Error(f"casfs cannot see {file} from outside the container: name a path such as /tmp/ready")
-    if own := own_variables(container.bundle, container.launch):
+    draft = container.plan.draft(container.bundle.image)
+    if own := own_variables(container.bundle, draft.launch):
         raise Error(f"no other pod could have the same {', '.join(own)}: name that in casfs/ignore-env")
-    machine = describe_machine(container.runc.runtime, cards_in(container.bundle.spec))
-    name, ignored = container.bundle.image, container.options.ignored
-    draft = Checkpoint(container.digest, name, container.launch, machine, b"", 0, time.time(), ignored_env=ignored)
-    draft = replace(
-        draft, id=keys_for_saving(container.key_file, container.client.layout, container.report.say).id_of(draft)
-    )
+    keys = keys_for_saving(container.plan.key_file, container.client.layout, container.report.say)
+    draft = replace(draft, id=keys.id_of(draft))
     if draft.id in container.node["given_up"]:
         raise Error("saving it has failed twice on this node")
     check_due(catalog, draft.id)
@@ -80,7 +74,7 @@ def _save_watched(container: PodContainer, draft: Checkpoint, signal: int) -> No
 
 def _save(container: PodContainer, draft: Checkpoint, signal: int) -> None:
     try:
-        with VolumeReads(container.files) as reads:
+        with VolumeReads(container.plan.files) as reads:
             os.close(signal)  # Only now may the container start.
             path = os.environ["PATH"]
             os.environ.clear()
