@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -27,6 +28,17 @@ _SETTINGS = ("AWS_", "AZURE_", "CASFS_", "CLOUDSDK_", "GOOGLE_", "IDENTITY_", "M
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="Run only the tests that need no root, mount or server.")
     parser.addoption("--record", action="store_true", help="Rewrite the manual's reference and its commands' output.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collection makes lives to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -62,6 +74,7 @@ def pytest_configure(config):
     os.environ.update(GCE_METADATA_HOST=nowhere, GCE_METADATA_IP=nowhere, CLOUDSDK_CONFIG=os.devnull)
     os.environ["AZURE_POD_IDENTITY_AUTHORITY_HOST"] = f"http://{nowhere}"
     os.environ["CASFS_MIN_FREE"] = "0"  # Or results would depend on how full this machine's disk is.
+    os.environ["GOGC"] = "400"  # Most servers and clients here are in Go, and start faster with fewer collections.
 
 
 @pytest.fixture(scope="session")

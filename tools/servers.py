@@ -51,12 +51,13 @@ def accepts(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def wait_until(ready: Callable[[], object], what: str, seconds: float = 60) -> None:
-    deadline = time.monotonic() + seconds
+def wait_until(ready: Callable[[], object], what: str, seconds: float = 60, *, longest_pause: float = 0.2) -> None:
+    """Asking takes processor time from what is awaited, so the pause between attempts grows with the wait."""
+    began = time.monotonic()
     while not ready():
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError(f"waited {seconds} s for {what}")
-        time.sleep(0.02)
+        time.sleep(min(max(waited / 10, 0.02), longest_pause))
 
 
 @contextlib.contextmanager

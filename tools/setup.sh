@@ -53,19 +53,24 @@ install_base_packages() {
 }
 
 # install_project [EXTRAS]: casfs, editable, in .venv, with the versions in the lock file.
+# pip installs casfs alone, as it does for a user. With the extra `dev` there are many packages, and uv takes half the time.
 install_project() {
-  local stamp
+  local stamp install=("$checkout/.venv/bin/pip" install -q --disable-pip-version-check -c "$checkout/requirements.lock")
   stamp=$checkout/.venv/installed-$(cat - "$checkout"/{pyproject.toml,requirements.lock} <<<"${1:-}" | sha256sum | cut -c-16)
   [ -e "$stamp" ] && return
   say "installing casfs${1:+[$1]} into .venv"
   [ -x "$checkout/.venv/bin/pip" ] || "$python" -m venv "$checkout/.venv"
-  "$checkout/.venv/bin/pip" install -q --disable-pip-version-check -c "$checkout/requirements.lock" -e "$checkout${1:+[$1]}"
+  if [[ ,${1:-}, == *,dev,* ]]; then
+    "${install[@]}" uv
+    install=(uv pip install -q --project "$checkout" -p "$checkout/.venv" --compile-bytecode -c "$checkout/requirements.lock")
+  fi
+  "${install[@]}" -e "$checkout${1:+[$1]}"
   touch "$stamp"
 }
 
 # An installed wheel comes with bytecode. Without it, each casfs command would first compile its modules.
 compile_project() {
-  python3 -m compileall -q "$checkout"/{casfs,indexer,cache_tiers}
+  python3 -m compileall -q "$checkout"/{casfs,indexer,cache_tiers,deploy,tools,tests/support}
 }
 
 has_micromamba() { command -v micromamba >/dev/null; }

@@ -46,7 +46,7 @@ def sha256(data):
 
 
 def poll(ready, what, seconds=60):
-    servers.wait_until(lambda: ready() or time.sleep(0.2), what, seconds)
+    servers.wait_until(lambda: ready() or time.sleep(0.5), what, seconds)
 
 
 class Site(NamedTuple):
@@ -195,7 +195,7 @@ def site(make_directory):
 
         with ThreadPoolExecutor() as pool:  # Much of the cluster's start is waiting.
             filling = pool.submit(fill_store)
-            cluster, containerd = stack.enter_context(one_node(box, directory))
+            cluster, containerd = stack.enter_context(one_node(box, directory, stats_seconds=5))
         images = filling.result()
         add_csi_driver(cluster)
         start_pods(cluster, images)

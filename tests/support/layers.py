@@ -19,10 +19,10 @@ import tarfile
 from pathlib import Path
 
 import zstandard
+from isal import igzip
 
 MTIME = 1_700_000_000
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
-_COMPRESSORS = {"gzip": functools.partial(gzip.compress, compresslevel=1, mtime=0), "zstd": zstandard.compress}
 _REF_NAME = "org.opencontainers.image.ref.name"
 
 
@@ -91,10 +91,15 @@ def write_blob(layout, media_type, data):
     return {"mediaType": media_type, "digest": digest, "size": len(data)}
 
 
+def _gzip(data):
+    """zlib takes a second for the largest layers. Small ones keep it, as a check on the indexer, which uses ISA-L."""
+    return (igzip if len(data) > 1 << 20 else gzip).compress(data, compresslevel=1, mtime=0)
+
+
 def write_manifest(layout, *layers, config=None, compression="gzip", architecture=ARCHITECTURE):
     """Store an image without a tag. `config` holds Cmd, Env and so on; `compression` is gzip, zstd or None."""
     layer_type = "application/vnd.oci.image.layer.v1.tar" + (f"+{compression}" if compression else "")
-    compress = _COMPRESSORS[compression] if compression else bytes
+    compress = {"gzip": _gzip, "zstd": zstandard.compress, None: bytes}[compression]
     document = {
         "architecture": architecture,
         "os": "linux",

@@ -1,6 +1,7 @@
 """The casfs command as a user runs it, and a node: one cache directory with its daemon."""
 
 import contextlib
+import fcntl
 import hashlib
 import itertools
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from cache_tiers.errors import Error
 from casfs.control import protocol
 from casfs.control.client import Client
 from tools.servers import wait_until
@@ -178,12 +180,22 @@ class Node:
                 return [supervisor, *supervisor.children(recursive=True)]
         return []
 
+    def _shut_down_directly(self, processes):
+        """Spare nearly every test the cost of one more command. Return False if it takes `casfs shutdown` after all."""
+        with contextlib.suppress(Error, OSError):
+            if processes and not self.user:
+                self.call("shutdown", force=True)
+                with (self.state / "daemon.lock").open() as lock:
+                    fcntl.flock(lock, fcntl.LOCK_SH)  # Waits until the daemon has stopped.
+                return True
+        return False
+
     def close(self):
         for probe in self._probes:
             probe.process.kill()
         processes = self._daemon_processes()
         try:
-            if (self.state / "daemon.pid").exists():
+            if (self.state / "daemon.pid").exists() and not self._shut_down_directly(processes):
                 self("shutdown", "--force", check=False, timeout=30)
         finally:
             for process in [*processes, *(self.workers() if self.user else [])]:

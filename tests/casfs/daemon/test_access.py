@@ -95,7 +95,8 @@ def test_the_http_port_is_on_loopback_counts_reads_and_changes_nothing(new_node)
     for method in ("POST", "PUT", "DELETE"):
         with pytest.raises(urllib.error.HTTPError) as caught:
             get("/stats", method)
-        assert caught.value.code in (405, 501)
+        with caught.value as refusal:  # It holds the connection open.
+            assert refusal.code in (405, 501)
     assert os.path.ismount(mount)
 
 

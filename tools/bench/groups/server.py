@@ -35,7 +35,9 @@ class _Boot(NamedTuple):
 def _boot(command: Sequence[str], env: Mapping[str, str]) -> _Boot:
     started = time.perf_counter()
     with started_child(command, env) as child:
-        servers.wait_until(lambda: child.poll() is not None or servers.accepts(PORT), "the server's port", 120)
+        servers.wait_until(
+            lambda: child.poll() is not None or servers.accepts(PORT), "the server's port", 120, longest_pause=0.02
+        )
         ready, text = time.perf_counter() - started, first_response(child)
         return _Boot(ready, time.perf_counter() - started, text)
 
