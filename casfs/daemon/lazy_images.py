@@ -1,28 +1,30 @@
 """The node as the snapshotter sees it. Its threads call in, and the work is done on the trio thread."""
 
 import contextlib
+import functools
+import itertools
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence, Set
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 import structlog
 import trio
+from cachetools import TTLCache
 
 from cache_tiers.digest import digest_of
 from cache_tiers.errors import Damaged, Error, Unavailable
 from cache_tiers.stores.base import NoStore, Store
-from cache_tiers.tasks import blocking
+from cache_tiers.tasks import blocking, together
 from casfs.daemon.starts import Starts
 from casfs.id_maps import IdMap
 from casfs.mounts.mounts import Mounts
 from casfs.mounts.table import MountRecord
 from casfs.node.node import Node
 from casfs.node.open_images import ImageHandle
-from casfs.snapshotter.node import NotAllowed, Outcome
+from casfs.snapshotter.node import Layer, NotAllowed, Outcome
 from casfs.snapshotter.origins import Served
-from indexer.format import chains
 from indexer.format.chains import Chain
 from indexer.format.signatures import Untrusted
 
@@ -31,10 +33,15 @@ Ts = TypeVarTuple("Ts")
 
 # An image stays open this long after its pull, so that the container that follows finds it so.
 _LINGER = 30
-# containerd asks for a pull's next layer within this many seconds, and does not say which is the last.
-_NEXT_LAYER = 0.1
+# So many layers of a pull are looked up at once. An answer stands for so many seconds, until containerd asks for it.
+_AT_ONCE = 32
+_ANSWER_SECONDS = 3
 
 log = structlog.get_logger()
+
+
+class _Unindexed(Error):
+    """The store has no record of a chain ID."""
 
 
 def _mount_id(owner: str) -> str:
@@ -64,12 +71,11 @@ class SnapshotImages:
         self._counts = counts
         self._token = trio.lowlevel.current_trio_token()
         self._kept: frozenset[str] = frozenset()
-        self._lookups: set[trio.Event] = set()
-        self._tops: set[str] = set()
-        """Whole images that a pull has reached, and has not been seen to go past."""
+        self._found_ahead: MutableMapping[tuple[str, Served | None], bool] = TTLCache(4096, _ANSWER_SECONDS)
+        """The chain IDs that pulls are about to ask for, each with a proof that has been seen to hold for it."""
 
-    def find(self, chain_id: str, proof: Served | None, name: str | None) -> bool:
-        return self._run(self._find, chain_id, proof, name)
+    def find(self, layer: Layer, above: Sequence[Layer] | None) -> bool:
+        return self._run(self._find, layer, above)
 
     def mount(self, chain_id: str, owner: str, ids: IdMap | None, name: str | None) -> Path:
         return self._run(self._mount, chain_id, owner, ids, name)
@@ -96,45 +102,55 @@ class SnapshotImages:
     async def _store(self) -> Store:
         return await self._node.open_images.store(self._store_url)
 
-    async def _find(self, chain_id: str, proof: Served | None, name: str | None) -> bool:
-        store = await self._store()
-        self._lookups.add(answered := trio.Event())
+    async def _find(self, layer: Layer, above: Sequence[Layer] | None) -> bool:
+        if self._found_ahead.pop((layer.chain_id, layer.proof), False):
+            return True
+        store, ahead = await self._store(), (above or [])[: _AT_ONCE - 1]
         try:
-            chain = await self._node.resolver.find_chain(store, chain_id)
+            found = await together(
+                functools.partial(self._look_up, store, layer),
+                *(functools.partial(self._look_ahead, store, each) for each in ahead),
+            )
+        except _Unindexed:
+            return False
         except (Unavailable, NoStore, Damaged) as error:
             # Not after a denial: an ordinary pull works, where uncached reads from the store would fail.
             # Nor for a pod, since only the store knows which repositories hold the layers.
-            if proof is None and not isinstance(error, Untrusted) and self._node.resolver.known(store, chain_id):
+            offline = layer.proof is None and not isinstance(error, Untrusted)
+            if offline and self._node.resolver.known(store, layer.chain_id):
                 return True
             raise
-        finally:
-            self._lookups.remove(answered)
-            answered.set()
-        if chain is None:
-            return False
-        if proof and not chain.gives(*proof):
-            raise NotAllowed(_why_not(proof, chain))
-        self._tops.difference_update(chains.chain_ids(chain.diff_ids))
-        if chain.image:
-            self._tops.add(chain_id)
-            self._nursery.start_soon(self._prefetch, store, chain_id, name, chain)
+        # Once a layer is not lazy, containerd downloads all above it.
+        lazy = list(zip([layer, *ahead], itertools.takewhile(bool, found), strict=False))
+        for each, _ in lazy[1:]:
+            self._found_ahead[each.chain_id, each.proof] = True
+        # An image may be only the base of the one being pulled, whose own profile needs the link.
+        reached_the_top = above is not None and (len(ahead) == len(above) or len(lazy) < len(found))
+        if reached_the_top and (images := [(each, chain) for each, chain in lazy if chain.image]):
+            self._nursery.start_soon(self._prefetch, store, *images[-1])
         return True
 
-    async def _prefetch(self, store: Store, chain_id: str, name: str | None, chain: Chain) -> None:
-        """Unless the image is only the base of the one being pulled, whose own profile needs the link."""
-        await trio.sleep(_NEXT_LAYER)
-        for answered in list(self._lookups):
-            await answered.wait()
-        if chain_id not in self._tops:
-            return
-        self._tops.remove(chain_id)
+    async def _look_up(self, store: Store, layer: Layer) -> Chain:
+        if (chain := await self._node.resolver.find_chain(store, layer.chain_id)) is None:
+            raise _Unindexed
+        if layer.proof and not chain.gives(*layer.proof):
+            raise NotAllowed(_why_not(layer.proof, chain))
+        return chain
+
+    async def _look_ahead(self, store: Store, layer: Layer) -> Chain | None:
+        """A layer that fails here is looked up again when its turn comes, and the reason is reported then."""
+        with contextlib.suppress(Error, OSError):
+            return await self._look_up(store, layer)
+        return None
+
+    async def _prefetch(self, store: Store, layer: Layer, chain: Chain) -> None:
         try:
-            with await self._open(store, chain_id, name, chain):
+            with await self._open(store, layer.chain_id, layer.name, chain):
                 await trio.sleep(_LINGER)
         except (Error, OSError) as error:
-            log.warning("cannot prefetch an image", chain=chain_id, error=str(error))
+            log.warning("cannot prefetch an image", chain=layer.chain_id, error=str(error))
         except Exception:
-            log.exception("cannot prefetch an image", chain=chain_id)
+            log.exception("cannot prefetch an image", chain=layer.chain_id)
 
     async def _open(self, store: Store, chain_id: str, name: str | None, chain: Chain | None = None) -> ImageHandle:
         node = self._node

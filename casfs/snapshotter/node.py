@@ -1,8 +1,8 @@
 """What the snapshotter needs from the daemon."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from cache_tiers.errors import Error
 from casfs.id_maps import IdMap
@@ -16,15 +16,27 @@ class NotAllowed(Error):
     """The store has the layers, but nothing shows that the pod's registry would have given them."""
 
 
+class Layer(NamedTuple):
+    """A layer of a pull, which stands for the prefix of the image that ends with it."""
+
+    chain_id: str
+    proof: Served | None
+    """If set, the layer is lazy only if this repository is known to hold the prefix."""
+    name: str | None
+    """What the prefix is called, for display."""
+
+
 class LazyImages(Protocol):
     """Prefixes of indexed images, by chain ID (`sha256:<hex>`). Methods block, and many threads call them at once."""
 
-    def find(self, chain_id: str, proof: Served | None, name: str | None) -> bool:
-        """Say whether the store or the node has this prefix, and start its prefetch if it is a whole image.
+    def find(self, layer: Layer, above: Sequence[Layer] | None) -> bool:
+        """Say whether the store or the node has this prefix.
 
-        With a `proof`, raises `NotAllowed` unless that repository is known to hold the prefix. `name` is for display.
-        Raises `Untrusted` for a record without a trusted signature, and another `Error` within seconds when the store
-        cannot be reached.
+        `above` lists the rest of the pull, if that is known. Those layers are looked up at the same time, and the
+        prefetch of the highest whole image that will be lazy begins.
+
+        Raises `NotAllowed` if the layer's proof does not hold, `Untrusted` for a record without a trusted signature,
+        and another `Error` within seconds when the store cannot be reached.
         """
 
     def mount(self, chain_id: str, owner: str, ids: IdMap | None, name: str | None) -> Path:

@@ -9,8 +9,9 @@ import structlog
 from cachetools import TLRUCache
 
 from cache_tiers.errors import Error
-from casfs.snapshotter.node import LazyImages, NotAllowed, Outcome
-from casfs.snapshotter.origins import MANIFEST, REFERENCE, display_name, served
+from casfs.snapshotter.node import Layer, LazyImages, NotAllowed, Outcome
+from casfs.snapshotter.origins import BLOB, MANIFEST, REFERENCE, REMAINING_BLOBS, display_name, served
+from casfs.snapshotter.upcoming import ContentStore
 from indexer.format.signatures import Untrusted
 
 log = structlog.get_logger()
@@ -26,12 +27,20 @@ def _expiry(_key: object, outcome: Outcome, now: float) -> float:
     return now + (10 if outcome == "store_unreachable" else 1)
 
 
+def _layer(namespace: str, chain_id: str, labels: Mapping[str, str]) -> Layer:
+    # In containerd's other namespaces, whoever pulls is root on the node, and could read the store anyway.
+    return Layer(chain_id, served(labels) if namespace == _KUBERNETES else None, display_name(labels))
+
+
 class Pulls:
     """Once a layer is not lazy, containerd downloads all above it. So those get the same outcome without asking
     the store: a store that is down costs one wait, however many layers there are."""
 
-    def __init__(self, node: LazyImages, lazy: bool, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, node: LazyImages, content: ContentStore, lazy: bool, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._node = node
+        self._content = content
         self._lazy = lazy
         self._lock = threading.Lock()
         self._unpacking: dict[str, tuple[Outcome, str | None]] = {}
@@ -55,12 +64,10 @@ class Pulls:
                 self._just_committed[committed_as, manifest] = outcome
 
     def _ask(self, key: str, chain_id: str, labels: Mapping[str, str]) -> Outcome:
-        namespace, name = key.partition("/")[0], display_name(labels)
+        namespace = key.partition("/")[0]
         layer = log.bind(chain_id=chain_id, namespace=namespace, image=labels.get(REFERENCE))
-        # In containerd's other namespaces, whoever pulls is root on the node, and could read the store anyway.
-        proof = served(labels) if namespace == _KUBERNETES else None
         try:
-            if self._lazy and _CHAIN_ID.fullmatch(chain_id) and self._node.find(chain_id, proof, name):
+            if self._lazy and _CHAIN_ID.fullmatch(chain_id) and self._find(namespace, chain_id, labels):
                 layer.info("lazy pull: layer served from the store")
                 return "lazy"
         except (Error, OSError) as error:
@@ -70,3 +77,15 @@ class Pulls:
         outcome: Outcome = "unindexed" if self._lazy else "disabled"
         layer.info("ordinary pull from this layer up", reason=outcome)
         return outcome
+
+    def _find(self, namespace: str, chain_id: str, labels: Mapping[str, str]) -> bool:
+        layer = _layer(namespace, chain_id, labels)
+        if (upcoming := self._content.layers_above(chain_id, labels.get(MANIFEST, ""))) is None:
+            return self._node.find(layer, None)
+        blobs = [blob for _, blob in upcoming]
+        above = [
+            # These are the labels that containerd will send, as far as they matter.
+            _layer(namespace, each, {**labels, BLOB: blob, REMAINING_BLOBS: ",".join(blobs[at : at + 2])})
+            for at, (each, blob) in enumerate(upcoming)
+        ]
+        return self._node.find(layer, above)

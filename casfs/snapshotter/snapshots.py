@@ -23,6 +23,7 @@ from casfs.snapshotter.node import LazyImages
 from casfs.snapshotter.origins import display_name
 from casfs.snapshotter.pulls import Pulls
 from casfs.snapshotter.records import Kind, Records, Snapshot
+from casfs.snapshotter.upcoming import ContentStore
 from casfs.trees import disk_usage, remove_tree
 
 log = structlog.get_logger()
@@ -43,7 +44,7 @@ class Snapshots:
         self._records = Records(root)
         self._mapped = MappedLayers(root)
         self._node = node
-        self._pulls = Pulls(node, lazy)
+        self._pulls = Pulls(node, ContentStore(root.parent), lazy)
         # Never held across a call to the node or a walk of a tree: one slow pull must not stall other containers.
         self._lock = threading.Lock()
         self._keeping = threading.Lock()

@@ -19,6 +19,7 @@ class FolderImages:
         self.kept = None
         self.counts = collections.Counter()
         self.asked = []
+        self.above = None
         self.failure = None
 
     def add(self, chain_id):
@@ -26,11 +27,12 @@ class FolderImages:
         self.trees[chain_id].mkdir(parents=True)
         return self.trees[chain_id]
 
-    def find(self, chain_id, proof, name):
-        self.asked.append(chain_id)
+    def find(self, layer, above):
+        self.asked.append(layer.chain_id)
+        self.above = above
         if self.failure:
             raise self.failure
-        return chain_id in self.trees
+        return layer.chain_id in self.trees
 
     def mount(self, chain_id, owner, ids, name):
         if chain_id not in self.trees:

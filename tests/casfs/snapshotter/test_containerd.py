@@ -115,6 +115,7 @@ def test_an_indexed_image_and_its_relatives_get_overlayfs_trees(host, overlayfs,
 
     assert host.pull(fork) == {"lazy": 2, "unindexed": 1}
     assert host.pull(app) == {"lazy": 1}
+    servers.wait_until(lambda: app.reference in host.node("cache", "ls", "--json").stdout, "the pull's prefetch", 20)
     assert fork.downloaded_by(host.containerd) == [False, False, True]
     assert app.downloaded_by(host.containerd) == [False] * 3
     assert differences(app, overlayfs, host.containerd) == []
