@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tools.bench import report, results
@@ -21,10 +23,13 @@ def test_a_target_is_judged_on_the_ratio_of_medians():
 
 def test_one_job_is_replaced_and_the_page_around_the_table_is_kept(tmp_path):
     path, page = tmp_path / "results.json", tmp_path / "page.md"
-    soci = results.Result("a peer", "a machine", "abc")
-    soci.ratio(report.faster_than(report.SOCI, profile=False), [12], [5])
-    soci.ratio(report.faster_than(report.SOCI, profile=True), [12], [3])
-    results.merge(path, {"profile": cold_start_result([9]), "no-profile": cold_start_result([4]), "soci": soci})
+    peers = results.Result("the peers", "a machine", "abc")
+    theirs = {report.ESTARGZ: 23, report.ESTARGZ_RECORDED: 11, report.SOCI: 12, report.PARALLEL_PULL: 20}
+    for profile, ours in (False, 5), (True, 3):
+        peers.ratio(report.pulled_against_warm(profile=profile), [ours], [2])
+        for peer, seconds in theirs.items():
+            peers.ratio(report.faster_than(peer, profile=profile), [seconds], [ours])
+    results.merge(path, {"profile": cold_start_result([9]), "no-profile": cold_start_result([4]), "peers": peers})
     results.merge(path, {"profile": cold_start_result([2.5])})
     page.write_text(f"above\n{report.BEGIN}\nstale\n{report.END}\nbelow\n")
 
@@ -34,7 +39,9 @@ def test_one_job_is_replaced_and_the_page_around_the_table_is_kept(tmp_path):
     text = page.read_text()
     assert text.startswith("above\n") and text.endswith("below\n") and "stale" not in text
     assert "1.25x" in text and "2x (4 s / 2 s)" in text and "9 s" not in text
-    assert all(f">{seconds}.0 s<" in (tmp_path / "chart.svg").read_text() for seconds in (30, 12, 5, 3, 2))
+    assert "| SOCI, against casfs with a profile | 4x (12 s / 3 s) | 1 |" in text
+    bars = re.findall(r">(\d+)\.0 s<", (tmp_path / "chart.svg").read_text())
+    assert list(map(int, bars)) == [2, 3, 5, 11, 12, 20, 23]
 
 
 def test_the_table_has_only_the_selected_rows_that_were_measured():
@@ -59,10 +66,6 @@ def test_a_command_that_fails_has_no_time():
 def test_a_peak_counts_memory_that_was_freed_again():
     _, peak = run_for_peak(*python("import time; data = b'x' * 100_000_000; del data; time.sleep(1)"))
     assert 100 < peak < 150
-
-
-def test_the_chart_has_its_jobs():
-    assert {"profile", "soci"} <= {job.name for job in all_jobs()}
 
 
 def test_the_table_has_its_jobs():

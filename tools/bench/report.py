@@ -17,13 +17,20 @@ AGAINST_WARM = "time against warm"
 AGAINST_CONTAINERD = "containerd's pull and run against casfs"
 SOCI, PARALLEL_PULL = "SOCI", "containerd 2's parallel pull"
 ESTARGZ, ESTARGZ_RECORDED = "eStargz", "eStargz with its recorded start"
-_PEERS = {ESTARGZ: "estargz", PARALLEL_PULL: "parallel-pull", SOCI: "soci", ESTARGZ_RECORDED: "estargz"}
-"""Each peer, and the job that measures it."""
+_PEERS = (ESTARGZ, ESTARGZ_RECORDED, SOCI, PARALLEL_PULL)
 _COLUMNS = ("measure", "median", "runs", "target", "verdict")
 
 
+def _with(profile: bool) -> str:
+    return f"with {'a' if profile else 'no'} profile"
+
+
 def faster_than(peer: str, *, profile: bool) -> str:
-    return f"times faster than {peer}, with {'a' if profile else 'no'} profile"
+    return f"times faster than {peer}, {_with(profile)}"
+
+
+def pulled_against_warm(*, profile: bool) -> str:
+    return f"casfs {_with(profile)}, against warm"
 
 
 class Selected(NamedTuple):
@@ -59,11 +66,12 @@ SELECTION = {
         ),
     ],
     "The same through containerd, beside other ways to pull": [
-        Selected(
-            f"{peer}, against casfs with {'a' if profile else 'no'} profile", job, faster_than(peer, profile=profile)
-        )
-        for peer, job in _PEERS.items()
-        for profile in (False, True)
+        *(Selected(label, "peers", label) for label in (pulled_against_warm(profile=each) for each in (True, False))),
+        *(
+            Selected(f"{peer}, against casfs {_with(profile)}", "peers", faster_than(peer, profile=profile))
+            for peer in _PEERS
+            for profile in (True, False)
+        ),
     ],
     "Other first starts, with no profile": [
         Selected("SciPy, against warm", "first-start", f"scipy: {AGAINST_WARM}"),
@@ -212,17 +220,16 @@ def draw_chart(path: Path, results: Mapping[str, Result]) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    peers = {peer: results[job].row(faster_than(peer, profile=True)) for peer, job in _PEERS.items() if job in results}
-    if "profile" not in results or not peers:
-        raise ValueError("the chart needs the job profile and one of the group peers: run them first")
-    *_, fastest = slowest_first = sorted(peers, key=lambda peer: -statistics.median(peers[peer].samples))
-    profile, other, ours = results["profile"], "#9aa5b1", "#1f6feb"
+    if "peers" not in results:
+        raise ValueError("the chart needs the job peers: run it first")
+    result, other, ours = results["peers"], "#9aa5b1", "#1f6feb"
+    peers = [(peer, result.row(faster_than(peer, profile=True)).samples, other) for peer in _PEERS]
+    plain, profiled = (result.row(pulled_against_warm(profile=each)) for each in (False, True))
     bars = [
-        ("containerd: pull, then run", profile.row(AGAINST_CONTAINERD).samples, other),
-        *((peer, peers[peer].samples, other) for peer in slowest_first),
-        ("casfs", results[_PEERS[fastest]].row(faster_than(fastest, profile=False)).baseline, ours),
-        ("casfs, with a profile", peers[fastest].baseline, ours),
-        ("already unpacked and cached", profile.row(AGAINST_WARM).baseline, other),
+        *sorted(peers, key=lambda bar: -statistics.median(bar[1])),
+        ("casfs", plain.samples, ours),
+        ("casfs, with a profile", profiled.samples, ours),
+        ("already unpacked and cached", profiled.baseline, other),
     ]
     labels, samples, colours = zip(*reversed(bars), strict=True)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "casfs", "font.size": 11}):

@@ -24,6 +24,8 @@ from tools.sandbox import sandbox, shared
 _COMMAND = (*TORCH[:-1], f"{TORCH[-1]}; import time; print(time.time())")
 _REPLICAS = 20
 _WARM_RUNS = 3
+_STATS_SECONDS = 10
+"""How often containerd measures its snapshots, which is its default."""
 
 NewNode = Callable[..., contextlib.AbstractContextManager[Node]]
 """Takes the daemon's options."""
@@ -109,7 +111,7 @@ def pod_site(
         if snapshotter == "casfs":
             allow(store, image, f"{link.address}/{name}")
         with new_node(*cri.daemon_options(scratch)):
-            cluster, containerd = stack.enter_context(one_node(box, scratch, snapshotter, settings))
+            cluster, containerd = stack.enter_context(one_node(box, scratch, snapshotter, settings, _STATS_SECONDS))
         yield Site(rig, cluster, containerd, f"{link.address}/{name}", new_node, box.pid)
 
 

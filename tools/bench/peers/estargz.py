@@ -10,6 +10,7 @@ from tools.bench.programs import TORCH
 from tools.bench.rig import Rig
 
 _PACKAGES = "golang-go,golang-github-containerd-stargz-snapshotter-dev"
+_SETTINGS: dict[str, object] = {}
 
 
 def _daemon(rig: Rig) -> Path:
@@ -31,7 +32,8 @@ def _convert(rig: Rig, tag: str, recorded: bool) -> None:
     # The default level, 9, takes several times as long to convert.
     options = ("--oci", "--estargz-compression-level=6", *(record if recorded else ["--no-optimize"]))
     with rig.scratch() as scratch, servers.containerd(scratch) as containerd:
-        run(*containerd.command("image", "pull", "--plain-http", source))
+        # Only a recording needs the layers unpacked.
+        run(*containerd.command(*(("image", "pull") if recorded else ("content", "fetch")), "--plain-http", source))
         run(*containerd.command("image", "optimize", *options, source, target, program="ctr-remote"))
         run(*containerd.command("image", "push", "--plain-http", target))
 
@@ -47,7 +49,7 @@ def on_estargz(rig: Rig, *, recorded: bool) -> PullAndRun:
         run("mount", "--bind", state, state)  # Unmounting this takes the layers' mounts with it.
         try:
             with (
-                servers.running([daemon, socket, state], scratch / "stargz-daemon", socket.exists),
+                servers.running([daemon, socket, state, json.dumps(_SETTINGS)], scratch / "daemon", socket.exists),
                 servers.containerd(scratch, f'[proxy_plugins.stargz]\ntype = "snapshot"\naddress = "{socket}"'),
             ):
                 containerd = cri.Cri(scratch, "stargz")

@@ -1,13 +1,17 @@
-// Serves the eStargz snapshotter, with its default settings, to containerd. Debian packages its library and not its daemon.
+// Serves the eStargz snapshotter to containerd. Debian packages its library and not its daemon.
 //
-//	stargzd SOCKET ROOT
+//	stargzd SOCKET ROOT SETTINGS
+//
+// SETTINGS is a JSON object with fields of the library's service.Config.
 package main
 
 import (
 	"context"
+	"encoding/json"
 	"log"
 	"net"
 	"os"
+	"strings"
 
 	api "github.com/containerd/containerd/api/services/snapshots/v1"
 	"github.com/containerd/containerd/contrib/snapshotservice"
@@ -16,7 +20,13 @@ import (
 )
 
 func main() {
-	snapshotter, err := service.NewStargzSnapshotterService(context.Background(), os.Args[2], &service.Config{})
+	var config service.Config
+	settings := json.NewDecoder(strings.NewReader(os.Args[3]))
+	settings.DisallowUnknownFields()
+	if err := settings.Decode(&config); err != nil {
+		log.Fatal(err)
+	}
+	snapshotter, err := service.NewStargzSnapshotterService(context.Background(), os.Args[2], &config)
 	if err != nil {
 		log.Fatal(err)
 	}
