@@ -1,4 +1,4 @@
-"""Reading a file from its download, and seeing downloads through to the end."""
+"""Reads a file while it is being downloaded, and waits for whole downloads to finish."""
 
 import contextlib
 import functools
@@ -25,11 +25,11 @@ Found = bytes | bytearray | Slice | list[memoryview]
 
 _FAR = 2 << 20
 _TAKEOVERS = 3
-"""Few, or two slow stores could take a file's ranges from each other for ever."""
+"""This is small, or two slow stores could take a file's ranges from each other for ever."""
 
 
 def _is_near(download: Download, positions: range) -> bool:
-    """Whether none of these chunks lies far down a range, where a request of its own would bring it sooner."""
+    """Whether all these chunks are near the front of their ranges, so that a separate request would be no faster."""
     behind = download.content.span(max(download.content.start(positions.start) - _FAR, 0), 1).start
     earlier = download.ranges.get(behind)
     return download.holds(behind) or not earlier or earlier not in map(download.ranges.get, positions)
@@ -61,7 +61,7 @@ class DownloadReader:
     async def read(
         self, origin: Origin, content: FileContent, offset: int, length: int, advice: Advice
     ) -> Found | None:
-        """Have the download bring these bytes and those ahead. None says to read chunk by chunk instead."""
+        """Have the download fetch these bytes and those ahead. Return None if the caller must read chunk by chunk."""
         start, positions, ahead = time.monotonic(), content.span(offset, length), advice.ahead
         async with self._downloader.opened(origin, content) as download:
             if download is None or not positions:
@@ -72,7 +72,7 @@ class DownloadReader:
                 download.note_stream(self._downloader.nursery)
             file, missed = download.file, False
             if any(file.unchecked[positions.start : positions.stop]):
-                # Not through the link, which a store that is down may have filled.
+                # This bypasses the queue of requests, which a store that is down may have filled.
                 await blocking(download.confirm, origin, positions)
             if not download.has(positions):
                 if download.failures or download.no_room or not (advice.sequential or _is_near(download, positions)):
@@ -132,7 +132,7 @@ class DownloadReader:
             given_up = download.no_room or file.evictions != evictions
             if not 0 < file.missing < missing or given_up or (any(download.unwritten.skipped) and not download.keepers):
                 return
-            # A range failed. Getting one of its chunks rides out the fault, or says why that cannot be done.
+            # A range failed. Asking for one of its chunks retries until the store is back, or raises the cause.
             missing = file.missing
             await self._ensure(origin, download.chunk_ids(origin)[file.present.find(0)])
             download.failures, job = 0, again()

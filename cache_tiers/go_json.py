@@ -31,7 +31,7 @@ def _refuse(constant: str) -> NoReturn:
 
 
 def _element(value: Any, shape: Any) -> Any:
-    """What is not a field cannot be left out, so there null stands for the empty value."""
+    """Decode a value that is not a struct's field. It cannot be left out, so null gives the empty value."""
     if value is None:
         return {} if _fields(shape) else (get_origin(shape) or shape)()
     return _merged(None, value, shape)
@@ -60,7 +60,7 @@ def _merged(earlier: Any, value: Any, shape: Any) -> Any:
 
 @functools.cache
 def _fields(shape: Any) -> dict[str, tuple[str, Any]]:
-    """Map a struct's folded keys to their own spelling and their type, less any `| None`."""
+    """Map a struct's case-folded keys to their own spelling and their type, without any `| None`."""
     if get_origin(shape) or not issubclass(shape, msgspec.Struct):
         return {}
     return {

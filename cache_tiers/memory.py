@@ -43,7 +43,7 @@ class Memory:
             self._lock.release()
 
     def put(self, digest: Digest, data: bytes, streaming: bool = False, wait: bool = False) -> None:
-        """A `streaming` reader's chunks have a small share of their own, so that they do not flush the rest."""
+        """Chunks of a `streaming` reader go into a small part of their own, so that they do not push out the others."""
         chunks = self._streamed if streaming and _cost(data) <= self._streamed.maxsize else self._chunks
         if _cost(data) <= chunks.maxsize and self._lock.acquire(wait):
             chunks[digest] = data

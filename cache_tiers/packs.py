@@ -20,7 +20,7 @@ B = TypeVar("B", bytes, memoryview)
 
 PACK_HEADER = b"casfs pack 1\n"
 PLANES_PACK_HEADER = b"casfs pack 2\n"
-"""For a pack that may hold byte planes. It is as long as the other."""
+"""The header of a pack that may hold byte planes. Both headers have the same length."""
 PACK_SIZE = 32 << 20
 MAX_CHUNK = 1 << 20
 

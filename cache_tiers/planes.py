@@ -31,7 +31,7 @@ _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, window_log=20, hash_log=6, min_match=7, write_content_size=True
 )
 _WORTHWHILE = 0.9
-"""A plane that does not shrink to this share of its size stays raw, since it would cost as much to decode as any."""
+"""A plane that does not shrink to this share of its size stays raw, since the gain would not pay for decoding."""
 
 
 def is_planes(stored: Buffer) -> bool:

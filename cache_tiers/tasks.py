@@ -13,7 +13,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 Progress = Callable[[int, int], Awaitable[None]]
-"""Told how much of a long task is done, and its total."""
+"""Is called with how much of a long task is done, and its total."""
 
 # Calls that wait on a dead store must not use up the threads that unmounting needs.
 _THREADS = trio.CapacityLimiter(math.inf)
@@ -31,13 +31,13 @@ def _set_policy(policy: int) -> None:
 
 
 def work_in_batches() -> None:
-    """From now on the calling thread waits for its turn when it wakes. Else it may interrupt the holder of the GIL."""
+    """Stop this thread from pre-empting others when it wakes, since it could interrupt the holder of the GIL."""
     _set_policy(os.SCHED_BATCH)
 
 
 @contextlib.contextmanager
 def working_in_batches() -> Iterator[None]:
-    """The same within a block, for a thread that will do other work later."""
+    """Do what `work_in_batches` does, but only within the block, for a thread that has other work later."""
     before = os.sched_getscheduler(0)
     work_in_batches()
     try:

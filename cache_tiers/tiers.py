@@ -143,7 +143,7 @@ class Tiers:
         return self.fetcher.fetch(origin, gather(self.lacking(origin, map(origin.part, chunk_ids)), sizes), priority)
 
     def _read_ahead(self, origin: Origin, chunk_ids: Sequence[int]) -> None:
-        # Even requests, as few as will do: each costs both ends some milliseconds of CPU.
+        # Make as few requests as possible, of equal size: each costs both ends some milliseconds of CPU.
         size = sum(origin.locations.length[chunk_id] for chunk_id in chunk_ids)
         count = max(round(size / _READAHEAD_REQUEST), 1)
         self.fetch(origin, chunk_ids, Priority.READAHEAD, [size // count + 1] * count)
@@ -158,7 +158,7 @@ class Tiers:
                 try:
                     return await self._attempt(origin, chunk_id, window, direct=bad_answers > 0)
                 except Error as error:
-                    # Credentials get renewed, and a network file system comes back, so those do not count.
+                    # A denial or an absent store does not count: credentials get renewed, and shares come back.
                     bad_answers += isinstance(error, Damaged | NotFound) and not isinstance(error, NoStore)
                     if bad_answers >= _MOST_BAD_ANSWERS and seconds < math.inf:
                         raise
@@ -179,7 +179,7 @@ class Tiers:
         try:
             stored = await self.fetcher.wait(request, digest)
         except Error as error:
-            # A hot pack, or another image's pack, is no reason to give up on this chunk's own pack.
+            # A failure of a hot pack, or of another image's pack, is no reason to give up on this chunk's own pack.
             raise error if request.span.pack == origin.locations[chunk_id].pack else Unavailable(str(error)) from None
         self.counters.prefetch_used += origin.unused.pop(digest, 0)
         try:
@@ -193,7 +193,7 @@ class Tiers:
     def _request(self, origin: Origin, chunk_id: int, window: bool, direct: bool) -> SpanRequest:
         wanted = origin.part(chunk_id)
         parts = self.lacking(origin, map(origin.part, chunks_in_window(origin.locations, chunk_id))) if window else []
-        # A reader waits for whatever lies before its chunk in the request, so a long way there is asked for separately.
+        # A reader waits for all that precedes its chunk in a request, so a distant chunk gets a request of its own.
         before = [part for part in parts if part.location.offset < wanted.location.offset]
         if sum(part.location.length for part in before) < _LONG_WAY:
             before = []

@@ -44,7 +44,7 @@ class Timeline:
         self.fetched = 0
         self.fetching = Stopwatch()
         self.brought: set[Digest] = set()
-        """The chunks and downloads that were fetched for its present start."""
+        """The chunks and downloads that were fetched for the image's present start."""
         self.used = Used()
         self.starts = 0
         self.waited = 0.0
@@ -55,7 +55,7 @@ class Timeline:
         self.epoch = epoch
 
     def mark(self, what: str, when: float | None = None) -> None:
-        """Only the first time counts."""
+        """Record a milestone, unless it has been reached before."""
         self.moments.setdefault(what, (when or time.monotonic()) - self.epoch)
 
     def note(self, start: float, what: str, fetched: int = 0, digests: Iterable[Digest] = ()) -> None:

@@ -42,7 +42,7 @@ def nearest_existing(path: Path) -> Path:
 
 
 def _suits(state: Path, cache: Path) -> bool:
-    """When the cache is a volume, the place beside it may be a container's root, memory, or shared by many machines."""
+    """Refuse a place that may not last. Beside a cache volume there may be a container's root, memory or a share."""
     from casfs import syscalls
 
     if os.path.isdir(state):  # The user has prepared it, perhaps as a mount or a link.
@@ -76,7 +76,7 @@ class CacheLayout:
         self.data = root / "data"
         """The disk tier."""
         self.late = root / "late"
-        """For each mount, hard links to files in `data`."""
+        """For each mount, hard links to the files in `data` that became whole while the mount was opening them."""
         self.events = root / EVENTS
         """Warnings about pods, which the installer's pod passes on to Kubernetes."""
         self.log = root / "daemon.log"
@@ -101,7 +101,7 @@ class CacheLayout:
         self.savers = state / "savers"
         """A lock for each checkpoint that a pod has set out to save."""
         self.checkpoint_key = state / "checkpoint.key"
-        """Unless a setting names another file."""
+        """The default file of the checkpoint key. A setting may name another."""
         self.keyring = state / "keyring"
         self._supervised = state / "supervised"
         self._directories = {"cache": root} if state == root else {"cache": root, "state": state}
@@ -193,7 +193,7 @@ class CacheLayout:
 
 def _current_state(cache: Path) -> Path:
     version = _version(cache, "cache")
-    # Without a marker, these names tell. They are only listed, since a look at a FUSE mount point may hang.
+    # Without a marker, go by these names. They are only listed, since a stat of a FUSE mount point may hang.
     with contextlib.suppress(OSError):
         if version == 1 or (version is None and {"daemon.lock", "fuse"} & set(os.listdir(cache))):
             return cache

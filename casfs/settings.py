@@ -59,7 +59,7 @@ def _trust_from_file() -> str | None:
     return "\n".join(str(path.absolute().parent / os.path.expanduser(each.strip())) for each in listed)
 
 
-# On import, so that no command, daemon or program that uses the API can leave the setting out.
+# This runs on import, so that no command, daemon or program that uses the API can leave the setting out.
 keys.set_default_trust(_trust_from_file)
 
 
@@ -72,13 +72,13 @@ def _data_dir() -> Path:
 def store_url(given: str | None) -> str:
     url = str(given or from_file().get("store") or _data_dir() / "store").strip()
     if re.match(_HALF_URL, url):
-        # Not repeated, as it may hold a password.
+        # The message leaves the value out, as it may hold a password.
         raise Error("the store's URL lacks a slash: a URL starts like s3://, and a directory can start with ./")
     return url if "://" in url else os.path.realpath(os.path.expanduser(url))
 
 
 def cache_dir(given: str | None) -> Path:
-    # Not under a cache folder, which cleaners may empty: the state directory lies beside this one.
+    # Avoid ~/.cache, which cleaners may empty, because the state directory lies beside this directory.
     path = given or from_file().get("cache_dir") or ("/var/lib/casfs" if os.geteuid() == 0 else _data_dir() / "node")
     return Path(os.path.realpath(os.path.expanduser(str(path))))
 

@@ -16,7 +16,7 @@ _DIGEST = re.compile(r"(?:(?P<name>[^@]+)@)?(?P<kind>blake3:)?(?P<digits>[0-9a-f
 
 
 def in_full(store: "Store | str", text: str) -> str:
-    """Return NAME@DIGEST for such a spelling, and any other as it is. A name that looks like a digest comes first."""
+    """Expand a bare or shortened digest to NAME@DIGEST, and return other text as it is. An image's name wins."""
     match = _DIGEST.fullmatch(text.strip())
     if not match or (match["name"] and len(match["digits"]) == 64):
         return text
@@ -27,7 +27,7 @@ def in_full(store: "Store | str", text: str) -> str:
     opened = open_store(store) if isinstance(store, str) else store
     if match["name"]:
         return str(find_image(opened, match["digits"].lower(), names.parse_image(match["name"])))
-    # Bare digits may well be a name, and then a node can do without the store.
+    # Bare digits may be an image's name, which a node can resolve without the store.
     with contextlib.nullcontext() if match["kind"] else contextlib.suppress(Denied, NotFound, Unavailable, Unsupported):
         if not opened.exists(names.name_key(names.parse_image(text))):
             return str(find_image(opened, match["digits"].lower(), None))

@@ -4,7 +4,7 @@ import re
 
 
 def parse_size(text: str) -> int:
-    """Raises `ValueError`."""
+    """Return a size such as 50G or 50Gi in bytes, or raise `ValueError`."""
     import humanfriendly
 
     try:

@@ -1,7 +1,7 @@
-"""Measuring, copying and deleting directory trees, with coreutils. All of it blocks.
+"""Measures, copies and deletes directory trees with coreutils. Call these functions from a worker thread.
 
-A walk in Python would hold the interpreter that answers page faults, and a container can nest its folders deeper than
-Python recurses or a path may be long.
+A walk in Python would hold the interpreter that answers page faults. A container can also nest its folders deeper than
+Python can recurse, or than the longest path allows.
 """
 
 import subprocess
@@ -37,6 +37,7 @@ def copy_tree(tree: Path, copy: Path) -> None:
 def remove_tree(tree: Path) -> None:
     """A failure is only logged: nothing refers to the tree any more, so all that is lost is space."""
     if (done := _run("rm", "-rf", "--one-file-system", "--", tree)).returncode:
-        import structlog  # Here, as it would add a tenth of a second to the start of every pod under casfs-runc.
+        # Imported here, as it would add a tenth of a second to the start of every pod under casfs-runc.
+        import structlog
 
         structlog.get_logger().warning("a removed tree still takes space", path=str(tree), error=done.stderr[:200])

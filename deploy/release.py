@@ -39,7 +39,7 @@ def copy_python(release: Path) -> None:
 
 
 def copy_libraries(release: Path) -> None:
-    """Copy what the interpreter and the extension modules link to, but for what wheels carry themselves."""
+    """Copy the libraries that the interpreter and the extension modules link to, except those inside wheels."""
     binaries = [sys.executable, *map(str, release.rglob("*.so"))]
     listing = subprocess.run(["ldd", *binaries], capture_output=True, text=True).stdout
     if missing := sorted(set(re.findall(r"(\S+) => not found", listing))):

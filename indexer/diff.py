@@ -14,12 +14,18 @@ class Change(NamedTuple):
     fields: tuple[str, ...] = ()
 
 
+def _content(index: Index, file_id: int) -> object:
+    """The chunks count too, since a forged index can give other chunks for the same file digest."""
+    content = index.content(file_id)
+    return content.digest, content.head, [index.chunks.digest(chunk_id) for chunk_id in content.chunk_ids]
+
+
 def _facts(index: Index, number: int) -> dict[str, object]:
     inode = index.inode(number)
     file_id = index.content_of(inode)
     return {
         "type": stat.S_IFMT(inode.mode),
-        "content": None if file_id is None else index.content_digest(file_id),
+        "content": None if file_id is None else (inode.size, _content(index, file_id)),
         "target": index.target(inode) if stat.S_ISLNK(inode.mode) else None,
         "device": (inode.first, inode.second) if stat.S_ISCHR(inode.mode) or stat.S_ISBLK(inode.mode) else None,
         "mode": stat.S_IMODE(inode.mode),

@@ -13,7 +13,7 @@ from cache_tiers.disk.partial import PartialFile, punch_hole, runs
 from cache_tiers.locations import FileContent
 
 Adopt = Callable[[str, FileContent, bytes], bool]
-"""Takes the path of a finished download and its chunk list. Returns whether it has become a whole file."""
+"""Takes the path of a finished download and its chunk list. Returns whether the download became a whole file."""
 
 
 class PartialFiles:
@@ -62,17 +62,18 @@ class PartialFiles:
             return file
 
     def close(self, file: PartialFile) -> None:
-        file.close()  # First, as a hole is punched in a file that is not listed as open with no regard for readers.
+        # Close it before taking it off the list, since eviction waits only for the readers of listed files.
+        file.close()
         with self._disk.lock:
             if self._open.get(digest := file.content.digest) is file:
                 del self._open[digest]
                 self.remove_if_empty(digest)
 
     def write(self, file: PartialFile, chunks: Mapping[int, Buffer], chunk_list: bytes) -> bool:
-        """Write checked chunks. With the last, the file becomes a whole file. Return False if they were not kept."""
+        """Write checked chunks, and return False if they were not kept. The last chunk makes the file a whole file."""
         disk, content = self._disk, file.content
         stretches = [range(content.start(run.start), content.ends[run.stop - 1]) for run in runs(chunks)]
-        # Each may touch part of a page at both ends.
+        # Each chunk may take part of a page at both of its ends.
         with disk.booked(Block(content.digest, 0), sum(map(len, stretches)) + 8192 * len(stretches)) as room:
             if not room:
                 return False

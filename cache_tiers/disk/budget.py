@@ -22,7 +22,7 @@ from cache_tiers.disk.space import Room, room_above
 
 _MAX_RESERVE = 64 << 20
 _SPARE_INODES = 64
-"""Whole files leave this many above the floor, for the segments of running images and the records of mounts."""
+"""Whole files leave this many inodes above the floor, for running images' segments and the records of mounts."""
 
 log = structlog.get_logger()
 
@@ -130,7 +130,7 @@ class Budget(abc.ABC):
 
     def free_inodes(self, count: int, up_to: Need, min_free: int = 0) -> bool:
         """Evict until this many inodes are free above the floor that goes with `min_free`."""
-        # XFS frees inodes a moment later, so the files are counted here too.
+        # XFS frees an inode some time after its file is deleted, so count the evicted files here too.
         enough = self._files_evicted + count - self._room(min_free).inodes
         return self._evict_while(lambda: self._files_evicted < enough and self._room(min_free).inodes < count, up_to)
 
@@ -165,7 +165,7 @@ class Budget(abc.ABC):
             return Room()
 
     def _measure(self, inodes: int, up_to: Need) -> bool:
-        """Set `limit` by the free space, and evict for this many inodes. Return whether they are free."""
+        """Set `limit` from the free space, and evict until this many inodes are free. Return whether they are."""
         if not self.loaded:
             return True
         with self.lock:

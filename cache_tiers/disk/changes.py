@@ -1,4 +1,4 @@
-"""Notices when another program writes to, cuts or replaces a whole file, and makes that file a suspect."""
+"""Notices when another program writes to, cuts or replaces a whole file, and marks it to be hashed again."""
 
 import contextlib
 import os
@@ -38,7 +38,7 @@ class Changes:
         self._watch = self._watch_folder()
 
     def _watch_folder(self) -> int | None:
-        """Return the number of the watch, which is a new one only if the folder is."""
+        """Return the number of the inotify watch. It changes only if the folder has been made anew."""
         with contextlib.suppress(OSError):
             return int(self.events.add_watch(self._disk.files, _EVENTS)) if self.events else None
         return None
@@ -51,7 +51,7 @@ class Changes:
     def collect(self) -> None:
         """When this returns, every file that was changed before the call is a suspect. It may wait for the disk."""
         with self._lock:
-            # No event says that the folder was deleted for as long as a mount holds it.
+            # While a mount holds the folder, the kernel sends no event for its deletion.
             before, self._watch = self._watch, self._watch_folder()
             missed = self._watch is None or self._watch != before
             for event in self.events.read(timeout=0) if self.events else ():

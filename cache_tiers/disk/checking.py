@@ -61,7 +61,7 @@ def settle(disk: Disk, digest: Digest, direct: bool = False) -> bool:
 
 
 def conclude(disk: Disk, digest: Digest, sound: bool, doubt: int | None) -> bool:
-    """Act on a check's result, and return False on damage. `doubt` is the file's entry in `suspects` at its start."""
+    """Act on a check's result, and return False on damage. `doubt` is what `suspects` had when the check began."""
     with disk.lock:
         if not sound:
             return not disk.drop_damaged(digest)

@@ -1,11 +1,10 @@
 """Asks the kernel for what it has in memory, without ever waiting for the disk."""
 
 import ctypes
-import mmap
 import os
 import struct
 
-_OPENAT2, _CACHESTAT = 437, 451
+_OPENAT2 = 437
 _AT_FDCWD, _RWF_NOWAIT = -100, 8
 _ONLY_IF_CACHED = struct.pack("QQQ", os.O_RDONLY | os.O_CLOEXEC, 0, 0x20)
 
@@ -29,10 +28,3 @@ def read_cached_into(descriptor: int, data: bytearray, offset: int) -> int:
     buffer = (ctypes.c_char * 0).from_buffer(data)  # ctypes would make and keep a new type for each other length.
     vector = struct.pack("PN", ctypes.addressof(buffer), len(data))
     return int(_libc.preadv2(descriptor, vector, 1, ctypes.c_long(offset), _RWF_NOWAIT))
-
-
-def is_cached(descriptor: int, offset: int, length: int) -> bool:
-    """Return whether the page cache has these bytes. Before Linux 6.5 this cannot be known, so it returns False."""
-    pages = (ctypes.c_uint64 * 5)()
-    _libc.syscall(_CACHESTAT, descriptor, struct.pack("QQ", offset, length), pages, 0)
-    return bool(pages[0] * mmap.PAGESIZE >= length + offset % mmap.PAGESIZE)

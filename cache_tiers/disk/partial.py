@@ -89,7 +89,7 @@ class PartialFile:
             raise
 
     def close(self) -> None:
-        """Stop serving the file, and return when nothing reads it and its descriptor is closed. Blocks."""
+        """Stop serving the file, and return when nothing reads it and its descriptor is closed. This blocks."""
         with self._changed:
             self.closed = True
             self._forget(range(len(self.present)))
@@ -139,12 +139,12 @@ class PartialFile:
         return new
 
     def confirm(self, position: int, digest: Digest) -> None:
-        """Take an unchecked chunk as present if its bytes have this digest. Blocks."""
+        """Take an unchecked chunk as present if its bytes have this digest. This blocks."""
         with self._adding(run := range(position, position + 1)) as stretch:
             with contextlib.suppress(OSError):
                 if stretch and digest_of(os.pread(self._descriptor, len(stretch), stretch.start)) == digest:
                     self._mark_present(run)
-            # Last, or another reader would find it neither unchecked nor present, and go to the store.
+            # Clear this last, or another reader could find the chunk neither unchecked nor present, and fetch it.
             self.unchecked[position] = 0
 
     def evict(self, offset: int, length: int) -> bool:
@@ -159,7 +159,7 @@ class PartialFile:
             self._evicting.append(stretch)
             self._forget(positions)
             self._changed.wait_for(lambda: not _overlaps(stretch, self._in_use))
-            self._forget(positions)  # A write that was under way may have marked some again.
+            self._forget(positions)  # A write that was under way may have marked some of them as present again.
             self.evictions += 1
         with contextlib.suppress(OSError):
             punch_hole(self._descriptor, offset, length)
@@ -182,7 +182,7 @@ class PartialFile:
 
     @contextlib.contextmanager
     def _adding(self, positions: range) -> Iterator[range | None]:
-        """Give the bytes of these chunks, in which no hole is punched until the block ends, or None once closed."""
+        """Yield the byte range of these chunks, or None if the file is closed. It is not evicted during the block."""
         stretch = self._bytes_of(positions)
         with self._changed:
             self._changed.wait_for(lambda: not _overlaps(stretch, self._evicting))
@@ -201,7 +201,7 @@ class PartialFile:
         return range(self.content.start(positions.start), self.content.ends[positions.stop - 1])
 
     def _mark_present(self, positions: range) -> list[int]:
-        """Return those that were missing."""
+        """Mark these chunks as present, and return those that were missing."""
         with self._changed:
             new = [] if self.closed else [position for position in positions if not self.present[position]]
             for position in new:
@@ -215,7 +215,7 @@ class PartialFile:
         self.present[start:stop] = self.unchecked[start:stop] = bytes(len(positions))
 
     def _is_untouched(self) -> bool:
-        """If something else has truncated the file, a later write has filled the gap with zeros."""
+        """Whether no other program has changed the file. After a truncation, our next write would leave zeros."""
         sealed = self.sealed  # First, as the status may be from just before the file was sealed.
         status = os.fstat(self._descriptor)
         return status.st_size == self.content.size and (not sealed or seals.is_sealed(status))
@@ -238,7 +238,7 @@ class Slice(NamedTuple):
     offset: int
     length: int
     reach: int = 0
-    """A sequential reader's next reads, up to this offset, have been accounted for, and need not be reported."""
+    """Sequential reads up to this offset have already been counted, and need not be reported again."""
 
     def followed_by(self, offset: int, length: int) -> "Slice | None":
         """Return a later read, if it lies within the reach and is still present."""
@@ -250,11 +250,11 @@ class Slice(NamedTuple):
         return self.file.spliced_into(pipe, self.offset, self.length)
 
     def read_cached(self) -> bytearray | None:
-        """Never waits for the disk."""
+        """Read only from the page cache, without ever waiting for the disk."""
         return self.file.read(self.offset, self.length, wait=False)
 
     def read_now(self) -> bytearray | None:
-        """Blocks."""
+        """This blocks, so call it from a worker thread."""
         return self.file.read(self.offset, self.length)
 
     async def read(self) -> bytearray | None:

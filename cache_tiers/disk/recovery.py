@@ -1,4 +1,4 @@
-"""Carries the disk tier from one process to the next: counts it at start, and makes writes and uses durable."""
+"""Carries the disk tier over a restart: counts its files at start, syncs new ones, and saves their last use."""
 
 import contextlib
 import itertools
@@ -80,7 +80,7 @@ def _load_partial_files(disk: Disk) -> None:
                 with open(entry, "rb") as file:
                     for extent in extents(file.fileno()):
                         disk.partials.count(digest, extent)
-                os.chmod(entry, 0o600)  # Last, as it fails on a read-only file system.
+                os.chmod(entry, 0o600)  # This comes last, because it fails on a read-only file system.
             if digest not in disk.partials:
                 os.unlink(entry)
 

@@ -35,7 +35,7 @@ class Scrub:
         self._first += self._due.intersection(digests)
 
     def note_synced(self, digests: Iterable[Digest]) -> None:
-        """New files wait for the next round, unless a visit would put them under fs-verity."""
+        """A new file is first checked in the next round, unless checking it now would put it under fs-verity."""
         if self._verity:
             self._due.update(digests)
 

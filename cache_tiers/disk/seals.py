@@ -22,7 +22,7 @@ _VERITY_SHA256 = struct.pack("=III116x", 1, 1, mmap.PAGESIZE)
 
 
 def _seal_for(size: int) -> int:
-    """Whole seconds, as some file systems keep no more. The modulus is a prime, so no round size is a multiple."""
+    """Return whole seconds, as some file systems keep no more. The modulus is prime, so round sizes differ."""
     return (size % 1_073_741_789 + 1) * 10**9
 
 
@@ -61,8 +61,8 @@ def has_verity(directory: os.PathLike[str]) -> bool:
 
 def enable_verity(descriptor: int) -> None:
     """Have the kernel refuse writes to the file, and check every later read against what it holds now. Reads it all."""
-    # It fails harmlessly where it is on already, where the disk is full, and while the file is open for writing.
+    # This fails harmlessly if fs-verity is on already, if the disk is full, or if the file is open for writing.
     with contextlib.suppress(OSError):
         before = os.fstat(descriptor)
         fcntl.ioctl(descriptor, _FS_IOC_ENABLE_VERITY, _VERITY_SHA256)
-        os.utime(descriptor, ns=(before.st_atime_ns, before.st_mtime_ns))  # On ext4 it counts as a write.
+        os.utime(descriptor, ns=(before.st_atime_ns, before.st_mtime_ns))  # ext4 counts enabling fs-verity as a write.

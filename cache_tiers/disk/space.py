@@ -23,7 +23,7 @@ def footprint(size: int) -> int:
 
 
 def default_min_free(path: Path, beside_kubelet: bool) -> int:
-    """Without a kubelet the floor has a ceiling, so that a workstation's large and well filled disk still caches."""
+    """Without a kubelet the default is capped, so that a workstation's large and well filled disk still caches."""
     space = os.statvfs(path)
     share = int(space.f_blocks * space.f_frsize * _DEFAULT_SHARE)
     return share if beside_kubelet else min(share, _MOST_WITHOUT_KUBELET)

@@ -39,7 +39,7 @@ class Needs(Protocol):
     def of_chunks(self, keys: Iterable[int]) -> Need: ...
     def of_document(self, name: str) -> Need: ...
     def of_stretch(self, digest: Digest, offset: int, length: int) -> Need:
-        """The need for this part of a file that is not whole."""
+        """Return how much this part of a partial file is needed."""
 
     def disputes(self, digest: Digest, chunk_list: bytes) -> bool:
         """Whether an image in use lists other chunks for this file."""
@@ -50,7 +50,7 @@ class Disk(Budget):
         super().__init__(root, limit, counters, min_free)
         self.files = root / "files"
         self.damaged = root / "damaged"
-        """Damaged whole files that a mount may hold. They are not counted, as they soon go or come back."""
+        """Damaged whole files that a mount may hold. Their space is not counted, as they are soon mended."""
         self.on_damaged: Callable[[], None] = lambda: None
         self.chunks: ChunkMap[int] = ChunkMap()
         self.file_chunks: ChunkMap[Digest] = ChunkMap()
@@ -65,7 +65,7 @@ class Disk(Budget):
         """Whole files that we have just opened ourselves, which a watcher must not count as a container's opens."""
         self._needs = needs
         self._readers: dict[Key, int] = {}
-        """What is open is not evicted, as it would keep its blocks until it is closed."""
+        """An open entry is not evicted, because it would keep its disk blocks until it is closed."""
         self._spared: set[Key] = set()
         self.folders = [root / name for name in ("files", "segments", "documents", "partial", "chunks", "damaged")]
         self.make_folders()
@@ -127,10 +127,6 @@ class Disk(Budget):
             self.own_opens.add(key)
         return data
 
-    def read_chunk(self, digest: Digest) -> bytes | None:
-        place = self.chunks.find(digest)
-        return self.read(*place) if place else None
-
     def write_segment(self, chunks: Mapping[Digest, bytes]) -> bool:
         if not self.loaded:
             return False
@@ -182,7 +178,7 @@ class Disk(Budget):
         self.file_chunks.add(digest, *decode_chunk_list(chunk_list))
 
     def drop_if_disputed(self, digest: Digest, chunk_list: bytes) -> None:
-        """Drop a downloaded file that has another chunk list. Only its chunks were checked, not its own digest."""
+        """Drop a downloaded file whose chunk list differs. Only its chunks were checked, and not the file's digest."""
         with self.lock, contextlib.suppress(FileNotFoundError):
             if self.chunk_list_path(digest).read_bytes() != chunk_list:
                 self.drop(digest)

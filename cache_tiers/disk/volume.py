@@ -1,7 +1,7 @@
-"""The mounted file system under the cache, whose memory of unsynced writes lasts only as long as the mount.
+"""The mounted file system under the cache. Writes that are not yet synced last only as long as that mount.
 
-A power cut ends it, and so does a volume that is detached and mounted again with no reboot. Files that were not synced
-then come back empty or with holes, and no error.
+A power cut ends the mount, and so does a volume that is detached and mounted again with no reboot. Files that were not
+synced then come back empty or with holes, and no error.
 """
 
 import contextlib

@@ -10,6 +10,6 @@ _COUNT = re.compile(rb"^nr_(dirty|writeback|dirty_background_threshold) (\d+)$",
 
 @cachetools.func.ttl_cache(maxsize=1, ttl=0.05)
 def is_behind() -> bool:
-    """The kernel begins to write pages out at this threshold, and soon after it makes those who write wait."""
+    """At this many dirty pages the kernel begins to write them out, and soon afterwards it makes writers wait."""
     pages = {name: int(count) for name, count in _COUNT.findall(Path("/proc/vmstat").read_bytes())}
     return len(pages) == 3 and pages[b"dirty"] + pages[b"writeback"] > 1.1 * pages[b"dirty_background_threshold"]

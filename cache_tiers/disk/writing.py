@@ -7,7 +7,7 @@ _MAX_VECTOR = 1024
 
 
 def _batches(pieces: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """Joining pieces would touch fresh memory, which costs as much as writing them."""
+    """Group the pieces without joining them, since a copy into fresh memory costs as much as the write."""
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)

@@ -23,12 +23,12 @@ BLOCK = 256 << 10
 STRIPE = 16
 """Consecutive blocks that a cluster keeps on one server."""
 LEASE = 5.0
-"""Seconds until another node takes over from one that makes no progress. If too short, all nodes ask a slow store."""
+"""Seconds until another node takes over a stalled block. If this is too short, all nodes ask a slow store."""
 FILL_TIMEOUT = 15.0
 """Seconds that a read waits for other nodes without getting anything, before it goes to the store regardless."""
 
 _BATCH = 2 * STRIPE
-"""Blocks claimed, and held in memory, at once: more than any window touches."""
+"""How many blocks are claimed and held in memory at once. It is more than any window touches."""
 
 
 def block_key(key: str, block: int) -> str:
@@ -110,7 +110,7 @@ class _Read:
                 yield piece
 
     def batch(self, blocks: range) -> Iterator[bytes]:
-        """Fetch what is ours before waiting for what is not, so that nodes never wait for each other in a ring."""
+        """Fetch our own blocks before waiting for other nodes' blocks, so that nodes never deadlock."""
         ready: dict[int, bytes] = {}
         following = blocks.start
         deadline = time.monotonic() + FILL_TIMEOUT

@@ -29,7 +29,7 @@ Command = tuple[str | bytes | int, ...]
 
 _CONNECTIONS = 32
 _SLOWEST_RATE = 4 << 20
-"""Bytes a second. One request to a store does better than this."""
+"""In bytes a second. A cache below this rate is slower than a single request to the store."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 _SCHEMES = {"redis": "redis", "valkey": "redis", "rediss": "rediss", "valkeys": "rediss"}
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
@@ -167,7 +167,7 @@ class Valkey:
         return reason[:200]
 
     def _probe(self) -> None:
-        # The pause outlives the outage, so that a server that connects well and serves badly is tried ever less often.
+        # The pause is not reset after an outage, so a server that connects but serves badly is tried ever less often.
         while not self._closed.wait(self._pause):
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             self._disconnect()

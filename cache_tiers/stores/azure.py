@@ -38,7 +38,7 @@ class AzureStore(CloudStore):
         self._versioned = "x-ms-version-id" in answer.headers
 
     def keeps_deleted_objects(self) -> bool:
-        """Only the answer to a write tells, short of rights to the account's settings."""
+        """Without rights to the account's settings, only the answer to a write shows whether versioning is on."""
         return self._versioned
 
     def stat(self, key: str) -> ObjectInfo:
@@ -84,7 +84,7 @@ class AzureStore(CloudStore):
         if code == "InvalidAuthenticationInfo":
             return Denied(f"{message}; check the credentials")
         if answer.status == 409 and code:
-            return Error(message)  # Such as an archived or immutable blob, which no retry helps.
+            return Error(message)  # The blob is archived or immutable, for example, so a retry would not help.
         pause = answer.headers.get("Retry-After", "")
         return ranges.status_failure(answer.status, code, action, self.describe(key), pause)
 

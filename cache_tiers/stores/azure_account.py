@@ -24,7 +24,7 @@ class Account:
     def __init__(self, name: str, store_url: str, settings: dict[str, str]) -> None:
         """`name` is the account that the store's URL names, if it names one. `settings` are from `configured`."""
         if name and settings.get("accountname", name) != name:
-            settings = {}  # They belong to another account, as when an image is copied between two.
+            settings = {}  # The settings belong to another account, as when an image is copied between two accounts.
         self.name = name or settings.get("accountname", "")
         endpoint = settings.get("blobendpoint")
         if not self.name and (not endpoint or "accountkey" in settings):

@@ -163,7 +163,7 @@ class DirectoryStore(Store):
         return NoStore(f"the store directory {self.url} {state}: check --store, or run `casfs index` first")
 
     def _is_vacant(self) -> bool:
-        """Tell whether the directory looks as it does when its share is not mounted. gc never empties a store so."""
+        """Tell whether this looks like the mount point of an absent share. gc never leaves a store that empty."""
         try:
             return all(name.startswith(".") or name == "lost+found" for name in os.listdir(self.url))
         except PermissionError:

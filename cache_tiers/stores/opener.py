@@ -1,4 +1,4 @@
-"""From what `--store` names to a store. A backend's libraries are imported only when a URL needs them."""
+"""Opens the store that `--store` names. A backend's libraries are imported only when a URL needs them."""
 
 from urllib.parse import unquote
 

@@ -11,7 +11,7 @@ _PORTS = {"http": 80, "https": 443}
 
 
 class Proxies:
-    """The environment as it was when this was made."""
+    """The proxy settings, read from the environment once."""
 
     def __init__(self) -> None:
         fallback = _variable("all_proxy")  # Go ignores it, but casfs has always read it.

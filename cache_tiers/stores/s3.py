@@ -27,7 +27,7 @@ _TRANSIENT = re.compile(
 )
 """Codes that are worth another attempt, whatever their status. KMS and STS throttle with 400."""
 _ENCRYPTIONS = ("AES256", "aws:kms", "aws:kms:dsse")
-# The names of S3 Express's directory buckets, and of their access points, end so.
+# The names of S3 Express's directory buckets, and of their access points, have these endings.
 _EXPRESS = ("--x-s3", "--xa-s3")
 
 
@@ -70,10 +70,10 @@ class S3Store(Store):
         except NoStore:
             raise
         except NotFound:
-            pass  # Google Cloud Storage's answer for a missing key, where S3 reports success.
+            pass  # Google Cloud Storage answers this for a missing key, where S3 reports success.
 
     def keeps_deleted_objects(self) -> bool:
-        """The answer to a deletion tells even those who may not read the bucket's settings."""
+        """The answer to a deletion shows versioning, even to a caller who may not read the bucket's settings."""
         if not self._left_marker:
             with contextlib.suppress(Error), self._attempt("read", "the settings") as client:
                 return client.api.get_bucket_versioning(Bucket=self._bucket).get("Status") == "Enabled"
@@ -96,7 +96,7 @@ class S3Store(Store):
         return ObjectInfo(key, head["ContentLength"], head["LastModified"].timestamp())
 
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
-        """In the order of the keys, which a directory bucket does not keep by itself."""
+        """Sort the objects by key, which a directory bucket does not do by itself."""
         with self._attempt("list", prefix or "/") as client:
             found = list_objects(
                 client.api, self._bucket, self._prefix + check_prefix(prefix), self.describe(prefix or "/")

@@ -1,4 +1,4 @@
-"""A bucket's listing, checked to be whole. boto3's paginator stops in silence at a page that gives no way on."""
+"""Lists a bucket, and checks that the listing is whole. boto3 stops silently if a page lacks its next token."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -37,7 +37,7 @@ class Listed(TypedDict):
 class Change(TypedDict):
     image: str
     time: str | None
-    """None when gc has removed the event, and only a later one tells of the image."""
+    """None if gc has removed the event, and the image is known only from a later event."""
     platform: str | None
     digest: str | None
     state: str
@@ -106,7 +106,7 @@ def list_images(store: Store, name: str | None, warn: Warn, *, unnamed: bool = F
 
 
 def usage(store: Store, name: str | None, warn: Warn) -> StoreUsage:
-    """`name` chooses the rows. What they hold alone is judged against all the store's names."""
+    """`name` chooses the rows. The bytes that a name holds alone are still judged against all names in the store."""
     from indexer.gc.shares import measure
 
     with ThreadPoolExecutor(8) as pool:
@@ -207,7 +207,7 @@ def _changes(store: Store, name: str, warn: Warn) -> list[Change]:
         known = source or sources.get(digest)
         return Change(image=str(ref), time=time, platform=platform, digest=text, state=state, source=known)
 
-    # A signer notes what a name pointed to even if someone else had put that there.
+    # A signed event records the name's previous image, even if someone without the key had set it.
     tell_previous = keys.trusted_keys() is None
     for ref, event in reversed(events):
         platform = event.platform if event.digest else None

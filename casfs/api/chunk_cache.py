@@ -68,13 +68,13 @@ class ChunkCache:
                     descriptor = os.open(self._directory / "fetching", os.O_RDWR | os.O_CREAT, 0o600)
                     stack.callback(os.close, descriptor)
                     _lock(descriptor, fcntl.F_WRLCK, start, span.size)
-                    # Closing is not enough if another thread forks meanwhile.
+                    # Unlock explicitly, since a fork by another thread would keep the lock after we close the file.
                     stack.callback(_lock, descriptor, fcntl.F_UNLCK, start, span.size)
             yield
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[diskcache.Cache | None]:
-        """A failure of the cache ends the block."""
+        """Yield the cache. A failure of the cache ends the block, and is not raised."""
         if self._cache is None and self._limit:
             with self._tolerated():
                 self._directory = user_cache.directory("chunks-v1", 0o700)
@@ -100,7 +100,7 @@ class ChunkCache:
 
 
 def _lock(descriptor: int, kind: int, start: int, length: int) -> None:
-    """Give up in the end, since the holder may be a stopped process."""
+    """Wait for the lock, but only for a while, since the process that holds it may be stopped."""
     deadline = time.monotonic() + _LONGEST_WAIT
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):

@@ -42,7 +42,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
     """A tag is looked up once for an instance and its pickled copies, so that all their reads are of one image."""
 
     protocol = "casfs"
-    cachable = False  # Or a notebook would never see a tag move.
+    cachable = False  # With a cached instance, a notebook would never see a tag move.
 
     def __init__(
         self, store: Store | Place | None = None, *, platform: str | None = None, cache: bool = True, **options: Any
@@ -108,7 +108,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no typ
         return found if detail else [each["name"] for each in found]
 
     def _describe(self, path: str, reader: ImageReader, inode: Inode, *, listed: bool) -> dict[str, Any]:
-        """A link is described as what it leads to. But a listing shows one to a directory as a link, so walks end."""
+        """Describe a link as its target. In a listing, a link to a directory stays a link, so that walks end."""
         found: dict[str, Any] = {"name": path, "islink": stat.S_ISLNK(inode.mode)}
         if found["islink"]:
             found["destination"] = os.fsdecode(reader.index.target(inode))

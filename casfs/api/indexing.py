@@ -1,4 +1,4 @@
-"""Indexing, from the user's words to the record that `casfs index` prints with --json."""
+"""Runs `casfs index` from its arguments, and returns the record that --json prints."""
 
 import dataclasses
 import time
@@ -18,7 +18,7 @@ from indexer.sources.opener import SourceOptions, open_source
 class Indexed(TypedDict):
     image: str
     digest: str
-    """Of this machine's platform if there is one, or else of the first."""
+    """The digest for this machine's platform if there is one, or else for the first platform."""
     platforms: dict[str, str]
     bytes_read: int
     bytes_new: int

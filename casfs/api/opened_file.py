@@ -19,7 +19,7 @@ class OpenedFile(AbstractBufferedFile):  # type: ignore[misc]  # fsspec has no t
         self._inode = inode
         self._buffer, self._buffer_start = b"", 0
         self._run_start = 0
-        """Where the reader last jumped to."""
+        """The offset at which the present run of sequential reads began."""
         super().__init__(*args, cache_type=cache_type, **options)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
@@ -30,7 +30,7 @@ class OpenedFile(AbstractBufferedFile):  # type: ignore[misc]  # fsspec has no t
             self._buffer_start, self._buffer = self._chunks_of(start, end)
             self._run_start = start
         elif end > buffer_end:
-            # As far ahead as the run has come, so no more than half of what is fetched goes unread.
+            # Read ahead by the length of the run so far, so that at most half of what is fetched goes unread.
             ahead = min(max(start - self._run_start, 0), _MOST_AHEAD)
             first, more = self._chunks_of(buffer_end, min(max(end, start + ahead), self.size))
             self._buffer = self._buffer[start - self._buffer_start :] + more[buffer_end - first :]

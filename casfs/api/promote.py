@@ -1,4 +1,4 @@
-"""Tagging and copying, from the user's words to the records that `casfs tag` and `casfs copy` print with --json."""
+"""Runs `casfs tag` and `casfs copy` from their arguments, and returns the records that --json prints."""
 
 from collections.abc import Sequence
 from typing import TypedDict

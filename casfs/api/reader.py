@@ -15,7 +15,7 @@ from indexer.format.metadata import load_locations
 
 _READS = 12
 _GAP = 32 << 10
-"""Unwanted bytes that a request reads through. Few, as requests run side by side and the rest would not be kept."""
+"""The most unwanted bytes that one request spans. It is small, as requests run side by side anyway."""
 
 Chunks = dict[Digest, bytes | memoryview]
 
@@ -28,7 +28,7 @@ class ImageReader:
         self._locations = load_locations(store(), index)
 
     def chunk_bounds(self, file: Inode, start: int, end: int) -> tuple[int, int]:
-        """Widen a range of a file as far as that needs no other chunk."""
+        """Widen a range of a file to the edges of the chunks that it touches."""
         if (number := self.index.content_of(file)) is None:
             return start, end
         content = self.index.content(number)

@@ -11,7 +11,7 @@ warn = logging.getLogger("casfs").warning
 
 @contextlib.contextmanager
 def as_errors() -> Iterator[None]:
-    """Bring the system's own failures into the family of `Error`."""
+    """Raise the operating system's failures as `Error`, so that callers need catch only that."""
     try:
         yield
     except OSError as error:

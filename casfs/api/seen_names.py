@@ -22,7 +22,7 @@ def resolve_forward(store: Store, ref: names.ImageRef, platform: str | None) -> 
     try:
         seen = user_cache.directory("names-v1", 0o700) / digest_of(os.fsencode(f"{store.url} {ref} {platform}")).hex()
         seen.mkdir(exist_ok=True)
-        # Before the store is asked, or another process could note a value that is newer than its answer.
+        # Read this before asking the store, or another process could note a value newer than the store's answer.
         earlier = [int(name) for name in os.listdir(seen) if name.isdecimal()]
     except (OSError, Denied) as error:
         warn(f"cannot tell whether {ref} has been set back ({error}): set CASFS_DOWNLOAD_DIR to a directory with room")

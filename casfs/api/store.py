@@ -37,7 +37,7 @@ class Store:
 
     @property
     def url(self) -> str:
-        """Without any password."""
+        """The store's URL, without any password."""
         return self._store.url
 
     @as_errors()
@@ -83,7 +83,7 @@ class Store:
         self, image: str, include: Sequence[str] | None = None, *, platform: str | None = None, progress: bool = True
     ) -> Path:
         """Return a local folder with the image's files, or those that match `include`. Do not write to it."""
-        from casfs.api.downloads.download import download  # Here, as only this method needs the tiers.
+        from casfs.api.downloads.download import download  # Imported here, because only this method needs the tiers.
 
         patterns = () if include is None else _several(include)
         done = download(

@@ -37,7 +37,7 @@ class Image(click.ParamType[str]):
     name = "image"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        # An option that was typed is processed before the arguments, and one that was not, after them.
+        # click processes a typed option before the arguments, and an option with its default after them.
         typed = ctx.params.get("store") if ctx else None
         return in_full(typed or settings.store_url(os.environ.get("CASFS_STORE")), value)
 

@@ -39,10 +39,10 @@ class Access:
 
 
 def check_in_store(store: Store, ref: ImageRef, granted: bool) -> None:
-    """Raise unless the store bears out what the name suggests. Without a grant, it begins with the pod's namespace.
+    """Raise unless the store confirms that the pod may have this image.
 
-    `acme/app` is also the default name of Docker Hub's and Hugging Face's `acme/app`, and of a saved image. The owner
-    of those need not be the namespace `acme`.
+    Without a grant, the name begins with the pod's namespace. But `acme/app` is also the default name of Docker Hub's
+    and Hugging Face's `acme/app`, and of a saved image, whose owner need not be the namespace `acme`.
     """
     if granted and ref.digest is None:
         return

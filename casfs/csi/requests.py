@@ -17,7 +17,7 @@ class VolumeRequest(NamedTuple):
     pod_uid: str
     image: ImageRef
     granted: bool
-    """Otherwise the pod's only claim is that the image's name begins with its namespace."""
+    """Whether `--csi-allow` grants the name. If not, the name only begins with the pod's namespace."""
 
 
 def real_target(kubelet_dir: Path, text: str) -> Path:

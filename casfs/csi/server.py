@@ -82,5 +82,5 @@ def serve(path: Path, kubelet_dir: Path, access: Access, volumes: Volumes) -> It
     try:
         yield
     finally:
-        server.stop(None).wait()  # The kubelet repeats what was cut.
+        server.stop(None).wait()  # The kubelet repeats the requests that this cuts off.
         threads.shutdown(wait=False, cancel_futures=True)

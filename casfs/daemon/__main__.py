@@ -8,7 +8,7 @@ import sys
 sys.modules["rich"] = None  # type: ignore[assignment]
 # NumPy only copies bytes here. Its BLAS would start a thread for each core.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
-gc.disable()  # Until the server has taken over the mounts.
+gc.disable()  # The server turns it on again once it has taken over the mounts.
 
 from casfs.daemon.server import main  # noqa: E402
 

@@ -41,7 +41,7 @@ class Caching:
         self, store: str, image: str, everything: bool, pin: bool, progress: Progress, checkpoint_key: str | None = None
     ) -> Warmed:
         node, name, erofs = self._node, str(parse_image(image)), self._mounts.privileged
-        # Upkeep notices deleted files only by and by, and this answer says that every byte is here.
+        # Upkeep notices deleted files only after a while, but this answer promises that every byte is here.
         with contextlib.suppress(OSError):
             await blocking(recovery.forget_missing, node.disk)
         found = await node.resolver.by_name(store, image, erofs=erofs, checkpoints=True)
@@ -99,7 +99,7 @@ class Caching:
             return {**await self._describe(opened), "image": name, "fetched": fetched, "warnings": found.warnings}
 
     async def unpin(self, store: str, image: str) -> None:
-        """A digest that was not pinned as such stands for the tags that pin it."""
+        """If no pin is for this digest itself, remove the pins of the tags that point to it."""
         ref, url, pins = parse_image(image), (await self._node.open_images.store(store)).url, self._node.pins
         if await pins.remove(url, str(ref)):
             return

@@ -36,7 +36,7 @@ def acquire(layout: CacheLayout) -> Resources:
     except OSError:
         if not resources.served:
             raise
-        # Reads matter more than commands. Until the state can be written, this socket has a name that nobody knows.
+        # Reads matter more than commands, so go on with a socket that no command can find until the state is writable.
         with socket.create_server("", family=socket.AF_UNIX) as nameless:
             resources.control, resources.socket_inode = nameless.detach(), 0
     # On a full disk the daemon must start all the same.

@@ -8,9 +8,9 @@ log = structlog.get_logger()
 class Health:
     def __init__(self) -> None:
         self.failures: dict[str, str] = {}
-        """By part: why it does not work, and what to do."""
+        """For each part of the daemon that does not work, the reason and what to do."""
         self.warnings: list[str] = []
-        """Settings that the daemon serves without."""
+        """Settings that could not be applied, and without which the daemon goes on."""
 
     def report(self, part: str, failure: str | None) -> None:
         if failure is None:

@@ -31,7 +31,7 @@ from indexer.format.signatures import Untrusted
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-# An image stays open this long after its pull, so that the container that follows finds it so.
+# An image stays open this long after its pull, so that the container that follows need not open it again.
 _LINGER = 30
 # So many layers of a pull are looked up at once. An answer stands for so many seconds, until containerd asks for it.
 _AT_ONCE = 32

@@ -20,13 +20,13 @@ from indexer.format.names import parse_image
 _EVERY = 2
 _RETRY_SECONDS = 60
 _REOPEN_SECONDS = 10
-"""Between attempts to open a pinned image whose index the cache has lost."""
+"""The pause between attempts to open a pinned image whose index the cache has lost."""
 
 log = structlog.get_logger()
 
 
 def lacking_files(image: OpenImage, chunk_ids: Collection[int] | None) -> list[int]:
-    """Return the files of which one of these chunks, or with None any chunk, is not on the disk. Slow."""
+    """Return the files that lack one of these chunks on the disk. None stands for all chunks. This is slow."""
     disk, index, on_disk = image.tiers.disk, image.index, image.tiers.local.is_on_disk
     wanted, lacking = range(len(index.chunks)) if chunk_ids is None else set(chunk_ids), []
     for file_id in range(index.content_count):
@@ -70,7 +70,7 @@ def _pinned(node: Node) -> Iterator[tuple[Pin, OpenImage]]:
 
 
 async def _refill_name(node: Node, pin: Pin) -> None:
-    """In an outage, a tag can be mounted only by what it last meant."""
+    """Save again what the pin's tag last meant, without which the tag cannot be mounted in an outage."""
     if alias := node.aliases.last_seen(pin.store, pin.name):
         await node.aliases.save_if_lost(alias)
     elif parse_image(pin.name).digest is None:

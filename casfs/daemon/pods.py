@@ -74,7 +74,7 @@ class Pods:
 
 
 async def _fresh_catalog(image: OpenImage) -> bytes | None:
-    """Never the node's copy: without the store, a restore would hang on the first chunk that is not here."""
+    """Always ask the store for the catalog. If it is down, a restore would hang on its first uncached chunk."""
     with trio.move_on_after(_STORE_SECONDS):
         try:
             return await blocking(image.metadata.refresh, "checkpoints", catalog_key(image.index.digest), HASTY)

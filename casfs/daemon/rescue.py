@@ -22,7 +22,7 @@ from casfs.prefetch import warming
 from indexer.gc.leases import EXPIRY
 from indexer.gc.notice import Fate, Notices
 
-# Each look renews the lease that holds gc back, so several must fit into a lease's life.
+# Each check renews the lease that holds gc back, so several checks must fit into a lease's life.
 _EVERY = EXPIRY / 5
 _RETRY_AFTER = 3600.0
 
@@ -41,7 +41,7 @@ class Rescue:
         self._notices: dict[str, Notices] = {}
         self._endangered: set[OpenImage] = set()
         self._failures: dict[OpenImage, _Failure] = {}
-        """Images that could not be fetched, for a lasting reason. Trying again at every look would churn the cache."""
+        """Images that failed for a lasting reason. Fetching them again at every check would churn the cache."""
 
     async def run(self) -> None:
         while True:
@@ -91,7 +91,7 @@ class Rescue:
                 self._report(image, fates[image.index.digest])
 
     async def _secure(self, image: OpenImage, fate: Fate) -> bool:
-        """Return whether all of the image is here to stay. If not, begin to fetch it."""
+        """Return whether all of the image is cached and safe from eviction. If not, begin to fetch it."""
         retention = self._node.retention
         if image in self._failures and trio.current_time() < self._failures[image].time + _RETRY_AFTER:
             return False
@@ -118,7 +118,7 @@ class Rescue:
         try:
             await warming.warm_all(image, Priority.FILL, lambda done, total: trio.lowlevel.checkpoint())
         except Unavailable:
-            raise  # The next look tries again.
+            raise  # The next check tries again.
         except Error as error:
             self._fail(image, str(error))
             # A part that can still be fetched again is not worth the room that other images need.

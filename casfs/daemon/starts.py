@@ -1,4 +1,4 @@
-"""Follows each start to its end: publishes what it read if the node learns, and keeps an account of it afterwards."""
+"""Follows each start to its end, keeps a report of it for `casfs explain`, and with --learn publishes its reads."""
 
 import contextlib
 import time
@@ -47,7 +47,7 @@ def _load(path: Path) -> list[StartStats]:
 
 class Starts:
     def __init__(self, node: Node, learn: bool, path: Path) -> None:
-        """The accounts are kept at `path`, for the next serving process."""
+        """The reports of past starts are saved at `path`, for the next serving process."""
         self._node = node
         self._learn = learn
         self._running: dict[Start, Observed] = {}
@@ -62,7 +62,7 @@ class Starts:
         return any(start.ended.is_set() for start in self._running)
 
     def mounted(self, image: OpenImage, asked: float, command: int | None, learnable: bool) -> None:
-        """A mount that was asked for at this time now stands. It begins a start, or joins the one under way."""
+        """Note that a mount, asked for at this time, is ready. It begins a start, or joins the one under way."""
         start, timeline = image.files.start, image.timeline
         if not start.ended.is_set():
             if (observed := self._running[start]).command != command:
@@ -80,7 +80,7 @@ class Starts:
         self._node.nursery.start_soon(self._follow, observed, learns)
 
     async def accounts(self) -> list[StartStats]:
-        """Newest first."""
+        """Return the reports of the starts, newest first."""
         self._node.opens.drain()
         past = list(self._past)
         running = [await self._account(observed) for observed in list(self._running.values())]

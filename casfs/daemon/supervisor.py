@@ -20,7 +20,7 @@ from casfs.daemon.config import FAILED, RELOADING, REPLACE_ME, Config, Resources
 from casfs.text import printable
 
 READY = signal.SIGUSR1
-"""The serving process sends this. It is sent SIGTERM to exit with mounts in place, or SIGINT to unmount."""
+"""The serving process sends this once it serves. SIGTERM makes it exit and keep the mounts; SIGINT unmounts."""
 _SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, READY}
 _OTHER_PLACES = (
     "a reload cannot change the cache or state directory, or go back to a release that has no state directory"

@@ -70,7 +70,7 @@ def _renamed(source: Path, target: Path) -> bool:
 
 
 def _move_mount_point(source: Path, target: Path) -> None:
-    """A bind and a detach do what a move does, which the kernel refuses under a shared mount."""
+    """Move a mount by binding and then detaching it, since the kernel refuses a move under a shared mount."""
     points = syscalls.mount_points()
     if str(source) in points:
         if str(target) not in points:
@@ -100,7 +100,8 @@ def _move_mounts(old: CacheLayout, new: CacheLayout) -> None:
         if target.is_symlink():
             continue
         if not _renamed(source, target):
-            if source.name in containers or not source.is_dir():  # A lease is locked, which a copy would not be.
+            # A client holds a lock on its lease, and a copy of the file would not be locked.
+            if source.name in containers or not source.is_dir():
                 target.symlink_to(source)
                 continue
             _copy_mount(source, target)

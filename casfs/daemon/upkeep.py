@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 
 async def _fetch_documents(image: OpenImage) -> None:
-    """With these the next serving process can take the image over, whether or not the store answers."""
+    """Cache the image's documents again, so that the next serving process can take it over without the store."""
     await blocking(image.metadata.index)
     await blocking(image.metadata.locations)
 

@@ -82,7 +82,7 @@ def fail_request(descriptor: int) -> None:
 
 
 def invalidate_entry(descriptor: int, parent: int, name: bytes) -> None:
-    """Have the kernel forget a name, and what is unused below it. Blocks. Raises `OSError` if it had none such."""
+    """Have the kernel forget a name, and what is unused below it. This blocks. Raises `OSError` if it had none such."""
     _notify(descriptor, _NOTIFY_INVALIDATE_ENTRY, struct.pack("<QI4x", parent, len(name)), name + b"\0")
 
 
@@ -92,7 +92,7 @@ def invalidate_attributes(descriptor: int, inode: int) -> None:
 
 
 def store_pages(descriptor: int, inode: int, offset: int, data: Buffer) -> None:
-    """Put bytes into a file's page cache. Blocks. Raises `OSError` if the kernel does not hold that inode."""
+    """Put bytes into a file's page cache. This blocks. Raises `OSError` if the kernel does not hold that inode."""
     _notify(descriptor, _NOTIFY_STORE, struct.pack("<QQI4x", inode, offset, len(data)), data)
 
 

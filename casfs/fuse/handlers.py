@@ -27,7 +27,7 @@ Reply = Found | int
 Later = Coroutine[Any, Any, Reply]
 
 INODE_BITS = 46
-"""A handle is its inode number, with the low bits of its opener's process ID above. So it outlives us."""
+"""A file handle is the inode number, with the opener's process ID in the bits above. So it survives a restart."""
 _OPENER_MASK = (1 << 64 - INODE_BITS) - 1
 _STREAMS = 16
 
@@ -35,7 +35,7 @@ log = structlog.get_logger()
 
 
 class NotYet(Unavailable):
-    """A view is on its way, so the request can wait for it."""
+    """The image's view is still being loaded, so the request should wait for it."""
 
     def __init__(self, ready: trio.Event) -> None:
         super().__init__("the image's index is neither in the cache nor to be had from the store")
@@ -55,7 +55,7 @@ class Handlers:
         self._streams: list[tuple[int, Slice]] = []
         """The last reads that had a `reach`, with their inodes."""
         self._reported = 0.0
-        # Others get ENOSYS, and the kernel does not ask again. So it opens directories unasked, and caches them.
+        # Other requests get ENOSYS, and the kernel stops sending them. It then opens and caches directories by itself.
         self._operations: dict[int, Callable[[Request], Reply | Later]] = {
             Opcode.LOOKUP: self._lookup,
             Opcode.GETATTR: lambda request: view_of(request.inode).attributes(request.inode).for_getattr(),
@@ -70,7 +70,7 @@ class Handlers:
         }
 
     def answer(self, request: Request, waited: bool = False) -> Reply | Later:
-        """Most requests are answered at once, which spares them a task."""
+        """Answer a request at once if it need not wait, which spares most requests a task."""
         if (operation := self._operations.get(request.opcode)) is None:
             return errno.ENOSYS
         try:
@@ -82,7 +82,7 @@ class Handlers:
         return self._contained(request, reply) if isinstance(reply, CoroutineType) else reply
 
     def streamed(self, request: Request) -> Slice | None:
-        """Answer a read that lies within the reach of an earlier one. Unlike the others, any thread may call this."""
+        """Answer a sequential read that an earlier one has already counted. Unlike the rest, this is thread-safe."""
         if request.opcode == Opcode.READ:
             _, offset, length = wire.READ_IN.unpack_from(request.body)
             for inode, earlier in self._streams:

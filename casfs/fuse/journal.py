@@ -17,14 +17,14 @@ from casfs.fuse import device
 from casfs.fuse.wire import IN_HEADER
 
 _SIZE = 32 << 20
-"""Only what is used of it takes memory."""
+"""Only the pages that are used take memory."""
 _SLOT = 512
 """A longer request is cut short. It is either a list of inodes to forget, or has a name that is too long anyway."""
 _SLOTS = _SIZE // _SLOT
 
 
 def create_journal() -> int:
-    """Return memory for two connections' requests in hand. Never use it for others, whose numbers are alike."""
+    """Return memory for two connections' unanswered requests. Never reuse it, as request numbers start afresh."""
     descriptor = syscalls.memory_file("casfs-journal")
     os.ftruncate(descriptor, 2 * _SIZE)
     return descriptor
@@ -77,7 +77,8 @@ class Journal:
 
     def _next_untouched(self) -> memoryview:
         with self._lock:
-            if self._untouched == _SLOTS:  # So many threads wait that the rest are served without this protection.
+            # Every slot is taken, so further requests are served without being journalled.
+            if self._untouched == _SLOTS:
                 return memoryview(bytearray(_SLOT))
             slot = self._slot(self._untouched)
             slot[4] = 1

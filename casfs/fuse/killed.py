@@ -12,7 +12,7 @@ import cachetools.func
 
 @cachetools.func.ttl_cache(maxsize=1024, ttl=10)
 def process_of(thread: int) -> int:
-    """FUSE names a thread, which may be gone long before the file that it opened."""
+    """Return a thread's process. FUSE names the thread, which may end long before its file is closed."""
     with contextlib.suppress(OSError):
         if found := re.search(rb"^Tgid:\s+(\d+)", Path(f"/proc/{thread}/status").read_bytes(), re.MULTILINE):
             return int(found[1])
@@ -20,7 +20,7 @@ def process_of(thread: int) -> int:
 
 
 def stuck_dying(openers: set[int], mask: int) -> set[int]:
-    """Return those of `openers`, which are process IDs under `mask`, that are held up. Blocks."""
+    """Return the killed processes that cannot exit. `openers` has process IDs cut to `mask`. This blocks."""
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
     suspects = [pid for pid in pids if pid & mask in openers and _dying(pid)]
     # Any process may pass through this state for an instant on its way out.

@@ -11,7 +11,7 @@ from cache_tiers.disk.partial import Slice
 from casfs.fuse.wire import OUT_HEADER, reply_header
 
 _PIPE_SIZE = 1 << 20
-"""The most that needs no privilege. The reply's header takes one of its pages."""
+"""The largest pipe that needs no privilege. The reply's header takes one of its pages."""
 
 
 class Replies:
@@ -43,7 +43,7 @@ class Replies:
                     os.splice(pipe[0], self._connection, OUT_HEADER.size + data.length)
                     self._pipes.append(pipe)
                     return True
-        for end in pipe:  # It holds part of a reply.
+        for end in pipe:  # The pipe still holds part of a reply.
             os.close(end)
         return False
 

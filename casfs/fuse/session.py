@@ -21,7 +21,7 @@ _SHORT = 128 << 10
 
 
 class Session:
-    """The process may end at any moment: the requests in hand are resent by the kernel, or else kept in the journal."""
+    """The process may end at any moment. The kernel then resends unanswered requests, or the journal has them."""
 
     _nursery: trio.Nursery
 
@@ -95,7 +95,7 @@ class Session:
         return True
 
     def _in_thread(self, slot: memoryview, send: Callable[[], bool]) -> None:
-        """This loop hears of it again only if `send` could not answer, and then starts the request afresh."""
+        """Send a reply from a thread. Only if `send` cannot answer does the request come back, to be started afresh."""
 
         def run() -> None:
             if send():

@@ -77,13 +77,13 @@ class Slots:
         try:
             self._last = int.from_bytes(counter.read_bytes()[:8], "little")
         except FileNotFoundError:
-            # The kernel may still hold inodes of the first slots, so go on from far away.
+            # The kernel may still hold inodes of the first slots, so continue from a much higher number.
             self._last = random.randrange(_SLOTS // 2, _SLOTS - 1) if used else 0
             with contextlib.suppress(OSError):
                 self.save_counter()
 
     def save_counter(self) -> None:
-        """Blocks. It is written in place, which needs no free space."""
+        """Write the counter in place, which needs no free space. This blocks."""
         with open(os.open(self.counter, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(self._last.to_bytes(8, "little"))
 
@@ -106,7 +106,7 @@ class Slots:
             top.views.pop(2 * slot + 1, None)
 
     def free_pages(self, slot: int) -> None:
-        """Have the kernel drop a slot's unused inodes, and their pages with them. Blocks."""
+        """Have the kernel drop a slot's unused inodes, and their pages with them. This blocks."""
         for top in self._tops:
             for kind in _KINDS:
                 with contextlib.suppress(OSError):

@@ -17,7 +17,7 @@ Push = Callable[[int, memoryview], None]
 """Puts bytes at an offset into an opened file's page cache."""
 
 Opener = Callable[[int, Push], bool]
-"""Takes a file id. Returns whether the kernel should read that file in long strides."""
+"""Takes a file id. Returns whether the kernel should use a long read-ahead for that file."""
 
 
 class View:
@@ -28,9 +28,9 @@ class View:
         self._reader = reader
         self.on_open: Opener | None = None
         self.before_read: Callable[[int, int, int, int], Awaitable[None]] | None = None
-        """Told the index's inode, the file id, the offset and the length of each read."""
+        """Is called with the index's inode, the file id, the offset and the length of each read."""
         self.is_in_next_layer: Callable[[int], Awaitable[bool]] | None = None
-        """Asked, with its file id, whether a file that is looked up should be reported missing instead."""
+        """Is called with a file id at each lookup. If it returns True, the file is reported as missing."""
 
     def attributes(self, inode: int) -> Attributes:
         return Attributes(inode, stat.S_IFDIR | 0o700)

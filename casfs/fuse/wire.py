@@ -9,7 +9,7 @@ ROOT_INODE = 1
 IN_HEADER = struct.Struct("<IIQQIIII")
 OUT_HEADER = struct.Struct("<IiQ")
 READ_IN = struct.Struct("<QQI")
-"""A handle, an offset and a length. Listing a directory takes the same."""
+"""A read request: a handle, an offset and a length. A request to list a directory has the same layout."""
 U32 = struct.Struct("<I")
 STATFS = struct.pack("<40xIII28x", 4096, 255, 4096)
 

@@ -1,4 +1,4 @@
-"""Without root, each mount has its own FUSE connection and this pair of processes: one holds it, the other serves it.
+"""Without root, each mount has its own FUSE connection and a worker: a supervisor and a serving process.
 
 The worker answers for the tree from the index, and asks the daemon for file data, so it rides out the daemon's
 restarts. It ends when the mount does.
@@ -16,7 +16,7 @@ from casfs.fuse.journal import create_journal
 
 
 def start(cache_dir: Path, mount_id: str, index_path: str, digest: str, target: Path) -> None:
-    """Mount, and leave a worker behind. Blocks."""
+    """Mount, and leave a worker behind. This blocks."""
     descriptor = device.mount_as_user(target)
     try:
         arguments = [str(descriptor), str(cache_dir), mount_id, index_path, digest]

@@ -1,4 +1,4 @@
-"""The serving half of a worker: one image's tree, with file data from the daemon."""
+"""The serving process of a worker. It shows one image's tree, and gets file data from the daemon."""
 
 import contextlib
 import json
@@ -76,7 +76,7 @@ class _Daemon:
 
 
 def serve(descriptor: int, cache_dir: str, mount_id: str, index_path: str, digest: str, journal: int) -> None:
-    """The holding process may be of the last release, so these arguments must not change."""
+    """The worker's supervisor may be of the last release, so these arguments must not change."""
     configure_logs("text")
     index = Index.decode(Path(index_path).read_bytes(), bytes.fromhex(digest))
     view = TreeView(ROOT_INODE, index, _Daemon(Path(cache_dir), mount_id).read)

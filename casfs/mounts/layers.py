@@ -103,7 +103,7 @@ class WritableLayers:
         return sorted(found.values())
 
     def drop_if_unchanged(self, path: Path) -> None:
-        """A layer whose first mount failed has no upper directory, and a change to the root leaves that empty."""
+        """Delete a layer with no changes. An empty upper directory may still have a changed owner or mode."""
         with contextlib.suppress(FileNotFoundError):
             status = (upper := path / "upper").stat()
             if (status.st_mode, status.st_uid, status.st_gid) != _NEW_ROOT or any(upper.iterdir()):

@@ -25,7 +25,7 @@ _INODES = 32
 
 
 def check_target(target: Path, layout: CacheLayout) -> None:
-    """Blocks."""
+    """This blocks, so call it from a worker thread."""
     for name, directory in ("cache", layout.root), ("state directory", layout.state):
         if target.is_relative_to(directory):
             raise Error(f"cannot mount on {target}, which is inside the {name}: choose another directory")
@@ -51,7 +51,7 @@ class Mounter:
         self._layout = layout
         self._slots = slots
         self.id_map_obstacle = functools.cache(lambda: kernel_mode_obstacle(layout.state, mapped=True))
-        """Why kernel mode cannot serve a container in a user namespace, if it cannot. Blocks."""
+        """Why kernel mode cannot serve a container in a user namespace, if it cannot. This blocks."""
 
     def check_allowed(self, mode: str, writable: bool, user_mount: bool) -> None:
         if self._slots is not None:
@@ -73,7 +73,7 @@ class Mounter:
             await blocking(self._note_mounted, record)
 
     def make_room(self) -> None:
-        """Something else may have filled the disk, and a mount needs a few records and documents on it. Blocks."""
+        """Something else may have filled the disk, and a mount needs a few records and documents on it. This blocks."""
         disk, space = self._node.disk, os.statvfs(self._layout.root)
         if space.f_blocks and (short := _ROOM - space.f_bavail * space.f_frsize) > 0:
             disk.evict(disk.used - short, Need.RUNNING)
@@ -132,7 +132,7 @@ class Mounter:
             raise Error(f"cannot write to {self._layout.state} ({error.strerror}): free some space") from error
 
     def unmount(self, point: str, force: bool) -> None:
-        """Blocks. Leaves alone whatever else may have been mounted at the same place since."""
+        """Unmount ours, and leave alone whatever else has been mounted at the same place since. This blocks."""
         if (top := syscalls.mount_points().get(point)) is None or top.source != syscalls.SOURCE:
             if not force and point in syscalls.our_mounts():
                 raise Error(f"{point} is busy: something else is mounted over it; unmount that first")

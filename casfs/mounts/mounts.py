@@ -34,11 +34,11 @@ log = structlog.get_logger()
 class LiveMount:
     record: MountRecord
     handle: ImageHandle | None = None
-    """None for a mount that was taken over while its index was neither in the cache nor to be had from the store."""
+    """None if the mount was taken over while neither the cache nor the store could give its index."""
     mounted: bool = False
     moved_to: str | None = None
     settled: trio.Event = field(default_factory=trio.Event)
-    """Set once it has its image, or has gone."""
+    """Set once the mount has its image, or has been removed."""
 
     @property
     def image(self) -> OpenImage | None:
@@ -89,7 +89,7 @@ class Mounts:
         return Recording(self.table.directory(mount_id) / "reads")
 
     async def add(self, record: MountRecord, image: OpenImage, mode: str) -> None:
-        """Call with the mount's id locked. It takes its own hold on the image."""
+        """Call with the mount's id locked. The mount takes a reference of its own to the image."""
         if record.ids and (obstacle := await blocking(self.mounter.id_map_obstacle)):
             log.warning("a container in a user namespace gets FUSE mode, which is slower", reason=obstacle)
             record.mode, record.why = "fuse", obstacle
@@ -140,7 +140,7 @@ class Mounts:
         await blocking(self.table.end_lease, mount_id)
 
     async def take_over(self) -> list[MountRecord]:
-        """Serve the mounts that still stand, and return the rest. Touches no mount, as FUSE is not being served yet."""
+        """Serve the mounts that still exist, and return the others. FUSE is not served yet, so touch no mount."""
         records, points = self.table.load(), syscalls.our_mounts()
         stale = []
         for record in records:
@@ -185,7 +185,7 @@ class Mounts:
                     await blocking(layers.bring_over, layer.target, layer.digest)
 
     async def keep_reconciled(self) -> None:
-        """Mounts and leases can go without a word to us, so look every second."""
+        """Check every second for mounts and leases that have gone, since nothing tells the daemon of those."""
         while True:
             try:
                 await self._reconcile()
@@ -289,7 +289,7 @@ class Mounts:
         slots.fill(record.slot, tree, files, large)
 
     async def _make_native(self, image: OpenImage, slot: int, file_id: int) -> bool:
-        """Overlay has missed a large file among the whole ones. If it is whole soon, give overlay a second chance."""
+        """overlayfs did not find this large file whole. If it is whole soon, let overlayfs find it after all."""
         if not await self.prefetcher.await_download(image, file_id):
             return False
         path = self._node.disk.path(image.index.content_digest(file_id))
@@ -297,7 +297,7 @@ class Mounts:
         return await blocking(self.table.link_late_file, mount_ids, path)
 
     async def _detach(self, mount: LiveMount) -> None:
-        """The mount has left our tree. A container may have it still, as Docker's do of a volume."""
+        """The mount has left our namespace. A container may still use it, as Docker's do with a volume."""
         mount.mounted = False
         if mount.record.purpose != "mount" or not await self._is_in_use(mount.record):
             return await self._forget(mount)
@@ -306,7 +306,7 @@ class Mounts:
             await blocking(self.table.save, mount.record)
 
     async def _is_in_use(self, record: MountRecord) -> bool:
-        """Mounts of one image share a slot, so the last of them to go stays for the users of all."""
+        """Mounts of one image share a slot, so the last of them stays until the users of all have gone."""
         others = [each for each in self.live.values() if each.record.slot == record.slot and each.record is not record]
         if self._slots and not record.writable and any(each.record.purpose == "mount" for each in others):
             return False

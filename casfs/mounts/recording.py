@@ -23,7 +23,7 @@ class Recording:
             file.write(entry)
 
     def reads(self, index: Index) -> list[Read]:
-        """Blocks."""
+        """This blocks, so call it from a worker thread."""
         noted = list(_READ.iter_unpack(self._path.read_bytes())) if os.path.exists(self._path) else []
         wanted = {inode for inode, _, _ in noted}
         paths = {inode: path for path, inode in index.walk() if inode in wanted}

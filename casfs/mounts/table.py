@@ -41,9 +41,9 @@ class MountRecord(msgspec.Struct):
     owner: str | None = None
     boot: str = ""
     shows: str = ""
-    """What the kernel lists for the mount, once it stands. It is found by this when a directory above is renamed."""
+    """How the kernel lists the mount once it exists. This finds the mount after a directory above it is renamed."""
     detached: bool = False
-    """It has been unmounted here, and is served on for a container or a process that still has it."""
+    """The mount has been unmounted here, but is still served for a container or a process that uses it."""
     ids: IdMap | None = None
     """Set for a container in a user namespace."""
 

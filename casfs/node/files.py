@@ -44,7 +44,7 @@ class FileReader:
         return b"".join(found) if isinstance(found, list) else found
 
     async def locate(self, file_id: int, offset: int, length: int) -> Found:
-        """Read with no copy. Far into a run, the next reads are accounted for in the same step."""
+        """Return where the bytes lie, without copying them. In a long sequential run, count the next reads now too."""
         self._tiers.counters.fuse_reads += 1
         found = await self._locate(file_id, offset, length)
         if isinstance(found, Slice) and self._policy.is_streamed(file_id):

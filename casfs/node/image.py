@@ -1,4 +1,4 @@
-"""An image that is open on this node. What is fixed is here; each part that changes has an owner of its own."""
+"""An image that is open on this node. It holds what never changes, and an object for each part that does."""
 
 import functools
 from collections import Counter
@@ -52,7 +52,7 @@ class OpenImage:
         return shard_sets(self.index)
 
     def footprint(self) -> tuple[int, int]:
-        """Return the bytes of disk and the number of files that the image takes in the cache. Slow."""
+        """Return the bytes of disk and the number of files that the image takes in the cache. This is slow."""
         disk, chunks = self.tiers.disk, self.index.chunks
         digests = map(self.index.content_digest, range(self.index.content_count))
         files = [size for digest in digests if (size := disk.order.size(digest) or disk.partials.size(digest))]

@@ -107,7 +107,7 @@ class _WebStore(Store):
 
 
 class Logins:
-    """All of it blocks."""
+    """Every method may do disk I/O, so call it from a worker thread."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory

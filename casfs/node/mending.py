@@ -122,7 +122,8 @@ class Mender:
                 return False
             if not disk.adopt_file(str(path), content, listed):
                 return False
-            disk.suspect(content.digest)  # Whatever damaged it may have gone on meanwhile, unwatched.
+            # Whatever damaged the file may have changed it again while it was being mended.
+            disk.suspect(content.digest)
         settle(disk, content.digest)
         disk.fit()
         return True
@@ -145,7 +146,7 @@ def _open_for_writing(path: Path) -> BinaryIO:
 
 
 def _sound_chunk(file: BinaryIO, image: OpenImage, content: FileContent, position: int) -> bytes:
-    """Return no bytes if the file has the chunk wrong."""
+    """Return the chunk from the file, or no bytes if the file's copy is wrong."""
     chunk_id, chunks = content.chunk_ids[position], image.index.chunks
     with contextlib.suppress(OSError):
         if digest_of(data := os.pread(file.fileno(), chunks.sizes[chunk_id], content.start(position))) == chunks.digest(
@@ -156,7 +157,7 @@ def _sound_chunk(file: BinaryIO, image: OpenImage, content: FileContent, positio
 
 
 def _write(file: BinaryIO, pieces: dict[int, bytes]) -> None:
-    """They go in order, so that a file that was cut grows with no gap that would read as zeros."""
+    """Write the chunks in order, so that a truncated file grows with no gap that would read as zeros."""
     for offset, piece in pieces.items():
         while piece:
             written = os.pwrite(file.fileno(), piece, offset)

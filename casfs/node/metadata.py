@@ -31,13 +31,13 @@ T = TypeVar("T")
 
 PATIENT = RetryPolicy(failing=20, unreachable=3)
 HASTY = RetryPolicy(failing=1.5, unreachable=0.2, first_wait=0.03)
-"""For when this node has a copy to fall back on."""
+"""Few retries, for when this node has a cached copy to fall back on."""
 
 log = structlog.get_logger()
 
 
 def persist(policy: RetryPolicy, call: Callable[[], T]) -> T:
-    """Wrong bytes may have gone wrong on the way, so they too are asked for again."""
+    """Retry a failure. A digest mismatch is retried too, because the damage may have happened in transit."""
     again = tenacity.Retrying(
         retry=tenacity.retry_if_exception(
             lambda error: isinstance(error, Damaged) and not isinstance(error, Untrusted)
@@ -67,16 +67,16 @@ class Metadata:
         self._profile_data: bytes | None = None
         self.digest = digest
         self.name = name
-        """As the image was last asked for."""
+        """The name by which the image was last requested, for display."""
         self.chain: str | None = None
-        """Set when containerd asked for it. If the store lacks its documents, they are built from the layers."""
+        """Set if containerd asked for the image. If the store lacks its documents, they are built from the layers."""
         self.profile: Profile | None = None
         self.learned: bytes | None = None
         """The records that nodes have learned, as the store last had them."""
         self.documents = set(map(self.document, get_args(Part)))
 
     def document(self, part: str) -> str:
-        """An index and its EROFS image are the same in every store. The rest are not."""
+        """Name a cached document. The name includes the store, except for the index and the EROFS image."""
         if part in ("index", "erofs"):
             return f"{self.digest.hex()}.{part}"
         return f"{self.digest.hex()}.{digest_of(self._store.url.encode(errors='surrogateescape')).hex()[:16]}.{part}"
@@ -136,7 +136,7 @@ class Metadata:
         return self._disk.path(self.document("erofs"))
 
     def fetch_erofs(self) -> None:
-        """Bring the EROFS image while the index, which alone can vouch for it, is still on its way."""
+        """Fetch the EROFS image at the same time as the index. It is checked later, since the index has its digest."""
         if not self._disk.has(self.document("erofs")):
             with contextlib.suppress(Error):
                 self._keep_erofs(self._get("erofs", lambda data: EROFS.unseal(data, "the EROFS image"), share=True))
@@ -177,7 +177,7 @@ class Metadata:
             raise Error(f"cannot write to the cache {self._disk.root.parent}: is its disk full?")
 
     def _get(self, part: Part, decode: Callable[[bytes], T], share: bool = False) -> T:
-        """The shared cache is not trusted, so `share` only what a digest vouches for."""
+        """Nothing in the shared cache is trusted, so set `share` only for a document that is checked by its digest."""
 
         def from_any_form(data: bytes) -> T:
             if (part == "index" or part == "erofs") and (base := deltas.base_of(KINDS[part], data)):
@@ -208,7 +208,7 @@ class Metadata:
             if deltas.base_of(kind, data):
                 data = deltas.whole(kind, load_body(self._store, base, part))
             body = deltas.apply(delta, old := kind.unseal(data, what), what)
-            # Nothing here vouches for the base, so it must not replace a copy that its own image has checked.
+            # The base has not been checked against a digest, so it must not replace a cached copy that has been.
             if not self._disk.has(name):
                 self._disk.write_document(name, data if part == "index" else old)
             return body

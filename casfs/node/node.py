@@ -75,7 +75,7 @@ class Node:
             self.nursery.start_soon(task)
 
     async def keep_floor(self) -> None:
-        """Give way when others write to the cache's file system."""
+        """Shrink the cache when other programs fill its file system."""
         while self.disk.min_free:
             await trio.sleep(_FIT_EVERY)
             with contextlib.suppress(OSError):

@@ -95,12 +95,12 @@ class OpenImages:
         self._references[image] -= 1
         if not self._references[image]:
             del self._references[image], self.images[image.store_url, image.index.digest]
-            # They were in use until now, and the image's files are of no use without them.
+            # Mark the documents as just used, since the image's files are of no use without them.
             self._tiers.disk.touch(*image.metadata.documents)
             self._tiers.disk.reconsider()
 
     def _drop_disputed_files(self, index: Index) -> None:
-        """Another image's index must not decide what this image's files hold. Blocks."""
+        """Another image's index must not decide what this image's files hold. This blocks."""
         disk = self._tiers.disk
         for digest in list(disk.file_chunks.keys):
             if (disk.order.size(digest) or 0) >= DOWNLOAD_FROM and (file_id := index.find_content(digest)) is not None:

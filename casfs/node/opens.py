@@ -1,4 +1,4 @@
-"""Sees the opens of whole files that the kernel serves by itself, or the hottest files would look the coldest."""
+"""Watches opens of whole files. The kernel serves those by itself, so eviction would take them for unused."""
 
 import binascii
 import contextlib

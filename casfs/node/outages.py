@@ -14,7 +14,7 @@ from indexer.format.signatures import Untrusted
 from indexer.gc.marks import MARKS_KEY
 
 _UNTIL_OUTAGE = RetryPolicy(failing=4, unreachable=1, first_wait=0.03, longest_wait=0.5)
-"""Long enough that a few failed requests start no outdated image, and short enough to start one in an outage."""
+"""A few failed requests must not start an outdated image, but a real outage must not delay a start for long."""
 _MAGIC = b"casfs "
 
 

@@ -27,7 +27,7 @@ class Pin(msgspec.Struct, frozen=True):
     digests: list[Digest]
     """The image, then those of its checkpoints and of their volumes."""
     size: int
-    """The disk space that it was expected to take."""
+    """The disk space that the pin was expected to take."""
     chunk_ids: list[int] | None = msgspec.field(default=None, name="rows")
     """The image's chunks that are pinned, or None for all."""
 

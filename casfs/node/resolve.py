@@ -131,7 +131,7 @@ class Resolver:
         raise Unavailable(f"the store {store.url} did not answer within {_BRIEF} s")
 
     async def by_chain(self, store: Store, chain_id: str, chain: chains.Chain | None = None) -> ImageHandle:
-        """A chain ID names its bytes, so what it last meant stands until a repair, or until its key loses our trust."""
+        """A chain ID fixes the files, so its cached image is used until a repair, or until its signer is untrusted."""
         alias, changing = self._openable(store, chain_id), None
         digest = chain.image if chain else None
         chain = chain or self._just_read.get((store.url, chain_id))

@@ -38,7 +38,7 @@ class RetentionPolicy:
         return list(self.images.values())
 
     def of_file(self, digest: Digest) -> Need:
-        # An overlay may have it open, and then unlinking it would free nothing.
+        # An overlay may have the file open, and then unlinking it would free nothing.
         held = any(image.index.find_content(digest) is not None for image in self._open())
         return Need.KEPT if held else Need.LOOSE
 

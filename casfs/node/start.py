@@ -30,7 +30,7 @@ class Start:
         self.fetched_chunks: set[int] = set()
         """The chunks of `uses` that the node did not have."""
         self.opened_whole: set[int] = set()
-        """Files that the kernel read by itself, so that nobody knows which parts."""
+        """Files that the kernel read by itself, so that the daemon does not know which parts were read."""
         self.waits: defaultdict[int, Stopwatch] = defaultdict(Stopwatch)
         self.waiting = Stopwatch()
         self._origin = origin

@@ -35,7 +35,7 @@ class Observed:
 
 
 def explain(observed: Observed) -> StartStats:
-    """Blocks. The start may be under way, so its lists are copied before they are walked."""
+    """This blocks. The start may be under way, so its lists are copied before they are walked."""
     image, start = observed.image, observed.start
     index, timeline, planned = image.index, image.timeline, image.prefetch.planned
     waits = Counter({file_id: watch.seconds for file_id, watch in list(start.waits.items())})
@@ -108,7 +108,7 @@ def _advice(observed: Observed, start: StartStats, mostly_missed: bool) -> str:
 
 
 def _command(verb: str, observed: Observed, *options: str) -> str:
-    """It can be pasted into any shell. The image goes by its digest, as a pod's name for it is not the store's."""
+    """Return a command to paste into a shell. It names the image by digest, as the store may lack the pod's name."""
     image = observed.image
     where = "--store", image.store_url, "--cache-dir", str(observed.cache_dir)
     return f"`{shlex.join(['casfs', verb, format_digest(image.index.digest), *where, *options])}`"

@@ -112,7 +112,7 @@ class FileWait(msgspec.Struct):
 
 
 class Part(msgspec.Struct):
-    """Some of an image's bytes."""
+    """A selection of an image's bytes, with the files that they lie in."""
 
     bytes: int
     files: int

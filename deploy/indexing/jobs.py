@@ -44,7 +44,7 @@ class Jobs:
         """The Jobs that have indexed an image again."""
 
     def start_for(self, images: Iterable[Wanted]) -> list[Wanted]:
-        """Return the images that had no turn, as enough Jobs are running."""
+        """Start Jobs for these images. Return those that must wait, because enough Jobs are running."""
         jobs = [job.to_dict() for job in self._client.list(Job, labels=self._template["metadata"]["labels"])]
         existing = {job["metadata"]["name"]: job for job in jobs}
         room = self._parallel - sum(not _has_ended(job) for job in jobs)
@@ -62,13 +62,13 @@ class Jobs:
                         self._give_secrets(existing[name], image)
             except (Error, ApiError) as error:
                 log.warning("cannot start a Job", image=image.source, error=str(error))
-            except Exception:  # One image must not keep the others from their turn.
+            except Exception:  # A failure with one image must not hold up the others.
                 log.exception("cannot start a Job", image=image.source)
         return left
 
     def _work(self, image: Wanted, existing: Mapping[str, Any]) -> Iterator[_Work]:
         ref = parse_image(image.name)
-        # Another pod's secrets may open what this one's do not.
+        # Another pod's pull secrets may give access where this pod's do not.
         index = _Work(["index", f"--auth-file={_AUTH}", *self._options, f"docker://{image.source}", image.name], image)
         if not (stored := current_images(self._store, ref)):
             yield index

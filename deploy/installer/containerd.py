@@ -85,7 +85,7 @@ class Containerd:
             raise Error(lacking)
 
     def check_supported(self) -> None:
-        """Changes nothing."""
+        """Raise if this containerd cannot use casfs. This changes nothing."""
         present = self.files.present()
         for name, text in self.files.with_casfs(present).items():
             if text != present[name]:

@@ -107,7 +107,7 @@ def _add_casfs(document: Any, socket: str, root: str) -> None:
         )
     for path in _IMAGE_TABLES[version]:
         _set(document, path, **_IMAGE_SETTINGS)
-    # A lazily pulled image has no layers to unpack for overlayfs, and a runtime that takes its mounts takes ours.
+    # A lazy image has no layers to unpack for overlayfs. A runtime that can use overlayfs's mounts can use ours.
     _move_runtimes(document, OVERLAYFS, NAME)
     _set(document, ("proxy_plugins", NAME), type="snapshot", address=socket)
     maps_ids = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= _ID_MAPPING_SINCE

@@ -18,7 +18,7 @@ from deploy.installer.distributions import Distribution
 from deploy.installer.host import Host
 from deploy.installer.runtime import kept_table
 
-# Not beside an imported file, where a pattern such as `conf.d/*` would import the copy too.
+# A backup cannot lie beside an imported file, where a pattern such as `conf.d/*` would import it too.
 _IMPORT_BACKUPS = "/etc/casfs/before-casfs"
 
 Files = dict[str, bytes | None]
@@ -48,7 +48,7 @@ class ContainerdFiles:
         if "*" not in pattern:
             return [pattern]
         names = ["/"]
-        for part in pattern.split("/")[1:]:  # One part at a time, so that links are followed as the host would.
+        for part in pattern.split("/")[1:]:  # Match one part at a time, so that links are followed as on the host.
             names = [
                 posixpath.join(folder, name)
                 for folder in names

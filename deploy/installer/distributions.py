@@ -7,12 +7,12 @@ from deploy.installer.containerd_config import Effective
 from deploy.installer.host import Host
 from deploy.installer.plan import ContainerdPlan
 
-# The services of each, and its containerd.
+# For each distribution, the names of its services and the path of its containerd.
 _EMBEDDING = {
     "k3s": (("k3s", "k3s-agent"), "data/current/bin/containerd"),
     "rke2": (("rke2-server", "rke2-agent"), "bin/containerd"),
 }
-_SOCKET = "/run/k3s/containerd/containerd.sock"  # RKE2's too
+_SOCKET = "/run/k3s/containerd/containerd.sock"  # RKE2 uses the same path.
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Distribution:
     config: str
     root: str
     socket: str
-    """Empty for the one in the configuration."""
+    """Empty to use the socket that the configuration names."""
     service: str = "containerd.service"
     program: str = "containerd"
     embedded: bool = False

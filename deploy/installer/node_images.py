@@ -18,7 +18,7 @@ from deploy.installer.host import Host
 
 log = structlog.get_logger()
 
-# On an image's config blob: its top layer in that snapshotter, which containerd's collector then keeps.
+# These labels on an image's config blob name its top layer in a snapshotter, so that containerd's gc keeps it.
 _IN_OVERLAYFS, _IN_CASFS = (f"containerd.io/gc.ref.snapshot.{name}" for name in (OVERLAYFS, NAME))
 _COPY_TIME_LIMIT = 1800
 
@@ -36,10 +36,10 @@ def _adopt_layer(host: Host, api: Api, chain_id: str, parent: str) -> None:
     copy = ("cp", "--archive", "--preserve=xattr", "--no-target-directory", source, target)
     try:
         host.run(*copy, "--link", timeout=_COPY_TIME_LIMIT)
-    except Error:  # the two lie on different file systems
+    except Error:  # The two folders lie on different file systems.
         host.run(*copy, "--remove-destination", timeout=_COPY_TIME_LIMIT)
     host.run("sync", "-f", target, timeout=_COPY_TIME_LIMIT)
-    with contextlib.suppress(Exists):  # a pull was quicker
+    with contextlib.suppress(Exists):  # A pull has made the layer meanwhile.
         api.call("Snapshots.Commit", snapshotter=NAME, name=chain_id, key=key)
 
 
@@ -48,7 +48,7 @@ def _adopt_image(host: Host, api: Api, config: content_pb2.Info) -> None:
     missing = []
     while chain_id and api.snapshot(NAME, chain_id) is None:
         if (layer := api.snapshot(OVERLAYFS, chain_id)) is None:
-            return  # it is being removed
+            return  # The image is being removed.
         missing.append((chain_id, layer.parent))
         chain_id = layer.parent
     for chain_id, parent in reversed(missing):

@@ -1,4 +1,4 @@
-"""What an operator wants of a node, and the files on the host that say so."""
+"""The plan, which says how an operator wants a node set up, and the host's files that follow from it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -56,7 +56,7 @@ class Csi(_Section, frozen=True, rename="camel"):
     """The daemon runs in a pod, and is no snapshotter."""
     kubelet_dir: _HostPath = "/var/lib/kubelet"
     grants: str = ""
-    """As for `--csi-allow`."""
+    """The grants, in the form that `--csi-allow` takes."""
 
 
 class WarmImage(_Section, frozen=True):

@@ -19,7 +19,7 @@ class Releases:
         return link.readlink().name if link.is_symlink() else None
 
     def add(self, source: Path) -> str:
-        """Copy a release to the host unless it is there, and return its name. Only one that runs gets its name."""
+        """Copy a new release to the host, and return its name. The copy is put in place only if it runs."""
         if not (source / "NAME").is_file():
             raise Error(f"{source} is not a casfs release: build one with deploy/release.py")
         name = (source / "NAME").read_text().strip()

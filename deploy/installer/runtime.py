@@ -29,7 +29,7 @@ def keep_table(host: Host, prefix: str, default: Mapping[str, Any]) -> None:
     if host.read(TABLE) != table:
         host.write(TABLE, table)
     program = default.get("options", {}).get("BinaryName", "")
-    # Where the default is no wrapper, a file that the user has written stays.
+    # If the default runtime is plain runc, keep any file that the user has written.
     if PurePosixPath(program).name not in _NO_WRAPPERS and host.read(NODE_RUNTIME) != (line := f"{program}\n".encode()):
         host.write(NODE_RUNTIME, line)
 

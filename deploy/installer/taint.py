@@ -21,7 +21,7 @@ def _remove(node: str, key: str) -> None:
     found = api_server.request("GET", f"nodes/{node}")
     taints = found["spec"].get("taints", [])
     if (kept := [taint for taint in taints if taint["key"] != key]) != taints:
-        # With the version, the server refuses the change if another has come between.
+        # Given the resource version, the server refuses the change if someone else has changed the node meanwhile.
         version = {"resourceVersion": found["metadata"]["resourceVersion"]}
         api_server.request("PATCH", f"nodes/{node}", {"metadata": version, "spec": {"taints": kept}})
         log.info("start-up taint removed", node=node, taint=key)

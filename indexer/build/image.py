@@ -34,7 +34,7 @@ def build_image(
     inodes = number_inodes(merge_layers(layers, warn))
     erofs = write_erofs(inodes)
     erofs_digest, erofs_data = digest_of(erofs), EROFS.seal(erofs)
-    # Each stage is as large as the image has entries, so each is let go before the next is made.
+    # Each stage's memory grows with the image's entries, so each is freed before the next is made.
     del erofs
 
     contents = _Contents(inode.entry.content for inode in inodes if inode.entry.content)
@@ -76,7 +76,7 @@ def build_prefix(store: Store, chain: Chain) -> ImageDocuments:
         config=b"{}",
         diff_ids=chain.diff_ids,
         locate=places.__getitem__,
-        warn=lambda message: None,  # The indexer has given these warnings to someone who can act on them.
+        warn=lambda message: None,  # The indexer has already shown these warnings to someone who can act on them.
     )
 
 

@@ -24,7 +24,7 @@ class Node(msgspec.Struct, eq=False, gc=False):
     """An inode. The names of a hard link share one node."""
 
     entry: Entry
-    """For its attributes; its `path` need not be where the node is."""
+    """The node's attributes. The entry's `path` need not be where the node is."""
 
 
 class Directory(Node, eq=False, gc=False):

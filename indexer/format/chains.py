@@ -25,7 +25,7 @@ class Chain(Signed, frozen=True):
     """`image` is known to come from this revision of the tar reader, or a later one."""
     origins: tuple[Origin, ...] = ()
     repaired: int = 0
-    """When a repair last wrote this, in milliseconds. A node that sees another value drops the tree that it has."""
+    """When a repair last wrote this chain, in milliseconds. A node that sees it change drops its cached tree."""
 
     def gives(self, repository: str | None, manifest: str | None, blob: str | None) -> bool:
         """Tell whether a registry that served this manifest, with this blob as the top layer, holds these layers."""

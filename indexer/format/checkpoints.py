@@ -27,7 +27,7 @@ PROFILE_SUFFIX = ".profile"
 NAMESPACE = "namespace"
 """A key of `Launch.settings`, which only pods have."""
 _IMAGE_SOURCE = "image@"
-"""Begins the source of a volume that is an image. No host path begins so, so it can never match a -v."""
+"""The prefix of an image volume's source. No host path has it, so such a volume never matches a -v."""
 _RECORD_KEY = re.compile(r"checkpoints/([0-9a-f]{64})/([0-9a-f]{12})")
 
 
@@ -58,7 +58,7 @@ class Input(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Machine(msgspec.Struct, frozen=True):
-    """What it ran on."""
+    """The kind of machine on which a checkpoint was made."""
 
     runtime_version: str
     architecture: str

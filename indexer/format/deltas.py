@@ -13,9 +13,9 @@ from cache_tiers.errors import Damaged
 from cache_tiers.formats import Format
 
 MAX_BODY = 64 << 20
-"""Of a delta and of its base. Together they fit the largest window that zstd reads by default."""
+"""The largest body of a delta and of its base. Together they fit the largest window that zstd reads by default."""
 START = len(b"casfs index 2\nbase \n") + 2 * DIGEST_SIZE
-"""So many of a document's first bytes name its base."""
+"""This many bytes at the start of a document are enough to name its base."""
 
 # The hash table must be large enough to hold all of the base.
 _PATCH = zstandard.ZstdCompressionParameters.from_level(1, window_log=27, hash_log=23, write_checksum=True)
@@ -48,6 +48,6 @@ def apply(data: bytes, base_body: bytes, what: str) -> bytes:
 
 
 def whole(kind: Format[Any], body: bytes) -> bytes:
-    """Return version 1 of the document, for a node that is starting a container: sealing it well takes longer."""
+    """Return the document as version 1. It is compressed lightly, since a container's start is waiting for it."""
     frame = zstandard.ZstdCompressor(level=1, write_checksum=True).compress(body)
     return f"casfs {kind.kind} {kind.version}\n".encode() + frame

@@ -49,7 +49,7 @@ class IndexTables(msgspec.Struct, frozen=True):
     config: bytes
     diff_ids: list[str]
     erofs: Digest
-    """Of the uncompressed EROFS image, so that the index digest also covers what the kernel mounts."""
+    """The digest of the uncompressed EROFS image, so that the index digest also covers what the kernel mounts."""
     size: int
     """The sum of all files' sizes, a hard-linked file counted once."""
     inodes: bytes
@@ -77,7 +77,6 @@ class Index:
         self.tables = tables
         self.digest = digest
         self.chunks = ChunkTable(tables.chunk_digests, tables.chunk_sizes)
-        self.inode_count = len(tables.inodes) // INODE.size
         self.content_count = len(tables.contents) // CONTENT.size
         self._chunk_ids = view_u32(tables.ref_chunks)
         self._ends = memoryview(tables.ref_ends).cast("Q")

@@ -20,7 +20,7 @@ _MAX_LINKS = 8
 
 
 def data_files(index: Index) -> frozenset[int]:
-    """Return the large contents that are no program or library. Those are mapped, and only a little of them is read."""
+    """Return the large files other than programs and libraries, which are mapped and only read in small part."""
     words, step = view_u32(index.tables.inodes), INODE.size // 4
     sizes = zip(words[8::step], words[9::step], strict=True)
     large = {number: index.inode(number) for number, (low, high) in enumerate(sizes) if low >= LARGE or high}

@@ -25,7 +25,7 @@ PREFIX = "learned/"
 MAX_AGE = 30 * 24 * 3600
 MAX_READS = 20_000
 MAX_BYTES = 2 << 30
-"""Of programs and small files. A record may name any of the image's large data files besides."""
+"""The limit for programs and small files. A record may also name any of the image's large data files."""
 MAX_SIZE = 8 << 20
 _MAX_JOBS = 6
 _STARTS_OF_A_JOB = 3

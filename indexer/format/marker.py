@@ -1,4 +1,4 @@
-"""The object that every indexed store has. By it a node tells a store that was made anew from an outage."""
+"""The object that every indexed store has. It lets a node tell a newly made store from an outage."""
 
 from cache_tiers.formats import Format
 from cache_tiers.stores.base import Store

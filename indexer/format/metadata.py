@@ -16,7 +16,7 @@ from indexer.format.index import INDEX, Index
 Part = Literal["index", "erofs", "locations", "profile"]
 
 EROFS = Format("erofs", 1, bytes)
-"""Sealed as it is, with no MessagePack around it."""
+"""The EROFS image is compressed as it is, with no MessagePack around it."""
 
 Tree = Literal["index", "erofs"]
 KINDS: dict[Tree, Format[Any]] = {"index": INDEX, "erofs": EROFS}
@@ -37,14 +37,14 @@ def image_key(digest: Digest, part: Part) -> str:
 
 
 def stored_images(store: Store) -> dict[Digest, float]:
-    """Return every image that is stored, and when. Of one that is only a base, gc has taken the locations."""
+    """Return when each image was stored. One that is kept only as a delta's base has no locations, and is left out."""
     written = {info.key: info.modified for info in store.list("images/")}
     found = (bytes.fromhex(match[1]) for key in written if (match := re.fullmatch("images/([0-9a-f]{64})/index", key)))
     return {image: written[image_key(image, "index")] for image in found if image_key(image, "locations") in written}
 
 
 def load_body(store: Store, digest: Digest, part: Tree, deltas_to_follow: int = 2) -> bytes:
-    """A base is whole, unless two writers raced to store it. The caller checks the body against its digest."""
+    """Follow deltas to the body, which the caller checks. A base is a delta itself only if two writers raced."""
     what = f"{'index' if part == 'index' else 'the EROFS image of'} {format_digest(digest)}"
     data = store.get(image_key(digest, part))
     if not (base := deltas.base_of(KINDS[part], data)):

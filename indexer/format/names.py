@@ -49,7 +49,7 @@ class Head(Signed, frozen=True):
     platforms: dict[str, Digest]
     updated: float
     serials: dict[str, int] = {}  # noqa: RUF012
-    """The number of the event that set each platform. By it a node tells an earlier head that was put back."""
+    """The number of the event that set each platform. With it a node detects an earlier head that was put back."""
     sources: dict[str, str] = {}  # noqa: RUF012
     """Where each platform's image was indexed from, if that is known."""
 
@@ -276,7 +276,7 @@ def _source_in(store: Store, key: str, ref: ImageRef) -> dict[str, str]:
 
 
 def _current_head(store: Store, ref: ImageRef) -> Head:
-    """Trusted or not, as gc gives a grace to whatever the name pointed to."""
+    """Return the head even if it is not trusted, since gc gives a grace to whatever the name pointed to."""
     try:
         return load_unchecked_name(store, ref)
     except (NotFound, Damaged):

@@ -35,7 +35,7 @@ S = TypeVar("S", bound=Signed)
 
 
 class _Marker(msgspec.Struct):
-    """Empty. That it exists stops a writer without a key from replacing signed records by mistake."""
+    """An empty document. Its presence stops a writer without a key from replacing signed records by mistake."""
 
 
 MARKER = Format("signed", 1, _Marker)

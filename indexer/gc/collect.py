@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 DAY = 24 * 3600
 GRACE = 30 * DAY
-_COPYING = 2  # Each holds an old pack and a new one in memory.
+_COPYING = 2  # Each of these workers holds an old pack and a new one in memory.
 
 _HEX = "[0-9a-f]{64}"
 # In the order of deletion: whatever points to an object goes before it. Keys of other shapes are not ours.
@@ -279,7 +279,7 @@ class _Pass:
         return found
 
     def _settled(self, pack: ObjectInfo) -> bool:
-        """A new pack is most likely a running writer's, and a mark would keep other writers from sharing it."""
+        """Leave new packs alone. They are most likely a running writer's, and others could not share a marked pack."""
         return pack.modified < self._cutoff(min(self._grace, DAY))
 
     def _garbage(self, objects: dict[str, ObjectInfo], reachable: Reachable) -> dict[str, ObjectInfo]:
@@ -314,7 +314,7 @@ class _Pass:
 
 
 def _young_roots(young: list[str]) -> tuple[list[Digest], list[str]]:
-    """Return the images and layer records that are new. Only objects that repacking never rewrites can tell."""
+    """Return the new images and layer records. Their age comes from objects that repacking never rewrites."""
     images = [image_of_key(key) for key in _starting(young, "images/") if key.endswith(("/index", "/erofs"))]
     return images, [f"layers/{key.split('/')[1]}" for key in _starting(young, "blobs/")]
 

@@ -38,7 +38,7 @@ class Compaction:
         self._put = put
         self._warn = warn
         self._moves: dict[Digest, list[tuple[int, Location]]] = {}
-        """For each old pack, where each of its runs started and where that lies now, by start."""
+        """For each old pack, the old start and the new place of each run of chunks, sorted by the old start."""
 
     @property
     def packs(self) -> set[Digest]:
@@ -66,7 +66,7 @@ class Compaction:
         return ObjectInfo(pack_key(name), len(data), 0)
 
     def _intact(self, pack: Digest, extent: int) -> bytes | None:
-        """The whole pack is checked, because damage that was copied would lie in a pack that matches its name."""
+        """Check the whole pack first. Once copied, damage would lie in a pack that matches its name, and go unseen."""
         try:
             data = self._store.get(pack_key(pack))
             if digest_of(data) == pack and len(data) >= extent:

@@ -110,7 +110,7 @@ class Writer:
             )
 
     def _wait_for_collectors(self) -> None:
-        # One that starts from now on sees the claim.
+        # A gc that starts from now on sees the claim.
         running = running_collectors(self._store, self._lease.store_time())
         if running:
             self._warn(f"waiting for a running gc to end; if it was killed, for up to {EXPIRY / 60:.0f} minutes")

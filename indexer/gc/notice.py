@@ -17,7 +17,7 @@ from indexer.format.metadata import image_key
 from indexer.gc import marks
 
 NOTICE = 12 * 3600
-"""Seconds. It is well under a day, so that a daily gc deletes on its next run."""
+"""Seconds from marking to deleting. It is well under a day, so that a daily gc deletes on its next run."""
 
 
 class Fate(enum.Enum):
@@ -69,7 +69,7 @@ class Notices:
     def _fate(self, index: Index) -> Fate:
         if self._version is None:
             return Fate.KEPT
-        # The index would not tell, as it stays for as long as another image's delta needs it.
+        # The index is no sign, as gc keeps it for as long as another image's delta needs it.
         keys = [image_key(index.digest, "locations")]
         # The snapshotter builds an image with an empty config from layers. The store then has only its chain.
         if index.tables.config == b"{}" and index.tables.diff_ids:

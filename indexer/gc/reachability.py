@@ -20,7 +20,7 @@ from indexer.gc.usage import Usage
 
 
 def image_of_key(key: str) -> Digest:
-    """For keys under `images/` and `checkpoints/`."""
+    """Return the image that a key under `images/` or `checkpoints/` belongs to."""
     return bytes.fromhex(key.split("/")[1])
 
 

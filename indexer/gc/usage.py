@@ -14,7 +14,7 @@ from indexer.format.layers import LAYER, LayerRecord
 from indexer.format.profiles import PROFILE, Profile
 
 _MOST_UNUSED = 0.05
-"""Of the bytes in use. Below this, only packs that are mostly unused are repacked."""
+"""The waste that is tolerated, as a share of the bytes in use. Below it, only mostly unused packs are repacked."""
 
 Run = tuple[int, int]
 """The start and the end of adjacent chunks in a pack."""
@@ -32,7 +32,7 @@ class Remains(NamedTuple):
 
 
 def format_of(key: str) -> Format[Any]:
-    """For a document that points into packs: an image's locations, a layer record, or any profile."""
+    """Return the format of a document that points into packs: locations, a layer record or a profile."""
     return LAYER if key.startswith("layers/") else LOCATIONS if key.endswith("/locations") else PROFILE
 
 

@@ -10,9 +10,9 @@ from indexer.format import deltas, names
 from indexer.format.metadata import KINDS, ImageDocuments, Tree, bases_of, image_key, load_body
 
 LEAST = 1 << 20
-"""Below this, what a delta saves is not worth a cold start's extra round trip."""
+"""Below this size, what a delta saves is not worth a cold start's extra round trip."""
 _MOST_SHARE = 1 / 3
-"""A build that has moved this far from its base is stored whole, and is the next one's base."""
+"""If a delta is larger than this share, the build is stored whole, and becomes the base of the next one."""
 
 
 def smaller_form(

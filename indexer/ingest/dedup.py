@@ -28,7 +28,7 @@ _BASE_WEIGHT = 4096
 _LOOK_AHEAD = 3
 """How many batches' look-ups must have ended before the first of them is sorted."""
 _FIRST_HOOKS = 4
-"""For a layer's first batch, which in a small layer is the only one. Later batches have one each."""
+"""How many hooks a layer's first batch gets, since a small layer has no other. Later batches get one each."""
 # Bounds on memory, at about 150 bytes a chunk, and on the work of a miss. The oldest candidate makes room.
 _MAX_CHUNKS = 1_000_000
 _MAX_CANDIDATES = 12
@@ -112,7 +112,7 @@ class ChunkFinder:
             kept = [*self._candidates, (image, ids_by_digest, locations)][-_MAX_CANDIDATES:]
             while len(kept) > 1 and sum(len(ids_by_digest) for _, ids_by_digest, _ in kept) > _MAX_CHUNKS:
                 del kept[0]
-            # Replaced whole, so that readers need no lock.
+            # Replace the whole object, so that readers need no lock.
             self._candidates = kept
 
 

@@ -89,7 +89,7 @@ class ImageIngest:
         stack = self._read_layers(layers, reused)
         _release_memory()
         documents = build_image(
-            # Handed over one by one, so that each list is freed once it is merged.
+            # Hand the lists over one by one, so that each is freed once it is merged.
             (stack.pop(0) for _ in image.layers),
             platform=image.platform,
             config=image.config,

@@ -11,12 +11,12 @@ from indexer.ingest.encoding import Encoded, encode_batch
 
 # With the deduplicator's look-ahead, these bound the indexer's memory.
 _JOB_BYTES = 4 << 20
-_COMPRESSING = 6  # Enough to keep up with one layer's gunzip and SHA-256, however many cores there are.
+_COMPRESSING = 6  # This is enough to keep up with one layer's gunzip and SHA-256, however many cores there are.
 _UPLOADING = 3
 
 
 class PackWriter:
-    """For one thread. `places` learns a chunk's location when its pack closes, which is before that is uploaded."""
+    """Use it from one thread. `places` gets a chunk's location when its pack is closed, before the upload ends."""
 
     def __init__(self, store: Store, pool: Executor, places: dict[Digest, Location], marked: Container[Digest]) -> None:
         self._store = store
@@ -69,7 +69,7 @@ class PackWriter:
         pack, data, places = self._pack.finish()
         padding = b""
         while pack in self._marked:
-            # The same chunks make the same pack, and gc may be deleting that name right now. Padding gives another.
+            # The same chunks make the same pack, which gc may be deleting right now. Padding changes its name.
             padding += b"\0"
             self._pack.add(b"", padding)
             pack, data, places = self._pack.finish()

@@ -31,7 +31,7 @@ _THREADS = 24
 
 class Stored(NamedTuple):
     digest: Digest
-    index: Index  # type: ignore[assignment]  # It hides tuple.index, which nobody wants here.
+    index: Index  # type: ignore[assignment]  # The field hides tuple.index, which is not used.
     locations: Locations
     summary: Summary
 

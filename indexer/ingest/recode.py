@@ -28,7 +28,7 @@ from indexer.ingest.packing import PackWriter
 from indexer.sources.base import Warn
 
 _THREADS = 12
-_PACKS_AT_ONCE = 4  # Each is in memory in both encodings.
+_PACKS_AT_ONCE = 4  # Each pack is in memory in both encodings.
 _POINTS_INTO_PACKS = re.compile(
     r"layers/[0-9a-f]{64,128}|images/[0-9a-f]{64}/(locations|profile)|checkpoints/[0-9a-f]{64}/.+\.profile"
 )

@@ -10,7 +10,7 @@ from indexer.sources.base import Advance, Layer
 @dataclass
 class Summary:
     bytes_read: int = 0
-    """From the source, as it holds them."""
+    """The bytes read from the source, compressed as they are there."""
     bytes_new: int = 0
     """File bytes, before compression, that the store lacked."""
     bytes_shared: int = 0
@@ -27,7 +27,7 @@ class Summary:
 
 
 class Progress:
-    """Shows nothing. It is called from the thread that indexes, though a source may advance it from another."""
+    """This base class shows nothing. The indexing thread calls it, though a source may advance it from another."""
 
     def skipped(self, layer: Layer) -> None:
         """The store has this layer."""

@@ -1,4 +1,4 @@
-"""Brings an image's chunks from another store, but for those that this store holds. Each is checked on the way."""
+"""Copies the chunks of an image that this store lacks from another store, and checks each on the way."""
 
 import collections
 from collections.abc import Iterable, Iterator
@@ -80,7 +80,7 @@ class ImageTransfer(ImageIngest):
         return self._finish(ImageDocuments(index.digest, index_data, erofs_data, locations_data), dedup.hooks)
 
     def _lacking_layers(self, diff_ids: list[str]) -> list[LayerRecord]:
-        """Take up the records that this store has, and return the other store's for the rest."""
+        """Reuse the layer records that this store has, and return the other store's records of the remaining layers."""
 
         def ours(diff_id: str) -> LayerRecord | None:
             try:
@@ -90,7 +90,7 @@ class ImageTransfer(ImageIngest):
 
         for record in filter(None, self._pool.map(ours, diff_ids)):
             if self._checker.holds_all(Locations(record.locations)):
-                if record.reader >= READER:  # Otherwise the other store may have read the layer better.
+                if record.reader >= READER:  # Otherwise the other store's record may come from a later tar reader.
                     self._records[record.diff_id] = record
                 self.places.update(record.placements())
         lacking = [diff_id for diff_id in dict.fromkeys(diff_ids) if diff_id not in self._records]
@@ -104,7 +104,7 @@ class ImageTransfer(ImageIngest):
                 self.places[digest] = remote.location
             else:
                 by_pack[remote.location.pack].append(Part(digest, remote.location))
-        # A pack that is wanted whole is written by itself. It so keeps its name, by which a second run finds it.
+        # A pack that is wanted whole is copied by itself. It then keeps its name, by which a second run finds it.
         alone = {pack for pack, parts in by_pack.items() if _has_no_gap(parts)}
         runs = [by_pack.pop(pack) for pack in list(by_pack) if pack in alone]
         for run in [*runs, [part for parts in by_pack.values() for part in parts]]:

@@ -17,7 +17,7 @@ from indexer.format.profiles import LINEAGE, Profile, lineage_key, load_profile
 from indexer.profiles.publish import add_reads, set_lineage
 
 COMMAND = ["(learned)"]
-"""Stands among a profile's commands for the starts that were merged, whose own are not known."""
+"""Stands in a profile's commands for the learned starts, whose real commands are not known."""
 _TAGS = 3
 
 
@@ -74,7 +74,7 @@ def merge_named(store: Store, name: str, index: Index, locations: Locations, war
 
 
 def _last_builds(store: Store, name: str, platform: str) -> Iterator[Digest]:
-    """A name has no lineage until it has had a profile, so until then its newest tags stand in."""
+    """Return the name's last builds. It has no lineage before its first profile, so its newest tags stand in."""
     key = lineage_key(name, platform)
     with contextlib.suppress(NotFound, Denied):
         yield LINEAGE.decode(store.get(key), key).image

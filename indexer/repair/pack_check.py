@@ -1,9 +1,8 @@
 """Decides which stored packs an indexer may rely on."""
 
 import contextlib
-import itertools
 import threading
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from blake3 import blake3
@@ -29,6 +28,27 @@ def check_pack(store: Store, pack: Digest, *, thorough: bool) -> tuple[int, str 
     return size, None if hasher.digest() == pack else "the pack does not match its digest"
 
 
+class ChunkChecker:
+    """No digest covers a chunk's location, so this decodes each chunk where it is said to lie. It does so only once."""
+
+    def __init__(self) -> None:
+        self._sound: set[int] = set()
+        """A hash of each chunk and location that has been checked, which takes less memory than the pair."""
+
+    def lost(self, chunks: ChunkTable, placed: dict[int, Location], read: Callable[[Digest], bytes]) -> set[int]:
+        """Return those of one pack's chunks that are not in their places. `read` gives the pack, if it is needed."""
+        lost, data = set[int](), None
+        for chunk_id, at in placed.items():
+            if (key := hash((digest := chunks.digest(chunk_id), at))) not in self._sound:
+                data = memoryview(read(at.pack)) if data is None else data
+                try:
+                    decode_chunk(data[at.offset : at.offset + at.length], digest, chunks.sizes[chunk_id])
+                    self._sound.add(key)
+                except Damaged:
+                    lost.add(chunk_id)
+        return lost
+
+
 class PackChecker:
     """A pack is usable when it exists and gc has not marked it; if `thorough`, its bytes must also match its name.
 
@@ -38,8 +58,7 @@ class PackChecker:
     def __init__(self, store: Store, pool: Executor, marked: Container[Digest], *, thorough: bool = False) -> None:
         self._store = store
         self._pool = pool
-        self._read: set[tuple[Digest, Location]] = set()
-        """Chunks that a thorough check has found in their places."""
+        self._chunks = ChunkChecker()
         self._lock = threading.Lock()
         self._sizes: dict[Digest, Future[int]] = {}
         self.marked = marked
@@ -65,24 +84,18 @@ class PackChecker:
         if not self.thorough:
             return range(len(locations))
 
-        def read(pack: Digest, chunk_ids: list[int]) -> list[int]:
-            placed = {chunk_id: (chunks.digest(chunk_id), locations[chunk_id]) for chunk_id in chunk_ids}
-            if unread := [chunk_id for chunk_id in chunk_ids if placed[chunk_id] not in self._read]:
-                with contextlib.suppress(NotFound, Damaged):
-                    data = self._store.get(pack_key(pack))
-                    for chunk_id in unread:
-                        digest, at = placed[chunk_id]
-                        with contextlib.suppress(Damaged):
-                            decode_chunk(data[at.offset : at.offset + at.length], digest, chunks.sizes[chunk_id])
-                            self._read.add(placed[chunk_id])
-            return [chunk_id for chunk_id in chunk_ids if placed[chunk_id] in self._read]
+        def read(pack: Digest) -> bytes:
+            with contextlib.suppress(NotFound, Damaged):
+                return self._store.get(pack_key(pack))
+            return b""
 
-        by_pack: dict[Digest, list[int]] = {}
+        by_pack: dict[Digest, dict[int, Location]] = {}
         for chunk_id in range(len(locations)):
-            by_pack.setdefault(locations[chunk_id].pack, []).append(chunk_id)
-        # A pool of its own, as the executor's threads call this too.
+            by_pack.setdefault(locations[chunk_id].pack, {})[chunk_id] = locations[chunk_id]
+        # This needs a pool of its own, as the executor's threads call it too.
         with ThreadPoolExecutor(4) as pool:
-            return list(itertools.chain.from_iterable(pool.map(read, by_pack, by_pack.values())))
+            lost = set[int]().union(*pool.map(lambda placed: self._chunks.lost(chunks, placed, read), by_pack.values()))
+        return [chunk_id for chunk_id in range(len(locations)) if chunk_id not in lost]
 
     def _measure(self, pack: Digest) -> int:
         """Return the pack's size, or 0 if it is not usable."""

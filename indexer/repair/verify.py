@@ -12,14 +12,14 @@ import msgspec
 from cache_tiers.digest import Digest, digest_of
 from cache_tiers.errors import Damaged, NotFound, Unsupported
 from cache_tiers.locations import Locations, view_u32
-from cache_tiers.packs import Location, decode_chunk, pack_key
+from cache_tiers.packs import Location, pack_key
 from cache_tiers.stores.base import NoStore, Store
 from indexer.format import chains, checkpoints, names
 from indexer.format.index import Index
 from indexer.format.layers import LayerRecord, layer_key, load_layer
 from indexer.format.metadata import image_key, load_erofs, load_index, load_locations
 from indexer.format.profiles import PROFILE
-from indexer.repair.pack_check import check_pack
+from indexer.repair.pack_check import ChunkChecker, check_pack
 from indexer.repair.trees import same_tree
 
 Part = Literal["files", "layer", "profile", "metadata"]
@@ -42,7 +42,7 @@ class _Use(NamedTuple):
     """Chunks that an image needs. `locations` is parallel to `chunk_ids`, which are IDs in `owner.chunks`."""
 
     key: str
-    """Of the document that has the locations."""
+    """The key of the document that has the locations."""
     part: Part
     owner: Index | LayerRecord
     chunk_ids: range | list[int]
@@ -61,8 +61,7 @@ class Verifier:
         self._quick = quick
         self._pack_faults: dict[Digest, str] = {}
         self._layer = functools.lru_cache(16)(functools.partial(load_layer, store))
-        self._sound: set[int] = set()
-        """A hash of each chunk and location that has been checked, which takes less memory than the pair."""
+        self._chunks = ChunkChecker()
 
     def names(self) -> dict[Digest, list[str]]:
         """Return every named image in the store."""
@@ -155,23 +154,12 @@ class Verifier:
                 raise Damaged("pods get other files than the image has")
 
     def _lost_chunks(self, use: _Use, pack: Digest, placed: dict[int, Location]) -> set[int]:
-        """Return the chunks that the pack cannot give. No digest covers a location, so each chunk is decoded there."""
+        """Return the chunks that the pack cannot give."""
         if self._quick:
             if pack not in self.pack_sizes:
                 self._measured(pack, *check_pack(self._store, pack, thorough=False))
             return {chunk_id for chunk_id, at in placed.items() if at.offset + at.length > self.pack_sizes[pack]}
-        chunks, lost = use.owner.chunks, set[int]()
-        unread = {
-            chunk_id: at for chunk_id, at in placed.items() if hash((chunks.digest(chunk_id), at)) not in self._sound
-        }
-        data = memoryview(self._read(pack) if unread else b"")
-        for chunk_id, at in unread.items():
-            try:
-                decode_chunk(data[at.offset : at.offset + at.length], chunks.digest(chunk_id), chunks.sizes[chunk_id])
-                self._sound.add(hash((chunks.digest(chunk_id), at)))
-            except Damaged:
-                lost.add(chunk_id)
-        return lost
+        return self._chunks.lost(use.owner.chunks, placed, self._read)
 
     def _read(self, pack: Digest) -> bytes:
         try:

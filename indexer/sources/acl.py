@@ -11,7 +11,7 @@ _REQUIRED = {_OWN_TAGS[tag] for tag in (b"u", b"g", b"o")}
 _TEXT = re.compile(rb"(?:d(?:efault)?:)?(u|user|g|group|m|mask|o|other):(?:([^:]*):)?([rwx-]{1,3})(?::(\d{1,10}))?")
 
 PLAIN_SIZE = len(ACL_HEADER) + len(_REQUIRED) * ACL_RULE.size
-"""Of an ACL that says no more than the mode does."""
+"""The size of an ACL that says no more than the mode does."""
 
 
 def encode_acl(text: bytes) -> bytes:

@@ -47,7 +47,7 @@ class _ArchiveLayer(Layer):
         self.label = f"the archive {digest[:19]}"
         self.size = blob.size
         limits.UNPACKED_BYTES.check(blob.size, f"a layer of {label}")
-        # What is hashed last is shorter than a tar header, so no layer of a container image has the same diff ID.
+        # The hashed text is shorter than a tar header, so no layer of a container image can have the same diff ID.
         placed = hashlib.sha256(f"{digest} {directory}".encode()).digest()
         self.diff_id = "sha256:" + hashlib.sha256(b"casfs model-archive 1\n" + placed).hexdigest()
         compressed = not (blob.media_type or "").endswith("tar")

@@ -42,7 +42,8 @@ def parse_challenges(header: str) -> list[Challenge]:
         elif more_follows:
             parameters = {}
             challenges.append(Challenge(name.lower(), parameters))
-        else:  # Perhaps only the end of `scope=repository:a:pull,push`, so later parameters are not its own.
+        # This may be only the end of `scope=repository:a:pull,push`, and not a scheme that owns later parameters.
+        else:
             challenges.append(Challenge(name.lower(), {}))
     return challenges
 

@@ -11,7 +11,7 @@ from indexer.format.layers import READER
 
 Warn = Callable[[str], None]
 Advance = Callable[[int], None]
-"""Told how many more of a layer's `size` bytes have been read."""
+"""Is called with how many more of a layer's `size` bytes have been read."""
 
 
 @dataclass(frozen=True)

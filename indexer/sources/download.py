@@ -68,7 +68,7 @@ def _decoded(response: requests.Response, size: int | None, compressed: bool) ->
         found, blocks = peek(body)
         try:
             if found == encoding and compressed and length is None:
-                # With no length to go by, the encoding is a proxy's only if it hides a second compression.
+                # With no length to go by, take the encoding for a proxy's only if the decoded bytes are compressed too.
                 blocks, trial = itertools.tee(blocks)
                 found = peek(decompress(found, trial, "the answer"))[0] and found
                 del trial  # It would keep every block.

@@ -55,7 +55,7 @@ class FileListLayer(ListedLayer):
         self.files = {file.path.encode(): file.hashed() for file in self._files}
         self.size = sum(file.size for file in files)
         # The listing fixes every byte, so its digest lets a store recognise the layer without reading it again.
-        # What is hashed last is shorter than a tar header, so no layer of a container image has the same diff ID.
+        # The hashed text is shorter than a tar header, so no layer of a container image can have the same diff ID.
         listing = hashlib.sha256(msgspec.msgpack.encode([*self._files, *sorted(executables)])).digest()
         self.blob_digest = self.diff_id = "sha256:" + hashlib.sha256(b"casfs hub-listing 1\n" + listing).hexdigest()
 

@@ -89,7 +89,7 @@ class Archive(Files):
         return found[1] if found else None
 
     def _read(self, name: str) -> Blocks:
-        # Its own descriptor, since a layer's reader thread can outlive the archive.
+        # The stream gets a descriptor of its own, since a layer's reader thread can outlive the archive.
         with open(os.dup(self._file.fileno()), "rb", buffering=0) as file:
             yield from read_blocks(FileStream(file.fileno(), *self._find(name) or (0, 0)))
 

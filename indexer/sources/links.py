@@ -25,7 +25,7 @@ _SYSTEM_FOLDERS = (
 
 
 class Links:
-    """Keeps every link as it is written. One serves one walk of a folder."""
+    """Keeps every link as it is written. Use a new instance for each walk of a folder."""
 
     follows = False
 

@@ -1,4 +1,4 @@
-"""From what the user typed to a source. docs/sources.md lists the spellings."""
+"""Opens the source that the user typed. docs/sources.md lists the spellings."""
 
 import contextlib
 import importlib.util

@@ -58,7 +58,8 @@ def match_reference(text: str) -> Reference | None:
 def parse_reference(text: str) -> Reference:
     if reference := match_reference(text):
         return reference
-    if re.search(r"@(?!sha\d+:)", text) and ":" in text.rpartition("@")[0]:  # Not repeated: it may hold a password.
+    # The message leaves the text out, as it may hold a password.
+    if re.search(r"@(?!sha\d+:)", text) and ":" in text.rpartition("@")[0]:
         raise Error("an image reference takes only sha256:DIGEST after @, and no password: use `docker login`")
     raise Error(
         f"{text[:_LONGEST]!r} is not an image source: expected [HOST/]NAME[:TAG][@sha256:DIGEST] with NAME in lower "
@@ -76,7 +77,7 @@ def parse_repository(text: str) -> str:
     """A tag is passed over, as CI often has the image's whole name at hand."""
     if repository := repository_of(text.strip().removeprefix("docker://")):
         return repository
-    # Not repeated: it may hold a password.
+    # The message leaves the text out, as it may hold a password.
     raise Error("a repository is [HOST[:PORT]/]PATH in lower case, such as ghcr.io/team/app, and is not a URL")
 
 

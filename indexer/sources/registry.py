@@ -25,7 +25,7 @@ _MOST_CHALLENGERS = 4
 
 
 class _RedirectDenied(Denied, Unavailable):
-    """Worth another attempt: a signed URL can expire, and the next redirect gives a new one."""
+    """This is worth another attempt: a signed URL can expire, and the next redirect gives a new one."""
 
 
 @contextlib.contextmanager

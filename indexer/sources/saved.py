@@ -97,7 +97,7 @@ def _offer(files: Files, saved: _Saved, options: SourceOptions) -> Offer:
 
 
 def _digest_in(name: str) -> str | None:
-    """In the older layout a folder's name looks like a digest too, but is none."""
+    """Return the digest in a path, if any. In the older layout a folder's name only looks like a digest."""
     match = re.fullmatch(r"blobs/sha256/([0-9a-f]{64})", name)
     return f"sha256:{match[1]}" if match else None
 

@@ -1,4 +1,4 @@
-"""A streaming reader of layers. Unlike `tarfile` it is quick, keeps nothing, and never stops early in silence."""
+"""Streams a layer's tar. Unlike `tarfile` it is quick, keeps no entries, and raises if the archive is cut short."""
 
 from collections.abc import Iterator
 
@@ -101,7 +101,7 @@ class TarReader:
     def _read_extension(self, size: int) -> bytes:
         if size < 0:
             raise ValueError("a header has a negative size")
-        self._header_bytes += max(size, 32)  # Empty ones count too, or there could be no end to them.
+        self._header_bytes += max(size, 32)  # Empty headers count too, or an archive could have endless ones.
         limits.HEADER_BYTES.check(self._header_bytes - self._earlier_header_bytes, self._label)
         limits.LAYER_HEADER_BYTES.check(self._header_bytes, self._label)
         data = self._stream.read(size)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _BACK_OFF = RetryPolicy(failing=120, first_wait=1, longest_wait=16)
 _MOST_STATED_SECONDS = 3600
-"""For one request. The hub counts requests over five minutes, but Docker Hub counts pulls over six hours."""
+"""The longest wait for one request. The hub's limits reset in five minutes, but Docker Hub's take six hours."""
 _SILENT_SECONDS = 5
 _SECONDS = r"(\d{1,12}(?:\.\d+)?)"
 _EPOCH_FROM = 10**9

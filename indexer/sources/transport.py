@@ -28,7 +28,7 @@ from indexer.sources.throttling import BUSY_STATUSES, Busy, wait_out
 T = TypeVar("T")
 
 RETRIES = RetryPolicy(failing=125, first_wait=0.5, longest_wait=8, attempts=6)
-"""For connections that fail. Answers that say "busy" are waited out apart from this."""
+"""The policy for connections that fail. `wait_out` deals separately with answers that say "busy"."""
 _TIMEOUTS = (10, 30)
 _MOST_REDIRECTS = 10
 _CERTS_FOLDERS = ("/etc/docker/certs.d", "/etc/containers/certs.d", "~/.config/containers/certs.d")

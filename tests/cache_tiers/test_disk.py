@@ -15,6 +15,10 @@ from cache_tiers.errors import Damaged
 from tests.support.tiers import Needs
 
 
+def read_chunk(disk, digest):
+    return (place := disk.chunks.find(digest)) and disk.read(*place)
+
+
 def opened(root, limit=1_000_000, needs=None):
     disk = Disk(root, limit, needs or Needs(), Counters())
     recovery.load(disk)
@@ -40,7 +44,7 @@ def test_the_limit_holds_and_what_is_read_stays(tmp_path):
     hot, cold = add_segment(disk, "hot"), add_file(disk, "cold")
     for seed in range(30):
         assert (add_file if seed % 2 else add_segment)(disk, seed)
-        assert digest_of(disk.read_chunk(hot)) == hot
+        assert digest_of(read_chunk(disk, hot)) == hot
         assert blocks(tmp_path) <= disk.used <= disk.limit
     assert not disk.has(cold) and not os.path.exists(disk.path(cold))
 
@@ -50,7 +54,7 @@ def test_a_segment_is_not_evicted_while_it_is_open(tmp_path):
     segment = disk.chunks.find(add_segment(disk, "read", 400_000))[0]
     with disk.opened(segment):
         added = [add_segment(disk, seed) for seed in range(12)]
-        assert disk.has(segment) and all(map(disk.read_chunk, added[-5:]))
+        assert disk.has(segment) and all(read_chunk(disk, each) for each in added[-5:])
         assert blocks(tmp_path) <= disk.used <= disk.limit
     assert disk.evict(0)
 
@@ -60,7 +64,7 @@ def test_files_in_use_are_never_evicted_and_leave_room_for_windows(tmp_path):
     chunks = [add_segment(disk, seed) for seed in range(2)]
     files = [add_file(disk, seed) for seed in range(100, 110)]
     assert [digest is not None for digest in files] == [True] * 7 + [False] * 3
-    assert disk.write_document("profile", bytes(40_000)) and all(map(disk.read_chunk, chunks))
+    assert disk.write_document("profile", bytes(40_000)) and all(read_chunk(disk, each) for each in chunks)
     assert all(add_segment(disk, seed) for seed in range(200, 220))
     assert all(map(disk.has, files[:7]))
 
@@ -75,7 +79,7 @@ def test_contents_and_recency_survive_a_restart(tmp_path):
     again = opened(tmp_path)
     assert again.used == disk.used
     again.evict(again.used - 1)
-    assert (again.has(old), again.has(used), digest_of(again.read_chunk(chunk))) == (False, True, chunk)
+    assert (again.has(old), again.has(used), digest_of(read_chunk(again, chunk))) == (False, True, chunk)
 
 
 @pytest.mark.root

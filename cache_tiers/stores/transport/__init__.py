@@ -25,7 +25,7 @@ from cache_tiers.stores.transport.urllib3_client import Urllib3Client
 C = TypeVar("C", bound=Client)
 
 _FALLBACK_SECONDS = 10
-"""Then reqwest is tried again, since a handshake that merely broke off looks like a refusal too."""
+"""After this long reqwest is tried again, since a handshake that merely broke off also looks like a refusal."""
 
 
 class Transport:

@@ -66,6 +66,6 @@ def download(
 
 
 def _discard(incoming: Path) -> None:
-    """It stays while it has files of a larger selection, whose download was interrupted."""
+    """The folder stays while it has files of a larger selection, whose download was interrupted."""
     if not any(file for name in ("files", "partial") for file in (incoming / name).iterdir()):
         shutil.rmtree(incoming, ignore_errors=True)

@@ -14,7 +14,7 @@ from cache_tiers.errors import Error
 from casfs.api.downloads import locks
 
 _RECENT_SECONDS = 3600
-"""`casfs download` has ended before its folder is read, so no lock shows that the folder is in use."""
+"""A folder is kept this long, since `casfs download` exits before its folder is read and so holds no lock."""
 
 
 def make_room(root: Path, incoming: Path, needed: int, limit: int, warn: Callable[[str], None]) -> None:

@@ -106,7 +106,7 @@ class Folder:
         """Another image may have claimed this digest for other bytes, so the file is always hashed."""
         content, shared, candidate = self._index.content(file_id), self._shared(file_id), self._staged("checking")
         with contextlib.suppress(FileNotFoundError):
-            # Through a link of our own, since another process may replace the shared file.
+            # Read through a link of our own, since another process may replace the shared file.
             os.link(shared, candidate)
             try:
                 if _sync_if_sound(candidate, content.digest):
@@ -124,7 +124,7 @@ class Folder:
         return path
 
     def _link(self, file_id: int, source: Path) -> None:
-        """A path that another process is reading is never absent."""
+        """Replace the path atomically, so that another process never finds it absent."""
         for path in self._paths(file_id):
             os.link(source, staged := self._staged("linking"))
             staged.replace(source := path)

@@ -18,7 +18,7 @@ def acquire(directory: Path, operation: int) -> int:
             descriptor = os.open(lock_path(directory), os.O_RDWR | os.O_CREAT, 0o600)
             unless_locked.callback(os.close, descriptor)
             fcntl.flock(descriptor, operation)
-            if os.fstat(descriptor).st_nlink:  # Or else it was deleted while we waited.
+            if os.fstat(descriptor).st_nlink:  # Otherwise the file was deleted while we waited.
                 unless_locked.pop_all()
                 return descriptor
 
@@ -38,5 +38,6 @@ def exclusive(directory: Path, on_wait: Callable[[], None] | None) -> Iterator[N
     finally:
         if not directory.exists():
             lock_path(directory).unlink(missing_ok=True)
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if another thread has forked meanwhile.
+        # Unlock explicitly, since a fork by another thread would keep the lock after we close the file.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)

@@ -40,7 +40,7 @@ _warn: contextvars.ContextVar[Callable[[str], None]] = contextvars.ContextVar("w
 
 
 def _as_warning(logger: Any, level: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
-    """The tiers log through structlog, which would print to the program's standard output. Its own events pass."""
+    """Turn the tiers' log events into warnings, or structlog would print them. The program's own events pass."""
     if (warn := _warn.get(None)) is None:
         return event
     warn(": ".join(str(event[key]) for key in ("event", "error") if key in event))

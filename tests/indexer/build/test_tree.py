@@ -78,7 +78,7 @@ def test_a_layer_that_cannot_be_unpacked_is_refused(layer, cause):
 
 def test_the_entry_limit_counts_unlisted_directories_and_the_merged_tree(monkeypatch):
     monkeypatch.setattr(limits, "ENTRIES", limits.Limit(4, "entries"))
-    assert Built(*[[entry("a/b/c/d")]] * 5).index.inode_count == 5
+    assert len(list(Built(*[[entry("a/b/c/d")]] * 5).index.walk())) == 5
     with pytest.raises(Error, match="layer 1 is past the limit of 4 entries"):
         Built([entry("a/b/c/d/e")])
     with pytest.raises(Error, match="the image, up to layer 2, is past the limit"):
