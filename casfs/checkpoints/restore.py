@@ -64,6 +64,7 @@ def mounted_files(
 def restore_with(
     launch: Callable[[list[str]], str | None],
     container: Running,
+    checkpoint: Checkpoint,
     files: Path,
     root: Path,
     scratch: Sequence[Volume] = (),
@@ -74,7 +75,9 @@ def restore_with(
     `launch` runs the runtime with the words that it is given, and returns the runtime's messages if that fails.
     """
     apply_layers(files, root, scratch)
-    criu.set_options(container.bundle, *criu.RESTORE_OPTIONS, *["leave-stopped"] * stopped)
+    # criu would read each mapped file to compare its build ID. Only a GPU driver's libraries can differ unnoticed.
+    validation = f"file-validation {'buildid' if checkpoint.launch.gpus else 'filesize'}"
+    criu.set_options(container.bundle, *criu.RESTORE_OPTIONS, validation, *["leave-stopped"] * stopped)
     options = [] if container.runtime.sandboxed else criu.runc_flags(container.bundle)
     if (failure := launch(["restore", f"--image-path={files / MEMORY}", *options])) is not None:
         raise Error(explain(failure, criu.work_folder(container.bundle) / "restore.log"))
@@ -98,10 +101,10 @@ def restore(
 
     if pod:
         container.edit_spec = lambda spec: pod.replace_spec(spec, container)
-        restore_with(launch, container, files, container.root.path, pod.scratch, stopped=True)
+        restore_with(launch, container, checkpoint, files, container.root.path, pod.scratch, stopped=True)
     else:
         container.edit_spec = lambda spec: equip(spec, container.bundle, container.notices, container.runtime.sandboxed)
-        restore_with(launch, container, files, container.root.path)
+        restore_with(launch, container, checkpoint, files, container.root.path)
         resume_gpus(container, container.spec, checkpoint.gpu_processes, checkpoint.gpu_uuids)
     ports.running.set()
     return streams[0], ports

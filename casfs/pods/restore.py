@@ -34,7 +34,7 @@ def restore(container: PodContainer, checkpoint: Checkpoint) -> None:
         uts = bundle.namespaces["uts"]
         name = inside(uts, socket.gethostname)
         try:
-            runc.restore(files.path, container.scratch, bundle.pid_file)
+            runc.restore(checkpoint, files.path, container.scratch, bundle.pid_file)
         finally:
             inside(uts, lambda: socket.sethostname(name))
         resume_gpus(runc, bundle.spec, checkpoint.gpu_processes, checkpoint.gpu_uuids)

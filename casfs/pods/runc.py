@@ -12,6 +12,7 @@ from casfs.checkpoints.restore import POD_SECONDS, restore_with
 from casfs.containers.request import Volume
 from casfs.containers.runtimes import find_runtime, run_captured
 from casfs.containers.tree import Tree
+from indexer.format.checkpoints import Checkpoint
 
 
 class Runc:
@@ -31,7 +32,7 @@ class Runc:
     def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
         return run_captured(self.command(*arguments), env, self.inherited)
 
-    def restore(self, files: Path, scratch: list[Volume], pid_file: Path) -> None:
+    def restore(self, checkpoint: Checkpoint, files: Path, scratch: list[Volume], pid_file: Path) -> None:
         """The container gets our standard streams."""
         log = self.bundle / "restore.log"
 
@@ -45,7 +46,7 @@ class Runc:
                     _kill_tree(runc.pid)
                     raise Error(f"it took over {POD_SECONDS} s") from None
 
-        restore_with(launch, self, files, self._root, scratch)
+        restore_with(launch, self, checkpoint, files, self._root, scratch)
 
     def delete(self) -> None:
         self.control("delete", "--force", self.name)
