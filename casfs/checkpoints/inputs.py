@@ -33,8 +33,8 @@ class VolumeFiles:
     """The files of one container's volumes. `images` is what `mounted_digests` returns."""
 
     def __init__(self, root: str, volumes: Sequence[Volume], images: dict[str, str]) -> None:
-        self.volumes = volumes
         self.tree = Tree(root, volumes)
+        self.volumes = self.tree.volumes
         self._casfs_mounts = syscalls.our_mounts()
         self._images = images
 

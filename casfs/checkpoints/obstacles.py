@@ -30,6 +30,7 @@ def find_obstacles(container: Running, volumes: Sequence[Volume]) -> Iterator[st
     paths = {file.path for _, file in files}
     sockets = {f"socket:[{each.inode}]": each for pid in pids[:1] for each in sockets_of(pid) if each.connected}
     own_ends = {(plain(each.local), plain(each.remote)) for path, each in sockets.items() if path in paths}
+    targets = [container.tree.resolve(volume.target) or volume.target for volume in volumes]
     for pid, file in files:
         if found := sockets.get(file.path):
             local, remote = plain(found.local), plain(found.remote)
@@ -38,7 +39,7 @@ def find_obstacles(container: Running, volumes: Sequence[Volume]) -> Iterator[st
                     f"{_holder(pid, file)}, a connection within the container to {format_address(found.remote)},"
                     " which no replica will have as its address: use 127.0.0.1 (for gloo, GLOO_SOCKET_IFNAME=lo)"
                 )
-        elif file.writable and any(Path(file.path).is_relative_to(volume.target) for volume in volumes):
+        elif file.writable and any(map(Path(file.path).is_relative_to, targets)):
             with contextlib.suppress(OSError):
                 if os.path.isfile(container.tree.find(file.path) or ""):
                     # criu refuses to restore once the file's size has changed.

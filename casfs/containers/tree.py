@@ -15,7 +15,15 @@ MAX_TEXT = 16 << 20
 class Tree:
     def __init__(self, root: str, volumes: Sequence[Volume] = ()) -> None:
         self._root = root
-        self._volumes = {volume.target: volume for volume in volumes}
+        self._volumes: dict[str, Volume] = {}
+        for volume in sorted(volumes, key=lambda volume: volume.target):
+            target = self.resolve(volume.target) or volume.target
+            self._volumes[target] = volume._replace(target=target)
+
+    @property
+    def volumes(self) -> list[Volume]:
+        """Their targets are where they lie: a runtime follows the image's symlinks, such as /var/run."""
+        return list(self._volumes.values())
 
     def find(self, path: str) -> str | None:
         """Return the host's path for `path`, or None when the container has no such file."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -58,7 +59,9 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
         # kubelet itself keeps reading the tokens, so only the saved bytes can tell whether the container has.
         own_tokens = {*first_tokens, *tokens(container.volumes)}
         _check_free_of(own_tokens, folder)
-        inputs = [each for each in saved.inputs or [] if each.path not in {own.path.encode() for own in own_tokens}]
+        resolve = container.runc.tree.resolve
+        token_paths = {resolve(token.path) for token in own_tokens}
+        inputs = [each for each in saved.inputs or [] if resolve(os.fsdecode(each.path)) not in token_paths]
         publisher = Publisher(store, stack.enter_context(marks.writing(store)), read_keys(container.plan.key_file))
         checkpoint = publisher.store_folder(replace(saved, inputs=inputs), folder, _ignore)
         reads = _trial_reads(container, checkpoint, mount.directory / "scratch")
@@ -95,9 +98,10 @@ def _trial_reads(container: PodContainer, checkpoint: Checkpoint, folder: Path) 
 def _add_by_image(
     reads: dict[Digest, list[Read]], touched: list[Read], container: PodContainer, checkpoint: Checkpoint
 ) -> None:
-    images = volume_images(checkpoint.launch)
+    tree = container.runc.tree
+    images = {tree.resolve(target): digest for target, digest in volume_images(checkpoint.launch).items()}
     for read in touched:
-        if not (volume := container.runc.tree.volume_of(read.path.decode(errors="surrogateescape"))):
+        if not (volume := tree.volume_of(os.fsdecode(read.path))):
             reads[checkpoint.image].append(read)
         elif volume.target in images:
             reads[images[volume.target]].append(read._replace(path=read.path.removeprefix(volume.target.encode())))

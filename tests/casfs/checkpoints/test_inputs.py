@@ -122,6 +122,15 @@ def test_a_secret_matches_in_another_pod_until_a_key_that_was_read_changes(tmp_p
     assert files_of(secret(3, used="c", unused="b")).first_changed(inputs) == "/w/used"
 
 
+def test_a_volume_behind_a_symlink_of_the_image_is_compared(volume):
+    (volume.parent / "root").mkdir()
+    (volume.parent / "root/w").symlink_to("/run/w")
+    inputs = inputs_of(volume, (volume / "current/model").read_text)
+    assert files_of(volume).first_changed(inputs) is None
+    relink(volume / "current", "v2")
+    assert files_of(volume).first_changed(inputs) == "/run/w/current"
+
+
 def test_a_file_that_is_opened_for_update_and_mapped_counts(volume):
     def boot():
         with (volume / "blobs/v1").open("r+b") as file:

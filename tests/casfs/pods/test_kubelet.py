@@ -30,7 +30,7 @@ from indexer.format.checkpoint_keys import CheckpointKeys, read_keys
 from indexer.format.metadata import load_index, load_locations
 from tests.casfs.snapshotter.pushed import push_layers
 from tests.support.indexing import noise
-from tests.support.layers import busybox_layer, directory, file, layer
+from tests.support.layers import busybox_layer, directory, file, layer, symlink
 from tests.support.node import CHECKPOINT_KEY, Node
 from tests.support.plain_text import files_showing, objects_showing
 from tests.support.stand_in_nvidia import HOLD_GPU, UUIDS, StandInNvidia, moved
@@ -205,7 +205,7 @@ def site(make_directory, nvidia):
             node.start("daemon", "--save-checkpoints", *cri.daemon_options(folder), *csi_options(folder), stderr=log)
         images = {}
         registry = stack.enter_context(servers.registry(folder / "registry"))
-        app = [busybox_layer(), layer(directory("srv"), file("srv/gone"))]
+        app = [busybox_layer(), layer(directory("srv"), file("srv/gone"), directory("var"), symlink("var/run", "/run"))]
         others = {"rebuilt": [*app, layer(file("new"))], "weights": [layer(file("weights", WEIGHTS))]}
         others["stock"] = [busybox_layer(), servers_layer()]
         for name, layers in {"app": app, **others}.items():
