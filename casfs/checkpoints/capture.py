@@ -23,7 +23,6 @@ from casfs.checkpoints.random_state import find_shared_state, mark_openssl_as_fo
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.checkpoints.zero_pages import drop_zero_pages
 from casfs.containers.request import Volume
-from casfs.containers.spec import Spec
 from indexer.format.checkpoints import Checkpoint
 
 
@@ -35,7 +34,6 @@ class Source(NamedTuple):
     """A container that is ready, and how to treat it."""
 
     container: Running
-    spec: Spec
     notices: Path
     upper: Path
     """Its writable layer."""
@@ -55,7 +53,7 @@ def capture(
 ) -> Checkpoint:
     """Return the draft with all that the save has found. `before_dump` is called at the moment that is saved."""
     container, memory = source.container, folder / MEMORY
-    gpus = GpuState(container, cards_in(source.spec))
+    gpus = GpuState(container, cards_in(container.spec))
     with _at_rest(source, gpus) as processes:
         for pid in [] if container.runtime.sandboxed else container_pids(container):
             wipe_as_on_fork(pid)

@@ -22,11 +22,14 @@ def without_env(launch: Launch, patterns: Sequence[str]) -> Launch:
     return replace(launch, env={name: launch.env[name] for name in kept})
 
 
-def input_differences(checkpoint: Checkpoint, files: VolumeFiles) -> list[str]:
+def unfitness(checkpoint: Checkpoint, files: VolumeFiles, trust_unrecorded: bool) -> list[str]:
+    """With `trust_unrecorded`, a checkpoint that has no record of its inputs is taken whatever its volumes hold."""
+    if checkpoint.random_state == "unchecked":
+        return [UNCHECKED.format(id=checkpoint.id)]
     if checkpoint.inputs is not None:
         path = files.first_changed(checkpoint.inputs)
         return [f"had read {path}, which has changed"] if path else []
-    path = files.first_newer(checkpoint.created)
+    path = None if trust_unrecorded else files.first_newer(checkpoint.created)
     return [f"has no record of what it read, and {path} may have changed (make it again)"] if path else []
 
 

@@ -7,18 +7,11 @@ from typing import NamedTuple
 
 from cache_tiers.digest import Digest
 from cache_tiers.errors import NotFound
+from casfs.checkpoints import matching
 from casfs.checkpoints.cards import Card, requested_cards
 from casfs.checkpoints.catalog import key_file, usable_checkpoints
 from casfs.checkpoints.inputs import VolumeFiles, mounted_digests
 from casfs.checkpoints.machine import describe_machine
-from casfs.checkpoints.matching import (
-    UNCHECKED,
-    confinement_settings,
-    input_differences,
-    launch_differences,
-    machine_differences,
-    without_env,
-)
 from casfs.containers.images import Images
 from casfs.containers.process import plan_process
 from casfs.containers.request import Request
@@ -38,31 +31,26 @@ class Plan(NamedTuple):
 
     def draft(self, name: str) -> Checkpoint:
         """Return the checkpoint to be, which has no files yet. `name` is the image's."""
-        launch, machine = without_env(self.launch, self.ignored_env), describe_machine(self.runtime, self.cards)
+        launch = matching.without_env(self.launch, self.ignored_env)
+        machine = describe_machine(self.runtime, self.cards)
         return Checkpoint(self.image, name, launch, machine, b"", 0, time.time(), ignored_env=list(self.ignored_env))
 
     def choose(self, catalog: list[Record], trust_unrecorded: bool = False) -> Checkpoint:
-        """Return the newest checkpoint that matches. Otherwise the error describes the one that comes closest.
-
-        With `trust_unrecorded`, a checkpoint that has no record of its inputs is taken whatever its volumes hold.
-        """
+        """Return the newest checkpoint that matches. Otherwise the error describes the one that comes closest."""
         compared = [
-            (each, launch_differences(each.launch, self.launch, [*each.ignored_env, *self.ignored_env]))
+            (each, matching.launch_differences(each.launch, self.launch, [*each.ignored_env, *self.ignored_env]))
             for each in usable_checkpoints(catalog, self.image, self.launch.settings.get(NAMESPACE, ""), self.key_file)
         ]
         # Asking the runtime for its version takes time, so only a checkpoint that could match is worth it.
         if alike := [each for each, differences in compared if not differences]:
             machine = describe_machine(self.runtime, self.cards)
-            compared = [(each, machine_differences(each.machine, machine)) for each in alike]
+            compared = [(each, matching.machine_differences(each.machine, machine)) for each in alike]
         # Inputs come last, as they may have to be hashed.
         unfit = []
         for each in (each for each, differences in compared if not differences):
-            if each.random_state == "unchecked":
-                unfit.append((each, [UNCHECKED.format(id=each.id)]))
-            elif (trust_unrecorded and each.inputs is None) or not (changes := input_differences(each, self.files)):
+            if not (faults := matching.unfitness(each, self.files, trust_unrecorded)):
                 return each
-            else:
-                unfit.append((each, changes))
+            unfit.append((each, faults))
         closest, differences = min(unfit or compared, key=lambda pair: len(pair[1]))
         raise NotFound(f"checkpoint {closest.id} {' and '.join(differences)}")
 
@@ -71,7 +59,7 @@ def plan_request(client: Client, images: Images, request: Request, runtime: Runt
     root = images.root
     volumes = [(volume.source, volume.target, volume.read_only) for volume in request.volumes]
     volumes += [(image_source(mount.digest), volume.target, True) for volume, mount in images.volumes.items()]
-    settings = confinement_settings(request.confinement)
+    settings = matching.confinement_settings(request.confinement)
     launch = Launch(runtime.name, *plan_process(root.config, request), volumes, request.gpus or "", settings)
     files = VolumeFiles(str(root.path), request.volumes, mounted_digests(client) if request.volumes else {})
     cards = requested_cards(request.gpus)

@@ -1,7 +1,7 @@
 """Carries the host's TCP connections into a gVisor sandbox, which can be saved only with a network of its own.
 
-Each goes through a program of the image. `runsc port-forward` cannot replace that, because it needs
-`--network=sandbox`, which runsc 20240729 refuses on recent kernels.
+Each goes through a program of the image. `runsc port-forward` and user-mode networks need `--network=sandbox`, which
+runsc 20240729 refuses on recent kernels: it takes any namespace that has net.core.rmem_default for the host's.
 """
 
 import contextlib

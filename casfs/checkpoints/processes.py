@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from cache_tiers.errors import Error
 from casfs.checkpoints.sockets import sockets_of
 from casfs.containers.runtimes import Runtime
+from casfs.containers.spec import Spec
 from casfs.containers.tree import Tree
 
 
@@ -20,6 +21,7 @@ class Running(Protocol):
     runtime: Runtime
     name: str
     bundle: Path
+    spec: Spec
     tree: Tree
 
     def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]": ...

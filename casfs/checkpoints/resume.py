@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from cache_tiers.errors import Error, NotFound
 from casfs.checkpoints.matching import predates_confinement
@@ -12,7 +12,7 @@ from casfs.checkpoints.sockets import format_address
 from casfs.containers.container import Container
 from casfs.containers.images import Images, other_build
 from casfs.containers.process import read_accounts_ahead
-from casfs.containers.request import Request
+from casfs.containers.request import ImageVolume, Request
 from casfs.containers.runtimes import Runtime
 from casfs.containers.tree import Tree
 from casfs.control.client import Client
@@ -46,9 +46,8 @@ def run_restored(
     with contextlib.ExitStack() as mounts:
         try:
             files = mounts.enter_context(mounted_files(client, store, checkpoint, prefetch=prefetch))
-            # Prefetch the images after the memory: nothing runs without that, and a model's weights may be far larger.
-            images = [checkpoint.image_by_digest, *(volume.image for volume in container.images.pinned)]
-            prefetch_images(client, store, checkpoint, images if prefetch else [])
+            if prefetch:
+                prefetch_images(client, store, checkpoint, container.images.pinned)
             streams, _ = restore(container, checkpoint, files.path)
         except Error as error:
             if container.interrupted:
@@ -61,15 +60,15 @@ def run_restored(
     return container.finish()
 
 
-def prefetch_images(client: Client, store: str, checkpoint: Checkpoint, images: list[str]) -> None:
-    for image in images:
-        threading.Thread(target=_prefetch, args=(client, store, image, checkpoint), daemon=True).start()
+def prefetch_images(client: Client, store: str, checkpoint: Checkpoint, volumes: Iterable[ImageVolume]) -> None:
+    """Call this once the memory is on its way: nothing runs without that, and a model's weights may be far larger."""
 
+    def ask(image: str) -> None:
+        with contextlib.suppress(Error, OSError):  # A failure costs only time.
+            client.ask(Operations.prefetch, store=store, image=image, checkpoint=checkpoint.id)
 
-def _prefetch(client: Client, store: str, image: str, checkpoint: Checkpoint) -> None:
-    """This takes a round trip to the store, which nothing need wait for; and if it fails, that costs only time."""
-    with contextlib.suppress(Error, OSError):
-        client.ask(Operations.prefetch, store=store, image=image, checkpoint=checkpoint.id)
+    for image in [checkpoint.image_by_digest, *(volume.image for volume in volumes)]:
+        threading.Thread(target=ask, args=[image], daemon=True).start()
 
 
 def network_note(checkpoint: Checkpoint) -> str:

@@ -67,7 +67,6 @@ def save(
 
     source = Source(
         container,
-        container.spec,
         container.notices,
         container.root.upper,
         lambda: find_obstacles(container, request.volumes),

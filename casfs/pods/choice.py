@@ -7,7 +7,7 @@ from casfs.pods.bundle import Bundle
 from casfs.pods.container import PodContainer
 from casfs.pods.outcomes import Reporter
 from casfs.pods.restore import restore
-from indexer.format.checkpoints import Checkpoint, Record, decode_catalog
+from indexer.format.checkpoints import decode_catalog
 
 
 def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Reporter) -> None:
@@ -15,7 +15,10 @@ def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Repo
     catalog = decode_catalog(bytes.fromhex(node["checkpoints"]), container.plan.image) if node["checkpoints"] else []
     outcome: PodOutcome
     try:
-        checkpoint = _choose(container, catalog)
+        if not catalog:
+            raise NotFound(node["why_none"])
+        if (checkpoint := container.plan.choose(catalog)).files.hex() in node["given_up"]:
+            raise NotFound(f"checkpoint {checkpoint.id} has failed twice on this node")
     except NotFound as error:
         outcome, why, subject = "booted", str(error), ""
     else:
@@ -42,12 +45,3 @@ def restore_or_save(client: Client, bundle: Bundle, node: PodStart, report: Repo
         why += container.options.passed_over
         container.release()
     report(outcome, f"booting, as {why}", subject, refused=refused)
-
-
-def _choose(container: PodContainer, catalog: list[Record]) -> Checkpoint:
-    if not catalog:
-        raise NotFound(container.node["why_none"])
-    checkpoint = container.plan.choose(catalog)
-    if checkpoint.files.hex() in container.node["given_up"]:
-        raise NotFound(f"checkpoint {checkpoint.id} has failed twice on this node")
-    return checkpoint

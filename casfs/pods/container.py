@@ -6,6 +6,7 @@ from pathlib import Path
 from casfs.checkpoints.cards import cards_in
 from casfs.checkpoints.inputs import VolumeFiles
 from casfs.checkpoints.plan import Plan
+from casfs.containers.request import ImageVolume
 from casfs.control.client import Client
 from casfs.control.operations import PodStart
 from casfs.pods.bundle import Bundle
@@ -14,6 +15,7 @@ from casfs.pods.notices import Notices
 from casfs.pods.outcomes import Reporter
 from casfs.pods.runc import Runc
 from casfs.pods.volumes import of_kind, pod_volumes
+from indexer.format.checkpoints import volume_images
 
 
 class PodContainer:
@@ -26,12 +28,12 @@ class PodContainer:
         self.store = node["store"]
         self.volumes = pod_volumes(bundle, node["digests"])
         self.scratch = of_kind(self.volumes, "scratch")
-        self.runc = Runc(bundle.flags, bundle.id, bundle.path, bundle.root, [each.volume for each in self.volumes])
+        self.runc = Runc(bundle, [each.volume for each in self.volumes])
         image, cards = bytes.fromhex(node["digests"]["/"]), cards_in(bundle.spec)
         launch = pod_launch(bundle, self.volumes, cards)
-        files = VolumeFiles(str(bundle.root), of_kind(self.volumes, "data", "filled"), {})
-        key_file = Path(node["checkpoint_key"])
-        self.plan = Plan(image, launch, self.options.ignored, self.runc.runtime, cards, files, key_file)
+        files, keys = VolumeFiles(str(bundle.root), of_kind(self.volumes, "data", "filled"), {}), node["checkpoint_key"]
+        self.plan = Plan(image, launch, self.options.ignored, self.runc.runtime, cards, files, Path(keys))
+        self.mounts = tuple(ImageVolume(f"volume@{each.hex()}", path) for path, each in volume_images(launch).items())
 
     @functools.cached_property
     def notices(self) -> Notices:

@@ -46,7 +46,7 @@ def _is_traced(pid: int) -> bool:
 def main() -> None:
     cache, checkpoint_id, *arguments = sys.argv[1:]
     bundle = Bundle(arguments)
-    runc = Runc(bundle.flags, bundle.id, bundle.path, bundle.root, [])
+    runc = Runc(bundle, [])
     # criu outlives the saver, and pauses the container again as it lets go of it.
     deadline = time.monotonic() + _CRIU_SECONDS
     while any(map(_is_traced, container_pids(runc))) and time.monotonic() < deadline:

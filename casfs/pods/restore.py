@@ -15,7 +15,7 @@ from casfs.containers.namespaces import inside
 from casfs.pods.container import PodContainer
 from casfs.pods.overlays import discard_changes
 from casfs.trees import remove_tree
-from indexer.format.checkpoints import Checkpoint, volume_images
+from indexer.format.checkpoints import Checkpoint
 
 # The script casfs-runc looks for these two.
 _RESTORED = "casfs-restored"
@@ -25,8 +25,7 @@ _ROOT_CHANGED = "casfs-root-changed"
 def restore(container: PodContainer, checkpoint: Checkpoint) -> None:
     bundle, runc, notices = container.bundle, container.runc, container.notices
     with mounted_files(container.client, container.store, checkpoint) as files, contextlib.ExitStack() as undo:
-        volumes = [f"volume@{digest.hex()}" for digest in volume_images(checkpoint.launch).values()]
-        prefetch_images(container.client, container.store, checkpoint, [checkpoint.image_by_digest, *volumes])
+        prefetch_images(container.client, container.store, checkpoint, container.mounts)
         (bundle.path / _ROOT_CHANGED).touch()
         undo.callback(_undo, container, files.path)
         _hand_over_streams(bundle.spec["process"]["user"]["uid"])
@@ -34,7 +33,7 @@ def restore(container: PodContainer, checkpoint: Checkpoint) -> None:
         uts = bundle.namespaces["uts"]
         name = inside(uts, socket.gethostname)
         try:
-            runc.restore(checkpoint, files.path, container.scratch, bundle.pid_file)
+            runc.restore(checkpoint, files.path, container.scratch)
         finally:
             inside(uts, lambda: socket.sethostname(name))
         resume_gpus(runc, bundle.spec, checkpoint.gpu_processes, checkpoint.gpu_uuids)

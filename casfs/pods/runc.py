@@ -12,32 +12,36 @@ from casfs.checkpoints.restore import POD_SECONDS, restore_with
 from casfs.containers.request import Volume
 from casfs.containers.runtimes import find_runtime, run_captured
 from casfs.containers.tree import Tree
+from casfs.pods.bundle import Bundle
 from indexer.format.checkpoints import Checkpoint
 
 
 class Runc:
-    def __init__(self, flags: list[str], name: str, bundle: Path, root: Path, volumes: list[Volume]) -> None:
+    def __init__(self, bundle: Bundle, volumes: list[Volume]) -> None:
         self.runtime = find_runtime("runc")
-        self.name = name
-        self.bundle = bundle
-        self.tree = Tree(str(root), volumes)
+        self.name, self.bundle, self.spec = bundle.id, bundle.path, bundle.spec
+        self.tree = Tree(str(bundle.root), volumes)
         self.inherited: list[int] = []
         """Descriptors that each command keeps open for as long as it runs."""
-        self._root = root
-        self._flags = flags
+        self._bundle = bundle
 
     def command(self, *arguments: str) -> list[str]:
-        return [self.runtime.path, *self._flags, *arguments]
+        return [self.runtime.path, *self._bundle.flags, *arguments]
 
     def control(self, *arguments: str, env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
         return run_captured(self.command(*arguments), env, self.inherited)
 
-    def restore(self, checkpoint: Checkpoint, files: Path, scratch: list[Volume], pid_file: Path) -> None:
+    def restore(self, checkpoint: Checkpoint, files: Path, scratch: list[Volume]) -> None:
         """The container gets our standard streams."""
         log = self.bundle / "restore.log"
 
         def launch(action: list[str]) -> str | None:
-            options = ["--detach", criu.IGNORE_CGROUPS, f"--pid-file={pid_file}", f"--bundle={self.bundle}"]
+            options = [
+                "--detach",
+                criu.IGNORE_CGROUPS,
+                f"--pid-file={self._bundle.pid_file}",
+                f"--bundle={self.bundle}",
+            ]
             command = self.command(f"--log={log}", *action, *options, self.name)
             with subprocess.Popen(command) as runc:
                 try:
@@ -46,7 +50,7 @@ class Runc:
                     _kill_tree(runc.pid)
                     raise Error(f"it took over {POD_SECONDS} s") from None
 
-        restore_with(launch, self, checkpoint, files, self._root, scratch)
+        restore_with(launch, self, checkpoint, files, self._bundle.root, scratch)
 
     def delete(self) -> None:
         self.control("delete", "--force", self.name)

@@ -17,7 +17,7 @@ from casfs.checkpoints.restore import PodCopy
 from casfs.checkpoints.trial import trial_restore
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.containers.namespaces import empty_pod
-from casfs.containers.request import ImageVolume, Request
+from casfs.containers.request import Request
 from casfs.pods.container import PodContainer
 from casfs.pods.election import won_in_store
 from casfs.pods.mapped_pages import touched_pages
@@ -41,7 +41,6 @@ def save(container: PodContainer, draft: Checkpoint, volume_reads: VolumeReads) 
         (folder := mount.directory / "checkpoint").mkdir(mode=0o700)
         source = Source(
             container.runc,
-            container.bundle.spec,
             container.notices.path,
             upper_layer(container.bundle.root),
             lambda: obstacles(container, pid, since=draft.created),
@@ -86,9 +85,7 @@ def _trial_reads(container: PodContainer, checkpoint: Checkpoint, folder: Path) 
     scratch = [each._replace(source=str(folder / str(number))) for number, each in enumerate(container.scratch)]
     for volume in scratch:
         Path(volume.source).mkdir(parents=True)
-    images = volume_images(checkpoint.launch).items()
-    mounts = tuple(ImageVolume(f"volume@{digest.hex()}", path) for path, digest in images)
-    request = Request(tuple(checkpoint.launch.args), user=checkpoint.launch.user, mounts=mounts)
+    request = Request(tuple(checkpoint.launch.args), user=checkpoint.launch.user, mounts=container.mounts)
     with empty_pod() as namespaces:
         runtime, pod = container.runc.runtime, PodCopy(container.notices.spec, scratch, namespaces)
         with trial_restore(container.client, container.store, checkpoint, runtime, request, _ignore, pod) as trial:

@@ -194,8 +194,8 @@ def _warm_boots(rig: Rig, store: str, *arguments: str) -> list[Answer]:
 def restore_server(rig: Rig, result: Result) -> None:
     store = server_store(rig)
     pulls = [_pulled_and_booted(rig) for _ in range(rig.baseline_runs)]
-    # Another text than the one that is timed.
-    ask = shlex.join(["curl", "--fail", "--noproxy", "*", f"http://127.0.0.1:{PORT}/?text=Hello"])
+    # Another text than the one that is timed. A single word would run other code, which multiplies by a vector.
+    ask = shlex.join(["curl", "--fail", "--noproxy", "*", f"http://127.0.0.1:{PORT}/?text=Once+upon+a+time+there+was"])
 
     def measure(runtime: str) -> None:
         _make_checkpoint(rig, store, runtime, "--ready-cmd", ask, "--first-work", ask, *SERVER_ENV, SERVER)
