@@ -1,4 +1,4 @@
-"""The eStargz snapshotter, with its defaults, on images that `ctr-remote image optimize` has converted."""
+"""The eStargz snapshotter, on images that `ctr-remote image optimize` has converted."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,16 @@ from tools.bench.programs import TORCH
 from tools.bench.rig import Rig
 
 _PACKAGES = "golang-go,golang-github-containerd-stargz-snapshotter-dev"
-_SETTINGS: dict[str, object] = {}
+
+
+def _settings(recorded: bool) -> str:
+    """Return the fastest of the settings that were tried on the reference link.
+
+    By default, the snapshotter prefetches over one connection, and fetches what is missing in pieces of 50 kB. It also
+    fetches the rest of the image meanwhile, which takes cores from the start.
+    """
+    piece = (1 if recorded else 4) << 20
+    return json.dumps({"PrefetchChunkSize": 8 << 20, "ChunkSize": piece, "NoBackgroundFetch": True})
 
 
 def _daemon(rig: Rig) -> Path:
@@ -49,7 +58,7 @@ def on_estargz(rig: Rig, *, recorded: bool) -> PullAndRun:
         run("mount", "--bind", state, state)  # Unmounting this takes the layers' mounts with it.
         try:
             with (
-                servers.running([daemon, socket, state, json.dumps(_SETTINGS)], scratch / "daemon", socket.exists),
+                servers.running([daemon, socket, state, _settings(recorded)], scratch / "daemon", socket.exists),
                 servers.containerd(scratch, f'[proxy_plugins.stargz]\ntype = "snapshot"\naddress = "{socket}"'),
             ):
                 containerd = cri.Cri(scratch, "stargz")

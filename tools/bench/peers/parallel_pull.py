@@ -1,6 +1,7 @@
 """containerd 2, which downloads each layer in parallel ranges before it starts the container."""
 
 import os
+from pathlib import Path
 from unittest import mock
 
 from tools import cri, servers
@@ -18,10 +19,24 @@ concurrent_layer_fetch_buffer = {_RANGE}
 """Three connections fill the reference link, and each layer needs its own."""
 
 
+def _igzip(rig: Rig) -> Path:
+    """Return a folder with `igzip`. containerd 2 unpacks with that if it finds it, which is faster than with pigz."""
+
+    def build(root: Path) -> None:
+        run("mmdebstrap", "--quiet", "--variant=extract", "--include=isal", "bookworm", root)
+        [library] = root.glob("usr/lib/*/libisal.so.2")
+        (program := root / "opt/igzip").parent.mkdir(exist_ok=True)
+        program.write_text(f'#!/bin/sh\nLD_PRELOAD="{library}" exec "{root}/usr/bin/igzip" "$@"\n')
+        program.chmod(0o755)
+        run(program, "--version")
+
+    return rig.prepared("igzip", build) / "opt"
+
+
 def on_containerd2(rig: Rig) -> PullAndRun:
     reference = rig.pushed("torch")
     with (
-        mock.patch.dict(os.environ, PATH=f"{containerd2_programs()}:{os.environ['PATH']}"),
+        mock.patch.dict(os.environ, PATH=f"{containerd2_programs()}:{_igzip(rig)}:{os.environ['PATH']}"),
         rig.scratch() as scratch,
         servers.containerd(scratch, _SETTINGS + '[plugins."io.containerd.nri.v1.nri"]\ndisable = true'),
     ):

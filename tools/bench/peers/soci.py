@@ -1,4 +1,4 @@
-"""SOCI 0.4, with its defaults."""
+"""SOCI 0.4, with its defaults. Its manual advises only a least size for lazy layers, which all of ours exceed."""
 
 import contextlib
 from collections.abc import Iterator
