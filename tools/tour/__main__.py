@@ -81,7 +81,7 @@ class Tour:
     def helm(self, verb: str, tag: str) -> None:
         image = {"repository": f"{self.registry}/casfs", "tag": tag}
         values: dict[str, object] = {"image": image, "store": str(self.directory / "store"), "startupTaint": _TAINT}
-        values |= {"daemon": {"learn": True}, "indexer": _INDEXER}
+        values |= {"daemon": {"learn": True, "save-checkpoints": True}, "indexer": _INDEXER, "podRestore": True}
         values["csi"] = {"kubeletDir": str(self.directory / "kubelet")}
         say(f"helm {verb} casfs deploy/chart, with {json.dumps(values)}")
         self.cluster.helm(verb, "casfs", CHART, values=values)
@@ -131,6 +131,24 @@ class Tour:
         servers.wait_until(lambda: len(list(learned.glob("*"))) >= 2, "the node to publish the images' starts")
         kubectl("delete", "pod/new")
         say("a Job has indexed it, its second pull was lazy, and the node has learned its start")
+
+    def post_event(self) -> None:
+        say("starting a pod that cannot be saved, since its casfs/ready-file is in the image already")
+        container = {"name": "main", "image": self.app, "command": ["true"]}
+        spec = {"runtimeClassName": "casfs", "restartPolicy": "Never", "containers": [container]}
+        metadata = {"name": "unsaved", "annotations": {"casfs/ready-file": "/app/data"}}
+        self.cluster.kubectl(
+            "create", "-f-", stdin={"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+        )
+        self.cluster.output("unsaved")
+
+        def events() -> Any:
+            return self.cluster.get("events", "--field-selector=involvedObject.name=unsaved,source=casfs")["items"]
+
+        servers.wait_until(events, "the installer to post the pod's Event", 20)
+        (event,) = events()
+        expect(event["reason"], "CheckpointRefused", "the Event's reason")
+        say(f"the installer has posted its Event: {event['message']}")
 
     def stats(self) -> Any:
         return json.loads(self.box.run(f"{_PROGRAMS}/casfs", "stats", "--json"))
@@ -199,6 +217,7 @@ def main(pause: bool) -> None:
         tour.build()
         tour.start_cluster()
         tour.install()
+        tour.post_event()
         tour.index_by_itself()
         if pause:
             tour.pause()
