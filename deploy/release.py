@@ -9,7 +9,6 @@ of its host but the kernel, `sh` and `readlink`. Building one needs glibc 2.34 o
 import argparse
 import hashlib
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -72,7 +71,8 @@ def name_of(release: Path) -> str:
     for path in sorted(release.rglob("*")):
         if path.is_file() and path.suffix != ".pyc":
             digest.update(bytes(path.relative_to(release)) + b"\0" + hashlib.sha256(path.read_bytes()).digest())
-    version = runpy.run_path(str(release / "packages/casfs/__init__.py"))["__version__"]
+    # The module cannot be run here, because this Python does not have the packages that it imports.
+    (version,) = re.findall(r'__version__ = "(.+)"', (release / "packages/casfs/__init__.py").read_text())
     return f"{version}-{digest.hexdigest()[:12]}"
 
 

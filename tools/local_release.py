@@ -37,5 +37,6 @@ def build_release(directory: Path) -> Path:
     for name, folder in {folder.name: folder for folder in folders}.items():
         (packages / name).symlink_to(folder)
     criu = f"--criu={containerd2_programs().with_name('forky')}"  # where tools/get-runtimes puts it
-    subprocess.run([sys.executable, _CHECKOUT / "deploy/release.py", criu, packages, release], check=True)
+    # As in the Containerfile, the script's Python must do without the installed packages.
+    subprocess.run([sys.executable, "-I", "-S", _CHECKOUT / "deploy/release.py", criu, packages, release], check=True)
     return release
