@@ -1,11 +1,16 @@
 """The manual against the code. The cluster's walk-through is followed in tests/deploy, which has a cluster."""
 
+import os
 import re
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from tests.support import reference_pages
 from tests.support.walkthroughs import CHECKOUT, follow
+from tools.sandbox import containerd2_programs
 from tools.servers import free_port
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -70,7 +75,27 @@ def test_one_machine(node, demo, pytestconfig):
     follow("first-machine.md", node.directory, pytestconfig.option.record, **demo)
 
 
-def test_a_model_from_a_checkpoint(node, demo, pytestconfig):
+@pytest.fixture
+def runtimes():
+    """A folder in which tools/get-runtimes finds its downloads already. It lies beside them, for the hard links."""
+    tools = containerd2_programs().parent
+    with tempfile.TemporaryDirectory(dir=tools) as folder:
+        for name in ("forky", "trixie-files", "runc"):
+            if (tools / name).exists():
+                Path(folder, name).symlink_to(tools / name)
+        yield folder
+
+
+def test_a_model_from_a_checkpoint(node, demo, runtimes, pytestconfig):
+    """pip and apt resolve what the page installs, but change nothing. criu is on the path once the page adds it."""
+    (node.directory / "tools").symlink_to(CHECKOUT / "tools")
+    folders = [os.path.dirname(sys.executable), *os.get_exec_path()]
+    node.env["PATH"] = os.pathsep.join(folder for folder in folders if not folder.endswith(".tools/bin"))
+    demo["stand_ins"] |= {
+        "pip install '.": f"pip install --dry-run '{CHECKOUT}",
+        "apt-get install": "apt-get install --simulate",
+        "/opt/casfs-runtimes": runtimes,
+    }
     del node.env["CASFS_CHECKPOINT_KEY"]  # The page makes its own.
     demo["stand_ins"] |= {f"{before}8000": f"{before}{port}" for port in [free_port()] for before in (":", ".py ")}
     follow("first-checkpoint.md", node.directory, pytestconfig.option.record, timeout=280, **demo)
