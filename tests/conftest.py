@@ -74,6 +74,7 @@ def pytest_configure(config):
     os.environ.update(GCE_METADATA_HOST=nowhere, GCE_METADATA_IP=nowhere, CLOUDSDK_CONFIG=os.devnull)
     os.environ["AZURE_POD_IDENTITY_AUTHORITY_HOST"] = f"http://{nowhere}"
     os.environ["CASFS_MIN_FREE"] = "0"  # Or results would depend on how full this machine's disk is.
+    os.environ["CASFS_WARM_CONNECTIONS"] = "0"  # Tests count a store's requests, and make the next ones fail.
     os.environ["GOGC"] = "400"  # Most servers and clients here are in Go, and start faster with fewer collections.
 
 

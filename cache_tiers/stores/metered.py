@@ -10,12 +10,12 @@ from cache_tiers.stores.base import ObjectInfo, Pieces, Store
 class MeteredStore(Store):
     def __init__(self, store: Store, counters: Counters) -> None:
         self.url = store.url
-        self._store = store
+        self.unmetered = store
         self._counters = counters
 
     def _request(self) -> Store:
         self._counters.store_requests += 1
-        return self._store
+        return self.unmetered
 
     def stream(self, key: str, start: int = 0, length: int | None = None) -> Pieces:
         with contextlib.closing(self._request().stream(key, start, length)) as pieces:

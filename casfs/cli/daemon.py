@@ -22,7 +22,7 @@ from casfs.cli.output import complain
 from casfs.control.client import Client, NoDaemon
 from casfs.control.operations import Operations
 from casfs.daemon import systemd
-from casfs.daemon.config import RELOADING, Config
+from casfs.daemon.config import RELOADING, WARM_CONNECTIONS, Config
 from casfs.snapshotter import DEFAULT_ROOT
 from indexer.format import keys
 
@@ -81,6 +81,14 @@ def _setting(*names: str, **details: Any) -> Callable[[Callable[..., None]], Cal
     default="5m",
     show_default=True,
     help="How long a read keeps trying the store before it fails with EIO, or `never`.",
+)
+@_setting(
+    "--warm-connections",
+    metavar="N",
+    type=click.IntRange(0, 64),
+    default=WARM_CONNECTIONS,
+    show_default=True,
+    help="Connections to keep open to the store. Each costs one small request every 15 seconds.",
 )
 @_setting(
     "--shared-cache", metavar="URL", help="A Valkey or Redis cache that nodes share: redis://HOST or rediss://HOST."

@@ -12,6 +12,9 @@ _RESOURCES = "CASFS_INTERNAL_HELD"
 RELOADING = "CASFS_INTERNAL_RELOADING"
 """Set by the supervisor for its `--check`, which then prints the state directory after the cache."""
 
+WARM_CONNECTIONS = 8
+"""A start asks for this many objects at once."""
+
 FAILED = 3
 """The serving process's exit status when it could not start, and has said why."""
 REPLACE_ME = 75
@@ -41,6 +44,7 @@ class Config:
     min_free: int | None
     csi: str | None = None
     csi_allow: str | None = None
+    warm_connections: int = WARM_CONNECTIONS
 
     def environment(self) -> dict[str, str]:
         return {_CONFIG: json.dumps(dataclasses.asdict(self))}

@@ -29,6 +29,7 @@ from casfs.daemon import descriptors, endpoints, supervisor, upgrade
 from casfs.daemon.caching import Caching
 from casfs.daemon.checkpoints import Checkpoints
 from casfs.daemon.config import FAILED, REPLACE_ME, Config, Resources
+from casfs.daemon.connections import keep_connected
 from casfs.daemon.health import Health
 from casfs.daemon.lazy_images import SnapshotImages
 from casfs.daemon.mounting import Mounting
@@ -115,6 +116,8 @@ class Server:
             await blocking(preload)
             await blocking(preload_decoders)
             await blocking(keys.preload)
+        if "://" in self._config.store and self._config.warm_connections:
+            self._nursery.start_soon(keep_connected, node, self._config.store, self._config.warm_connections)
         checkpoints = Checkpoints(node, mounts.prefetcher)
         self._nursery.start_soon(checkpoints.keep_erasing)
         operations = _Operations(self, reporting, node, mounts, self._layout, self._upkeep, checkpoints)

@@ -47,10 +47,10 @@ class OpenImages:
         self._tiers = tiers
         self._logins = logins
         self._references: Counter[OpenImage] = Counter()
-        self._stores: dict[str, Store] = {}
+        self._stores: dict[str, MeteredStore] = {}
         self._locks: weakref.WeakValueDictionary[tuple[str, Digest], trio.Lock] = weakref.WeakValueDictionary()
 
-    async def store(self, url: str) -> Store:
+    async def store(self, url: str) -> MeteredStore:
         if url not in self._stores:
             store = await blocking(self._logins.open_store, url)
             self._stores.setdefault(url, MeteredStore(store, self._tiers.counters))

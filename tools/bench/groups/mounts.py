@@ -32,7 +32,8 @@ def _fuse_reads(node: Node) -> int:
 
 @job("full-cache", "A fresh kernel-mode mount of `torch`, on a node that holds all of it")
 def full_cache(rig: Rig, result: Result) -> None:
-    with empty_node(rig, plain_store(rig)) as node:
+    # The requests that keep connections open would be counted as the mount's.
+    with empty_node(rig, plain_store(rig), "--warm-connections=0") as node:
         result.figure("`casfs warm --all`, before", [node.casfs("warm", APP, "--all").seconds], "s")
         node.traffic()
         reads_before, requests = _fuse_reads(node), 0
