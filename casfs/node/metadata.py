@@ -5,6 +5,7 @@ Methods block, unless they say otherwise.
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar, get_args
 
@@ -32,6 +33,8 @@ T = TypeVar("T")
 PATIENT = RetryPolicy(failing=20, unreachable=3)
 HASTY = RetryPolicy(failing=1.5, unreachable=0.2, first_wait=0.03)
 """Few retries, for when this node has a cached copy to fall back on."""
+
+_KEEPING_EROFS = threading.Lock()
 
 log = structlog.get_logger()
 
@@ -63,7 +66,8 @@ class Metadata:
         self._disk = disk
         self._shared = shared
         self._store = store
-        self._erofs_checked = False
+        self._erofs_digest: Digest | None = None
+        """Of the EROFS image on the disk, once this process has hashed it."""
         self._profile_data: bytes | None = None
         self.digest = digest
         self.name = name
@@ -122,7 +126,7 @@ class Metadata:
             return None
 
     def erofs_path(self, index: Index) -> str:
-        if not self._erofs_checked or not self._disk.is_unchanged(self.document("erofs")):
+        if self._erofs_digest != index.tables.erofs or not self._disk.is_unchanged(self.document("erofs")):
             try:
                 self._check_erofs(index)
             except NotFound:
@@ -132,14 +136,15 @@ class Metadata:
                 if (built := build_prefix(self._store, self.chain)).digest == self.digest:
                     self.adopt(built)
                 self._check_erofs(index)
-            self._erofs_checked = True
+            self._erofs_digest = index.tables.erofs
         return self._disk.path(self.document("erofs"))
 
     def fetch_erofs(self) -> None:
         """Fetch the EROFS image at the same time as the index. It is checked later, since the index has its digest."""
         if not self._disk.has(self.document("erofs")):
             with contextlib.suppress(Error):
-                self._keep_erofs(self._get("erofs", lambda data: EROFS.unseal(data, "the EROFS image"), share=True))
+                image = self._get("erofs", lambda data: EROFS.unseal(data, "the EROFS image"), share=True)
+                self._keep_erofs(image, replace=False)
 
     def _check_erofs(self, index: Index) -> None:
         image = self._disk.read(self.document("erofs"))
@@ -150,8 +155,7 @@ class Metadata:
         """Keep documents that were built on this node."""
         self._disk.write_document(self.document("index"), built.index_data)
         self._disk.write_document(self.document("locations"), built.locations_data)
-        if not self._disk.has(self.document("erofs")):
-            self._keep_erofs(EROFS.unseal(built.erofs_data, "the EROFS image"))
+        self._keep_erofs(EROFS.unseal(built.erofs_data, "the EROFS image"), replace=False)
 
     def copy_of(self, part: str) -> bytes | None:
         return self._disk.read(self.document(part))
@@ -172,9 +176,14 @@ class Metadata:
             self._disk.write_document(self.document(part), data)
         return data
 
-    def _keep_erofs(self, image: bytes) -> None:
-        if not self._disk.write_document(self.document("erofs"), image):
-            raise Error(f"cannot write to the cache {self._disk.root.parent}: is its disk full?")
+    def _keep_erofs(self, image: bytes, replace: bool = True) -> None:
+        """All stores share the file, so an image that is still unchecked must not `replace` one that came meanwhile."""
+        with _KEEPING_EROFS:
+            if not replace and self._disk.has(self.document("erofs")):
+                return
+            if not self._disk.write_document(self.document("erofs"), image):
+                raise Error(f"cannot write to the cache {self._disk.root.parent}: is its disk full?")
+        self._erofs_digest = digest_of(image)
 
     def _get(self, part: Part, decode: Callable[[bytes], T], share: bool = False) -> T:
         """Nothing in the shared cache is trusted, so set `share` only for a document that is checked by its digest."""
