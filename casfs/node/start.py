@@ -39,17 +39,15 @@ class Start:
         if began is None:
             self.ended.set()
 
-    def unseen(self, content: FileContent, positions: Iterable[int]) -> list[int]:
-        return [position for position in positions if not self._seen[content.chunk_ids[position]]]
-
     def use(self, file_id: int, content: FileContent, positions: Iterable[int], waited: float = 0) -> None:
         """A container has got these chunks, after waiting so many seconds for the network."""
         chunks, brought, listing = self._origin.chunks, self._origin.timeline.brought, not self.ended.is_set()
         downloaded, had, came = content.digest in brought, 0, 0
-        for position in self.unseen(content, positions):
-            chunk_id = content.chunk_ids[position]
+        for position in positions:
+            if self._seen[chunk_id := content.chunk_ids[position]]:
+                continue
             self._seen[chunk_id] = 1
-            fetched = bool(waited) or downloaded or chunks.digest(chunk_id) in brought
+            fetched = bool(waited) or downloaded or (bool(brought) and chunks.digest(chunk_id) in brought)
             if fetched:
                 came += chunks.sizes[chunk_id]
             else:
@@ -70,10 +68,10 @@ class Start:
 
     def opened(self, file_id: int, content: FileContent) -> None:
         """A container has opened a whole file of the cache."""
-        if positions := self.unseen(content, range(len(content.chunk_ids))):
+        if not all(map(self._seen.__getitem__, content.chunk_ids)):
             if not self.ended.is_set():
                 self.opened_whole.add(file_id)
-            self.use(file_id, content, positions)
+            self.use(file_id, content, range(len(content.chunk_ids)))
 
     def has_used(self, chunk_id: int) -> bool:
         return bool(self._seen[chunk_id])

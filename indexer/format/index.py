@@ -80,6 +80,7 @@ class Index:
         self.content_count = len(tables.contents) // CONTENT.size
         self._chunk_ids = view_u32(tables.ref_chunks)
         self._ends = memoryview(tables.ref_ends).cast("Q")
+        self._leading_bytes = [tables.contents[place :: CONTENT.size] for place in range(3)]
 
     @classmethod
     def decode(cls, data: bytes, digest: Digest) -> "Index":
@@ -147,8 +148,14 @@ class Index:
         return FileContent(digest, size, head[:head_length], self._chunk_ids[refs], self._ends[refs])
 
     def find_content(self, digest: Digest) -> int | None:
-        file_id = bisect.bisect_left(range(self.content_count), digest, key=self.content_digest)
-        return file_id if self.content_digest(file_id) == digest else None
+        # The node calls this for each file that a container opens. Three bytes leave few digests to compare in Python.
+        low, high = 0, self.content_count
+        for byte, column in zip(digest, self._leading_bytes, strict=False):
+            low, high = bisect.bisect_left(column, byte, low, high), bisect.bisect_right(column, byte, low, high)
+        for file_id in range(low, high):
+            if self.content_digest(file_id) == digest:
+                return file_id
+        return None
 
     def content_digest(self, file_id: int) -> Digest:
         return self.tables.contents[file_id * CONTENT.size : file_id * CONTENT.size + DIGEST_SIZE]
