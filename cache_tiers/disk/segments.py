@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Mapping
 from typing import Generic, TypeVar
 
-from cache_tiers.digest import Digest
+from cache_tiers.digest import Buffer, Digest
 from cache_tiers.errors import Damaged
 from cache_tiers.locations import ChunkTable, FileContent
 
@@ -31,7 +31,7 @@ def chunk_key(digest: Digest) -> int:
     return int.from_bytes(digest[:8], "little")
 
 
-def encode_segment(chunks: Mapping[Digest, bytes]) -> list[bytes]:
+def encode_segment(chunks: Mapping[Digest, Buffer]) -> list[Buffer]:
     rows = (_ROW.pack(digest, len(stored)) for digest, stored in chunks.items())
     return [_HEAD.pack(_MAGIC, len(chunks)) + b"".join(rows), *chunks.values()]
 

@@ -16,7 +16,7 @@ from typing import Protocol
 import structlog
 
 from cache_tiers.counters import Counters
-from cache_tiers.digest import Digest
+from cache_tiers.digest import Buffer, Digest
 from cache_tiers.disk import seals
 from cache_tiers.disk.blocks import PartialFiles
 from cache_tiers.disk.budget import Block, Budget, Key
@@ -127,7 +127,7 @@ class Disk(Budget):
             self.own_opens.add(key)
         return data
 
-    def write_segment(self, chunks: Mapping[Digest, bytes]) -> bool:
+    def write_segment(self, chunks: Mapping[Digest, Buffer]) -> bool:
         if not self.loaded:
             return False
         number = next(self.numbers)
@@ -244,7 +244,7 @@ class Disk(Budget):
         # Another image may count on the chunks in this file.
         return self._needs.of_file(key) or self._needs.of_chunks(self.file_chunks.keys.get(key, [chunk_key(key)]))
 
-    def _write(self, key: int | Digest | str, size: int, pieces: Iterable[bytes]) -> bool:
+    def _write(self, key: int | Digest | str, size: int, pieces: Iterable[Buffer]) -> bool:
         with self.booked(key, footprint(size)) as room:
             if not room:
                 return False

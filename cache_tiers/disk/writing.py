@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator
 
+from cache_tiers.digest import Buffer
+
 _MAX_VECTOR = 1024
 
 
-def _batches(pieces: Iterable[bytes]) -> Iterator[list[bytes]]:
+def _batches(pieces: Iterable[Buffer]) -> Iterator[list[Buffer]]:
     """Group the pieces without joining them, since a copy into fresh memory costs as much as the write."""
     batch, size = [], 0
     for piece in pieces:
@@ -18,7 +20,7 @@ def _batches(pieces: Iterable[bytes]) -> Iterator[list[bytes]]:
     yield batch
 
 
-def write_new(path: str, pieces: Iterable[bytes], mode: int) -> None:
+def write_new(path: str, pieces: Iterable[Buffer], mode: int) -> None:
     """A write that fails, or whose `pieces` raise, leaves no file."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:

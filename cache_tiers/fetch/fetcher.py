@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import trio
 
-from cache_tiers.digest import Digest
+from cache_tiers.digest import Buffer, Digest
 from cache_tiers.disk.tier import Disk
 from cache_tiers.errors import Unavailable
 from cache_tiers.fetch.network import Network
@@ -16,6 +16,8 @@ from cache_tiers.fetch.spans import Part, Span
 from cache_tiers.memory import Memory
 from cache_tiers.tasks import blocking
 
+_SHORT = 1 << 20
+
 
 class SpanRequest(Request):
     bulk = False
@@ -24,11 +26,12 @@ class SpanRequest(Request):
         super().__init__(origin, priority, direct)
         self.span = span
         self.left = span.size
+        self.short = span.size < _SHORT
         self.wrong = False
         """Whether a reader has found one of its chunks damaged."""
         self._fetcher = fetcher
         self._token = trio.lowlevel.current_trio_token()
-        self._arrived: dict[Digest, bytes] = {}
+        self._arrived: dict[Digest, Buffer] = {}
         """Unchecked, and filled by the attempts' threads, so that a reader need not wait for the rest of the span."""
         self._waiters: dict[Digest, trio.Event] = {}
 
@@ -45,7 +48,7 @@ class SpanRequest(Request):
         if digest not in self._arrived:
             error = self.error or Unavailable("the request was called off")
             raise type(error)(str(error))
-        return self._arrived[digest]
+        return bytes(self._arrived[digest])
 
     def rest(self) -> list[Part]:
         return [part for part in self.span.parts if part.digest not in self._arrived]
@@ -54,7 +57,7 @@ class SpanRequest(Request):
         with contextlib.closing(attempt.receive()) as pieces:
             for chunks in pieces:
                 for digest, stored in chunks:
-                    self._arrived[digest] = bytes(stored)
+                    self._arrived[digest] = stored
                     if (arrival := self._waiters.get(digest)) is not None:
                         self._token.run_sync_soon(arrival.set)
 
@@ -73,7 +76,7 @@ class SpanRequest(Request):
         self._wake_all()
         self._fetcher.forget(self)
         # Waiters that have been woken still find their chunks; the rest must not live as long as the request does.
-        self._arrived = {digest: self._arrived[digest] for digest in self._waiters if digest in self._arrived}
+        self._arrived = {digest: bytes(self._arrived[digest]) for digest in self._waiters if digest in self._arrived}
         self.done.set()
 
     def _wake_all(self) -> None:
@@ -112,11 +115,11 @@ class Fetcher:
         if request := self.requests(origin).get(digest):
             await request.done.wait()
 
-    def keep(self, chunks: dict[Digest, bytes]) -> None:
+    def keep(self, chunks: dict[Digest, Buffer]) -> None:
         """Blocks."""
         if not self._disk.write_segment(chunks):
             for digest, stored in chunks.items():
-                self._memory.put_stored(digest, stored)
+                self._memory.put_stored(digest, bytes(stored))
 
     def forget(self, request: SpanRequest) -> None:
         coming = self._coming[request.origin.store.url]

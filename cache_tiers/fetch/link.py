@@ -27,7 +27,7 @@ _ORDER = [
     *[(priority, bulk) for priority in (Priority.WARM, Priority.FILL) for bulk in (False, True)],
 ]
 """The queues, by priority and by whether they hold bulk work."""
-# A span starts while fewer than this many are under way. A span is kept in memory until it ends, so this bounds that.
+# A span starts while fewer than this many long ones are under way. This bounds the memory that they take.
 _LANES = {
     Priority.DEMAND: 20,
     Priority.READAHEAD: 5,
@@ -37,6 +37,8 @@ _LANES = {
     Priority.FILL: 3,
 }
 _LANES_BESIDE_DEMAND = 3
+_SHORT_LANES = 8
+"""So many more lanes are open to short spans, which take little memory and little of the link."""
 
 _TICK = 0.05
 _GIVE_WAY_AFTER = 0.2
@@ -117,7 +119,8 @@ class Link:
             if priority > Priority.READAHEAD and any(each.urgent for each in spans):
                 lanes = min(lanes, _LANES_BESIDE_DEMAND)
             rivals = spans if priority in SPECULATIVE else self._active
-            return len(spans) < lanes and (priority is Priority.DEMAND or sum(each.left for each in rivals) < window)
+            has_lane = sum(not each.short for each in spans) < lanes and len(spans) < lanes + _SHORT_LANES
+            return has_lane and (priority is Priority.DEMAND or sum(each.left for each in rivals) < window)
         if priority is Priority.DEMAND:
             urgent = [each for each in self._active if each.urgent]
             fits = len(urgent) < MOST and sum(each.left for each in urgent) < window

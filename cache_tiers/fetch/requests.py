@@ -62,6 +62,8 @@ class Request(Work):
 
     uses_store = True
     """False if it only copies chunks that are on this node."""
+    short = False
+    """Whether it costs a round trip and little else."""
 
     def __init__(self, origin: Origin, priority: Priority, direct: bool = False) -> None:
         self.origin = origin
