@@ -2,12 +2,14 @@
 
 import functools
 import json
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from tools.bench import programs
-from tools.bench.baselines import containerd_pulls, warm, warm_and_writable
+from tools.bench.baselines import containerd_pulls, runc_command, warm, warm_and_writable
 from tools.bench.commands import CASFS, run
+from tools.bench.floor import lean_fetch
 from tools.bench.jobs import job
 from tools.bench.node import Start, cold_start, empty_node
 from tools.bench.programs import TORCH, Command
@@ -55,15 +57,33 @@ def _add_containerd(rig: Rig, result: Result, starts: list[Start], at_least: flo
         result.ratio(AGAINST_CONTAINERD, pulls, _seconds(starts), at_least=at_least)
 
 
+def _floor(rig: Rig, *, overlapped: bool) -> float:
+    """Time the leanest fetch of a start's bytes, and a warm start beside it or after it."""
+    with lean_fetch(rig, profiled_store(rig), APP) as fetch, runc_command(rig, "torch", TORCH) as words:
+        began = time.perf_counter()
+        fetch.metadata()
+        ranges = fetch.begin_chunks()
+        if not overlapped:
+            wait(ranges)
+        run(*words)
+        for each in ranges:
+            each.result()
+        return time.perf_counter() - began
+
+
 @job("profile", "`import torch`, with a profile")
 def with_profile(rig: Rig, result: Result) -> None:
-    starts, warms, writable = [], [], []
+    starts, warms, writable, beside, after = [], [], [], [], []
     for _ in range(rig.runs):
         warms.append(warm(rig, "torch", TORCH))
         starts.append(cold_start(rig, profiled_store(rig), APP, TORCH))
         writable.append(warm_and_writable(rig, "torch", TORCH))
+        beside.append(_floor(rig, overlapped=True))
+        after.append(_floor(rig, overlapped=False))
     result.ratio(AGAINST_WARM, _seconds(starts), warms, at_most=1.25)
     result.ratio("time against warm with a writable layer", _seconds(starts), writable)
+    result.ratio("the leanest fetch beside a warm start, against warm", beside, warms)
+    result.ratio("the leanest fetch and then a warm start, against warm", after, warms)
     _add_containerd(rig, result, starts, 6)
     _add_traffic(result, starts, requests=30, megabytes=70)
 
