@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cache_tiers.errors import Error, Unsupported
 from casfs.containers.images import Images
-from casfs.containers.process import check_command, find_identity, plan_process
+from casfs.containers.process import check_command, find_identity, plan_process, read_accounts_ahead
 from casfs.containers.request import Request, Volume
 from casfs.containers.runtimes import Runtime, run_captured
 from casfs.containers.spec import Spec, build_spec
@@ -85,6 +85,7 @@ class Container:
 
     def boot(self, terminal: bool = False, stdin: int | None = 0, stdout: int = 1) -> None:
         """With no `stdin`, the container's stays open and silent."""
+        read_accounts_ahead(self.tree)
         check_command(self.process, self.tree)
         if terminal and self.runtime.sandboxed:
             from casfs.containers.terminal import Console

@@ -1,9 +1,7 @@
 """The process that a container starts: the image's config with the user's changes, by Docker's rules."""
 
-import contextlib
 import os
 import posixpath
-import threading
 from typing import NamedTuple
 
 import msgspec
@@ -73,7 +71,10 @@ def plan_process(config: str, request: Request) -> Process:
 
 
 def check_command(process: Process, tree: Tree) -> None:
-    """Each runtime has its own words and status for a command that is not there, so look before it does."""
+    """Each runtime has its own words and status for a command that is not there, so look before it does.
+
+    The command begins to arrive meanwhile, with what the daemon expects it to need.
+    """
     name = process.args[0]
     folders = [""] if "/" in name else process.env["PATH"].split(":")
     seen = False
@@ -83,7 +84,7 @@ def check_command(process: Process, tree: Tree) -> None:
             return
         if found := tree.find(path):
             if os.path.isfile(found) and os.stat(found).st_mode & 0o111:
-                return
+                return tree.read_ahead(path)
             seen = True
     if seen:
         raise CannotExecute(f"{name!r} in the container is not an executable file: check the command", 126)
@@ -93,17 +94,12 @@ def check_command(process: Process, tree: Tree) -> None:
 
 def find_identity(user: str, tree: Tree) -> Identity:
     """Resolve `USER[:GROUP]`, names or numbers, in the container's own /etc/passwd and /etc/group."""
-    # On an empty node each file is a round trip to the store, so both are asked for at once.
-    ahead = threading.Thread(target=_read_ahead, args=(tree, "/etc/group"), daemon=True)
-    ahead.start()
     try:
         uid, gid, groups = _look_up(user, tree)
     except Error:
         if user:
             raise
         uid, gid, groups = 0, 0, []  # Root needs neither file.
-    finally:
-        ahead.join()  # An open file would keep the root busy.
     # The primary group is also a supplementary one, as in Docker and containerd. Otherwise a setgid program could
     # drop it, and so read files that are closed to that group.
     return Identity(uid, gid, list(dict.fromkeys([gid, *groups])))
@@ -112,12 +108,7 @@ def find_identity(user: str, tree: Tree) -> Identity:
 def read_accounts_ahead(tree: Tree) -> None:
     """Start fetching the files that `find_identity` reads."""
     for path in ("/etc/passwd", "/etc/group"):
-        threading.Thread(target=_read_ahead, args=(tree, path), daemon=True).start()
-
-
-def _read_ahead(tree: Tree, path: str) -> None:
-    with contextlib.suppress(Error, OSError):  # A look-up that needs the file will report the failure.
-        tree.lines(path)
+        tree.read_ahead(path)
 
 
 def _look_up(user: str, tree: Tree) -> Identity:

@@ -1,5 +1,6 @@
 """A container's files as seen from the host. Symlinks resolve as they would inside, so none leads out."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -64,6 +65,14 @@ class Tree:
             raise Error(f"the container's {path} is not a plain file of at most {MAX_TEXT >> 20} MiB: fix the image")
         with open(found, encoding="utf-8-sig", errors="replace") as file:
             return file.read().splitlines()
+
+    def read_ahead(self, path: str) -> None:
+        """Have the kernel begin to read a file of the image, and do not wait. On an empty node that is a round trip."""
+        with contextlib.suppress(OSError):  # Whatever needs the file will report the failure.
+            resolved = self.resolve(path)
+            if resolved and not self.volume_of(resolved) and os.path.isfile(found := self._root + resolved):
+                with open(found, "rb", buffering=0) as file:
+                    os.posix_fadvise(file.fileno(), 0, 1, os.POSIX_FADV_WILLNEED)
 
     def _on_host(self, names: list[str]) -> str:
         for depth in range(len(names), 0, -1):

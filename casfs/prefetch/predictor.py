@@ -74,6 +74,7 @@ class Predictor:
                 self._take_small(related.read_by_libc())
             if library := related.standard_library(name, directory):
                 self._begin_package(related, *library)
+                self._take_small(related.read_by_site(library[0]))
             return stored_size(image, content) <= WHOLE_PROGRAM
         # Python reads a source that has bytecode only to quote it.
         is_module = content.head or (name.endswith(b".py") and not related.has(directory, b"__pycache__"))
@@ -140,11 +141,12 @@ class Predictor:
 
         lacking = [image.tiers.lacking(origin, span.parts) for span in await blocking(plan)]
         requests = image.tiers.fetcher.fetch(origin, (Span(parts) for parts in lacking if parts), Priority.GUESS)
-        self._take_programs(related, related.core_extensions(package), Priority.GUESS)
+        programs = itertools.chain(related.core_extensions(package), related.bundled_libraries(package))
+        self._take_programs(related, programs, Priority.GUESS)
         for request in requests:
             await request.done.wait()
-        # Bytecode is many small files, and FUSE costs four requests for each.
-        await blocking(lambda: [make_whole(image, each) for each in contents if each.head])
+        # FUSE would cost four requests for each module, and one more for each 128 KiB of an extension.
+        await blocking(lambda: [make_whole(image, each) for each in contents])
 
     def _take_programs(self, related: Related, file_ids: Iterable[int], priority: Priority) -> None:
         image = self._image

@@ -4,7 +4,7 @@ import itertools
 import re
 import stat
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from cache_tiers.locations import view_u32
 from indexer.format.index import INODE, ROOT, Index
@@ -22,6 +22,8 @@ _READ_BY_LIBC = (
 )
 _PYTHON = re.compile(rb"python\d\.\d+")
 _EXTENSION_MODULE = re.compile(rb".*\.(cpython-[^.]*|abi3)\.so")
+_USUAL_EXTENSIONS = re.compile(rb"_(bz2|ctypes|hashlib|lzma|uuid)\..*so")
+"""Those of Python's own that most programs import, if only through `random` or `shutil`, and that need a library."""
 _MOST_FILES = 20_000
 _MOST_NEIGHBOURS = 500
 _MOST_GUESSES = 32
@@ -41,6 +43,7 @@ class Related:
             if stat.S_ISREG(mode) and (first or index.inode(number).size)
         }
         self._names: dict[int, dict[int, bytes]] = {}
+        self._libraries: dict[bytes, int | None] = {}
 
     def describe(self, file_id: int) -> tuple[bytes, int, int]:
         """Return a file's name, mode and directory."""
@@ -76,17 +79,22 @@ class Related:
     def core_extensions(self, package: int) -> Iterator[int]:
         """Yield the extension modules that a package most likely loads at once: at its top, or in a private folder."""
         index = self._index
+        if (own := index.lookup(index.inode(package), b"lib-dynload")) is not None:
+            return self._files(number for name, number in self._entries(own) if _USUAL_EXTENSIONS.fullmatch(name))
         children = index.children(index.inode(package))
         private = [number for name, number in children if name.startswith(b"_") and not name.startswith(b"__")]
-        folders = (inode for inode in map(index.inode, [package, *private]) if stat.S_ISDIR(inode.mode))
-        entries = itertools.islice(itertools.chain.from_iterable(map(index.children, folders)), _MOST_NEIGHBOURS)
+        entries = itertools.chain.from_iterable(map(self._entries, [package, *private]))
         return self._files(number for name, number in entries if _EXTENSION_MODULE.fullmatch(name))
+
+    def bundled_libraries(self, package: int) -> Iterator[int]:
+        """Yield the libraries that a wheel has brought for its extension modules, which need nearly all of them."""
+        folder = self._index.find(self._path(package) + b".libs")
+        return self._files(number for _, number in (() if folder is None else self._entries(folder)))
 
     def namesakes(self, name: bytes, above: int) -> Iterator[int]:
         """Yield the files of this name in the folders of `above`."""
         index = self._index
-        entries = itertools.islice(index.children(index.inode(above)), _MOST_NEIGHBOURS)
-        folders = (inode for _, number in entries if stat.S_ISDIR((inode := index.inode(number)).mode))
+        folders = (inode for _, number in self._entries(above) if stat.S_ISDIR((inode := index.inode(number)).mode))
         return self._files(number for folder in folders if (number := index.lookup(folder, name)) is not None)
 
     def read_by_libc(self) -> Iterator[int]:
@@ -101,6 +109,15 @@ class Related:
         library = self._index.find(path) or ROOT
         return library, b".pyc" if self.has(library, b"__pycache__") else b".py"
 
+    def read_by_site(self, library: int) -> Iterator[int]:
+        """Yield the `.pth` files that a Python with this standard library runs, and the lone modules beside them."""
+        own, version = self._path(library), self._name(library)
+        for path in own + b"/site-packages", b"/usr/local/lib/%s/dist-packages" % version:
+            if (site := self._index.find(path)) is not None:
+                yield from self._files(number for name, number in self._entries(site) if name.endswith(b".pth"))
+            if (modules := self._index.find(path + b"/__pycache__")) is not None:
+                yield from self._files(number for _, number in self._entries(modules))
+
     def library(self, name: bytes, directory: int) -> int | None:
         """Return the library that a file in this directory most likely means by a name."""
         if not _LIBRARY.fullmatch(name):
@@ -109,14 +126,21 @@ class Related:
         places = [own, own + b"/lib", own.rpartition(b"/")[0] + b"/lib"]
         if package := self.package_of(directory):
             places += [self._path(package) + b".libs", self._path(package) + b"/lib"]  # Where wheels keep theirs.
-        found = (
-            content_at(self._index, b"%s/%s" % (place, name))
-            for place in (*places, *_SYSTEM_LIBRARIES, *_MORE_LIBRARIES)
-        )
-        return next((file_id for file_id in found if file_id is not None), None)
+        for place in (*places, *_SYSTEM_LIBRARIES, *_MORE_LIBRARIES):
+            # A package's extension modules all name the same few libraries.
+            if (path := b"%s/%s" % (place, name)) not in self._libraries:
+                self._libraries[path] = content_at(self._index, path)
+            if self._libraries[path] is not None:
+                return self._libraries[path]
+        return None
 
     def has(self, directory: int, name: bytes) -> bool:
         return self._index.lookup(self._index.inode(directory), name) is not None
+
+    def _entries(self, number: int) -> Iterable[tuple[bytes, int]]:
+        """Return the first entries of a directory. Anything else has none."""
+        inode = self._index.inode(number)
+        return itertools.islice(self._index.children(inode), _MOST_NEIGHBOURS) if stat.S_ISDIR(inode.mode) else ()
 
     def _files(self, numbers: Iterator[int]) -> Iterator[int]:
         found = (self._index.content_of(self._index.inode(number)) for number in numbers)

@@ -4,13 +4,17 @@ import re
 import shutil
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
+from casfs.containers.process import read_accounts_ahead
+from casfs.containers.tree import Tree
 from casfs.prefetch import elf
 from tests.casfs.test_cold_start import MB, fetched, index, noise, settled
 from tests.support.layers import busybox_image, file, layer
+from tools import servers
 
 PACKAGE = "usr/lib/python3/dist-packages/pkg"
 
@@ -53,18 +57,47 @@ def waited_in_turn(node, folder, files, names):
     return {path.removeprefix("/") for path in waited(node)}
 
 
-def test_a_package_brings_what_its_core_extension_needs(node, tmp_path):
+def test_a_package_brings_what_its_core_extension_needs_and_its_wheels_libraries(node, tmp_path):
     program, libraries = program_and_libraries()
     module, extension = f"{PACKAGE}/__pycache__/__init__.cpython-311.pyc", f"{PACKAGE}/_core/_fast.abi3.so"
+    libraries[f"{PACKAGE}.libs/libblas-1a2b.so"] = noise(3, 100_000)
     files = {f"{PACKAGE}/__init__.py": b"#", module: bytecode(1, 1000), extension: program, **libraries}
     assert waited_in_turn(node, tmp_path / "app", files, [module, extension, *libraries]) == {module}
 
 
-def test_python_brings_its_standard_library_and_the_loaders_settings(node, tmp_path):
-    module, python = "opt/lib/python3.11/__pycache__/os.cpython-311.pyc", "opt/bin/python3.11"
-    files = {python: program_and_libraries()[0], "opt/lib/python3.11/os.py": b"#", module: bytecode(1, 1000)}
-    files |= {"etc/ld.so.cache": b"libraries", "opt/data": noise(2, 5 * MB)}
-    assert waited_in_turn(node, tmp_path / "app", files, [python, module, "etc/ld.so.cache"]) == {python}
+def test_python_brings_its_standard_library_its_site_and_the_loaders_settings(node, tmp_path):
+    library, python = "opt/lib/python3.11", "opt/bin/python3.11"
+    program, libraries = program_and_libraries()
+    read = {python: noise(3, 1000), f"{library}/__pycache__/os.cpython-311.pyc": bytecode(1, 1000)}
+    read |= {"etc/ld.so.cache": b"libraries", f"{library}/site-packages/paths.pth": b"import this"}
+    read |= {f"{library}/lib-dynload/_ctypes.abi3.so": program, **libraries}
+    files = read | {f"{library}/os.py": b"#", "opt/data": noise(2, 5 * MB), f"{library}/m.txt": noise(4, MB)}
+    assert waited_in_turn(node, tmp_path / "app", files, read) == {python}
+
+
+def test_an_idle_daemon_has_its_connections_open_before_the_first_mount(make_node, short_path):
+    with servers.sendstore(short_path, short_path, "--delay-ms=200") as link:
+        index(make_node(short_path / "bucket"), short_path / "app", {"data": b"bytes"}, "app:1")
+        node = make_node("s3://bucket", env=servers.S3(link.port).env | {"CASFS_WARM_CONNECTIONS": "8"})
+        node.start("daemon")
+        servers.wait_until(lambda: (node.state / "control.sock").exists(), "the daemon")
+
+        def connections():
+            return {each.laddr for each in node.server.net_connections() if each.raddr[1:] == (link.port,)}
+
+        servers.wait_until(lambda: len(connections()) == 8, "the connections")
+        time.sleep(0.4)  # Until the store has answered on them.
+        before = connections()
+        assert node.stats()["tiers"]["store"]["bytes"] == 0
+        assert (node.mount("app:1") / "data").read_bytes() == b"bytes"
+        assert connections() == before
+
+
+def test_the_accounts_are_fetched_before_anything_reads_them(node, tmp_path):
+    files = {"etc/passwd": noise(1, 100), "etc/other": noise(2, 5 * MB), "etc/group": noise(3, 100)}
+    index(node, tmp_path / "app", files, "app:1")
+    read_accounts_ahead(Tree(str(node.mount("app:1"))))
+    servers.wait_until(lambda: waited(node) == {"/etc/passwd", "/etc/group"}, "both files")
 
 
 def test_a_search_for_one_name_in_many_folders_waits_twice(node, tmp_path):

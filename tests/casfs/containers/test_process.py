@@ -1,6 +1,5 @@
 import json
 import os
-import threading
 
 import pytest
 
@@ -77,19 +76,6 @@ def test_root_needs_no_account(tmp_path):
     assert find_identity("", Tree(str(tmp_path))) == (0, 0, [0])
     (tmp_path / "etc/passwd").mkdir(parents=True)
     assert find_identity("", Tree(str(tmp_path))) == (0, 0, [0])
-
-
-def test_both_files_are_awaited_at_once(tree, monkeypatch):
-    lines, both, arrived = tree.lines, threading.Barrier(2, timeout=30), threading.Event()
-
-    def slow_lines(path):
-        if not arrived.is_set():
-            both.wait()
-            arrived.set()
-        return lines(path)
-
-    monkeypatch.setattr(tree, "lines", slow_lines)
-    assert find_identity("", tree) == (0, 5, [5, 10])
 
 
 @pytest.mark.parametrize("user", ["nobody", "app:wheel", "-1", "4294967296"])
