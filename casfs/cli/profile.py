@@ -77,7 +77,8 @@ def profile(
             _record(container, duration, steps)
             mapped = _mapped_reads(container, images)
         reads = {digest: _recorded(client, images, digest) + each for digest, each in mapped.items()}
-        summary, *others = _publish(client, store, image, images, reads, container.process.args, replace)
+        until_ready = bool(ready_cmd) and not first_work
+        summary, *others = _publish(client, store, image, images, reads, container.process.args, replace, until_ready)
     mounts = [
         {"image": mount.image, "target": mount.target, **each}
         for mount, each in zip(request.mounts, others, strict=True)
@@ -121,7 +122,14 @@ def _recorded(client: Client, images: Images, digest: str) -> Reads:
 
 
 def _publish(
-    client: Client, store: str, image: str, images: Images, reads: dict[str, Reads], command: list[str], replace: bool
+    client: Client,
+    store: str,
+    image: str,
+    images: Images,
+    reads: dict[str, Reads],
+    command: list[str],
+    replace: bool,
+    until_ready: bool,
 ) -> list[Published]:
     """Return a summary for each mount, the root first."""
     return [
@@ -133,6 +141,7 @@ def _publish(
             command=command,
             reads=reads[mount.digest],
             replace=replace,
+            until_ready=until_ready,
         )
         for name, mount in zip([image, *(volume.image for volume in images.volumes)], images.mounts, strict=True)
     ]

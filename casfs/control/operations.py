@@ -133,7 +133,15 @@ class Operations(Protocol):
     async def read(self, *, id: str, row: int, offset: int, length: int) -> bytes | bytearray: ...
     async def recorded(self, *, id: str) -> Reads: ...
     async def publish_profile(
-        self, *, store: str, digest: str, name: str | None, command: list[str], reads: Reads, replace: bool = ...
+        self,
+        *,
+        store: str,
+        digest: str,
+        name: str | None,
+        command: list[str],
+        reads: Reads,
+        replace: bool = ...,
+        until_ready: bool = ...,
     ) -> Published: ...
     async def prefetch(
         self, *, store: str, image: str, reads: Reads | None = ..., checkpoint: str | None = ...

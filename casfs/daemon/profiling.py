@@ -31,14 +31,23 @@ class Profiling:
         return [(os.fsdecode(path), offset, length) for path, offset, length in reads]
 
     async def publish_profile(
-        self, store: str, digest: str, name: str | None, command: list[str], reads: Reads, replace: bool = False
+        self,
+        store: str,
+        digest: str,
+        name: str | None,
+        command: list[str],
+        reads: Reads,
+        replace: bool = False,
+        until_ready: bool = False,
     ) -> Published:
         open_images = self._node.open_images
 
         def publish() -> Published:
             patient = open_store(store)
             locations = load_locations(patient, index)
-            profile, added = add_reads(patient, index, locations, _parse(reads), command, replace=replace)
+            profile, added = add_reads(
+                patient, index, locations, _parse(reads), command, replace=replace, until_ready=until_ready
+            )
             if name:
                 set_lineage(patient, parse_image(name).name, index)
             return summary_of(index, profile, added)

@@ -25,6 +25,7 @@ _SIZES = [256 << 10, 768 << 10, 2 << 20, 3 << 20, *[5 << 20] * 64]
 # A larger file would be opened, and so pinned to FUSE, long before it is whole.
 _EAGER = 16 << 20
 _LEAD = 60
+_MOST_BEHIND = 512 << 20
 
 log = structlog.get_logger()
 
@@ -37,12 +38,18 @@ class Plan(NamedTuple):
     hot: Locations | None = None
     """Where `chunk_ids` lie in hot packs."""
     source: str = "recorded"
+    until_ready: bool = False
 
 
 def plan_of(profile: Profile | None) -> Plan:
     if profile is None:
         return Plan([], [])
-    return Plan(view_u32(profile.chunk_ids), view_u32(profile.contents), Locations(profile.locations))
+    return Plan(
+        view_u32(profile.chunk_ids),
+        view_u32(profile.contents),
+        Locations(profile.locations),
+        until_ready=profile.until_ready,
+    )
 
 
 def plan_of_reads(image: OpenImage, reads: list[Read]) -> Plan:
@@ -79,6 +86,22 @@ async def prefetch(image: OpenImage, plan: Plan) -> None:
     await together(
         lambda: _prefetch_chunks(image, plan, set(large)), lambda: fetch_whole(image, large, Priority.PROFILE)
     )
+    if plan.until_ready:
+        image.tiers.fetch(image.origin, await blocking(_rest_of_libraries, image, plan), Priority.FILL)
+
+
+def _rest_of_libraries(image: OpenImage, plan: Plan) -> list[int]:
+    """Return the chunks of the plan's programs and libraries, whose other parts a server's first request will run."""
+    room, chunk_ids = min(_MOST_BEHIND, image.tiers.disk.limit // 8), list[int]()
+    for file_id in plan.contents:
+        content = image.index.content(file_id)
+        if len(content.chunk_ids) > 1 and file_id not in image.prefetch.data_files:
+            rest = [chunk_id for chunk_id in content.chunk_ids if chunk_id not in image.prefetch.planned]
+            size = sum(map(image.origin.locations.length.__getitem__, rest))
+            if size <= room and not image.tiers.disk.has(content.digest):
+                room -= size
+                chunk_ids += rest
+    return chunk_ids
 
 
 async def _prefetch_chunks(image: OpenImage, plan: Plan, large: set[int]) -> None:

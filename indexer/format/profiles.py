@@ -19,7 +19,7 @@ from indexer.format.names import quote_name
 from indexer.format.profile_reads import Read
 
 
-class Profile(msgspec.Struct, frozen=True):
+class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
     commands: list[list[str]]
     """The program of each recorded start, alone in its list. Release 0.1.0 also stored the arguments."""
     reads: list[Read]
@@ -30,6 +30,8 @@ class Profile(msgspec.Struct, frozen=True):
     """Parallel to `chunk_ids`."""
     contents: bytes
     """u32: the files of `reads`, as file IDs, so that a node need not look paths up."""
+    until_ready: bool = False
+    """Whether the last recording ended when a server was ready, and so lacks the code that its first request runs."""
 
     def fits(self, index: Index) -> bool:
         """Tell whether the IDs exist in this index. No digest ties a profile to its image, so it may be another's."""

@@ -32,6 +32,7 @@ def add_reads(
     command: list[str],
     *,
     replace: bool = False,
+    until_ready: bool = False,
 ) -> tuple[Profile, int]:
     """Add a command's reads to the image's profile. Return the profile and the bytes written."""
     old = None
@@ -40,7 +41,7 @@ def add_reads(
     commands = [*(old.commands if old else []), command]
     reads = compact(index, [*(old.reads if old else []), *reads])
     hot = _hot_chunks(index, old) if old and _hot_packs_intact(store, index, old) else {}
-    profile, written = build_profile(store, index, locations, commands, reads, hot)
+    profile, written = build_profile(store, index, locations, commands, reads, hot, until_ready)
     return profile, _write(store, index, profile, written)
 
 
@@ -66,7 +67,8 @@ def inherit_profile(store: Store, name: str, index: Index, locations: Locations,
             if not (reads := carry_over(old_index, old.reads, index)):
                 return 0
             hot = _hot_chunks(old_index, old)
-            written = _write(store, index, *build_profile(store, index, locations, old.commands, reads, hot))
+            built = build_profile(store, index, locations, old.commands, reads, hot, old.until_ready)
+            written = _write(store, index, *built)
         set_lineage(store, name, index)
         return written
     except (NotFound, Damaged, Unsupported) as error:
@@ -96,13 +98,13 @@ def copy_profile(
     """Make this store's form of another store's profile, added to `ours`. Returns what `build_profile` does."""
     places = theirs.places()
     if not ours and all(location == their_locations[chunk_id] for chunk_id, location in places.items()):
-        return profile_of(
-            index, theirs.commands, theirs.reads, {chunk_id: locations[chunk_id] for chunk_id in places}
-        ), 0
+        ours_in_place = {chunk_id: locations[chunk_id] for chunk_id in places}
+        return profile_of(index, theirs.commands, theirs.reads, ours_in_place, theirs.until_ready), 0
     both = [ours, theirs] if ours else [theirs]
     commands = [command for one in both for command in one.commands]
     reads = compact(index, [read for one in both for read in one.reads]) if ours else theirs.reads
-    return build_profile(store, index, locations, commands, reads, _hot_chunks(index, ours) if ours else hot)
+    hot = _hot_chunks(index, ours) if ours else hot
+    return build_profile(store, index, locations, commands, reads, hot, theirs.until_ready)
 
 
 def repair_profile(store: Store, index: Index, locations: Locations) -> int:
@@ -121,7 +123,8 @@ def repair_profile(store: Store, index: Index, locations: Locations) -> int:
         moved = any(places.get(chunk_id, locations[chunk_id]) != locations[chunk_id] for chunk_id in in_place)
         if not moved and _hot_packs_intact(store, index, profile):
             return 0
-    return _write(store, index, *build_profile(store, index, locations, profile.commands, profile.reads))
+    built = build_profile(store, index, locations, profile.commands, profile.reads, until_ready=profile.until_ready)
+    return _write(store, index, *built)
 
 
 def _hot_packs_intact(store: Store, index: Index, profile: Profile) -> bool:
@@ -153,6 +156,7 @@ def build_profile(
     commands: list[list[str]],
     reads: list[Read],
     hot: Mapping[Digest, Location] = {},
+    until_ready: bool = False,
 ) -> tuple[Profile, int]:
     """Copy chunks into hot packs, or reuse the copies in `hot`. Return the unwritten profile, and the bytes written."""
     chunk_ids = chunk_ids_of(index, reads)
@@ -171,14 +175,17 @@ def build_profile(
         store.put(pack_key(pack), data)
         written += len(data)
         placed |= {chunk_id: where[index.chunks.digest(chunk_id)] for chunk_id in batch}
-    return profile_of(index, commands, reads, {chunk_id: placed[chunk_id] for chunk_id in chunk_ids}), written
+    in_order = {chunk_id: placed[chunk_id] for chunk_id in chunk_ids}
+    return profile_of(index, commands, reads, in_order, until_ready), written
 
 
-def profile_of(index: Index, commands: list[list[str]], reads: list[Read], places: dict[int, Location]) -> Profile:
+def profile_of(
+    index: Index, commands: list[list[str]], reads: list[Read], places: dict[int, Location], until_ready: bool = False
+) -> Profile:
     """`places` has the chunks of `reads`, in first-use order."""
     contents = dict.fromkeys(file_ids_by_path(index, (read.path for read in reads)).values())
     tables = Locations.of(list(places.values())).tables
-    return without_arguments(Profile(commands, reads, pack_u32(places), tables, pack_u32(contents)))
+    return without_arguments(Profile(commands, reads, pack_u32(places), tables, pack_u32(contents), until_ready))
 
 
 def _write(store: Store, index: Index, profile: Profile, written: int) -> int:

@@ -74,6 +74,21 @@ def profiled(app):
     return app
 
 
+def test_a_server_that_was_recorded_only_until_ready_gets_the_rest_of_its_libraries(node, make_node, tmp_path):
+    files = {"app/kernels.so": noise(5, 8 * MB), "app/unused.so": noise(6, 8 * MB)}
+    index(node, tmp_path / "one", files, "app:1")
+    server = ["--", "sh", "-c", "head -c 1 /app/kernels.so >/ready; exec sleep 60"]
+    ready = ["--ready-cmd", 'test -s "$CASFS_ROOT/ready"']
+    node("profile", "app:1", *ready, *server)
+    index(node, tmp_path / "two", files | {"app/new": b"x"}, "app:2")
+    node("profile", "app:1", *ready, "--first-work", "test -s $CASFS_ROOT/ready", *server)
+    fresh = make_node(node.store)
+    fresh.mount("app:1")
+    assert fetched(fresh) < 4 * MB
+    fresh.mount("app:2")
+    assert 8 * MB < fetched(fresh) < 12 * MB
+
+
 def profile_of(node):
     return load_profile(open_store(node.store), node.digest)
 
