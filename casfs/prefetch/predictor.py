@@ -161,7 +161,7 @@ class Predictor:
             )
             self._spawn(f"program {file_id}", functools.partial(self._follow, related, file_id, whole, priority))
             if not whole:
-                self._spawn(f"borrow {file_id}", functools.partial(self._borrow, content))
+                self._spawn(f"borrow {file_id}", functools.partial(self._borrow, file_id))
 
     async def _follow(self, related: Related, file_id: int, whole: bool, priority: Priority) -> None:
         image, content = self._image, self._image.index.content(file_id)
@@ -186,13 +186,15 @@ class Predictor:
             if len(self._programs) < _MOST_PROGRAMS:
                 self._take_programs(related, (each for each in found if each is not None), priority)
 
-    async def _borrow(self, content: FileContent) -> None:
+    async def _borrow(self, file_id: int) -> None:
+        """Fetch what nodes have read of this file in any image, and have it put into the page cache at its opening."""
+        image, content = self._image, self._image.index.content(file_id)
         with contextlib.suppress(Error):
-            if records := await blocking(load_records, self._image.origin.store, content.digest):
+            if records := await blocking(load_records, image.origin.store, content.digest):
                 reads = Job(records).reads()[: len(content.chunk_ids)]
-                self._fetch_ranges(
-                    content, [(read.offset, 1) for read in reads if read.offset >= 0], Priority.READAHEAD
-                )
+                ranges = [(read.offset, 1) for read in reads if read.offset >= 0]
+                self._fetch_ranges(content, ranges, Priority.READAHEAD)
+                image.prefetch.pages.add(file_id, [each for part in ranges for each in content.span(*part)])
 
     def _fetch_ranges(self, content: FileContent, ranges: list[tuple[int, int]], priority: Priority) -> None:
         positions = itertools.chain.from_iterable(itertools.starmap(content.span, ranges))

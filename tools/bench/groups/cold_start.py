@@ -6,6 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+from cache_tiers.stores.opener import open_store
+from indexer.format.learned import learned_key
+from indexer.format.names import parse_image, resolve
 from tools.bench import programs
 from tools.bench.baselines import containerd_pulls, runc_command, warm, warm_and_writable
 from tools.bench.commands import CASFS, run
@@ -134,9 +137,10 @@ def without_profile(rig: Rig, result: Result) -> None:
     result.figure("daemon's memory peak, memory tier included", [start.daemon_peak for start in starts], "MB")
 
 
-def _forget(store: str) -> None:
-    """Remove what was learned, and the profile that it was merged into."""
-    for pattern in ("learned/**/*", "lineage/**/*", "**/profile"):
+def _forget(store: str, *, files: bool = True) -> None:
+    """Remove the image's profile and what was learned of it, and with `files` what was learned of its libraries."""
+    image = resolve(open_store(store), parse_image(APP))
+    for pattern in ("learned/**/*" if files else learned_key(image), "lineage/**/*", "**/profile"):
         for path in filter(Path.is_file, list(Path(store).glob(pattern))):
             path.unlink()
 
@@ -149,7 +153,7 @@ def learning(rig: Rig, result: Result) -> None:
         with empty_node(rig, store, "--learn") as node:
             return node.start(APP, TORCH)
 
-    warms, plain, first, second, merged = [], [], [], [], []
+    warms, plain, first, second, merged, borrowing = [], [], [], [], [], []
     for _ in range(rig.runs):
         _forget(store)
         plain.append(cold_start(rig, store, APP, TORCH))
@@ -160,12 +164,15 @@ def learning(rig: Rig, result: Result) -> None:
         second.append(learn())
         run(*CASFS, "profile", APP, "--learned", "--store", store)
         merged.append(learn())
+        _forget(store, files=False)
+        borrowing.append(cold_start(rig, store, APP, TORCH))
     result.ratio("the first node, against one that does not learn", _seconds(first), _seconds(plain), at_most=1.03)
     result.ratio("the second node against warm", _seconds(second), warms, at_most=1.4)
     result.figure("the second node's requests", [start.requests for start in second])
     result.figure("fetched by the second node", [start.megabytes for start in second], "MB")
     result.ratio("after merging, against warm", _seconds(merged), warms, at_most=1.25)
     result.figure("fetched after merging", [start.megabytes for start in merged], "MB", at_most=70)
+    result.ratio("knowing only its large libraries, against knowing nothing", _seconds(borrowing), _seconds(plain))
 
 
 def _megabytes_read(rig: Rig, store: str, image: str, command: Command) -> float:
