@@ -8,6 +8,7 @@ from cache_tiers.errors import Error
 from casfs.node.image import OpenImage
 from casfs.prefetch.profile import Plan, plan_of_reads
 from indexer.format.learned import Job, checked, decode_records, jobs_of
+from indexer.format.profile_reads import file_ids_by_path
 
 log = structlog.get_logger()
 
@@ -63,5 +64,6 @@ class LearnedJobs:
         return self._plans[number][0]
 
     def _plan(self, number: int, command: int | None) -> Plan:
-        reads = checked(self._image.index, self._jobs[number].reads(command))
-        return plan_of_reads(self._image, reads)._replace(source="learned")
+        index, reads = self._image.index, self._jobs[number].reads(command)
+        file_ids = file_ids_by_path(index, (read.path for read in reads))
+        return plan_of_reads(self._image, checked(index, reads, file_ids), file_ids)._replace(source="learned")

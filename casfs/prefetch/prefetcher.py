@@ -55,7 +55,15 @@ class Prefetcher:
     def mounted(self, image: OpenImage) -> None:
         image.files.mounted = True
         predictor = Predictor(image, functools.partial(self.spawn, image))
-        image.prefetch.predict_with(predictor.first_read)
+
+        async def predict(file_id: int) -> bool:
+            # A learned plan takes a moment to work out, and knows better than a guess.
+            for (owner, name), task in list(self._tasks.items()):
+                if owner is image and name.startswith("learned"):
+                    await task.done.wait()
+            return file_id not in image.prefetch.profiled and await predictor.first_read(file_id)
+
+        image.prefetch.predict_with(predict)
         image.files.on_demanded = functools.partial(self.spawn, image, "complete", lambda: self._complete(image))
 
     def unmounted(self, image: OpenImage) -> None:
@@ -97,7 +105,7 @@ class Prefetcher:
         async def take(choose: Callable[[], Plan | None]) -> None:
             async with choosing:
                 if plan := await blocking(choose):
-                    image.prefetch.add_plan(plan.source, plan.chunk_ids, ())
+                    image.prefetch.add_plan(plan.source, plan.chunk_ids, set(plan.contents) - image.prefetch.data_files)
                     self.prefetch(image, plan)
 
         def next_job() -> Plan | None:

@@ -1,7 +1,7 @@
 """Fetches what a start is known to read, and has it ready before the container asks."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import structlog
@@ -17,7 +17,7 @@ from cache_tiers.tasks import blocking, together
 from casfs.node.image import OpenImage
 from casfs.prefetch.weights import fetch_whole
 from casfs.prefetch.whole_files import make_whole
-from indexer.format.profile_reads import Read, chunk_ids_of, downloaded_whole, file_ids_by_path
+from indexer.format.profile_reads import Read, downloaded_whole, file_ids_by_path
 from indexer.format.profiles import Profile
 
 # Small first, so that the first files arrive after one round trip; then large, so that there are few requests.
@@ -52,9 +52,13 @@ def plan_of(profile: Profile | None) -> Plan:
     )
 
 
-def plan_of_reads(image: OpenImage, reads: list[Read]) -> Plan:
-    contents = file_ids_by_path(image.index, (read.path for read in reads)).values()
-    return Plan(chunk_ids_of(image.index, reads), list(dict.fromkeys(contents)))
+def plan_of_reads(image: OpenImage, reads: list[Read], file_ids: Mapping[bytes, int] | None = None) -> Plan:
+    """Looking paths up is most of the work, so a caller that has done it passes the `file_ids`."""
+    file_ids = file_ids or file_ids_by_path(image.index, (read.path for read in reads))
+    found = [(file_ids[path], offset, length) for path, offset, length in reads if path in file_ids]
+    contents = {file_id: image.index.content(file_id) for file_id, _, _ in found}
+    chunk_ids = (contents[each].chunk_ids[place] for each, *part in found for place in contents[each].span(*part))
+    return Plan(list(dict.fromkeys(chunk_ids)), list(contents))
 
 
 def large_files(image: OpenImage, plan: Plan) -> list[int]:

@@ -8,7 +8,7 @@ from it only paths and ranges to look up in the index.
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -133,9 +133,9 @@ def with_record(records: Sequence[Record], new: Record) -> list[Record]:
     return _newest([msgspec.structs.replace(new, job=job), *(each for each in others if each.job in kept | {job})])
 
 
-def checked(index: Index, reads: Sequence[Read]) -> list[Read]:
+def checked(index: Index, reads: Sequence[Read], file_ids: Mapping[bytes, int] | None = None) -> list[Read]:
     """Return the reads that lie in the image's files, up to the limit on bytes."""
-    file_ids, data = file_ids_by_path(index, (read.path for read in reads)), data_files(index)
+    file_ids, data = file_ids or file_ids_by_path(index, (read.path for read in reads)), data_files(index)
     sizes = {path: index.content(file_id).size for path, file_id in file_ids.items()}
     room, data_room = MAX_BYTES, index.tables.size
     kept = []
