@@ -25,12 +25,8 @@ class Notices:
         self._write("hostname", f"{bundle.env.get('HOSTNAME', bundle.pod)}\n")
         self._write("environ", "".join(f"{entry}\0" for entry in bundle.spec["process"].get("env", [])), 0o400)
         self._write(CHECKPOINTING, "")
-        mount = {
-            "destination": NOTICES,
-            "type": "bind",
-            "source": str(self.path),
-            "options": ["rbind", "rprivate", "ro"],
-        }
+        options = ["rbind", "rprivate", "ro"]
+        mount = {"destination": NOTICES, "type": "bind", "source": str(self.path), "options": options}
         self.spec: Spec = copy.deepcopy(bundle.spec) | {"mounts": [*bundle.spec["mounts"], mount]}
         equip(self.spec, bundle.path, self.path)
         (staged := bundle.path / "config.json.new").write_text(json.dumps(self.spec))

@@ -1,8 +1,6 @@
 """Starts the process that saves a pod's container. It outlives `runc create`, and the container never waits for it."""
 
 import os
-from collections.abc import Callable
-from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -23,7 +21,10 @@ def start_saver(container: PodContainer, catalog: list[Record]) -> None:
     assert container.notices
     watching, signal = os.pipe()
     if not os.fork():
-        _exit_after(lambda: _save_watched(container, draft, signal))
+        try:
+            _save_watched(container, draft, signal)
+        finally:
+            os._exit(0)
     os.close(signal)
     os.read(watching, 1)
 
@@ -46,13 +47,6 @@ def _draft(container: PodContainer, catalog: list[Record]) -> Checkpoint:
     check_due(catalog, draft.id)
     win_on_node(container.client.layout.savers, draft.id)
     return draft
-
-
-def _exit_after(work: Callable[[], None]) -> NoReturn:
-    try:
-        work()
-    finally:
-        os._exit(0)
 
 
 def _save_watched(container: PodContainer, draft: Checkpoint, signal: int) -> None:
