@@ -97,7 +97,7 @@ def resume_gpus(container: Running, spec: Spec, processes: Sequence[int], saved_
         arguments = _RestoreArguments(
             b"".join(uuid.UUID(name.removeprefix("GPU-")).bytes for name in names), len(uuids)
         )
-    pids = [pid for pid in pids if inner_pid(pid) in processes]
+    pids = [pid for pid in pids if (process := describe_process(pid)) and process.pid in processes]
     for pid in pids:
         _call("Restore", pid, arguments)
     for pid in pids:
