@@ -8,10 +8,10 @@ import functools
 import structlog
 import trio
 
-from cache_tiers.errors import Error, NotFound
-from cache_tiers.stores.base import NoStore, Store
+from cache_tiers.errors import Denied, Error, NotFound
+from cache_tiers.stores.base import NoStore
 from cache_tiers.tasks import blocking, together
-from casfs.node.node import Node
+from casfs.node.open_images import OpenImages
 from indexer.format import marker
 
 _IDLE_SECONDS = 15
@@ -21,21 +21,25 @@ _LONGEST_PAUSE = 600
 log = structlog.get_logger()
 
 
-async def _ask(store: Store) -> None:
+async def _ask(open_images: OpenImages, url: str) -> None:
+    store = await open_images.store(url)
     try:
-        await blocking(store.get, marker.KEY)
+        await blocking(store.unmetered.get, marker.KEY)
+    except Denied:
+        open_images.forget_store(store)  # The right credentials may be in place by the time of the first mount.
+        raise
     except NoStore:
         raise
     except NotFound:
         pass  # Nothing has been indexed yet, but the connection stands.
 
 
-async def keep_connected(node: Node, url: str, count: int) -> None:
+async def keep_connected(open_images: OpenImages, url: str, count: int) -> None:
     """A store that fails gets one request at a time, less and less often. Its failure is for mounts to report."""
+    ask = functools.partial(_ask, open_images, url)
     pause, answers = _IDLE_SECONDS, False
     while True:
         try:
-            ask = functools.partial(_ask, (await node.open_images.store(url)).unmetered)
             if not answers:
                 await ask()
             await together(*[ask] * count)  # Requests that overlap each take a connection of their own.

@@ -117,7 +117,9 @@ class Server:
             await blocking(preload_decoders)
             await blocking(keys.preload)
         if "://" in self._config.store and self._config.warm_connections:
-            self._nursery.start_soon(keep_connected, node, self._config.store, self._config.warm_connections)
+            self._nursery.start_soon(
+                keep_connected, node.open_images, self._config.store, self._config.warm_connections
+            )
         checkpoints = Checkpoints(node, mounts.prefetcher)
         self._nursery.start_soon(checkpoints.keep_erasing)
         operations = _Operations(self, reporting, node, mounts, self._layout, self._upkeep, checkpoints)

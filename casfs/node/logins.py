@@ -106,6 +106,11 @@ class _WebStore(Store):
         return self._store.list(prefix)
 
 
+def has_login(url: str, store: Store) -> bool:
+    """Tell whether `url` holds credentials, which the store's own URL leaves out."""
+    return bool({"@", "?"} & set(url.removeprefix(store.url)))
+
+
 class Logins:
     """Every method may do disk I/O, so call it from a worker thread."""
 
@@ -119,7 +124,7 @@ class Logins:
             return store
         path = self._directory / digest_of(store.url.encode(errors="surrogateescape")).hex()[:32]
         keyring = self._keyrings.get(store.url) or self._keyrings.setdefault(store.url, _Keyring(path))
-        if not {"@", "?"} & set(url.removeprefix(store.url)):
+        if not has_login(url, store):
             return _WebStore(store, keyring, None)
         keyring.add(url, store)
         return _WebStore(store, keyring, url)

@@ -19,7 +19,7 @@ from cache_tiers.tiers import Tiers
 from casfs.node.files import FileReader
 from casfs.node.image import OpenImage
 from casfs.node.keyring import EncryptedMetadata, Keyring
-from casfs.node.logins import Logins
+from casfs.node.logins import Logins, has_login
 from casfs.node.metadata import Metadata
 from casfs.node.policy import PrefetchPolicy
 from casfs.node.retention import RetentionPolicy
@@ -53,8 +53,14 @@ class OpenImages:
     async def store(self, url: str) -> MeteredStore:
         if url not in self._stores:
             store = await blocking(self._logins.open_store, url)
-            self._stores.setdefault(url, MeteredStore(store, self._tiers.counters))
+            # All spellings of a URL, such as one with a slash at its end, share credentials and connections.
+            usual = url if has_login(url, store) else store.url
+            self._stores[url] = self._stores.setdefault(usual, MeteredStore(store, self._tiers.counters))
         return self._stores[url]
+
+    def forget_store(self, store: Store) -> None:
+        """Have the next request open the store afresh, and so look for credentials again. Open images keep theirs."""
+        self._stores = {url: each for url, each in self._stores.items() if each is not store}
 
     def metadata(self, store: Store, digest: Digest, name: str = "") -> Metadata:
         arguments = self._tiers.disk, self._tiers.network.shared, store, digest, name
