@@ -47,6 +47,9 @@ class _WithFile(click.Command):
             if key not in known or (isinstance(value, list | dict) and key != "trust"):
                 names = ", ".join(sorted(str(name).replace("_", "-") for name in known))
                 raise Error(f"{settings.config_path()} sets {key!r}, but can only give a plain value to: {names}")
+        for option in self.params:
+            if isinstance(values.get(str(option.name)), bool) and isinstance(option.type, click.IntRange):
+                raise Error(f"{option.opts[0][2:]} in {settings.config_path()} takes a number, not true or false")
         ctx.default_map = {key: value if isinstance(value, bool) else str(value) for key, value in values.items()}
         try:
             return super().parse_args(ctx, args)

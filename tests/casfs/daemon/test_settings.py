@@ -78,6 +78,7 @@ def test_a_relative_path_is_taken_from_the_files_directory(parse, tmp_path):
         (b'store = ""', "gives 'store' no place"),
         (b'store = "s3:/bucket"', "lacks a slash"),
         (b'store = "https:/reader:secret@host"', "^(?!.*secret).*lacks a slash"),
+        (b"warm-connections = true", "warm-connections in .*takes a number"),
         (b"read-timeout = -1", "read-timeout in .*not a length of time"),
     ],
 )
