@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +14,7 @@ from casfs.containers.tree import Tree
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_ID = 2**31 - 1
+_ACCOUNTS = "/etc/passwd", "/etc/group"
 
 
 class CannotExecute(Error):
@@ -94,6 +96,10 @@ def check_command(process: Process, tree: Tree) -> None:
 
 def find_identity(user: str, tree: Tree) -> Identity:
     """Resolve `USER[:GROUP]`, names or numbers, in the container's own /etc/passwd and /etc/group."""
+    for path in _ACCOUNTS:
+        # runc reads both files even for root, and would wait on a FIFO for ever.
+        if (found := tree.find(path)) and Path(found).is_fifo():
+            raise Error(f"the container's {path} is a FIFO, not a plain file: fix the image")
     try:
         uid, gid, groups = _look_up(user, tree)
     except Error:
@@ -107,7 +113,7 @@ def find_identity(user: str, tree: Tree) -> Identity:
 
 def read_accounts_ahead(tree: Tree) -> None:
     """Start fetching the files that `find_identity` reads."""
-    for path in ("/etc/passwd", "/etc/group"):
+    for path in _ACCOUNTS:
         tree.read_ahead(path)
 
 

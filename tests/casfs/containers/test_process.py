@@ -101,9 +101,14 @@ def test_symlinks_stay_inside(tmp_path):
 
 
 def test_a_fifo_is_never_opened(tmp_path):
-    os.mkfifo(tmp_path / "passwd")
+    (tmp_path / "etc").mkdir()
+    os.mkfifo(tmp_path / "etc/group")
+    tree = Tree(str(tmp_path))
+    tree.read_ahead("/etc/group")
     with pytest.raises(Error, match="not a plain file"):
-        Tree(str(tmp_path)).lines("/passwd")
+        tree.lines("/etc/group")
+    with pytest.raises(Error, match="/etc/group is a FIFO"):
+        find_identity("", tree)
 
 
 def test_volumes_are_ordered_parents_first(tmp_path):
