@@ -137,7 +137,7 @@ def _publish(
             Operations.publish_profile,
             store=store,
             digest=mount.digest,
-            name=None if "@" in name else name,
+            name=name,
             command=command,
             reads=reads[mount.digest],
             replace=replace,

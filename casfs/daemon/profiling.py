@@ -11,7 +11,7 @@ from casfs.mounts.mounts import Mounts
 from casfs.node.node import Node
 from casfs.prefetch.profile import plan_of, plan_of_reads
 from indexer.format.metadata import load_locations
-from indexer.format.names import parse_image
+from indexer.format.names import current_images, parse_image
 from indexer.format.profile_reads import Read, compact
 from indexer.profiles.publish import add_reads, set_lineage
 
@@ -49,7 +49,10 @@ class Profiling:
                 patient, index, locations, _parse(reads), command, replace=replace, until_ready=until_ready
             )
             if name:
-                set_lineage(patient, parse_image(name).name, index)
+                ref = parse_image(name)
+                # A profile of a build that its tag has left behind must not take the place of a newer one.
+                if not ref.digest or index.digest in current_images(patient, ref._replace(digest=None)).values():
+                    set_lineage(patient, ref.name, index)
             return summary_of(index, profile, added)
 
         with await open_images.open(await open_images.store(store), parse_digest(digest), digest) as image:

@@ -88,6 +88,7 @@ def explain(observed: Observed) -> StartStats:
 def _advice(observed: Observed, start: StartStats, mostly_missed: bool) -> str:
     """`mostly_missed` says that most of the waiting was for files of which the plan lacked a part."""
     learning, warm = observed.learning, _command("warm", observed)
+    read_only = _is_web(observed.image)
     if learning not in ("off", "on", "published"):
         return f"Fix what kept the daemon from publishing this start under learned/ in the store: {learning}"
     if start.waited_seconds < max(_NOTICEABLE, _NOTICEABLE_SHARE * start.seconds):
@@ -95,10 +96,14 @@ def _advice(observed: Observed, start: StartStats, mostly_missed: bool) -> str:
             return f"Most of the time went on getting the image's index. Before the start, run {warm}."
         return "Nothing: the start hardly waited for the network."
     if learning == "published" or ("learned" in start.plans and not mostly_missed):
+        if read_only:
+            return "Merge what nodes have learned into a hot pack, in the bucket behind this read-only store."
         return f"To put what nodes have learned into a hot pack, run {_command('profile', observed, '--learned')}."
     if start.plans and not mostly_missed:
         return f"The profile was right, and the link set the pace. Before the start, run {warm}."
     why = "The profile lacks what this start waited for." if start.plans else "Nothing was known of this start."
+    if read_only:
+        return f"{why} Record a profile in the bucket behind this read-only store."
     if learning == "on":
         return f"{why} The node publishes what it has read once the start has settled."
     if not _has_command(observed.image):
@@ -111,7 +116,13 @@ def _command(verb: str, observed: Observed, *options: str) -> str:
     """Return a command to paste into a shell. It names the image by digest, as the store may lack the pod's name."""
     image = observed.image
     where = "--store", image.store_url, "--cache-dir", str(observed.cache_dir)
-    return f"`{shlex.join(['casfs', verb, format_digest(image.index.digest), *where, *options])}`"
+    # A web store cannot be searched for a bare digest. Before a whole digest, any name will do.
+    spelled = "image@" * _is_web(image) + format_digest(image.index.digest)
+    return f"`{shlex.join(['casfs', verb, spelled, *where, *options])}`"
+
+
+def _is_web(image: OpenImage) -> bool:
+    return image.store_url.startswith(("http://", "https://"))
 
 
 def _has_command(image: OpenImage) -> bool:

@@ -174,6 +174,7 @@ def test_the_commands_that_explain_advises_can_be_pasted(app, make_node, tmp_pat
         }
         done = subprocess.run(command, shell=True, env=env, capture_output=True, timeout=60)
         assert done.returncode == 0, done.stderr[-500:]
+    assert list(Path(app.store).glob("lineage/own/*")), "the next build would not inherit the profile"
 
 
 def test_a_tar_of_a_small_image_is_neither_merged_nor_prefetched_for_another_command(node, start, tmp_path):
