@@ -12,6 +12,7 @@ from cache_tiers.errors import Damaged, Denied, NotFound
 from cache_tiers.retry import RetryPolicy
 from casfs.daemon.lazy_images import SnapshotImages
 from casfs.node import outages, resolve
+from casfs.snapshotter.node import Layer
 from indexer.format import chains, names
 from indexer.gc.collect import collect
 from tests.support.in_process import loaded_node
@@ -126,12 +127,12 @@ async def test_a_denial_fails_and_makes_a_pull_an_ordinary_one(rig, server, nurs
     (await rig.node.resolver.by_chain(image.origin.store, chain_id)).release()
     pulls = SnapshotImages(rig.node, None, None, nursery, server.url, Counter())
     server.instead = lambda path: OUTAGES["a maintenance text"]
-    assert await pulls._find(chain_id, None, None)
+    assert await pulls._find(Layer(chain_id, None, None), None)
     server.instead = lambda path: (status, "text/plain", b"")
     with pytest.raises(Denied):
         await find(rig, server.url)
     with pytest.raises(Denied):
-        await pulls._find(chain_id, None, None)
+        await pulls._find(Layer(chain_id, None, None), None)
 
 
 @pytest.mark.parametrize("how", ["slow", "throttled"])
