@@ -107,7 +107,8 @@ class Container:
         return streams
 
     def _launch(self, action: list[str], terminal: bool, streams: Sequence[int]) -> None:
-        identity = find_identity(self.process.user, self.tree)
+        with _ended_by_interrupt():
+            identity = find_identity(self.process.user, self.tree)
         volumes = self._volumes()
         _check_mount_points(volumes, self.images)
         root, confinement = str(self.root.path), self._request.confinement
@@ -256,6 +257,19 @@ class Container:
                     number = signal.SIGKILL
                 os.kill(pid, number)
         return True
+
+
+@contextlib.contextmanager
+def _ended_by_interrupt() -> Iterator[None]:
+    """Only a fatal signal ends a read that waits for the store. The daemon then clears the mounts away."""
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _check_mount_points(volumes: list[Volume], images: Images) -> None:

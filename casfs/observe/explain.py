@@ -94,7 +94,7 @@ def _advice(observed: Observed, start: StartStats, mostly_missed: bool) -> str:
     if start.waited_seconds < max(_NOTICEABLE, _NOTICEABLE_SHARE * start.seconds):
         if start.mount_seconds > max(1, start.seconds / 2):
             return f"Most of the time went on getting the image's index. Before the start, run {warm}."
-        return "Nothing: the start hardly waited for the network."
+        return "There is nothing to do, as the start hardly waited for the network."
     if learning == "published" or ("learned" in start.plans and not mostly_missed):
         if read_only:
             return "Merge what nodes have learned into a hot pack, in the bucket behind this read-only store."

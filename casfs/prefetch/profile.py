@@ -95,7 +95,10 @@ async def prefetch(image: OpenImage, plan: Plan) -> None:
 
 
 def _rest_of_libraries(image: OpenImage, plan: Plan) -> list[int]:
-    """Return the chunks of the plan's programs and libraries, whose other parts a server's first request will run."""
+    """Return the chunks that the plan lacks of its own files, which are libraries or else small.
+
+    A server's first request runs other parts of them than its boot did.
+    """
     room, chunk_ids = min(_MOST_BEHIND, image.tiers.disk.limit // 8), list[int]()
     for file_id in plan.contents:
         content = image.index.content(file_id)

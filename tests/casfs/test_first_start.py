@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import struct
 import subprocess
 import time
@@ -15,6 +16,7 @@ from casfs.prefetch import elf
 from tests.casfs.test_cold_start import MB, fetched, index, noise, settled
 from tests.support.layers import busybox_image, file, layer
 from tools import servers
+from tools.faults import Fault, faulty_proxy
 
 PACKAGE = "usr/lib/python3/dist-packages/pkg"
 
@@ -98,6 +100,18 @@ def test_the_accounts_are_fetched_before_anything_reads_them(node, tmp_path):
     index(node, tmp_path / "app", files, "app:1")
     read_accounts_ahead(Tree(str(node.mount("app:1"))))
     servers.wait_until(lambda: waited(node) == {"/etc/passwd", "/etc/group"}, "both files")
+
+
+def test_ctrl_c_ends_a_run_that_waits_for_a_hanging_store(make_node, minio, s3_store, tmp_path):
+    with faulty_proxy(minio.port, seed=1) as proxy:
+        node = make_node(s3_store, env={"AWS_ENDPOINT_URL": proxy.url})
+        index(node, tmp_path / "app", {"etc/passwd": b"root:x:0:0::/:/bin/sh"}, "app:1")
+        proxy.only, proxy.rates, proxy.stall = "packs/", {Fault.STALL: 1}, 60
+        run = node.start("run", "app:1", "--", "true")
+        servers.wait_until(lambda: re.search("folio|page", Path(f"/proc/{run.pid}/wchan").read_text()), "the read", 30)
+        run.send_signal(signal.SIGINT)
+        assert run.wait(30) == -signal.SIGINT
+        servers.wait_until(lambda: not node.call("mounts"), "the mount to go", 30)
 
 
 def test_a_search_for_one_name_in_many_folders_waits_twice(node, tmp_path):
