@@ -18,7 +18,7 @@ from casfs.checkpoints.cuda import GpuState
 from casfs.checkpoints.files import MEMORY, save_layers
 from casfs.checkpoints.gvisor import hold_monotonic_clock
 from casfs.checkpoints.obstacles import explain
-from casfs.checkpoints.processes import ProcessInfo, Running, container_pids, describe_processes
+from casfs.checkpoints.processes import ProcessInfo, Running, container_pids, describe_processes, is_told_to_end
 from casfs.checkpoints.random_state import find_shared_state, mark_openssl_as_forked, wipe_as_on_fork
 from casfs.checkpoints.volume_reads import VolumeReads
 from casfs.checkpoints.zero_pages import drop_zero_pages
@@ -62,6 +62,9 @@ def capture(
         _dump(container, memory, run_on=source.end is None)
         if source.end:
             source.end()
+        elif any(map(is_told_to_end, container_pids(container))):
+            # criu saves a signal that has yet to be handled, and it would end every replica.
+            raise Ended("the container was told to stop during the save")
         with contextlib.nullcontext() if source.end else criu.remapped_links_kept(memory, container_pids(container)):
             save_layers(folder, source.upper, source.scratch)
         inputs = reads.inputs(path for process in processes for path in process.mapped_paths)

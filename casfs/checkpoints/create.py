@@ -61,6 +61,9 @@ def create_checkpoint(
             Container(runtime, images, request, CHECKPOINTING) as container,
         ):
             saved = save(container, request, recipe, draft, volume_reads, folder)
+        # The signal was passed on to the container, so it may have been saved too, and would end every replica.
+        if container.interrupted:
+            raise Error("no checkpoint was made, as casfs was interrupted")
         checkpoint = publisher.store_folder(saved, folder, warn)
         try:
             with trial_restore(client, url, checkpoint, runtime, request._replace(mounts=images.pinned), warn) as trial:

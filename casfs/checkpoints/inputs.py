@@ -85,7 +85,7 @@ class VolumeFiles:
             return image
         mode = os.lstat(source).st_mode
         if stat.S_ISDIR(mode):
-            return "names:" + _digest("/".join(sorted(name for name in os.listdir(source) if _lasting(f"/{name}"))))
+            return "names:" + _digest("/".join(sorted(name for name in os.listdir(source) if not is_kubelets(name))))
         if not stat.S_ISREG(mode):
             return None
         hasher = blake3(max_threads=blake3.AUTO)
@@ -103,6 +103,11 @@ class VolumeFiles:
 
     def _mount_point(self, source: str) -> str | None:
         return max((point for point in self._casfs_mounts if f"{source}/".startswith(f"{point}/")), default=None)
+
+
+def is_kubelets(name: str) -> bool:
+    """Whether the kubelet makes and removes an entry of this name whenever it updates a volume."""
+    return name == "..data_tmp" or not _lasting(f"/{name}")
 
 
 def _lasting(path: str) -> str:

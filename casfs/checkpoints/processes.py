@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Protocol
@@ -106,6 +107,15 @@ def inner_pid(pid: int) -> int:
     """Return the ID that the process has inside its container, which a restore keeps."""
     status = Path(f"/proc/{pid}/status").read_text(errors="replace")
     return int(re.findall(r"^NSpid:.*\s(\d+)$", status, re.MULTILINE)[0])
+
+
+def is_told_to_end(pid: int) -> bool:
+    """Whether a signal that stops a container waits for this process, as it does while that is paused."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+        pending = int(re.findall(r"^ShdPnd:\s(\w+)$", status, re.MULTILINE)[0], 16)
+        return any(pending >> (number - 1) & 1 for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT))
+    return False
 
 
 class OpenFile(NamedTuple):

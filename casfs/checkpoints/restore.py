@@ -75,8 +75,10 @@ def restore_with(
     `launch` runs the runtime with the words that it is given, and returns the runtime's messages if that fails.
     """
     apply_layers(files, root, scratch)
-    # criu would read each mapped file to compare its build ID. Only a GPU driver's libraries can differ unnoticed.
-    validation = f"file-validation {'buildid' if checkpoint.launch.gpus else 'filesize'}"
+    # criu would read each mapped file to compare its build ID. That is needed only for files that casfs has not
+    # compared: a GPU driver's libraries, and the volumes of a checkpoint that has no record of what it read.
+    uncompared = checkpoint.launch.gpus or checkpoint.inputs is None
+    validation = f"file-validation {'buildid' if uncompared else 'filesize'}"
     criu.set_options(container.bundle, *criu.RESTORE_OPTIONS, validation, *["leave-stopped"] * stopped)
     options = [] if container.runtime.sandboxed else criu.runc_flags(container.bundle)
     if (failure := launch(["restore", f"--image-path={files / MEMORY}", *options])) is not None:

@@ -16,16 +16,23 @@ import stat
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from inotify_simple import INotify, flags
 
 from cache_tiers.errors import Error
 from casfs import syscalls
-from casfs.checkpoints.inputs import VolumeFiles
+from casfs.checkpoints.inputs import VolumeFiles, is_kubelets
 from indexer.format.checkpoints import Input
 
 MAX_ENTRIES = 1_000_000
 _CHANGED = flags.MODIFY | flags.MOVED_FROM | flags.MOVED_TO | flags.DELETE | flags.CREATE
+
+
+class _Version(NamedTuple):
+    inode: int
+    size: int
+    modified: int
 
 
 class VolumeReads:
@@ -48,6 +55,10 @@ class VolumeReads:
         """Changed at any time."""
         self._changed: set[str] = set()
         """Changed after they were read."""
+        self._since_listed: set[str] = set()
+        """Made, moved or removed after their folder was listed, on a read-only volume."""
+        self._retimed: set[str] = set()
+        """Their times may have been set, as a cache does to mark what it has used."""
         self._new_folders: set[str] = set()
         self._overflowed = False
         self._lock = threading.Lock()
@@ -59,7 +70,8 @@ class VolumeReads:
         self._links = {
             path: self._files.tree.resolve(path) for path, source in entries.items() if os.path.islink(source)
         }
-        self._inodes = {path: inode for path, source in entries.items() if (inode := _inode_with_data(source))}
+        self._at_start = set(entries)
+        self._versions = {path: found for path, source in entries.items() if (found := _version_with_data(source))}
         self._access_times = {path: _telling_access_time(entries[path]) for path in self._writable_files()}
         targets = {volume.target for volume in self._files.volumes}
         with contextlib.ExitStack() as undo:
@@ -82,10 +94,10 @@ class VolumeReads:
         with self._lock:
             self._drain()
             # A file that was opened for writing and has no data is a lock or a marker.
-            markers = {path for path in self._opened & self._writable if not self._inode_now(path)}
+            markers = {path for path in self._opened & self._writable if not self._version_now(path)}
             read = self._read | (self._opened - markers)
-            rewritten = (self._written & self._inodes.keys()) - read - mapped
-            earlier = (read | mapped) & self._inodes.keys()
+            rewritten = (self._written & self._versions.keys()) - read - mapped
+            earlier = (read | mapped) & self._versions.keys()
             unseen = tuple(f"{folder}/" for folder in self._new_folders)
         self._check_unread(rewritten)
         watched = {path for paths in self._watched.values() for path in paths if not f"{path}/".startswith(unseen)}
@@ -102,12 +114,12 @@ class VolumeReads:
         with self._lock:
             self._drain()
             moved = {link for link in self._followed(self._links, read) if links.get(link) != self._links[link]}
-            # No event names a file that is replaced with its folder, or that is a volume by itself.
-            swapped = {path for path in earlier - self._touched if self._inode_now(path) != self._inodes[path]}
-            for path in sorted(self._changed & (read | mapped) | moved | swapped):
+            # No event names a file that is replaced with its folder, that is a volume by itself, or that is written
+            # through another link or by another machine.
+            swapped = {path for path in earlier - self._touched if self._differs(path)}
+            for path in sorted(self._changed & (read | mapped) | moved | swapped | self._outdated_listings() & read):
                 # What was made on a writable volume during the boot is taken to be the container's own.
-                volume = self._files.tree.volume_of(path)
-                if path in earlier or path in moved or (volume and volume.read_only):
+                if path in earlier or path in moved or self._is_read_only(path):
                     raise Error(
                         f"{path} changed after the container had read it, so a restore would answer from the old one:"
                         " try again once it is settled, or keep what every boot changes off the volume"
@@ -115,7 +127,22 @@ class VolumeReads:
         return inputs
 
     def _writable_files(self) -> Iterator[str]:
-        return (path for path in self._inodes if (volume := self._files.tree.volume_of(path)) and not volume.read_only)
+        return (path for path in self._versions if not self._is_read_only(path))
+
+    def _is_read_only(self, path: str) -> bool:
+        return bool((volume := self._files.tree.volume_of(path)) and volume.read_only)
+
+    def _outdated_listings(self) -> set[str]:
+        """Return the folders that have gained or lost a name since they were listed."""
+        outdated = set()
+        for path in self._since_listed:
+            folder, name = os.path.split(path)
+            # The kubelet's folder for one version of a Secret goes as a whole, and its files are compared.
+            if not any(map(is_kubelets, path.split("/"))):
+                found = self._files.tree.find(folder)
+                if bool(found and os.path.lexists(f"{found}/{name}")) != (path in self._at_start):
+                    outdated.add(folder)
+        return outdated
 
     def _check_unread(self, paths: set[str]) -> None:
         """These files had data before the boot, which may have been mapped before they were written."""
@@ -124,7 +151,7 @@ class VolumeReads:
             now = os.lstat(found) if found else None
             if found and not _keeps_access_times(found):
                 why = "its file system keeps no access times to rule that out:"
-            elif not now or (now.st_ino, now.st_atime_ns) != (self._inodes[path], self._access_times[path]):
+            elif not now or (now.st_ino, now.st_atime_ns) != (self._versions[path].inode, self._access_times[path]):
                 why = "its access time does not rule that out: try again,"
             else:
                 continue
@@ -133,8 +160,14 @@ class VolumeReads:
                 " empty it beforehand, or keep it off the volume"
             )
 
-    def _inode_now(self, path: str) -> int | None:
-        return _inode_with_data(found) if (found := self._files.tree.find(path)) else None
+    def _differs(self, path: str) -> bool:
+        before, now = self._versions[path], self._version_now(path)
+        if now and path in self._retimed:
+            before = before._replace(modified=now.modified)
+        return now != before
+
+    def _version_now(self, path: str) -> _Version | None:
+        return _version_with_data(found) if (found := self._files.tree.find(path)) else None
 
     def _followed(self, links: dict[str, str | None], read: set[str]) -> set[str]:
         """Following a link raises no event. So take each that leads to what was read, or out of what is watched."""
@@ -167,7 +200,8 @@ class VolumeReads:
 
     def _watch(self, path: str, source: str) -> None:
         try:
-            watch = self._inotify.add_watch(source, flags.OPEN | flags.CLOSE_WRITE | self._reading | _CHANGED)
+            events = flags.OPEN | flags.CLOSE_WRITE | flags.ATTRIB | self._reading | _CHANGED
+            watch = self._inotify.add_watch(source, events)
         except FileNotFoundError:
             return
         except OSError as error:
@@ -188,10 +222,14 @@ class VolumeReads:
                 self._note(f"{watched}/{event.name}" if event.name else watched, event.mask)
 
     def _note(self, path: str, mask: int) -> None:
+        if mask & flags.ATTRIB:
+            self._retimed.add(path)
         if mask & _CHANGED:
             self._touched.add(path)
             if path in self._read or path in self._opened:
                 self._changed.add(path)
+            if not mask & flags.MODIFY and os.path.dirname(path) in self._read and self._is_read_only(path):
+                self._since_listed.add(path)
         if mask & flags.ISDIR:
             if mask & (flags.CREATE | flags.MOVED_TO):
                 self._new_folders.add(path)
@@ -203,7 +241,7 @@ class VolumeReads:
             self._opened.add(path)
         elif mask & flags.CLOSE_WRITE:
             self._writable.add(path)
-        elif mask & flags.MODIFY and (volume := self._files.tree.volume_of(path)) and not volume.read_only:
+        elif mask & flags.MODIFY and not self._is_read_only(path):
             self._opened.discard(path)
             self._written.add(path)
 
@@ -223,9 +261,9 @@ def _keeps_access_times(source: str) -> bool:
     return local and not os.statvfs(source).f_flag & os.ST_NOATIME
 
 
-def _inode_with_data(source: str) -> int | None:
+def _version_with_data(source: str) -> _Version | None:
     """Return None for anything but a plain file that is not empty."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         if stat.S_ISREG((status := os.lstat(source)).st_mode) and status.st_size:
-            return status.st_ino
+            return _Version(status.st_ino, status.st_size, status.st_mtime_ns)
     return None

@@ -71,6 +71,12 @@ class Bundle:
         return [mount for mount in self.spec["mounts"] if mount.get("type") == "bind"]
 
     @property
+    def device_binds(self) -> list[dict[str, Any]]:
+        """What a CDI device brings, such as its libraries. Only their options show that these are binds."""
+        others = (mount for mount in self.spec["mounts"] if mount.get("type") != "bind")
+        return [mount for mount in others if {"bind", "rbind"}.intersection(mount.get("options") or [])]
+
+    @property
     def namespaces(self) -> dict[str, str]:
         """The path of each that the container joins, and an empty one for each that is its own."""
         return {each["type"]: each.get("path", "") for each in self.spec["linux"]["namespaces"]}

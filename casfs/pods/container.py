@@ -26,10 +26,10 @@ class PodContainer:
         self.report = report
         self.options = bundle.pod_options()
         self.store = node["store"]
-        self.volumes = pod_volumes(bundle, node["digests"])
+        image, cards = bytes.fromhex(node["digests"]["/"]), cards_in(bundle.spec)
+        self.volumes = pod_volumes(bundle, node["digests"], cards)
         self.scratch = of_kind(self.volumes, "scratch")
         self.runc = Runc(bundle, [each.volume for each in self.volumes])
-        image, cards = bytes.fromhex(node["digests"]["/"]), cards_in(bundle.spec)
         launch = pod_launch(bundle, self.volumes, cards)
         files, keys = VolumeFiles(str(bundle.root), of_kind(self.volumes, "data", "filled"), {}), node["checkpoint_key"]
         self.plan = Plan(image, launch, self.options.ignored, self.runc.runtime, cards, files, Path(keys))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from casfs import syscalls
+from casfs.checkpoints.cards import Card
 from casfs.containers.request import Volume
 from casfs.pods.bundle import IMAGE_VOLUMES, Bundle
 from indexer.format.checkpoints import image_source
@@ -38,9 +39,11 @@ class Token(NamedTuple):
     account: str
 
 
-def pod_volumes(bundle: Bundle, digests: dict[str, str]) -> list[PodVolume]:
+def pod_volumes(bundle: Bundle, digests: dict[str, str], cards: list[Card]) -> list[PodVolume]:
     """`digests` are those of the lazy image volumes and casfs's CSI volumes, by their paths in the container."""
-    volumes = [Volume(each["source"], each["destination"], "ro" in each["options"]) for each in bundle.binds]
+    # NVIDIA's libraries are matched by the driver's version, so they may lie elsewhere on another node.
+    binds = bundle.binds if cards else bundle.binds + bundle.device_binds
+    volumes = [Volume(each["source"], each["destination"], "ro" in each["options"]) for each in binds]
     return [PodVolume(volume, *_classify(volume, bundle, digests)) for volume in volumes]
 
 

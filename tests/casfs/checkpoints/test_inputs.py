@@ -199,6 +199,29 @@ def test_a_change_between_the_read_and_the_checkpoint_is_refused(volume, change,
         inputs_of(volume, lambda: ((volume / "current/model").read_text(), change(volume)), read_only)
 
 
+def test_a_change_that_raises_no_event_in_the_volume_is_refused(volume):
+    """One through another name stands in for one from another machine, on NFS."""
+    (other := volume.parent / "other").hardlink_to(volume / "blobs/v1")
+    time.sleep(0.02)
+    with pytest.raises(Error, match="/w/blobs/v1 changed after"):
+        inputs_of(volume, lambda: ((volume / "blobs/v1").read_text(), other.write_text("v3")))
+    time.sleep(0.02)
+    assert inputs_of(volume, lambda: ((volume / "blobs/v1").read_text(), os.utime(volume / "blobs/v1")))
+
+
+def test_a_read_only_folder_must_keep_the_names_that_were_listed(volume):
+    blobs = volume / "blobs"
+
+    def list_then(change):
+        return inputs_of(volume, lambda: (os.listdir(blobs), change()), read_only=True)
+
+    list_then(lambda: ((blobs / "staged").touch(), (blobs / "staged").replace(blobs / "v2")))
+    list_then((blobs / "..2026_01_02_03_04_05.6").mkdir)  # The kubelet's own.
+    for change in (blobs / "v3").touch, (blobs / "v2").unlink:
+        with pytest.raises(Error, match="/w/blobs changed after"):
+            list_then(change)
+
+
 def test_a_volume_of_one_file_that_is_replaced_is_refused(volume):
     model = volume / "blobs/v1"
     with pytest.raises(Error, match="/w changed after"):

@@ -1,6 +1,7 @@
 """Stores and checkpoints that earlier releases made, taken through the upgrade steps of the changelog."""
 
 import re
+import shutil
 
 import pytest
 
@@ -79,9 +80,10 @@ def test_the_first_releases_checkpoint_restores_until_its_volume_changes(older_r
     node = make_node()
     (volume := tmp_path / "w").mkdir()
     (volume / "model").write_text("old")
+    program = shutil.copy(shutil.which("busybox"), volume / "sh")
     image = busybox_image(tmp_path / "image", layer(file("etc/group", "root:x:0:\nwheel:x:10:root\n")))
     script = f"model=$(cat /w/model); {PAUSE}; echo $model"
-    arguments = ["--runtime", "runc", "-v", f"{volume}:/w", "app", "sh", "-c", script]
+    arguments = ["--runtime", "runc", "-v", f"{volume}:/w", "app", "/w/sh", "-c", script]
     released(older_release, node, "index", image, "app")
     made = released(older_release, node, "checkpoint", "create", "--ready-file", "/tmp/ready", *arguments).split()[1]
     released(older_release, node, "shutdown")
@@ -93,3 +95,7 @@ def test_the_first_releases_checkpoint_restores_until_its_volume_changes(older_r
     done = node("run", *arguments)
     assert (done.stdout, "has no record of what it read, and /w/model" in done.stderr) == ("new\n", True)
     assert node("run", "--restore", "always", *arguments).stdout == "old\n"
+    # Another build of a program that it has mapped is never taken, even one of the same size.
+    build_id = re.compile(rb"(?<=\x14\0\0\0\x03\0\0\0GNU\0).{20}", re.DOTALL)
+    program.write_bytes(build_id.sub(bytes(20), program.read_bytes(), 1))
+    assert "build-ID" in node.refused("run", "--restore", "always", *arguments)

@@ -286,6 +286,15 @@ def test_a_server_that_was_listening_answers_on_the_host(creator, runtime):
     assert not servers.accepts(port)
 
 
+def test_a_save_that_is_interrupted_while_the_container_is_paused_publishes_nothing(creator, tmp_path):
+    interrupt = 'case "$*" in *" checkpoint --image-path"*) kill -INT $PPID;; esac'
+    (tmp_path / "runc").write_text(f'#!/bin/sh\n{interrupt}\nexec {shutil.which("runc")} "$@"\n')
+    (tmp_path / "runc").chmod(0o755)
+    script = f"trap 'exit 0' INT; {PAUSE}"
+    command = ["checkpoint", "create", "--runtime=runc", "--ready-file=/tmp/ready", "app", "sh", "-c", script]
+    assert "casfs was interrupted" in creator.refused(*command, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+
+
 def test_a_runtime_that_dies_is_quoted_and_the_program_is_not_blamed(creator, tmp_path):
     (tmp_path / "runsc").write_text(f'#!/bin/sh\nexec {shutil.which("runsc")} --panic-signal=12 "$@"\n')
     (tmp_path / "runsc").chmod(0o755)

@@ -14,11 +14,13 @@ import pytest
 
 from cache_tiers.errors import Error
 from cache_tiers.stores.directory import DirectoryStore
+from casfs.checkpoints.cards import Card
 from casfs.containers.namespaces import confined
 from casfs.pods.bundle import Bundle
 from casfs.pods.election import Taken, won_in_store
 from casfs.pods.launch import shared_env
 from casfs.pods.node_runtime import check_gpus_can_be_given
+from casfs.pods.volumes import of_kind, pod_volumes
 from deploy.installer.runtime import NODE_RUNTIME
 from tests.deploy.conftest import REPOSITORY, write_script
 
@@ -44,6 +46,14 @@ def write_bundle(folder, annotations):
 def test_a_wrong_annotation_is_named(tmp_path, annotations, words):
     with pytest.raises(Error, match=re.escape(words)):
         Bundle(write_bundle(tmp_path, annotations)).pod_options()
+
+
+def test_what_a_device_other_than_nvidias_mounts_is_compared_as_a_volume(tmp_path):
+    bundle = Bundle(write_bundle(tmp_path, {"io.kubernetes.cri.sandbox-id": "sandbox"}))
+    library = {"source": "/opt/libdevice.so", "destination": "/lib/libdevice.so", "options": ["ro", "rbind"]}
+    bundle.spec["mounts"] = [library, {"type": "proc", "source": "proc", "destination": "/proc"}]
+    assert of_kind(pod_volumes(bundle, {}, []), "data") == [("/opt/libdevice.so", "/lib/libdevice.so", True)]
+    assert pod_volumes(bundle, {}, [Card("GPU-0", "H100")]) == []
 
 
 def test_only_kubelets_variables_for_services_are_left_out():

@@ -517,6 +517,24 @@ def test_a_gpu_pod_gets_its_card_from_the_nodes_runtime_and_is_restored_onto_ano
     site.log("other-model", "has /dev/nvidia2\n")
 
 
+def test_a_pod_that_is_told_to_stop_during_its_save_leaves_no_checkpoint(site, driver):
+    script = f"trap 'echo stopping' TERM; echo up; {PAUSE}; while sleep 600; do :; done"
+    site.create(site.with_gpu("stopped", script, 0, {"casfs/ready-file": "/out/stop"}))
+    site.log("stopped", "up\n")
+    site.address("stopped")
+    container = site.api("pods/stopped")["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+    (bundle,) = site.node.directory.glob(f"state/*/k8s.io/{container}")
+    shells = [each for each in psutil.process_iter(["cmdline"]) if script in " ".join(each.info["cmdline"] or ())]
+    first = next(each for each in shells if each.parent() not in shells)
+    (site.node.directory / "gpu/stop").touch()
+    deadline = time.monotonic() + 60
+    while not (bundle / "criu").exists() and time.monotonic() < deadline:
+        time.sleep(0.002)
+    first.terminate()
+    site.log("stopped", "no checkpoint was made, as the container was told to stop during the save\n")
+    assert driver.take_calls() == ["Lock", "Checkpoint", "Restore", "Unlock"]
+
+
 def test_a_pod_whose_saver_is_killed_in_the_middle_runs_on_with_its_gpu(site, driver):
     script = f"echo up; {PAUSE}; echo goes on; while sleep 600; do :; done"
     site.create(site.with_gpu("orphan", script, 0, {"casfs/ready-file": "/out/ready"}))
