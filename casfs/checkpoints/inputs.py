@@ -22,6 +22,7 @@ from indexer.format.checkpoints import Input
 # The kubelet keeps the keys of a Secret or a ConfigMap in a folder named after the time, behind the link `..data`.
 _KUBELET_FOLDER = re.compile(r"/\.\.(data|\d{4}_[\d_.]+)(?=/|$)")
 _LINK = "link:"
+_NAMES = "names:"
 
 
 def mounted_digests(client: Client) -> dict[str, str]:
@@ -49,8 +50,9 @@ class VolumeFiles:
         return [Input(os.fsencode(path), *inputs[path]) for path in sorted(inputs)]
 
     def first_changed(self, inputs: Iterable[Input]) -> str | None:
-        """Return the path of an input that is no longer as it was."""
-        return next((os.fsdecode(each.path) for each in inputs if not self._holds(each)), None)
+        """Return the path of an input that is no longer as it was. A file tells the user more than its folder."""
+        files_first = sorted(inputs, key=lambda each: each.content.startswith(_NAMES))
+        return next((os.fsdecode(each.path) for each in files_first if not self._holds(each)), None)
 
     def first_newer(self, time: float) -> str | None:
         """Return a path that may have changed since `time`: all that can be told where no inputs were recorded."""
@@ -85,7 +87,7 @@ class VolumeFiles:
             return image
         mode = os.lstat(source).st_mode
         if stat.S_ISDIR(mode):
-            return "names:" + _digest("/".join(sorted(name for name in os.listdir(source) if not is_kubelets(name))))
+            return _NAMES + _digest("/".join(sorted(name for name in os.listdir(source) if not is_kubelets(name))))
         if not stat.S_ISREG(mode):
             return None
         hasher = blake3(max_threads=blake3.AUTO)

@@ -75,10 +75,10 @@ def restore_with(
     `launch` runs the runtime with the words that it is given, and returns the runtime's messages if that fails.
     """
     apply_layers(files, root, scratch)
-    # criu would read each mapped file to compare its build ID. That is needed only for files that casfs has not
-    # compared: a GPU driver's libraries, and the volumes of a checkpoint that has no record of what it read.
-    uncompared = checkpoint.launch.gpus or checkpoint.inputs is None
-    validation = f"file-validation {'buildid' if uncompared else 'filesize'}"
+    # criu reads each mapped file to compare its build ID. An image's files cannot differ, but a volume's can, even
+    # after casfs has compared them, and so can a GPU driver's.
+    only_images = checkpoint.inputs == [] and not checkpoint.launch.gpus
+    validation = f"file-validation {'filesize' if only_images else 'buildid'}"
     criu.set_options(container.bundle, *criu.RESTORE_OPTIONS, validation, *["leave-stopped"] * stopped)
     options = [] if container.runtime.sandboxed else criu.runc_flags(container.bundle)
     if (failure := launch(["restore", f"--image-path={files / MEMORY}", *options])) is not None:

@@ -4,7 +4,8 @@ inotify follows inodes, so it sees reads under any runtime and through any mount
 host reads meanwhile counts too, which can cost a needless boot but never gives a stale restore.
 
 Mapping a file raises no event, so a file that is only opened counts as read. For one that is also written, such as a
-log, the access time decides.
+log, the access time decides. Nor does looking for a file that is absent, so the folders where a program is likely to
+look count as listed.
 """
 
 import collections
@@ -101,16 +102,20 @@ class VolumeReads:
             unseen = tuple(f"{folder}/" for folder in self._new_folders)
         self._check_unread(rewritten)
         watched = {path for paths in self._watched.values() for path in paths if not f"{path}/".startswith(unseen)}
-        links = {}
+        links, folders = {}, set()
         for path, source in self._walk():
             if os.path.islink(source):
                 links[path] = self._files.tree.resolve(path)
+            elif os.path.isdir(source) and not self._overflowed:
+                folders.add(path)
             # Nothing was seen of a folder that was made during the boot, or of events that the kernel dropped.
             elif self._overflowed or (os.path.isfile(source) and watched.isdisjoint([path, os.path.dirname(path)])):
                 read.add(path)
             if path in mapped:
                 read.add(path)
-        inputs = self._files.describe(read | self._images, self._followed(links, read))
+        inputs = self._files.describe(
+            read | self._searched(folders, earlier) | self._images, self._followed(links, read)
+        )
         with self._lock:
             self._drain()
             moved = {link for link in self._followed(self._links, read) if links.get(link) != self._links[link]}
@@ -125,6 +130,16 @@ class VolumeReads:
                         " try again once it is settled, or keep what every boot changes off the volume"
                     )
         return inputs
+
+    def _searched(self, folders: set[str], read: set[str]) -> set[str]:
+        """Return the folders in which the container may have looked for a file that was not there.
+
+        Those are all of a read-only volume's. A writable volume's gain the container's own files, so of them only one
+        counts that the boot read from and did not write to.
+        """
+        with self._lock:
+            only_read = set(map(os.path.dirname, read)) - set(map(os.path.dirname, self._touched))
+        return {folder for folder in folders if folder in only_read or self._is_read_only(folder)}
 
     def _writable_files(self) -> Iterator[str]:
         return (path for path in self._versions if not self._is_read_only(path))

@@ -54,7 +54,8 @@ def volume(tmp_path):
     ("change", "changed"),
     [
         (lambda volume: (volume / "blobs/v2").write_text("other"), None),
-        (lambda volume: (volume / "blobs/v3").touch(), None),
+        (lambda volume: (volume / "blobs/v3").touch(), "/w/blobs"),
+        (lambda volume: (volume / "v2/output").touch(), None),
         (lambda volume: (volume / "blobs/v1").write_text("v1"), None),
         (lambda volume: relink(volume / "v2/model", "elsewhere"), None),
         (lambda volume: rewrite_keeping_times(volume / "blobs/v1"), "/w/blobs/v1"),
@@ -68,6 +69,17 @@ def test_only_what_was_read_must_stay_the_same(volume, change, changed):
     inputs = inputs_of(volume, (volume / "current/model").read_text)
     change(volume)
     assert files_of(volume).first_changed(inputs) == changed
+
+
+def test_a_file_that_was_looked_for_counts_on_a_read_only_volume_and_an_output_folder_does_not(volume):
+    inputs = inputs_of(volume, (volume / "v2/override").exists, read_only=True)
+    assert files_of(volume).first_changed(inputs) is None
+    (volume / "v2/override").touch()
+    assert files_of(volume).first_changed(inputs) == "/w/v2"
+
+    inputs = inputs_of(volume, lambda: (volume / "blobs/log").write_text((volume / "blobs/v1").read_text()))
+    (volume / "blobs/result").touch()
+    assert files_of(volume).first_changed(inputs) is None
 
 
 def test_mapped_files_listings_and_new_folders_count_but_logs_do_not(volume):
