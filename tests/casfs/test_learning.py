@@ -153,7 +153,7 @@ def test_explain_and_stats_say_what_was_waited_for_and_whether_the_cache_helped(
     node("run", "app:1", "--", "cat", "/a/two", text=False)
     again = json.loads(node("explain", "--json").stdout)
     assert again["used"]["cached"] >= 900_000 and again["used"]["waited"] == 0
-    assert again["advice"].startswith("Nothing")
+    assert again["advice"].startswith("There is nothing")
 
 
 def test_the_commands_that_explain_advises_can_be_pasted(app, make_node, tmp_path):

@@ -47,12 +47,27 @@ _FIRST_ANSWER = "first answer against a boot on a warm node"
 SELECTION = {
     "`import torch` on an empty node": [
         Selected("With a profile, against warm", "profile", AGAINST_WARM),
-        Selected("containerd, against that", "profile", AGAINST_CONTAINERD),
+        Selected(
+            "The lean fetch with a warm start beside it",
+            "profile",
+            "the leanest fetch beside a warm start, against warm",
+        ),
+        Selected(
+            "The lean fetch with a warm start after it",
+            "profile",
+            "the leanest fetch and then a warm start, against warm",
+        ),
+        Selected("containerd 1.6, against casfs with a profile", "profile", AGAINST_CONTAINERD),
         Selected("Fetched with a profile", "profile", "fetched"),
         Selected("With no profile, against warm", "no-profile", AGAINST_WARM),
         Selected("Fetched with no profile", "no-profile", "fetched"),
         Selected("The second node with `--learn`, against warm", "learning", "the second node against warm"),
         Selected("The same once the records are merged", "learning", "after merging, against warm"),
+        Selected(
+            "With only its large libraries learned, against nothing learned",
+            "learning",
+            "knowing only its large libraries, against knowing nothing",
+        ),
         Selected("The rebuild, with an inherited profile, against warm", "inherited", AGAINST_WARM),
         Selected("In FUSE mode, with a profile, against warm", "fuse-mode", AGAINST_WARM),
         Selected("Restored under runc, against a warm boot", "restore", f"runc: {_FIRST_ANSWER}"),
@@ -77,9 +92,11 @@ SELECTION = {
         Selected("SciPy, against warm", "first-start", f"scipy: {AGAINST_WARM}"),
         Selected("Compiling with g++, against warm", "first-start", f"g++: {AGAINST_WARM}"),
     ],
-    "A model server on an empty node, with a profile": [
-        Selected("Its first answer, against warm", "first-answer", "first answer, against warm"),
+    "A model server on an empty node": [
+        Selected("Its first answer with a profile, against warm", "first-answer", "first answer, against warm"),
         Selected("The first request alone, against warm", "first-answer", "the first request alone, against warm"),
+        Selected("Restored under runc, against a warm boot", "restore-server", f"runc: {_FIRST_ANSWER}"),
+        Selected("The same under gVisor", "restore-server", f"runsc: {_FIRST_ANSWER}"),
     ],
     "Pods on an empty node": [
         Selected("`import torch` on overlayfs, against casfs", "pod", "times faster than on overlayfs"),
@@ -161,6 +178,11 @@ SELECTION = {
             "Reading small files there, against warm",
             "full-cache",
             "reading files up to 64 KiB under runc against warm",
+        ),
+        Selected(
+            "The same, against a new overlay on the unpacked image",
+            "full-cache",
+            "reading files up to 64 KiB under runc against warm under a fresh overlay",
         ),
         Selected("Fetched for the rebuild, after the first build", "upgrade", "fetched"),
         Selected(
