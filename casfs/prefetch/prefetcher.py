@@ -140,9 +140,9 @@ class Prefetcher:
 
     async def await_download(self, image: OpenImage, file_id: int) -> bool:
         """A large file is being opened. If all of it is wanted and it is arriving fast, wait until it is whole."""
-        in_set = any(file_id in shards for shards in await blocking(lambda: image.shard_sets))
+        sets = [] if image.metadata.profile else await blocking(lambda: image.shard_sets)
         self.opened(image, file_id, None)
-        wanted = file_id in image.prefetch.downloading or (in_set and not image.metadata.profile)
+        wanted = file_id in image.prefetch.downloading or any(file_id in shards for shards in sets)
         return wanted and await await_whole(image, file_id)
 
     def fill(self, image: OpenImage) -> None:

@@ -5,9 +5,10 @@ import posixpath
 import re
 import stat
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from cache_tiers.locations import view_u32
-from indexer.format.index import INODE, Index
+from indexer.format.index import DIRENT, INODE, ROOT, Index
 
 LARGE = 16 << 20
 """The size from which a file is called large, here and in the manual."""
@@ -17,13 +18,22 @@ _EXTENSION = re.compile(rb"\.[A-Za-z]\w*$")
 # model-00001-of-00004.safetensors, or with a padded number, consolidated.00.pth
 _SHARD = re.compile(rb"(.*\D|)(\d+)([-_]of[-_]\d+.*)|(.*[-_.]|)(\d{2,6})(\D*)", re.DOTALL)
 _MAX_LINKS = 8
+_MODE, _SIZE_LOW, _SIZE_HIGH = 0, 8, 9
+
+
+def _column(index: Index, word: int) -> Sequence[int]:
+    """Return one 32-bit word of every inode, which is many times faster than unpacking them."""
+    return view_u32(index.tables.inodes)[word :: INODE.size // 4]
+
+
+def _large_inodes(index: Index) -> list[int]:
+    sizes = zip(_column(index, _SIZE_LOW), _column(index, _SIZE_HIGH), strict=True)
+    return [number for number, (low, high) in enumerate(sizes) if low >= LARGE or high]
 
 
 def data_files(index: Index) -> frozenset[int]:
     """Return the large files other than programs and libraries, which are mapped and only read in small part."""
-    words, step = view_u32(index.tables.inodes), INODE.size // 4
-    sizes = zip(words[8::step], words[9::step], strict=True)
-    large = {number: index.inode(number) for number, (low, high) in enumerate(sizes) if low >= LARGE or high}
+    large = {number: index.inode(number) for number in _large_inodes(index)}
     found = set()
     for parent in {inode.parent for inode in large.values()}:
         for name, number in index.children(index.inode(parent)):
@@ -36,14 +46,35 @@ def is_program(name: bytes, mode: int) -> bool:
     return bool(_LIBRARY.search(name) or (mode & 0o111 and not _EXTENSION.search(name)))
 
 
+def _beside_large_files(index: Index) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the directory and name of each entry in the directories that hold a large file or a symlink.
+
+    A program waits for this when it opens its weights, and `Index.walk` is too slow for that in a large image.
+    """
+    modes = _column(index, _MODE)
+    directories = {number for number, mode in enumerate(modes) if stat.S_ISDIR(mode)}
+    wanted = {number for number, mode in enumerate(modes) if stat.S_ISLNK(mode)}.union(_large_inodes(index))
+    entries = [number for _, _, number in DIRENT.iter_unpack(index.tables.dirents)]
+    pending = [(b"", ROOT)]
+    while pending:
+        path, number = pending.pop()
+        inode = index.inode(number)
+        rows = range(inode.first, inode.first + inode.second)
+        if not wanted.isdisjoint(entries[rows.start : rows.stop]):
+            yield from ((path, name) for name, _ in index.children(inode))
+        pending += [(path + b"/" + index.dirent(row)[0], entries[row]) for row in rows if entries[row] in directories]
+
+
 def shard_sets(index: Index) -> list[list[int]]:
-    """Return the contents of each set of files in one directory whose names differ only in a running number."""
+    """Return the contents of each set of files in one directory whose names differ only in a running number.
+
+    Sets that cannot have a large file among them may be left out.
+    """
     sets: defaultdict[tuple[bytes, ...], dict[int, bytes]] = defaultdict(dict)
-    for path, _ in index.walk():
-        directory, _, name = path.rpartition(b"/")
+    for directory, name in _beside_large_files(index):
         if match := _SHARD.fullmatch(name):
             before, number, after = (group for group in match.groups() if group is not None)
-            sets[directory, before, after][int(number)] = path
+            sets[directory, before, after][int(number)] = directory + b"/" + name
     found = []
     for paths in sets.values():
         numbers = sorted(paths)
