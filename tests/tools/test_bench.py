@@ -52,7 +52,7 @@ def test_the_table_has_only_the_selected_rows_that_were_measured():
     assert report.markdown({"profile": start, "another": other}).splitlines()[2:] == [
         "| **`import torch` on an empty node** | | |",
         "| With a profile, against warm | 3x (6 s / 2 s); misses its target of at most 1.3x | 1 |",
-        "| containerd, against that | 5x (30 s / 6 s); misses its target of at least 6x | 1 |",
+        "| containerd 1.6, against casfs with a profile | 5x (30 s / 6 s); misses its target of at least 6x | 1 |",
         "",
         "Measured on a machine.",
     ]
