@@ -88,9 +88,14 @@ SELECTION = {
             for profile in (True, False)
         ),
     ],
-    "Other first starts, with no profile": [
+    "Other first starts, with no profile of their own": [
         Selected("SciPy, against warm", "first-start", f"scipy: {AGAINST_WARM}"),
         Selected("Compiling with g++, against warm", "first-start", f"g++: {AGAINST_WARM}"),
+        Selected(
+            "SciPy in an image with torch's profile, against one with none",
+            "other-programs",
+            "scipy: with the profile against none",
+        ),
     ],
     "A model server on an empty node": [
         Selected("Its first answer with a profile, against warm", "first-answer", "first answer, against warm"),
@@ -187,6 +192,11 @@ SELECTION = {
         Selected("Fetched for the rebuild, after the first build", "upgrade", "fetched"),
         Selected(
             "The daemon's peak memory, with no profile", "no-profile", "daemon's memory peak, memory tier included"
+        ),
+        Selected(
+            "The same while every byte is read, without the memory tier",
+            "daemon-memory",
+            "peak of all its processes, less a memory tier of 32 MB",
         ),
         Selected("Longest stall after the serving process is killed", "kills", "longest stall"),
         Selected("A fleet's S3 bytes through Valkey, against one node's", "fleet", "bytes from S3, against one node's"),
