@@ -6,8 +6,7 @@ import stat
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from cache_tiers.locations import view_u32
-from indexer.format.index import INODE, ROOT, Index
+from indexer.format.index import FIRST, MODE, ROOT, Index
 from indexer.format.large_files import content_at
 
 _LIBRARY = re.compile(rb".*\.so(\.\w+)*")
@@ -34,9 +33,8 @@ class Related:
 
     def __init__(self, index: Index) -> None:
         self._index = index
-        words, step = view_u32(index.tables.inodes), INODE.size // 4
-        # The words of an inode that hold its mode, and `first`, which is a file's content.
-        inodes = enumerate(zip(words[::step], words[10::step], strict=True))
+        # A file's `first` is its content.
+        inodes = enumerate(zip(index.inode_column(MODE), index.inode_column(FIRST), strict=True))
         self._inodes = {
             first: number
             for number, (mode, first) in inodes

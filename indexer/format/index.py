@@ -6,7 +6,7 @@ Inodes are numbered from 0, the root. A *content* is one distinct run of file by
 import bisect
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +18,8 @@ from cache_tiers.locations import ChunkTable, FileContent, view_u32
 
 ROOT = 0
 INODE = struct.Struct("<IIIIqIIQIII")
+MODE, SIZE_LOW, SIZE_HIGH, FIRST = 0, 8, 9, 10
+"""Which 32-bit words of an inode hold these fields, for `Index.inode_column`."""
 DIRENT = struct.Struct("<IHI")
 """Offset of the name in `text`, its length, and the inode."""
 CONTENT = struct.Struct("<32sQIIB16s")
@@ -96,6 +98,10 @@ class Index:
 
     def inode(self, number: int) -> Inode:
         return Inode._make(INODE.unpack_from(self.tables.inodes, number * INODE.size))
+
+    def inode_column(self, word: int) -> Sequence[int]:
+        """Return one 32-bit word of every inode, which is many times faster than unpacking them."""
+        return view_u32(self.tables.inodes)[word :: INODE.size // 4]
 
     def dirent(self, row: int) -> tuple[bytes, int]:
         offset, length, number = DIRENT.unpack_from(self.tables.dirents, row * DIRENT.size)

@@ -5,10 +5,9 @@ import posixpath
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from cache_tiers.locations import view_u32
-from indexer.format.index import DIRENT, INODE, ROOT, Index
+from indexer.format.index import DIRENT, MODE, ROOT, SIZE_HIGH, SIZE_LOW, Index
 
 LARGE = 16 << 20
 """The size from which a file is called large, here and in the manual."""
@@ -18,16 +17,10 @@ _EXTENSION = re.compile(rb"\.[A-Za-z]\w*$")
 # model-00001-of-00004.safetensors, or with a padded number, consolidated.00.pth
 _SHARD = re.compile(rb"(.*\D|)(\d+)([-_]of[-_]\d+.*)|(.*[-_.]|)(\d{2,6})(\D*)", re.DOTALL)
 _MAX_LINKS = 8
-_MODE, _SIZE_LOW, _SIZE_HIGH = 0, 8, 9
-
-
-def _column(index: Index, word: int) -> Sequence[int]:
-    """Return one 32-bit word of every inode, which is many times faster than unpacking them."""
-    return view_u32(index.tables.inodes)[word :: INODE.size // 4]
 
 
 def _large_inodes(index: Index) -> list[int]:
-    sizes = zip(_column(index, _SIZE_LOW), _column(index, _SIZE_HIGH), strict=True)
+    sizes = zip(index.inode_column(SIZE_LOW), index.inode_column(SIZE_HIGH), strict=True)
     return [number for number, (low, high) in enumerate(sizes) if low >= LARGE or high]
 
 
@@ -51,7 +44,7 @@ def _beside_large_files(index: Index) -> Iterator[tuple[bytes, bytes]]:
 
     A program waits for this when it opens its weights, and `Index.walk` is too slow for that in a large image.
     """
-    modes = _column(index, _MODE)
+    modes = index.inode_column(MODE)
     directories = {number for number, mode in enumerate(modes) if stat.S_ISDIR(mode)}
     wanted = {number for number, mode in enumerate(modes) if stat.S_ISLNK(mode)}.union(_large_inodes(index))
     entries = [number for _, _, number in DIRENT.iter_unpack(index.tables.dirents)]

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
-from cache_tiers.locations import FileContent, view_u32
-from indexer.format.index import INODE, ROOT, Index
+from cache_tiers.locations import FileContent
+from indexer.format.index import FIRST, ROOT, Index
 from indexer.format.large_files import data_files
 
 
@@ -34,9 +34,8 @@ def file_ids_by_path(index: Index, paths: Iterable[bytes]) -> dict[bytes, int]:
 
 def paths_of(index: Index, file_ids: Set[int]) -> dict[int, bytes]:
     """Return a path for each of these contents, listing only the directories that lead to them."""
-    words, step = view_u32(index.tables.inodes), INODE.size // 4
-    # The words of an inode that hold `first`, which is a file's content.
-    candidates = (number for number, first in enumerate(words[10::step]) if first in file_ids)
+    # A file's `first` is its content.
+    candidates = (number for number, first in enumerate(index.inode_column(FIRST)) if first in file_ids)
     files = {file_id: number for number in candidates if (file_id := index.content_of(index.inode(number))) is not None}
     paths = {ROOT: b""}
     for number in files.values():
