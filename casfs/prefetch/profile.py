@@ -17,7 +17,7 @@ from cache_tiers.tasks import blocking, together
 from casfs.node.image import OpenImage
 from casfs.prefetch.weights import fetch_whole
 from casfs.prefetch.whole_files import make_whole
-from indexer.format.profile_reads import Read, downloaded_whole, file_ids_by_path
+from indexer.format.profile_reads import Read, chunk_ids_of, downloaded_whole, file_ids_by_path
 from indexer.format.profiles import Profile
 
 # Small first, so that the first files arrive after one round trip; then large, so that there are few requests.
@@ -53,12 +53,9 @@ def plan_of(profile: Profile | None) -> Plan:
 
 
 def plan_of_reads(image: OpenImage, reads: list[Read], file_ids: Mapping[bytes, int] | None = None) -> Plan:
-    """Looking paths up is most of the work, so a caller that has done it passes the `file_ids`."""
     file_ids = file_ids or file_ids_by_path(image.index, (read.path for read in reads))
-    found = [(file_ids[path], offset, length) for path, offset, length in reads if path in file_ids]
-    contents = {file_id: image.index.content(file_id) for file_id, _, _ in found}
-    chunk_ids = (contents[each].chunk_ids[place] for each, *part in found for place in contents[each].span(*part))
-    return Plan(list(dict.fromkeys(chunk_ids)), list(contents))
+    contents = dict.fromkeys(file_ids[read.path] for read in reads if read.path in file_ids)
+    return Plan(chunk_ids_of(image.index, reads, file_ids), list(contents))
 
 
 def large_files(image: OpenImage, plan: Plan) -> list[int]:

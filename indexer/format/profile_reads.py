@@ -2,7 +2,7 @@
 
 import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 from cache_tiers.locations import FileContent
@@ -88,5 +88,9 @@ def downloaded_whole(index: Index, chunk_ids: Set[int]) -> set[int]:
     return {number for number, its in chunks.items() if 2 * sum(map(chunk_ids.__contains__, its)) >= len(its)}
 
 
-def chunk_ids_of(index: Index, reads: list[Read]) -> list[int]:
-    return list(dict.fromkeys(content.chunk_ids[place] for _, content, place in _places(index, reads)))
+def chunk_ids_of(index: Index, reads: list[Read], file_ids: Mapping[bytes, int] | None = None) -> list[int]:
+    """Looking paths up is most of the work, so a caller that has done it passes the `file_ids`."""
+    file_ids = file_ids or file_ids_by_path(index, (read.path for read in reads))
+    contents = {path: index.content(file_id) for path, file_id in file_ids.items()}
+    found = ((contents[path], offset, length) for path, offset, length in reads if path in contents)
+    return list(dict.fromkeys(content.chunk_ids[place] for content, *part in found for place in content.span(*part)))
