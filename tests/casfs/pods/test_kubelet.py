@@ -169,6 +169,13 @@ class Site:
             assert time.monotonic() < deadline, status
             time.sleep(0.3)
 
+    def bundle(self, pod):
+        """Return the bundle of a pod's container, once that runs. The folder is named by the container's ID."""
+        self.address(pod)
+        container = self.api(f"pods/{pod}")["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+        (bundle,) = self.node.directory.glob(f"state/*/k8s.io/{container}")
+        return bundle
+
     def page(self, pod):
         with contextlib.closing(http.client.HTTPConnection(self.address(pod), 8000, timeout=10)) as server:
             server.request("GET", "/page")
@@ -517,19 +524,21 @@ def test_a_gpu_pod_gets_its_card_from_the_nodes_runtime_and_is_restored_onto_ano
     site.log("other-model", "has /dev/nvidia2\n")
 
 
+def wait_for_the_dump(bundle):
+    deadline = time.monotonic() + 60
+    while not (bundle / "criu").exists() and time.monotonic() < deadline:  # runc makes it just before it starts criu.
+        time.sleep(0.002)
+
+
 def test_a_pod_that_is_told_to_stop_during_its_save_leaves_no_checkpoint(site, driver):
     script = f"trap 'echo stopping' TERM; echo up; {PAUSE}; while sleep 600; do :; done"
     site.create(site.with_gpu("stopped", script, 0, {"casfs/ready-file": "/out/stop"}))
     site.log("stopped", "up\n")
-    site.address("stopped")
-    container = site.api("pods/stopped")["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
-    (bundle,) = site.node.directory.glob(f"state/*/k8s.io/{container}")
+    bundle = site.bundle("stopped")
     shells = [each for each in psutil.process_iter(["cmdline"]) if script in " ".join(each.info["cmdline"] or ())]
     first = next(each for each in shells if each.parent() not in shells)
     (site.node.directory / "gpu/stop").touch()
-    deadline = time.monotonic() + 60
-    while not (bundle / "criu").exists() and time.monotonic() < deadline:
-        time.sleep(0.002)
+    wait_for_the_dump(bundle)
     first.terminate()
     site.log("stopped", "no checkpoint was made, as the container was told to stop during the save\n")
     assert driver.take_calls() == ["Lock", "Checkpoint", "Restore", "Unlock"]
@@ -539,15 +548,11 @@ def test_a_pod_whose_saver_is_killed_in_the_middle_runs_on_with_its_gpu(site, dr
     script = f"echo up; {PAUSE}; echo goes on; while sleep 600; do :; done"
     site.create(site.with_gpu("orphan", script, 0, {"casfs/ready-file": "/out/ready"}))
     site.log("orphan", "up\n")
-    site.address("orphan")
-    container = site.api("pods/orphan")["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+    bundle = site.bundle("orphan")
     processes = psutil.process_iter(["cmdline"])
-    (saver,) = (each for each in processes if {"casfs.pods", container} <= set(each.info["cmdline"] or ()))
-    (bundle,) = site.node.directory.glob(f"state/*/k8s.io/{container}")
+    (saver,) = (each for each in processes if {"casfs.pods", bundle.name} <= set(each.info["cmdline"] or ()))
     (site.node.directory / "gpu/ready").touch()
-    deadline = time.monotonic() + 60
-    while not (bundle / "criu").exists() and time.monotonic() < deadline:  # runc makes it just before it starts criu.
-        time.sleep(0.002)
+    wait_for_the_dump(bundle)
     saver.kill()
     site.log("orphan", "no checkpoint was made, as the process that saves it was killed\n")
     site.log("orphan", "goes on")
