@@ -58,6 +58,11 @@ class Cri(servers.Containerd):
     def remove(self, reference: str) -> None:
         self.call("ImageService.RemoveImage", image={"image": reference})
 
+    def collect_garbage(self) -> None:
+        """Remove what nothing uses now. Left alone, containerd waits 49 times as long as a collection takes."""
+        lease = self.ctr("leases", "create").strip()
+        self.ctr("leases", "delete", "--sync", lease)
+
     def image_filesystem(self) -> tuple[Path, int]:
         """Return where kubelet looks for free space, and the bytes that it takes the images to use."""
         usage = self.call("ImageService.ImageFsInfo").image_filesystems[0]

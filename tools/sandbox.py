@@ -57,6 +57,10 @@ def _remove_groups(groups: Sequence[Path]) -> None:
     command = ["find", *map(str, groups), "-ignore_readdir_race", "-depth", "-type", "d", "-delete"]
 
     def gone() -> bool:
+        # In version 1, a container that was paused for a save outlives SIGKILL.
+        with contextlib.suppress(OSError):  # A runtime may be removing its group.
+            for state in (path for group in groups for path in group.rglob("freezer.state")):
+                state.write_text("THAWED")
         subprocess.run(command, capture_output=True)
         return not any(group.exists() for group in groups)
 

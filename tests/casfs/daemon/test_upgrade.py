@@ -216,6 +216,7 @@ def test_a_pod_goes_on_through_the_upgrade_and_a_wipe(release, make_node, make_d
             targets = [Path(each["target"]) for each in node.json("mounts")]
             assert len(targets) == 2 and all(each.is_relative_to(node.state) and is_mounted(each) for each in targets)
             reconnect(containerd)
+        containerd.collect_garbage()
         wait_until(lambda: not os.listdir(node.state / "mounts"), "the pod's mounts to go", 30)
 
 

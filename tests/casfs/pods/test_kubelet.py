@@ -40,7 +40,9 @@ from tools.cluster import CHART, add_csi_driver, csi_options, csi_volume, one_no
 from tools.pod_runtime import add_runtime_class, casfs_runtime
 from tools.sandbox import sandbox, shared
 
-pytestmark = pytest.mark.conda
+# The whole cluster is one control group, so beside other tests it gets no more of the processor than one process does.
+STUCK_SECONDS = 400
+pytestmark = [pytest.mark.conda, pytest.mark.timeout(STUCK_SECONDS + 60)]
 
 PAUSE = "touch /tmp/ready; while [ -e /run/casfs/checkpointing ]; do sleep 0.05; done"
 BORN = "born=$(cat /proc/sys/kernel/random/uuid)"
@@ -142,7 +144,7 @@ class Site:
 
     def log(self, pod, until, namespace="default", container="main"):
         """Return the first match of `until` in the latest log, once there is one. Polling kubectl would cost a core."""
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + STUCK_SECONDS
         while True:
             logs = self.node.directory.glob(f"private/var/log/pods/{namespace}_{pod}_*/{container}/*.log")
             lines = "".join(path.read_text() for path in sorted(logs)[-1:])
@@ -161,7 +163,7 @@ class Site:
         return self.log(pod, r"casfs: (restored|booting).*", **options)[0]
 
     def address(self, pod):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + STUCK_SECONDS
         while True:
             status = self.api(f"pods/{pod}")["status"]
             if any((each["type"], each["status"]) == ("Ready", "True") for each in status.get("conditions", [])):
@@ -525,7 +527,7 @@ def test_a_gpu_pod_gets_its_card_from_the_nodes_runtime_and_is_restored_onto_ano
 
 
 def wait_for_the_dump(bundle):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + STUCK_SECONDS
     while not (bundle / "criu").exists() and time.monotonic() < deadline:  # runc makes it just before it starts criu.
         time.sleep(0.002)
 
