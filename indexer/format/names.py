@@ -292,7 +292,7 @@ def _history(store: Store, ref: ImageRef) -> list[str]:
 
 def _trusted_events(store: Store, history: list[str]) -> dict[str, Event]:
     """Return by key the events in force, as if those that no trusted key has signed were not in the history."""
-    # A removal needs no signature: gc has no key, and whoever can write one could as well delete the name.
+    # A removal needs no signature: gc may have no key, and whoever can write one could as well delete the name.
     keys = {key for key in history if _is_timely(key) or _parse_event_key(key)[1] != _REMOVED}
     loaded = dict[str, Event]()
     while unread := set((deciding := events_in_force(keys)).values()) - loaded.keys():

@@ -45,7 +45,7 @@ spec:
               # Kubernetes reads $$ as $, and would expand $(NAME).
               args: {{ toJson $args | replace "$" "$$" }}
               env: {{- include "casfs.network.env" $ | nindent 16 }}
-                {{- /* Only removing a tag takes a signature. */}}
+                {{- /* gc writes a tag anew if that is set again during its removal, and must then sign it. */}}
                 {{- if or .keepLast .keepWithin }}
                 {{- include "casfs.trust.env" $ | nindent 16 }}
                 {{- include "casfs.signing.env" (list $ "gc, to remove tags,") | nindent 16 }}

@@ -93,6 +93,21 @@ def test_gc_expires_and_repacks_without_the_key(tmp_path, trust):
             files_of(store, "app:1")
 
 
+def test_a_tag_that_is_set_during_its_removal_stays_signed_if_the_remover_has_the_key(tmp_path, monkeypatch):
+    store, first, second = DirectoryStore(tmp_path), bytes(32), bytes([1]) * 32
+
+    def set_again_and_delete(key):
+        names.publish_name(store, APP, {"any": second})
+        DirectoryStore.delete(store, key)
+
+    with holding(OLD):
+        names.publish_name(store, APP, {"any": first})
+        monkeypatch.setattr(store, "delete", set_again_and_delete)
+        names.remove_name(store, APP)
+    with holding(trust=[OLD]):
+        assert names.resolve(store, APP) == second
+
+
 @pytest.mark.parametrize("platform", ["linux~amd64~v3", "any", "removed"])
 def test_a_signer_passes_over_an_event_that_was_planted(tmp_path, platform):
     store = DirectoryStore(tmp_path / "store")
