@@ -166,7 +166,8 @@ def test_a_random_read_stays_small_and_a_walk_is_read_ahead(app):
         assert fetched(app) > 15 * MB
         assert pages[:] == FILES["app/weights"]
     stats = settled(app)
-    assert stats["store_requests"] < 30 and stats["tiers"]["store"]["bytes"] < 26 * MB
+    # On a busy machine, read-ahead gives way to the reader. Each request then loses a chunk, and is sent again.
+    assert stats["store_requests"] < 45 and stats["tiers"]["store"]["bytes"] < 32 * MB
 
 
 @pytest.mark.parametrize(("order", "native"), [("path", True), ("random", False)])

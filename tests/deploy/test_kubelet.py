@@ -32,7 +32,7 @@ from tools import cri, servers
 from tools.cluster import Cluster, add_csi_driver, csi_options, csi_volume, one_node
 from tools.sandbox import sandbox, shared
 
-pytestmark = pytest.mark.conda
+pytestmark = [pytest.mark.conda, pytest.mark.timeout(400)]  # The first test includes the start of the cluster.
 
 IMAGE_DISK = 256 << 20
 # Too far apart for one fetch to bring two.

@@ -45,9 +45,11 @@ def test_a_cache_that_is_wiped_is_made_again_and_its_mounts_outlive_a_crash(new_
     node("warm", "a", "--all", "--pin")
     probe = node.probe(node.mount("app") / "big")
     assert probe.read("read", 0) == "right"
-    supervisor = node.supervisor
+    node.settle()
+    supervisor, fetched = node.supervisor, node.stats()["tiers"]["store"]["bytes"]
     wipe(node)
-    assert node.json("warm", "a", "--all")["fetched"] > 0
+    node("warm", "a", "--all")  # The daemon may be first, as it refills a pin by itself.
+    assert node.stats()["tiers"]["store"]["bytes"] > fetched
     assert node.supervisor == supervisor and "were deleted" in node.log
     node.settle()
     kill(node.server)
