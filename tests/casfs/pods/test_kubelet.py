@@ -527,9 +527,8 @@ def test_a_gpu_pod_gets_its_card_from_the_nodes_runtime_and_is_restored_onto_ano
 
 
 def wait_for_the_dump(bundle):
-    deadline = time.monotonic() + STUCK_SECONDS
-    while not (bundle / "criu").exists() and time.monotonic() < deadline:  # runc makes it just before it starts criu.
-        time.sleep(0.002)
+    """runc makes this folder just before it starts criu."""
+    servers.wait_until((bundle / "criu").exists, "the dump to begin", STUCK_SECONDS, longest_pause=0.002)
 
 
 def test_a_pod_that_is_told_to_stop_during_its_save_leaves_no_checkpoint(site, driver):
