@@ -55,7 +55,7 @@ def test_readers_at_different_offsets_share_one_download_that_is_then_native(nod
     with ThreadPoolExecutor(4) as pool:
         assert b"".join(pool.map(read, range(4))) == data
     stats = settled(node)
-    assert stats["tiers"]["store"]["bytes"] < 1.25 * len(data) and stats["fuse_reads"] < 200
+    assert stats["tiers"]["store"]["bytes"] < 1.1 * len(data) and stats["fuse_reads"] < 200
     assert not os.listdir(node.cache / "data/partial")
     assert (node.mount("model", "--mode", "kernel") / "other.bin").read_bytes() == data
     assert node.stats()["fuse_reads"] == stats["fuse_reads"]
