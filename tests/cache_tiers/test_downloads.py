@@ -71,6 +71,7 @@ async def test_a_download_is_fetched_once_and_becomes_the_whole_file_with_no_cop
     rig = Rig(tmp_path, nursery)
     assert await read(rig, 5, 100) == DATA[5:105]
     inode = os.stat(rig.disk.partials.path(FILE.digest)).st_ino
+    rig.tiers.network.link(rig.origin).bandwidth.rate = 200e6  # Otherwise that read's speed would size the ranges.
     await download(rig)
     assert whole(rig) == DATA and os.stat(rig.disk.path(FILE.digest)).st_ino == inode
     assert fetched(rig) == len(DATA) and len(rig.store.requests) <= 7

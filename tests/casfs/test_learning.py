@@ -114,6 +114,7 @@ def test_the_first_work_of_a_server_that_had_fallen_idle_is_learned(app, make_no
     server.stdin.write(b"\n")
     server.stdin.flush()
     wait_until(lambda: node.json("explain")["ended"], "the end of the start")
+    settled(node)  # A start is published just after its end.
     assert paths(records(app)[0].reads) == ["/a/two", "/z/two"]
 
 
